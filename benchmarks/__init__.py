@@ -1,0 +1,1 @@
+"""Speed and memory of hyperloss beside what users write by hand. Run `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""The engine: one function of one module, evaluated at K parameter sets."""

@@ -1,0 +1,71 @@
+"""The arguments that accompany the sets."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hyperloss._engine import structure
+
+
+class PerSet:
+    """Marks an argument that has its own leading K axis: set k receives `value[k]`.
+
+    `value` is a tensor, or any nesting of tensors that all lead with K. A `PerSet` may stand
+    anywhere in the positional or keyword arguments.
+
+    >>> import torch, hyperloss as hl
+    >>> target = hl.Target(torch.nn.Linear(2, 1))
+    >>> target(torch.ones(3, 3), hl.PerSet(torch.ones(3, 5, 2))).shape
+    torch.Size([3, 5, 1])
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        if not any(isinstance(leaf, Tensor) for leaf in structure.flatten(value)[0]):
+            raise TypeError(
+                f"PerSet needs a tensor with a leading K axis, but got {type(value).__name__}. "
+                "Convert it with `torch.as_tensor`."
+            )
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # This also makes a PerSet a leaf for `structure`.
+        return PerSet, (self.value,)
+
+    def __repr__(self) -> str:
+        return f"PerSet({self.value!r})"
+
+
+class Arguments:
+    """The arguments of a call, taken apart so that a tile can put its own copy together."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> None:
+        self.leaves: list[Any] = []
+        self.per_set: dict[int, Tensor] = {}  # By position in `leaves`.
+        outer, self.node = structure.flatten((args, kwargs))
+        self.inner_nodes = []
+        for leaf in outer:
+            marked = isinstance(leaf, PerSet)
+            inner, node = structure.flatten(leaf.value) if marked else ([leaf], None)
+            self.inner_nodes.append(node)
+            for value in inner:
+                if marked and isinstance(value, Tensor | PerSet):
+                    self.per_set[len(self.leaves)] = _checked(value, count)
+                self.leaves.append(value)
+
+    def rebuild(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        remaining = iter(leaves)
+        outer = [structure.unflatten(node, remaining) for node in self.inner_nodes]
+        return structure.unflatten(self.node, outer)
+
+
+def _checked(value: Tensor | PerSet, count: int) -> Tensor:
+    if isinstance(value, PerSet):
+        raise TypeError("A PerSet holds another PerSet. Mark each tensor once.")
+    if value.shape[:1] != (count,):
+        raise ValueError(
+            f"A PerSet argument has shape {list(value.shape)}, but its leading axis must be "
+            f"K = {count}, the number of sets. If all sets share it, pass it without PerSet."
+        )
+    return value

@@ -1,0 +1,96 @@
+"""Saying why some code cannot be batched, where it is, and what would mend it."""
+
+import os
+import traceback
+from dataclasses import dataclass
+
+from hyperloss._errors import PACKAGE_DIR, TORCH_DIR
+
+
+class Unbatchable(RuntimeError):
+    """Raised under vmap, by a rule that knows that batching would change the result."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}. {fix}")
+        self.cause = cause
+        self.fix = fix
+
+
+_READS_VALUE = (
+    "it turns a tensor that differs between sets into a Python or NumPy value",
+    "Keep it a tensor, and choose between values with `torch.where`.",
+)
+_DYNAMIC_SHAPE = (
+    "the shape of its result depends on values that differ between sets",
+    "Keep shapes fixed: use `torch.where(mask, x, 0)` in place of `x[mask]` or `nonzero`.",
+)
+_SHARED_WRITE = (
+    "it writes values that differ between sets into a tensor that they share",
+    "Work out of place (`a = a + b`, `torch.stack`, `index_add`), or make the tensor "
+    "from one that depends on the parameters, as in `h.new_zeros(...)`.",
+)
+_INNER_AUTOGRAD = (
+    "it uses autograd inside the forward or the loss",
+    "Take derivatives with `torch.func.grad`, `vjp`, `jvp` or `jacrev`, which batch.",
+)
+
+# What torch's errors say, and what that means to the user.
+_KNOWN = {
+    "data-dependent control flow": _READS_VALUE,
+    ".item()": _READS_VALUE,
+    "doesn't have storage": _READS_VALUE,
+    "dynamic shape": _DYNAMIC_SHAPE,
+    "inplace arithmetic": _SHARED_WRITE,
+    "extra_args": _SHARED_WRITE,
+    "out= ": ("it passes `out=`", "Use the value that the operation returns."),
+    "requires_grad_()": _INNER_AUTOGRAD,
+    "does not require grad": _INNER_AUTOGRAD,
+    "inside a functorch transform": _INNER_AUTOGRAD,
+    ".data": ("it uses `.data`", "Use `.detach()`, or `copy_` under `torch.no_grad()`."),
+    "setup_context": (
+        "it calls an old-style `autograd.Function`",
+        "Give the Function a `setup_context` method and `generate_vmap_rule = True`.",
+    ),
+    "vmap support": (
+        "it calls an `autograd.Function` that has no vmap rule",
+        "Set `generate_vmap_rule = True` on the Function.",
+    ),
+    "memory_format": ("it asks for a memory format", "Drop the `memory_format` argument."),
+}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """The place where vmap failed, in code that runs without it."""
+
+    where: str
+    cause: str
+    fix: str
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> "Obstacle":
+        text = str(error).strip()
+        unknown = (
+            f"vmap raised {type(error).__name__}: {text.splitlines()[0].rstrip('.') if text else ''}",
+            "Rewrite the line with operations that `torch.func.vmap` supports.",
+        )
+        cause, fix = next((known for sign, known in _KNOWN.items() if sign in text), unknown)
+        if isinstance(error, Unbatchable):
+            cause, fix = error.cause, error.fix
+        return cls(_blame(error), cause, fix)
+
+    def __str__(self) -> str:
+        return f"{self.where} cannot be batched, because {self.cause}. {self.fix}"
+
+
+def _blame(error: BaseException) -> str:
+    """The innermost line outside torch; failing that, the innermost line of a torch layer."""
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [f for f in frames if not f.filename.startswith((PACKAGE_DIR, TORCH_DIR))]
+    call = os.path.join(TORCH_DIR, "nn", "modules", "module.py")
+    layers = [f for f in frames if f.filename.startswith(TORCH_DIR + "nn") and f.filename != call]
+    if not outside and not layers:
+        return "The model"
+    frame = (outside or layers)[-1]
+    source = f" (`{frame.line}`)" if frame.line else ""
+    return f"{frame.filename}:{frame.lineno}{source}"

@@ -1,0 +1,182 @@
+"""One call to the engine, and how a tile of its sets is evaluated."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine import outputs, rules
+from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.closures import frozen
+from hyperloss._engine.draws import Draws, Seed
+from hyperloss._engine.guard import Guard, NeedsCopies
+from hyperloss._engine.losses import as_scalar
+from hyperloss._engine.mode import Mode
+from hyperloss._engine.outputs import Tile
+from hyperloss._engine.shell import Blueprint, Shell
+from hyperloss._inventory import Inventory
+from hyperloss._layout import Layout
+from hyperloss._sets import Sets, by_name
+
+
+class Job:
+    """`fn(model, *args, **kwargs)` for each of K sets, checked and ready to run in any tiling.
+
+    Running a job changes nothing outside it, and running it again gives the same result.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        layout: Layout,
+        sets: Sets,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_loss: bool,
+        randomness: str,
+        seed: Seed,
+    ) -> None:
+        self.inventory = inventory
+        self.blueprint = Blueprint(inventory)
+        self.layout = layout
+        self.count = sets.count
+        self.fn = fn
+        self.arguments = Arguments(args, kwargs, sets.count)
+        self.is_loss = is_loss
+        self.randomness = randomness
+        self.seed = seed
+        self.set_keys = tuple(sets.tensors)
+        self.device = next(iter(sets.tensors.values())).device
+        # Everything that has a K axis. The caller's buffers are copied because they are
+        # overwritten when the call ends, and backward may need the values that it began with.
+        self.stacked = {
+            key: value.clone() if key in sets.buffers else value
+            for key, value in sets.tensors.items()
+        }
+        self.stacked |= {_argument(i): value for i, value in self.arguments.per_set.items()}
+        # What tiles have seen the code do.
+        self.written: set[str] = set()
+        self.pure = True
+
+    def for_later(self) -> "Job":
+        """This job, safe to run again after the call has returned."""
+        later = copy.copy(self)
+        later.fn = frozen(self.fn)
+        return later
+
+    def run_tile(
+        self,
+        stacked: Mapping[str, Tensor],
+        sets: range,
+        private: frozenset[str],
+        batched: bool,
+        trial: bool = False,
+    ) -> Tile:
+        """Evaluate some sets.
+
+        Args:
+            stacked: Their rows of `self.stacked`.
+            sets: Their positions in the call. There is one unless `batched`.
+            private: The borrowed tensors that the code may write to.
+            batched: Whether to use vmap.
+            trial: Whether the result will be thrown away.
+        """
+        named = by_name({key: stacked[key] for key in self.set_keys}, self.layout, self.inventory)
+        named |= {key: value for key, value in stacked.items() if key not in self.set_keys}
+        found: list[Any] = []
+
+        def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
+            own = dict(zip(named, values, strict=True))
+            draws = Draws(self.seed, self.randomness, sets, anchor, trial)
+            found.extend(self._evaluate(own, Guard(private, anchor), draws))
+            leaves, _, buffers = found
+            return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
+
+        if batched:
+            # Draws are intercepted, so vmap sees only unknown ones, which must not pass silently.
+            anchor = torch.empty(len(sets), device=self.device)
+            tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
+        else:
+            alone = evaluate(None, *(value.squeeze(0) for value in named.values()))
+            tensors = (tensor.unsqueeze(0) for tensor in alone)
+        leaves, node, buffers = found
+        leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return Tile(len(sets), leaves, node, {name: next(tensors) for name in buffers})
+
+    def _evaluate(self, own: dict[str, Tensor], guard: Guard, draws: Draws) -> tuple[Any, ...]:
+        """What one set returns, taken apart, and its buffers. `own` is its part of `stacked`."""
+        module = self.inventory.tensors
+        state = {name: guard.lend(name, own.get(name, value)) for name, value in module.items()}
+        replaced = {id(value): name for name, value in module.items() if state[name] is not value}
+        args, kwargs = self._lend_arguments(own, guard, replaced)
+        labels = (f"<attribute {i}>" for i in count())
+        shell = Shell(self.blueprint, state, lambda tensor: guard.lend(next(labels), tensor))
+        mode = Mode(guard, draws, replaced, shell.copies)
+
+        with ExitStack() as contexts:
+            contexts.enter_context(rules.adapted(shell.copies))
+            if self.blueprint.scripts and guard.anchor is None:
+                contexts.enter_context(draws.seeding_torch())
+            contexts.enter_context(mode)
+            result, assigned = shell.evaluate(self.fn, args, kwargs)
+        if mode.failure is not None:
+            raise mode.failure
+        self.pure &= mode.pure
+
+        leaves, node = outputs.split(as_scalar(result) if self.is_loss else result)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                mode.check_current(leaf)
+        return leaves, node, self._buffers(state, assigned, own, guard)
+
+    def _lend_arguments(
+        self, own: dict[str, Tensor], guard: Guard, replaced: Mapping[int, str]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = list(self.arguments.leaves)
+        # A tensor that is passed twice stays one tensor: attention checks `query is key`.
+        lent: dict[tuple[int, bool], Tensor] = {}
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                label = _argument(i)
+                key = (id(leaf), label in own)
+                if key not in lent:
+                    # A view tells one of the module's tensors, passed on purpose, from a stray.
+                    shared = leaf.view_as(leaf) if id(leaf) in replaced else leaf
+                    lent[key] = guard.lend(label, own.get(label, shared))
+                leaves[i] = lent[key]
+        return self.arguments.rebuild(leaves)
+
+    def _buffers(
+        self,
+        state: dict[str, Tensor],
+        assigned: dict[str, Tensor],
+        own: dict[str, Tensor],
+        guard: Guard,
+    ) -> dict[str, Tensor]:
+        """The values that the private buffers end with."""
+        buffers = self.inventory.buffers
+        for name, value in assigned.items():
+            if name not in buffers:
+                continue
+            if isinstance(value, Tensor) and value.shape == state[name].shape:
+                state[name] = value
+                guard.written.add(name)
+            elif name in own:
+                raise ValueError(
+                    f"The model replaces buffer {name!r} with a value of another shape, so it "
+                    "cannot be updated in place. Leave it out of the sets."
+                )
+        if not guard.written <= guard.private:
+            raise NeedsCopies(guard.written)
+        self.written |= guard.written
+        return {name: state[name].detach() for name in buffers if name in guard.private}
+
+
+def _argument(position: int) -> str:
+    return f"<argument {position}>"

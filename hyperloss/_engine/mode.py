@@ -1,0 +1,133 @@
+"""The torch function mode under which the user's code runs."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from hyperloss import _internals
+from hyperloss._engine.draws import Draws
+from hyperloss._engine.fallback import Unbatchable
+from hyperloss._engine.guard import Guard, tensors_in
+
+Rule = Callable[..., Any]
+
+# Filled by `rule`: operation -> (its replacement, whether that applies without vmap too).
+_RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
+
+# These read no values, so any tensor of the right shape will do.
+_METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+)
+
+# Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
+# the guard meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
+_TRANSPARENT = ("torch.nn.functional", "torch.nn.init")
+
+
+def rule(*operations: Callable[..., Any], always: bool = False) -> Callable[[Rule], Rule]:
+    """Register `replacement(mode, operation, *args, **kwargs)` for some torch operations.
+
+    It applies under a `torch.func` transform; with `always`, also to a set that runs alone.
+    """
+
+    def register(replacement: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(operations, (replacement, always)))
+        return replacement
+
+    return register
+
+
+class Mode(TorchFunctionMode):
+    """Sends each torch operation of one tile past the guard, then to its rule if it has one.
+
+    Args:
+        guard: The tensors that the tile borrows.
+        draws: Its random streams.
+        replaced: The names of the module's tensors that the shell does not hold, by their ids.
+        shell: The modules of the shell.
+    """
+
+    def __init__(
+        self, guard: Guard, draws: Draws, replaced: Mapping[int, str], shell: list[nn.Module]
+    ) -> None:
+        super().__init__()
+        self.guard = guard
+        self.draws = draws
+        self.replaced = replaced
+        self.shell = shell
+        self.level = 0 if guard.anchor is None else _internals.current_level()
+        # Whether the code leaves the backward pass alone, and can be run again with one result.
+        self.pure = True
+        self.failure: BaseException | None = None
+        self._outdated: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            return func(*args, **kwargs)
+        replacement, always = _RULES.get(func, (None, False))
+        if replacement is not None and not (always or _internals.transformed()):
+            replacement = None
+        if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+
+        for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+            if id(tensor) in self.replaced:
+                self._check_stray(tensor)
+            if self._outdated:
+                self.check_current(tensor)
+        self.guard.before_call(func, args, kwargs)
+        try:
+            if replacement is None:
+                return func(*args, **kwargs)
+            return replacement(self, func, *args, **kwargs)
+        except Exception as error:
+            # If the model catches this, it takes a branch that a set on its own might not have.
+            if self.level and not isinstance(error, AttributeError | TypeError):
+                self.failure = self.failure or error
+            raise
+
+    def varies(self, tensor: Tensor | None) -> bool:
+        """Whether `tensor` is batched over the tile's sets."""
+        return bool(self.level) and tensor is not None and _internals.is_batched(tensor, self.level)
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """Finish an in-place operation that gives `tensor` this value.
+
+        A shared tensor has no room for a value that varies by set. Most callers go on with what
+        the operation returns, so that is enough; one that reads `tensor` again is stopped.
+        """
+        if self.varies(tensor) or not self.varies(value):
+            return tensor.copy_(value)
+        self._outdated[_internals.memory_key(tensor)] = tensor
+        return value
+
+    def check_current(self, tensor: Tensor) -> None:
+        if _internals.memory_key(tensor) in self._outdated:
+            self.failure = Unbatchable(
+                "it reads a shared tensor after filling it with random values in place",
+                "Go on with the tensor that the random operation returns.",
+            )
+            raise self.failure
+
+    def _check_stray(self, tensor: Tensor) -> None:
+        """A loss may use the module's own parameters, but the model must only see the set's."""
+        inside = {id(module) for module in self.shell}
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in inside:
+                raise RuntimeError(
+                    f"The model uses the module's own {self.replaced[id(tensor)]!r} instead of the "
+                    "set's, through a global variable or an object that cannot be copied. Reach it "
+                    "through `self`. If you pass it to the model on purpose, pass a `.clone()`."
+                )
+            frame = frame.f_back

@@ -1,0 +1,166 @@
+"""Joining the results of tiles into one value whose tensors lead with K."""
+
+import copy
+from collections.abc import Sequence
+from numbers import Number
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributions, nn
+
+from hyperloss._engine import structure
+from hyperloss._engine.closures import cell_values
+
+
+class Tile(NamedTuple):
+    """What consecutive sets returned."""
+
+    size: int
+    leaves: list[Any]  # Each tensor among them has a leading axis of `size`.
+    node: structure.Node | None
+    buffers: dict[str, Tensor]  # The new values of those that the code writes.
+
+
+def split(result: Any) -> tuple[list[Any], structure.Node | None]:
+    """One set's result as leaves, such that giving each tensor a leading axis is meaningful."""
+    leaves, node = structure.flatten(result)
+    if _has_distribution(node):
+        result = structure.unflatten(node, leaves)
+        for distribution in _distributions(result, node):
+            _align(distribution)
+        leaves, node = structure.flatten(result)
+    for leaf in leaves:
+        if _hides_tensors(leaf):
+            raise TypeError(
+                f"The result holds a {type(leaf).__name__} whose tensors cannot be given a K "
+                "axis. Use it inside the function that you pass to `map`, and return tensors."
+            )
+    return leaves, node
+
+
+def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
+    """The result for all sets, and their new buffers."""
+    first = tiles[0]
+    if any(tile.node != first.node for tile in tiles):
+        raise ValueError("The sets returned differently structured results, which cannot stack.")
+    sizes = [tile.size for tile in tiles]
+    columns = zip(*(tile.leaves for tile in tiles), strict=True)
+    result = structure.unflatten(first.node, [_join(column, sizes) for column in columns])
+    if _has_distribution(first.node):
+        for distribution in _distributions(result, first.node):
+            distribution._batch_shape = torch.Size([sum(sizes), *distribution.batch_shape])
+    return result, {name: _join([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
+
+
+def _join(column: Sequence[Any], sizes: list[int]) -> Any:
+    first = column[0]
+    if all(isinstance(value, Tensor) for value in column):
+        for value in column:
+            if value.shape[1:] != first.shape[1:]:
+                raise ValueError(
+                    f"The sets returned tensors of shapes {list(first.shape[1:])} and "
+                    f"{list(value.shape[1:])}, which cannot stack. Pad them, or reduce them "
+                    "inside the function that you pass to `map`."
+                )
+        if len(column) > 1:
+            return torch.cat(list(column))
+        return first.contiguous() if first.layout == torch.strided else first
+    if all(value is first or _equal(value, first) for value in column):
+        return first
+    if all(isinstance(value, Number) for value in column):
+        values = [value for value, size in zip(column, sizes, strict=True) for _ in range(size)]
+        wide = any(isinstance(value, float) for value in column)
+        return torch.tensor(values, dtype=torch.float64 if wide else None)
+    raise TypeError(
+        f"The sets returned different values of type {type(first).__name__}, which cannot stack. "
+        "Return tensors instead."
+    )
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, FunctionType):
+        return a.__code__ is b.__code__
+    return (a == b) is True
+
+
+def _hides_tensors(leaf: Any) -> bool:
+    if isinstance(leaf, MethodType):
+        held = [leaf.__self__]
+    elif isinstance(leaf, FunctionType):
+        held = cell_values(leaf)
+    elif isinstance(leaf, nn.Module):
+        return True
+    else:
+        held = [] if isinstance(leaf, Tensor | type) else [getattr(leaf, "__dict__", None)]
+    return any(isinstance(part, Tensor | nn.Module) for part in structure.flatten(held)[0])
+
+
+# A distribution becomes one distribution with batch shape `[K, *batch_shape]`.
+
+
+def _has_distribution(node: structure.Node | None) -> bool:
+    if node is None:
+        return False
+    parts = [*node.items, *(part for _, part in node.attributes)]
+    return issubclass(node.cls, distributions.Distribution) or any(map(_has_distribution, parts))
+
+
+def _distributions(value: Any, node: structure.Node | None) -> list[distributions.Distribution]:
+    if node is None:
+        return []
+    found = [value] if isinstance(value, distributions.Distribution) else []
+    if node.items:
+        items = node.base.values(value) if isinstance(value, dict) else value
+        for item, part in zip(items, node.items, strict=True):
+            found += _distributions(item, part)
+    for name, part in node.attributes:
+        found += _distributions(getattr(value, name), part)
+    return found
+
+
+# The matrices and vectors that torch keeps without their batch axes, and their own ranks.
+_UNBROADCASTED = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
+
+
+def _align(distribution: distributions.Distribution) -> None:
+    """Spell out every batch axis. K would otherwise broadcast against one that was left out."""
+    state, batch = vars(distribution), distribution.batch_shape
+    for name, rank in _UNBROADCASTED.items():
+        if name in state:
+            state[name] = state[name].expand(batch + state[name].shape[-rank:])
+    if isinstance(distribution, distributions.TransformedDistribution):
+        shape = batch + distribution.event_shape
+        distribution.transforms = [_aligned(part, shape) for part in distribution.transforms]
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.shape[: len(batch)] != batch:
+            raise TypeError(_cannot_stack(distribution, name))
+
+
+def _aligned(transform: distributions.Transform, shape: torch.Size) -> distributions.Transform:
+    transform = copy.copy(transform)  # This drops its link to its inverse.
+    elementwise = isinstance(
+        transform, distributions.AffineTransform | distributions.PowerTransform
+    )
+    for name, value in list(vars(transform).items()):
+        if name == "_cached_x_y":
+            vars(transform)[name] = (None, None)
+        elif elementwise and isinstance(value, Tensor):
+            vars(transform)[name] = value.expand(shape)
+        elif any(isinstance(leaf, Tensor) for leaf in structure.flatten(value)[0]):
+            raise TypeError(_cannot_stack(transform, name))
+    return transform
+
+
+def _cannot_stack(owner: object, name: str) -> str:
+    return (
+        f"The result holds a {type(owner).__name__} whose {name!r} cannot be given a K axis. "
+        "Call `log_prob` or `rsample` inside the function that you pass to `map` or `loss`."
+    )

@@ -1,0 +1,24 @@
+"""Mixed precision.
+
+vmap splits an operation such as `addmm` into a product and a sum before autocast sees it, so the
+product is cast, and the sum with a float32 bias undoes that. Casting first gives the usual dtype.
+The linear, attention and recurrent rules do the same for their own operands.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._autocast import lowered
+from hyperloss._engine.mode import Mode, rule
+
+_PRODUCTS = ("addmm", "addbmm", "baddbmm", "mm", "bmm", "matmul", "prelu")
+_CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+
+
+@rule(*(getattr(torch, name) for name in (*_PRODUCTS, *_CONVOLUTIONS)))
+@rule(*(getattr(Tensor, name) for name in _PRODUCTS))
+def cast_operands(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return op(*map(lowered, args), **{name: lowered(value) for name, value in kwargs.items()})

@@ -1,0 +1,39 @@
+"""The dropout family, with masks from the sets' own random streams."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine.mode import Mode, rule
+
+_SELU_LIMIT = 1.7580993408473766  # SELU tends to minus this, which is what alpha dropout sets.
+_KINDS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+
+def drop(mode: Mode, input: Tensor, p: float) -> Tensor:
+    """Ordinary dropout, for the rules of operations that have it built in."""
+    return dropout(mode, torch.dropout, input, p, True)
+
+
+@rule(*(getattr(torch, kind + end) for kind in _KINDS for end in ("", "_")), always=True)
+def dropout(mode: Mode, op: Callable[..., Tensor], input: Tensor, p: float, train: bool) -> Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(f"The dropout probability must be between 0 and 1, but got {p}.")
+    if not train or p == 0 or input.numel() == 0:
+        return input
+    name = op.__name__
+    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
+
+    def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        blank = torch.empty(shape, dtype=input.dtype, device=input.device)
+        return torch.bernoulli(blank, 1 - p, generator=generator)
+
+    kept: Any = 0 if p == 1 else mode.draws.noise(sample, shape, input.device)
+    if "alpha" in name and p < 1:
+        gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
+        output = input * (kept * gain) + (kept + p - 1) * (_SELU_LIMIT * gain)
+    else:
+        output = input * (kept / (1 - p) if p < 1 else 0)
+    return mode.overwrite(input, output) if name.endswith("_") else output

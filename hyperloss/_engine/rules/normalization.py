@@ -1,0 +1,170 @@
+"""Layer, group, batch and instance normalisation.
+
+With a batched scale, vmap's rules for the backward of these operations treat the saved mean and
+variance as constants. First derivatives are right, and higher ones silently are not. So the scale
+and shift are applied separately, and wherever a `torch.func` transform will differentiate the
+result, the statistics are computed with ordinary operations, which are exact to any order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss import _internals
+from hyperloss._autocast import autocast_dtype
+from hyperloss._engine.mode import Mode, rule
+
+
+class _Cumulative(NamedTuple):
+    """Stands for `momentum=None`, for which BatchNorm would turn its counter into a float."""
+
+    module: nn.Module
+
+
+def adapt(module: nn.Module) -> None:
+    cumulative = isinstance(module, _internals.BatchNorm) and module.momentum is None
+    if cumulative and _internals.transformed():
+        vars(module)["momentum"] = _Cumulative(module)
+
+
+@rule(torch.layer_norm)
+def layer_norm(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    axes = range(-len(normalized_shape), 0)
+    if _internals.only_vmap() or input.shape[axes.start :] != tuple(normalized_shape):
+        return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
+    return _affine(_standardize(input, axes, eps)[0], weight, bias).to(_layer_dtype(input))
+
+
+@rule(torch.group_norm)
+def group_norm(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    if _internals.only_vmap() or input.shape[1] % num_groups:
+        return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
+    groups = input.unflatten(1, (num_groups, -1))
+    output = _standardize(groups, range(2, groups.ndim), eps)[0].flatten(1, 2)
+    return _channel_affine(output, weight, bias).to(_layer_dtype(input))
+
+
+@rule(torch.nn.functional.batch_norm)
+def batch_norm_function(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor | _Cumulative = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Takes the call before torch's argument parser, which would reject a `_Cumulative`."""
+    if eps < 0 or (training and (eps == 0 or input.numel() == input.shape[1])):
+        return op(input, running_mean, running_var, weight, bias, training, 0.1, eps)  # Raises.
+    if isinstance(momentum, _Cumulative):
+        seen = momentum.module.num_batches_tracked
+        tracked = training and running_mean is not None
+        momentum = 1 / seen.to(running_mean.dtype) if tracked else 0.0  # type: ignore[union-attr]
+    statistics = (running_mean, running_var)
+    return norm_channels(
+        mode, torch.batch_norm, input, weight, bias, *statistics, training, momentum, eps, True
+    )
+
+
+@rule(torch.batch_norm, torch.instance_norm, always=True)
+def norm_channels(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float | Tensor,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
+    if training:
+        for tensor in running:
+            mode.guard.before_write(tensor)
+    sizes = {len(tensor) for tensor in (weight, bias, *running) if tensor is not None}
+    malformed = not sizes <= {input.shape[1]} or (not training and len(running) < 2)
+    if malformed or not _internals.transformed():
+        rate = 0.0 if malformed else momentum
+        return op(
+            input, weight, bias, running_mean, running_var, training, rate, eps, cudnn_enabled
+        )
+
+    if not training:
+        mean, variance = (_per_channel(tensor, input) for tensor in running)
+        return _channel_affine((input - mean) * (variance + eps).rsqrt(), weight, bias).to(
+            input.dtype
+        )
+
+    if _internals.only_vmap():
+        # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
+        seen = [input.new_zeros(tensor.shape, dtype=tensor.dtype) for tensor in running]
+        output = op(input, None, None, *(seen or [None, None]), True, 1.0, eps, cudnn_enabled)
+    else:
+        axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
+        output, mean, variance = _standardize(input, axes, eps)
+        count = input.numel() // mean.numel()
+        seen = [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
+    with torch.no_grad():
+        for tensor, value in zip(running, seen, strict=False):
+            tensor.mul_(1 - momentum).add_(value.detach() * momentum)
+    return _channel_affine(output, weight, bias).to(input.dtype)
+
+
+def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = wide.mean(list(axes), keepdim=True)
+    centred = wide - mean
+    variance = centred.square().mean(list(axes), keepdim=True)
+    return centred * (variance + eps).rsqrt(), mean, variance
+
+
+def _layer_dtype(input: Tensor) -> torch.dtype:
+    """Autocast runs layer and group norm in float32, except on the CPU."""
+    widened = input.device.type != "cpu" and autocast_dtype(input.device) is not None
+    return torch.promote_types(input.dtype, torch.float32) if widened else input.dtype
+
+
+def _affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    dtype = output.dtype
+    if weight is not None:
+        output = output * weight if bias is None else torch.addcmul(bias, output, weight)
+    elif bias is not None:
+        output = output + bias
+    return output.to(dtype)
+
+
+def _per_channel(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.reshape(like.shape[1], *[1] * (like.ndim - 2))
+
+
+def _channel_affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _affine(
+        output, *(None if t is None else _per_channel(t, output) for t in (weight, bias))
+    )

@@ -1,0 +1,47 @@
+"""Python branches on tensors inside torch and Hugging Face code, which users cannot rewrite.
+
+These are argument checks and shortcuts. If all the sets of a tile give the same answer, taking it
+is exact. The user's own branches get no such treatment, so that whether their model batches does
+not depend on the luck of the values.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine.mode import Mode, rule
+
+_LIBRARIES = ("torch.", "transformers.")
+
+# Functions that ask whether a mask can be left out. "No" is always right.
+_MASK_SHORTCUTS = {
+    "_detect_is_causal_mask",
+    "_ignore_bidirectional_mask_sdpa",
+    "_ignore_causal_mask_sdpa",
+}
+
+
+def caller() -> tuple[str, str]:
+    """The module and function that called the operation which a rule is handling."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("hyperloss."):
+        frame = frame.f_back
+    return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
+
+
+@rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.item)
+def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    module, function = caller()
+    if module.startswith(_LIBRARIES) and tensor.numel() == 1 and mode.varies(tensor):
+        if op is Tensor.__bool__ and function in _MASK_SHORTCUTS:
+            return False
+        with _internals.untransformed():
+            values = _internals.physical(tensor).detach().reshape(-1)
+            if torch.equal(values, values[:1].expand_as(values)):
+                return op(values[0])
+    return op(tensor)

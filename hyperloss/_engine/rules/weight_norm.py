@@ -1,0 +1,33 @@
+"""Weight normalisation and spectral normalisation, in both of torch's APIs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine.mode import Mode, rule
+
+
+@rule(_internals.WEIGHT_NORM, always=True)
+def weight_norm(
+    mode: Mode, op: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0
+) -> Tensor:
+    """The fused kernel's second derivative is wrong, with or without vmap."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+@rule(F.normalize)
+def normalize(
+    mode: Mode, op: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    """The power iteration of spectral norm passes `out=`, which vmap does not take."""
+    result = op(*args, **kwargs)
+    return result if out is None else out.copy_(result.detach())
+
+
+@rule(torch.vdot)
+def vdot(mode: Mode, op: Callable[..., Tensor], input: Tensor, other: Tensor) -> Tensor:
+    return torch.dot(input.conj(), other)

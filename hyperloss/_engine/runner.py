@@ -1,0 +1,116 @@
+"""From a job to its result: finding the plan, and revising it when the code proves it wrong."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine import tiling
+from hyperloss._engine.eager import OpenGraph
+from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.guard import NeedsCopies
+from hyperloss._engine.job import Job
+from hyperloss._engine.plan import Plan, make_plan
+from hyperloss._engine.report import format_bytes
+from hyperloss._engine.signature import signature
+from hyperloss._errors import BatchingError, BatchingWarning, warn
+
+_MOST_PLANS = 64
+
+
+class Runner:
+    """Runs the jobs of one Target, and remembers its plans and what it has warned of."""
+
+    def __init__(self, backend: str, limit: int | None) -> None:
+        self.backend = backend
+        self.limit = limit
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.backend, self.limit)
+
+    def plan(self, job: Job) -> Plan:
+        return self._plan(job, self._key(job))
+
+    def run(self, job: Job, twice: bool = False) -> tuple[Any, dict[str, Tensor]]:
+        """The job's result and new buffers. `twice` says that it will be differentiated twice."""
+        key = self._key(job)
+        plan = known = self._plan(job, key)
+        # Each revision is one that cannot be needed again, and a job has no side effects.
+        while True:
+            try:
+                strategy = tiling.choose_strategy(plan, job.count, self.limit, twice)
+                result = tiling.run(job, plan, strategy)
+                break
+            except NeedsCopies as needed:
+                plan = replace(plan, private=plan.private | needed.labels)
+            except OpenGraph:
+                plan = replace(plan, eager=False)
+            except tiling.VmapFailed as failed:
+                plan = plan.set_by_set(failed.obstacle)
+        # Only now is it certain that an obstacle was vmap's, and not an error in the user's code.
+        if plan is not known or plan.obstacle is not None:
+            self._store(key, plan)
+        if plan.obstacle is not None:
+            self._report(plan.obstacle)
+        self._check_limit(plan, job.count)
+        return result
+
+    def _key(self, job: Job) -> Hashable:
+        return signature(job), job.count > 1, torch.get_num_threads()
+
+    def _plan(self, job: Job, key: Hashable) -> Plan:
+        with self._lock:
+            if key in self._plans:
+                self._plans.move_to_end(key)
+                return self._plans[key]
+        plan = make_plan(job, self.backend, self.limit)
+        if plan.obstacle is None:
+            self._store(key, plan)
+        return plan
+
+    def _store(self, key: Hashable, plan: Plan) -> None:
+        with self._lock:
+            self._plans[key] = plan
+            if len(self._plans) > _MOST_PLANS:
+                self._plans.popitem(last=False)
+
+    def _report(self, obstacle: Obstacle) -> None:
+        if self.backend == "vmap":
+            raise BatchingError(f'{obstacle} Or use backend="auto", which runs it set by set.')
+        self._warn_once(
+            obstacle.where,
+            f"{obstacle} Until then the sets run one at a time, with the same results; "
+            'backend="loop" does so without this warning.',
+        )
+
+    def _check_limit(self, plan: Plan, count: int) -> None:
+        if self.limit is None:
+            return
+        if plan.exceeds(self.limit, 1):
+            self._warn_once(
+                "one set",
+                f"One set needs about {format_bytes(plan.set_bytes + plan.shared_bytes)}, which is "
+                f"more than memory_limit ({format_bytes(self.limit)}). The sets run one at a time. "
+                "To stay under the limit, use a smaller batch.",
+            )
+        elif (
+            plan.exceeds(self.limit, count) and torch.is_grad_enabled() and _internals.transformed()
+        ):
+            self._warn_once(
+                "transform",
+                "Under a torch.func transform every tile's activations are kept for backward, "
+                "so memory_limit may be passed. Use `backward` or `torch.autograd.grad` instead.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message, BatchingWarning)

@@ -1,0 +1,65 @@
+"""What makes two calls alike enough to share a plan.
+
+A signature holds shapes, types and code objects, and never a tensor or a function. So a cached
+plan keeps none of the user's data alive, and a lambda that is made anew at each step still hits.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._autocast import autocast_dtype
+from hyperloss._engine.closures import cell_values
+from hyperloss._engine.job import Job
+from hyperloss._engine.losses import Supervised
+
+
+def signature(job: Job) -> Hashable:
+    """Everything that shapes the work of one set. K is no part of it."""
+    arguments = job.arguments
+    return (
+        job.is_loss,
+        _of(job.fn),
+        tuple([(key, _of_tensor(value, skip=1)) for key, value in job.stacked.items()]),
+        arguments.node,
+        tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
+        tuple([_of_tensor(tensor) for tensor in job.inventory.tensors.values()]),
+        tuple([(type(m), m.training) for m in job.inventory.modules.values()]),
+        torch.is_grad_enabled(),
+        autocast_dtype(job.device),
+        _internals.transformed(),
+        _internals.transforms(),
+    )
+
+
+def _of_tensor(tensor: Tensor, skip: int = 0) -> Hashable:
+    shape = None if tensor.is_nested else tensor.shape[skip:]
+    return shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _of(value: Any, depth: int = 3) -> Hashable:
+    if isinstance(value, Tensor):
+        return _of_tensor(value)
+    if isinstance(value, bool | int):  # These may be sizes or switches. Floats rarely are.
+        return value
+    if depth == 0:
+        return type(value)
+    head: Hashable = type(value)
+    parts: list[Any] = []
+    if isinstance(value, FunctionType):
+        head = value.__code__
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        parts = [*cell_values(value), *(value.__defaults__ or ())]
+        parts += [part for part in named if isinstance(part, Tensor)]
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType):
+        parts = [value.__func__]
+    elif isinstance(value, Supervised):
+        parts = [value.criterion]
+    return head, *(_of(part, depth - 1) for part in parts)

@@ -1,0 +1,157 @@
+"""The engine's public face."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._engine import report, tiling
+from hyperloss._engine.draws import Seed
+from hyperloss._engine.job import Job
+from hyperloss._engine.losses import LossFn, NotAScalar, check_function
+from hyperloss._engine.runner import Runner
+from hyperloss._errors import check_choice
+from hyperloss._inventory import Inventory
+from hyperloss._layout import Layout
+from hyperloss._selection import Selection
+from hyperloss._sets import Sets, SetsLike, read_sets
+
+Randomness = Literal["different", "same", "error"]
+Backend = Literal["auto", "vmap", "loop"]
+
+
+class Target:
+    """One unmodified module, evaluated at K parameter sets at once.
+
+    Values, gradients and second derivatives are those of K separate copies of the module. The
+    module is never changed. Its train or eval mode, device, dtype and unselected tensors are read
+    anew on every call.
+
+    Sets are a flat `[K, P]` tensor, a dict of name to `[K, *shape]`, or a list of K dicts. Buffers
+    among them are per set, and are updated in place wherever the module would update its own.
+
+    >>> target = Target(nn.Linear(2, 1))
+    >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+    >>> target(sets, torch.ones(2))
+    tensor([[ 6.],
+            [15.]])
+
+    Args:
+        module: The module to evaluate.
+        select: Which parameters make up a set: a name glob, module type, submodule, parameter or
+            `predicate(name, parameter)`, or a list of these. None is every parameter.
+        randomness: Whether dropout and other draws are "different" for each set, the "same" for
+            all, or an "error".
+        backend: "auto" runs tiles of sets under vmap, and goes set by set where the code cannot
+            be batched. "vmap" raises `BatchingError` there instead, and tiles only to meet
+            `memory_limit`. "loop" always goes set by set.
+        memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        select: Selection = None,
+        *,
+        randomness: Randomness = "different",
+        backend: Backend = "auto",
+        memory_limit: float | str | None = None,
+    ) -> None:
+        check_choice("randomness", randomness, ("different", "same", "error"))
+        check_choice("backend", backend, ("auto", "vmap", "loop"))
+        self._module = module
+        self._layout = Layout(module, select)
+        self._randomness = randomness
+        self._runner = Runner(backend, report.parse_bytes(memory_limit))
+
+    @property
+    def module(self) -> nn.Module:
+        """The module that is evaluated."""
+        return self._module
+
+    @property
+    def layout(self) -> Layout:
+        """The names and shapes that make up a set, and their order in a flat one."""
+        return self._layout
+
+    def __call__(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's output for each set: every tensor in it gains a leading K axis."""
+        return self._evaluate(sets, _forward, args, kwargs, is_loss=False)
+
+    def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
+        """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
+
+        `loss_fn` is ordinary single-model code that returns a scalar. `model` acts as the module
+        holding one set, with all its methods and submodules. This is faster than computing the
+        loss from the module's outputs, and needs less memory. If you will not call backward, run
+        it under `torch.no_grad()`, because gradients may be computed ahead of time.
+        """
+        check_function(loss_fn, "loss_fn")
+        return self._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+
+    def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
+        check_function(fn, "fn")
+        return self._evaluate(sets, fn, args, kwargs, is_loss=False)
+
+    def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
+        """How a call would run, and why.
+
+        Pass the arguments of the call; for `loss` or `map`, the function first. The code is tried
+        on the first two sets. No buffer is updated, and torch's random state stays as it was.
+        """
+        fn: Callable[..., Any] = _forward
+        if args and callable(args[0]):
+            fn, args = args[0], args[1:]
+            check_function(fn, "fn")
+        inventory, checked = self._read(sets)
+        job = self._job(inventory, checked, fn, args, kwargs, fn is not _forward, Seed(0))
+        try:
+            plan = self._runner.plan(job)
+        except NotAScalar:
+            job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
+            plan = self._runner.plan(job)
+        strategy = tiling.choose_strategy(plan, job.count, self._runner.limit)
+        return report.describe(job, plan, strategy if torch.is_grad_enabled() else None)
+
+    def __repr__(self) -> str:
+        return (
+            f"Target({type(self._module).__name__}, P={self._layout.size}, "
+            f"randomness={self._randomness!r}, backend={self._runner.backend!r}, "
+            f"memory_limit={self._runner.limit})"
+        )
+
+    def _read(self, sets: SetsLike) -> tuple[Inventory, Sets]:
+        inventory = Inventory(self._module)
+        return inventory, read_sets(sets, self._layout, inventory)
+
+    def _job(
+        self,
+        inventory: Inventory,
+        sets: Sets,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_loss: bool,
+        seed: Seed,
+    ) -> Job:
+        return Job(inventory, self._layout, sets, fn, args, kwargs, is_loss, self._randomness, seed)
+
+    def _evaluate(
+        self,
+        sets: SetsLike,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_loss: bool,
+    ) -> Any:
+        inventory, checked = self._read(sets)
+        job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
+        result, buffers = self._runner.run(job)
+        checked.write_back(buffers)
+        return result
+
+
+def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)

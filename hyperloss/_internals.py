@@ -1,0 +1,190 @@
+"""Every use of a private torch API, in one place.
+
+Each function is here because torch has no public way to do its job. `tests/test_internals.py`
+exercises them one by one, so a torch release that moves one fails there first.
+"""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_functorch: Any = torch._C._functorch
+
+# Function transforms
+
+
+def transformed() -> bool:
+    """Whether this code runs under a `torch.func` transform or forward-mode autograd."""
+    return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def transforms() -> tuple[tuple[str, int], ...]:
+    """The active transforms, outermost first, as (kind, batch size). Level n is entry n - 1."""
+    found = []
+    for entry in _functorch.get_interpreter_stack() or ():
+        kind = entry.key().name.lower()
+        size = _functorch.CVmapInterpreterPtr(entry).batchSize() if kind == "vmap" else 1
+        found.append((kind, size))
+    return tuple(found)
+
+
+def only_vmap() -> bool:
+    """Whether no transform but vmap is active, so that any derivative is ordinary autograd's."""
+    return forward_ad._current_level < 0 and all(kind == "vmap" for kind, _ in transforms())
+
+
+def current_level() -> int:
+    """The level of the innermost transform, or 0."""
+    return _functorch.maybe_current_level() or 0
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor`, then what each transform's wrapper holds, down to the plain tensor."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The plain tensor under all wrappers, batch axes included."""
+    *_, plain = layers(tensor)
+    return plain
+
+
+def is_batched(tensor: Tensor, level: int) -> bool:
+    """Whether `tensor` varies along the vmap at `level`."""
+    return any(_functorch.maybe_get_level(layer) == level for layer in layers(tensor))
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """`tensor.requires_grad`, seen through vmap, where it always reads False."""
+    return next(t for t in layers(tensor) if not _functorch.is_batchedtensor(t)).requires_grad
+
+
+def unbatch(tensor: Tensor, level: int) -> Tensor | None:
+    """The `[K, ...]` tensor behind one batched by the innermost vmap; None if it is not batched."""
+    inner, axis = _functorch._unwrap_batched(tensor, level)
+    if axis is None:
+        return None
+    return inner.movedim(axis, 0) if axis else inner
+
+
+def rebatch(tensor: Tensor, level: int) -> Tensor:
+    """The inverse of `unbatch`."""
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Run plain torch code, unseen by any transform or function mode."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Autograd and memory
+
+
+def may_overwrite_saved(grad: Tensor) -> bool:
+    """In a backward that received `grad`: whether this is the last use of the saved tensors."""
+    if torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        return False
+    return not (transformed() or _functorch.is_legacy_batchedtensor(grad))
+
+
+def memory_key(tensor: Tensor) -> int:
+    """Equal for live tensors that share memory, through views, `.data` and transforms."""
+    plain = physical(tensor)
+    try:
+        return plain.untyped_storage()._cdata
+    except (NotImplementedError, RuntimeError):  # Sparse tensors and the like have no storage.
+        return id(plain)
+
+
+class OperatorMode(TorchDispatchMode):
+    """Base of modes that see the operators which really run, below autograd and vmap."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo, which takes seconds.
+
+
+# Operations that torch's own layers and distributions call
+
+WEIGHT_NORM = torch._weight_norm
+DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
+
+# Modules
+
+_blank = vars(nn.Module())
+HOOK_TABLES = tuple(name for name, value in _blank.items() if isinstance(value, OrderedDict))
+BOOKKEEPING = frozenset(_blank)
+COMPILED_CALL = "_compiled_call_impl"  # Set by `module.compile()`, and bound to that module.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """For a compiled or data-parallel wrapper, the attribute that holds the real module."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def parametrizations_are_cached() -> bool:
+    return parametrize._cache_enabled > 0
+
+
+# Activation checkpointing. `checkpoint` is not a torch function, so no mode can see it, and callers
+# bind it by name at import. But it looks up its two implementations on every call. They are
+# replaced, once, by versions that defer to torch's unless this thread is inside a bypass.
+
+_thread = threading.local()
+_install_lock = threading.Lock()
+_installed = False
+
+
+def _install_checkpoint_switch() -> None:
+    module: Any = torch.utils.checkpoint
+    stock_generator = module._checkpoint_without_reentrant_generator
+    stock_apply = module.CheckpointFunction.apply
+
+    def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if getattr(_thread, "bypass", False):
+            yield
+        else:
+            yield from stock_generator(*args, **kwargs)
+
+    def apply(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+        if getattr(_thread, "bypass", False):
+            return function(*args)
+        return stock_apply(function, preserve_rng, *args)
+
+    module._checkpoint_without_reentrant_generator = generator
+    module.CheckpointFunction.apply = staticmethod(apply)
+
+
+@contextmanager
+def checkpoints_bypassed() -> Iterator[None]:
+    """In this thread, make `torch.utils.checkpoint.checkpoint` simply call its function."""
+    global _installed
+    with _install_lock:
+        if not _installed:
+            _install_checkpoint_switch()
+            _installed = True
+    before = getattr(_thread, "bypass", False)
+    try:
+        _thread.bypass = True
+        yield
+    finally:
+        _thread.bypass = before
