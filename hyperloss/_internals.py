@@ -15,7 +15,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrize
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _functorch: Any = torch._C._functorch
@@ -58,8 +59,9 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
 
 def physical(tensor: Tensor) -> Tensor:
     """The plain tensor under all wrappers, batch axes included."""
-    *_, plain = layers(tensor)
-    return plain
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_batched(tensor: Tensor, level: int) -> bool:
@@ -111,6 +113,11 @@ def memory_key(tensor: Tensor) -> int:
         return id(plain)
 
 
+def pin(tensor: Tensor) -> object:
+    """While this lives, `memory_key(tensor)` is not reused. The memory itself may be freed."""
+    return StorageWeakRef(physical(tensor).untyped_storage())
+
+
 class OperatorMode(TorchDispatchMode):
     """Base of modes that see the operators which really run, below autograd and vmap."""
 
@@ -139,6 +146,14 @@ def wrapped_child(module: nn.Module) -> str | None:
         return "module"
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def pruned_attribute(method: prune.BasePruningMethod) -> str:
+    return method._tensor_name
 
 
 def parametrizations_are_cached() -> bool:

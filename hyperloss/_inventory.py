@@ -30,6 +30,7 @@ class Inventory:
         self.buffers: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}
         self.names: dict[int, str] = {}  # By the tensor's id.
+        self.owners: dict[str, nn.Module] = {}  # The first module that holds each tensor.
         self.slots: list[Slot] = []
         self._visit(module, "", "", ())
         self.tensors = self.parameters | self.buffers
@@ -45,6 +46,7 @@ class Inventory:
                 if name is None:
                     name = self.names[id(tensor)] = plain + attribute
                     found[name] = _initialised(name, tensor)
+                    self.owners[name] = module
                 self.aliases[plain + attribute] = self.aliases[path + attribute] = name
                 if first_visit:
                     self.slots.append(Slot(path + attribute, name))

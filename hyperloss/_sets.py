@@ -59,13 +59,10 @@ def _address(tensor: Tensor) -> tuple[Any, ...]:
     return _internals.memory_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def by_name(tensors: Mapping[str, Tensor], layout: Layout, like: Inventory) -> dict[str, Tensor]:
-    """`Sets.tensors`, or a slice of them, under the module's names and in its dtypes."""
-    named = layout.unflatten(tensors[FLAT]) if FLAT in tensors else tensors
-    return {
-        name: value if value.dtype == (dtype := like.tensors[name].dtype) else value.to(dtype)
-        for name, value in named.items()
-    }
+def unflattened(tensors: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """`tensors`, with any flat sets among them split into views by name."""
+    named = layout.unflatten(tensors[FLAT]) if FLAT in tensors else {}
+    return named | {key: value for key, value in tensors.items() if key != FLAT}
 
 
 def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:

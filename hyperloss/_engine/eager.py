@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from hyperloss import _internals
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
+from hyperloss._sets import FLAT, unflattened
 
 
 class OpenGraph(Exception):
@@ -31,19 +32,26 @@ def is_closed(job: Job, tile: Tile, leaves: Mapping[str, Tensor]) -> bool:
     loss = tile.leaves[0]
     if not job.pure or loss.grad_fn is None or not loss.is_floating_point():
         return False
-    own = {id(leaf) for leaf in leaves.values()}
-    pending, seen = [loss.grad_fn], set()
+    nodes = graph(loss)
+    custom = any(isinstance(node, BackwardCFunction) for node in nodes)
+    return not custom and ends_at(nodes, leaves.values())
+
+
+def graph(tensor: Tensor) -> set[Any]:
+    """The autograd nodes behind `tensor`."""
+    pending, seen = [tensor.grad_fn], set()
     while pending:
         node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, BackwardCFunction):
-            return False
-        if not node.next_functions and id(getattr(node, "variable", None)) not in own:
-            return False
-        pending += [parent for parent, _ in node.next_functions]
-    return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return seen
+
+
+def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
+    """Whether a backward pass through `nodes` would reach no tensor but `leaves`."""
+    own = {id(leaf) for leaf in leaves}
+    return all(id(node.variable) in own for node in nodes if hasattr(node, "variable"))
 
 
 def sweep(
@@ -51,25 +59,30 @@ def sweep(
 ) -> tuple[list[Tile], dict[str, Tensor]]:
     """Every tile's losses, detached, and the gradient of each loss in its own row."""
     done: list[Tile] = []
-    gradients: dict[str, Tensor] = {}
+    gradients = {
+        key: torch.empty_like(value, memory_format=torch.contiguous_format)
+        for key, value in job.stacked.items()
+        if value.requires_grad
+    }
+    # Flat sets are differentiated by name, straight into their part of the flat gradient.
+    values, homes = (unflattened(tensors, job.layout) for tensors in (job.stacked, gradients))
+    used = set()
     for sets in tiles:
         rows = slice(sets.start, sets.stop)
-        leaves = as_leaves({key: value[rows] for key, value in job.stacked.items()})
+        leaves = as_leaves({name: value[rows] for name, value in values.items()})
         tile = run(leaves, sets)
         if not is_closed(job, tile, leaves):
             raise OpenGraph
         losses = tile.leaves[0]
-        wanted = {key: leaf for key, leaf in leaves.items() if leaf.requires_grad}
         with torch.autocast(job.device.type, enabled=False):
-            found = torch.autograd.grad(losses.sum(), list(wanted.values()), allow_unused=True)
-        for key, gradient in zip(wanted, found, strict=True):
-            if gradient is not None and key not in gradients:
-                gradients[key] = gradient.new_empty(job.stacked[key].shape)
-                gradients[key][: sets.start] = 0
-            if key in gradients:
-                gradients[key][rows] = 0 if gradient is None else gradient
+            wanted = [leaves[name] for name in homes]
+            found = torch.autograd.grad(losses.sum(), wanted, allow_unused=True)
+        for (name, home), gradient in zip(homes.items(), found, strict=True):
+            home[rows] = 0 if gradient is None else gradient
+            if gradient is not None:
+                used.add(name if name in gradients else FLAT)
         done.append(tile._replace(leaves=[losses.detach()]))
-    return done, gradients
+    return done, {key: gradient for key, gradient in gradients.items() if key in used}
 
 
 class Attach(torch.autograd.Function):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _internals
+from hyperloss._engine.aliases import Aliases
 
 _AUGMENTED = {
     f"__i{name}__"
@@ -43,6 +44,7 @@ class Guard:
         self.anchor = anchor
         self.written: set[str] = set()
         self.lent: list[tuple[str, Tensor]] = []
+        self.aliases = Aliases()
         self._labels: dict[int, list[str]] | None = None
 
     def lend(self, label: str, tensor: Tensor) -> Tensor:
@@ -65,6 +67,7 @@ class Guard:
             self._labels = {}
             for label, lent in self.lent:
                 self._labels.setdefault(_internals.memory_key(lent), []).append(label)
+        self.aliases.wrote(tensor)
         labels = self._labels.get(_internals.memory_key(tensor), ())
         if not self.private.issuperset(labels):
             raise NeedsCopies(labels)

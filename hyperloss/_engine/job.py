@@ -21,7 +21,7 @@ from hyperloss._engine.outputs import Tile
 from hyperloss._engine.shell import Blueprint, Shell
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
-from hyperloss._sets import Sets, by_name
+from hyperloss._sets import Sets, unflattened
 
 
 class Job:
@@ -51,7 +51,6 @@ class Job:
         self.is_loss = is_loss
         self.randomness = randomness
         self.seed = seed
-        self.set_keys = tuple(sets.tensors)
         self.device = next(iter(sets.tensors.values())).device
         # Everything that has a K axis. The caller's buffers are copied because they are
         # overwritten when the call ends, and backward may need the values that it began with.
@@ -87,8 +86,10 @@ class Job:
             batched: Whether to use vmap.
             trial: Whether the result will be thrown away.
         """
-        named = by_name({key: stacked[key] for key in self.set_keys}, self.layout, self.inventory)
-        named |= {key: value for key, value in stacked.items() if key not in self.set_keys}
+        named = unflattened(stacked, self.layout)
+        for name in self.layout.shapes:  # They differ under autocast, or if dtypes are mixed.
+            if named[name].dtype != (dtype := self.inventory.parameters[name].dtype):
+                named[name] = named[name].to(dtype)
         found: list[Any] = []
 
         def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
@@ -130,9 +131,7 @@ class Job:
         self.pure &= mode.pure
 
         leaves, node = outputs.split(as_scalar(result) if self.is_loss else result)
-        for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                mode.check_current(leaf)
+        guard.aliases.check(leaf for leaf in leaves if isinstance(leaf, Tensor))
         return leaves, node, self._buffers(state, assigned, own, guard)
 
     def _lend_arguments(

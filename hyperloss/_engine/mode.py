@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from hyperloss import _internals
 from hyperloss._engine.draws import Draws
-from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.guard import Guard, tensors_in
 
 Rule = Callable[..., Any]
@@ -64,7 +63,6 @@ class Mode(TorchFunctionMode):
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.failure: BaseException | None = None
-        self._outdated: dict[int, Tensor] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -82,10 +80,10 @@ class Mode(TorchFunctionMode):
         for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
             if id(tensor) in self.replaced:
                 self._check_stray(tensor)
-            if self._outdated:
-                self.check_current(tensor)
-        self.guard.before_call(func, args, kwargs)
         try:
+            if self.guard.aliases.outdated:
+                self.guard.aliases.check(tensors_in((*args, *kwargs.values())))
+            self.guard.before_call(func, args, kwargs)
             if replacement is None:
                 return func(*args, **kwargs)
             return replacement(self, func, *args, **kwargs)
@@ -99,6 +97,19 @@ class Mode(TorchFunctionMode):
         """Whether `tensor` is batched over the tile's sets."""
         return bool(self.level) and tensor is not None and _internals.is_batched(tensor, self.level)
 
+    def stacked(self, tensor: Tensor | None) -> Tensor | None:
+        """The `[tile, ...]` tensor behind one that varies, for a rule that does its own batching.
+
+        None if it is shared, or if the user's code has entered a transform of its own.
+        """
+        if tensor is None or not self.level or _internals.current_level() != self.level:
+            return None
+        return _internals.unbatch(tensor, self.level)
+
+    def unstacked(self, tensor: Tensor) -> Tensor:
+        """The inverse of `stacked`."""
+        return _internals.rebatch(tensor, self.level)
+
     def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
         """Finish an in-place operation that gives `tensor` this value.
 
@@ -107,16 +118,8 @@ class Mode(TorchFunctionMode):
         """
         if self.varies(tensor) or not self.varies(value):
             return tensor.copy_(value)
-        self._outdated[_internals.memory_key(tensor)] = tensor
+        self.guard.aliases.skipped_write(tensor)
         return value
-
-    def check_current(self, tensor: Tensor) -> None:
-        if _internals.memory_key(tensor) in self._outdated:
-            self.failure = Unbatchable(
-                "it reads a shared tensor after filling it with random values in place",
-                "Go on with the tensor that the random operation returns.",
-            )
-            raise self.failure
 
     def _check_stray(self, tensor: Tensor) -> None:
         """A loss may use the module's own parameters, but the model must only see the set's."""

@@ -2,24 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _internals
-from hyperloss._engine import eager
+from hyperloss._autocast import autocast_dtype
+from hyperloss._engine import allocator, eager
 from hyperloss._engine.fallback import Obstacle
 from hyperloss._engine.guard import NeedsCopies
 from hyperloss._engine.job import Job
 from hyperloss._engine.meter import Meter
-from hyperloss._autocast import autocast_dtype
 
-# A tile may outgrow the cache so that each operation moves this many bytes on average. Below that,
-# the time goes to Python and to dispatch instead.
-_BYTES_PER_OPERATION = 2**18
-# Likewise, so that its own work is this many times the shared work, which every tile repeats.
+# What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
+_BYTES_PER_THREAD = 24 * 2**20
+# A tile may outgrow that until an operation makes this many bytes on average. Below it, the time
+# goes to Python and to dispatch.
+_BYTES_PER_OPERATION = 2**21
+# Likewise, until its own work is this many times the shared work, which every tile repeats.
 _SHARED_WORK_RATIO = 4
+# Up to this size, batching a set for each thread still beats running them alone.
+_LARGEST_BATCHED_SET = 2**26
 
 
 @dataclass(frozen=True)
@@ -30,27 +34,35 @@ class Plan:
     reason: str  # Why that many.
     set_bytes: int  # A bound on the memory that one set needs, forward and backward.
     shared_bytes: int  # The same for work that does not depend on the set.
+    limit: int | None
     private: frozenset[str]  # The borrowed tensors that the code writes to.
     eager: bool  # Whether a tile's gradient may be taken right after its forward.
-    always_vmap: bool = False  # Otherwise a tile of one set runs without it.
+    always_vmap: bool  # Otherwise a tile of one set runs without it.
     obstacle: Obstacle | None = None
 
     def tiles(self, count: int) -> list[range]:
-        """Runs of sets that cover `count`, as even in size as they can be."""
-        size = math.ceil(count / math.ceil(count / (self.tile or count)))
+        size = self.tile or count
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def batched(self, sets: range) -> bool:
         return self.always_vmap or len(sets) > 1
 
+    def exceeds_limit(self, count: int) -> bool:
+        """Whether keeping the activations of `count` sets for backward would pass the limit."""
+        if self.limit is None:
+            return False
+        tiles = math.ceil(count / (self.tile or count))
+        return count * self.set_bytes + tiles * self.shared_bytes > self.limit
+
     def set_by_set(self, obstacle: Obstacle) -> "Plan":
         reason = "the code cannot be batched"
         return replace(self, tile=1, reason=reason, always_vmap=False, obstacle=obstacle)
 
-    def exceeds(self, limit: int | None, count: int) -> bool:
-        """Whether keeping the activations of all `count` sets for backward would pass the limit."""
-        needed = count * self.set_bytes + len(self.tiles(count)) * self.shared_bytes
-        return limit is not None and needed > limit
+
+class _Trial(NamedTuple):
+    meter: Meter
+    private: frozenset[str]
+    closed: bool
 
 
 def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
@@ -60,21 +72,21 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(job.inventory.buffers)
-    one, _, closed = _trial(job, 1, buffers)
+    one, _, closed = _try(job, 1, buffers)
     private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = one.total, 0, one.largest, None
     if backend != "loop" and job.count > 1:
         try:
-            two, private, _ = _trial(job, 2, private)
+            two, private, _ = _try(job, 2, private)
         except Exception as error:
             obstacle = Obstacle.from_error(error)
         else:
             shared_work = max(2 * one.total - two.total, 0)
-            set_work = max(two.total - shared_work, 2) // 2
+            set_work = (two.total - shared_work) // 2
             largest = min(two.largest // 2, set_work)
 
     # Backward adds the gradients of the set, and of an operation's input and output at a time.
-    own = sum(_bytes(value) // job.count for value in job.stacked.values())
+    own = sum(_bytes(value) for value in job.stacked.values()) // job.count
     set_bytes = max(set_work + 2 * largest + 2 * own * torch.is_grad_enabled(), 1)
     shared_bytes = 2 * shared_work
 
@@ -82,37 +94,37 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     if backend == "loop":
         bounds.append((1, 'backend="loop"'))
     if limit is not None:
-        bounds.append(((limit - shared_bytes) // set_bytes, "sized to memory_limit"))
+        bounds.append((max((limit - shared_bytes) // set_bytes, 1), "sized to memory_limit"))
     if backend == "auto" and job.device.type == "cpu":
-        shared = shared_work + sum(
-            _bytes(value)
-            for name, value in job.inventory.parameters.items()
-            if name not in job.layout.shapes
-        )
-        budget = max(
-            _cache_bytes() * torch.get_num_threads(),
-            _BYTES_PER_OPERATION * one.operations,
-            _SHARED_WORK_RATIO * shared,
-        )
-        bounds.append((budget // max(set_work + own, 1), "sized to the CPU cache"))
-    tile, reason = min(bounds, key=lambda b: max(b[0], 1), default=(None, "nothing limits it"))
+        allocator.reuse_between_tiles()
+        size = _cache_tile(job, max(set_work + own, 1), shared_work, one.operations)
+        bounds.append((size, "sized to the CPU cache"))
+    tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
 
-    may_be_eager = (
-        backend == "auto"
-        and job.is_loss
-        and closed
-        and not _internals.transformed()
-        # Loss scaling must reach a half-precision backward before its values underflow.
-        and torch.float16
-        not in (autocast_dtype(job.device), *(t.dtype for t in job.stacked.values()))
-    )
-    tile = None if tile is None else max(tile, 1)
-    plan = Plan(tile, reason, set_bytes, shared_bytes, private, may_be_eager, backend == "vmap")
+    # Loss scaling must reach a half-precision backward before its values underflow.
+    dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
+    at_once = closed and backend == "auto" and torch.float16 not in dtypes
+    plan = Plan(tile, reason, set_bytes, shared_bytes, limit, private, at_once, backend == "vmap")
     return plan.set_by_set(obstacle) if obstacle else plan
 
 
-def _trial(job: Job, size: int, private: frozenset[str]) -> tuple[Meter, frozenset[str], bool]:
-    """What `size` sets allocate, the tensors that need copies, and whether the graph is closed."""
+def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> int:
+    threads = torch.get_num_threads()
+    parameters = job.inventory.parameters
+    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in job.layout.shapes)
+    budget = max(
+        _BYTES_PER_THREAD * threads,
+        _BYTES_PER_OPERATION * operations,
+        _SHARED_WORK_RATIO * shared_work,
+    )
+    if set_work > max(_LARGEST_BATCHED_SET, budget):
+        return 1
+    # Batched kernels deal sets out to threads, so a remainder would leave some of them idle.
+    return threads * math.ceil(budget / set_work / threads)
+
+
+def _try(job: Job, size: int, private: frozenset[str]) -> _Trial:
+    """Run the first `size` sets for what they allocate, what they write to, and their graph."""
     transformed = _internals.transformed()
     stacked = {key: value[:size] for key, value in job.stacked.items()}
     if not transformed:
@@ -125,14 +137,8 @@ def _trial(job: Job, size: int, private: frozenset[str]) -> tuple[Meter, frozens
             private |= needed.labels
         else:
             closed = job.is_loss and not transformed and eager.is_closed(job, tile, stacked)
-            return meter, private, closed
+            return _Trial(meter, private, closed)
 
 
 def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-@cache
-def _cache_bytes() -> int:
-    """What one core can keep close: its level-2 cache, and a like share of the next level."""
-    return 4 * (torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)

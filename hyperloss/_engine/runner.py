@@ -2,15 +2,13 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from hyperloss import _internals
-from hyperloss._engine import tiling
 from hyperloss._engine.eager import OpenGraph
 from hyperloss._engine.fallback import Obstacle
 from hyperloss._engine.guard import NeedsCopies
@@ -18,7 +16,10 @@ from hyperloss._engine.job import Job
 from hyperloss._engine.plan import Plan, make_plan
 from hyperloss._engine.report import format_bytes
 from hyperloss._engine.signature import signature
+from hyperloss._engine.tiling import VmapFailed
 from hyperloss._errors import BatchingError, BatchingWarning, warn
+
+T = TypeVar("T")
 
 _MOST_PLANS = 64
 
@@ -39,21 +40,20 @@ class Runner:
     def plan(self, job: Job) -> Plan:
         return self._plan(job, self._key(job))
 
-    def run(self, job: Job, twice: bool = False) -> tuple[Any, dict[str, Tensor]]:
-        """The job's result and new buffers. `twice` says that it will be differentiated twice."""
+    def run(self, job: Job, work: Callable[[Plan], T]) -> T:
+        """`work(plan)`, which runs the job, under the first plan that proves right for it."""
         key = self._key(job)
         plan = known = self._plan(job, key)
         # Each revision is one that cannot be needed again, and a job has no side effects.
         while True:
             try:
-                strategy = tiling.choose_strategy(plan, job.count, self.limit, twice)
-                result = tiling.run(job, plan, strategy)
+                result = work(plan)
                 break
             except NeedsCopies as needed:
                 plan = replace(plan, private=plan.private | needed.labels)
             except OpenGraph:
                 plan = replace(plan, eager=False)
-            except tiling.VmapFailed as failed:
+            except VmapFailed as failed:
                 plan = plan.set_by_set(failed.obstacle)
         # Only now is it certain that an obstacle was vmap's, and not an error in the user's code.
         if plan is not known or plan.obstacle is not None:
@@ -85,7 +85,7 @@ class Runner:
     def _report(self, obstacle: Obstacle) -> None:
         if self.backend == "vmap":
             raise BatchingError(f'{obstacle} Or use backend="auto", which runs it set by set.')
-        self._warn_once(
+        self.warn_once(
             obstacle.where,
             f"{obstacle} Until then the sets run one at a time, with the same results; "
             'backend="loop" does so without this warning.',
@@ -94,23 +94,21 @@ class Runner:
     def _check_limit(self, plan: Plan, count: int) -> None:
         if self.limit is None:
             return
-        if plan.exceeds(self.limit, 1):
-            self._warn_once(
+        if plan.exceeds_limit(1):
+            self.warn_once(
                 "one set",
                 f"One set needs about {format_bytes(plan.set_bytes + plan.shared_bytes)}, which is "
                 f"more than memory_limit ({format_bytes(self.limit)}). The sets run one at a time. "
                 "To stay under the limit, use a smaller batch.",
             )
-        elif (
-            plan.exceeds(self.limit, count) and torch.is_grad_enabled() and _internals.transformed()
-        ):
-            self._warn_once(
+        elif plan.exceeds_limit(count) and torch.is_grad_enabled() and _internals.transformed():
+            self.warn_once(
                 "transform",
                 "Under a torch.func transform every tile's activations are kept for backward, "
                 "so memory_limit may be passed. Use `backward` or `torch.autograd.grad` instead.",
             )
 
-    def _warn_once(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message, BatchingWarning)

@@ -1,6 +1,7 @@
 """The engine's public face."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -112,7 +113,7 @@ class Target:
         except NotAScalar:
             job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
             plan = self._runner.plan(job)
-        strategy = tiling.choose_strategy(plan, job.count, self._runner.limit)
+        strategy = tiling.choose_strategy(plan, job.count)
         return report.describe(job, plan, strategy if torch.is_grad_enabled() else None)
 
     def __repr__(self) -> str:
@@ -148,7 +149,7 @@ class Target:
     ) -> Any:
         inventory, checked = self._read(sets)
         job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
-        result, buffers = self._runner.run(job)
+        result, buffers = self._runner.run(job, partial(tiling.run, job))
         checked.write_back(buffers)
         return result
 

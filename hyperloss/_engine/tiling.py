@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _internals
-from hyperloss._engine import eager, outputs
+from hyperloss._engine import allocator, eager, outputs
 from hyperloss._engine.fallback import Obstacle
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
@@ -25,17 +25,18 @@ class VmapFailed(Exception):
         self.obstacle = obstacle
 
 
-def choose_strategy(plan: Plan, count: int, limit: int | None, twice: bool = False) -> Strategy:
-    """How backward gets its activations. `twice` says that a second derivative will be taken."""
-    if len(plan.tiles(count)) == 1 or not torch.is_grad_enabled() or _internals.transformed():
+def choose_strategy(plan: Plan, count: int) -> Strategy:
+    """How backward gets its activations."""
+    if count <= (plan.tile or count) or not torch.is_grad_enabled() or _internals.transformed():
         return "keep"
-    if plan.eager and not twice:
+    if plan.eager:
         return "eager"
-    return "recompute" if plan.exceeds(limit, count) else "keep"
+    return "recompute" if plan.exceeds_limit(count) else "keep"
 
 
-def run(job: Job, plan: Plan, strategy: Strategy) -> tuple[Any, dict[str, Tensor]]:
+def run(job: Job, plan: Plan, strategy: Strategy | None = None) -> tuple[Any, dict[str, Tensor]]:
     """The job's result, and the new `[K, ...]` values of the buffers that it writes."""
+    strategy = strategy or choose_strategy(plan, job.count)
     if strategy == "eager":
         return _run_eagerly(job, plan)
     if strategy == "keep":
@@ -88,14 +89,17 @@ def _split(
 
 def _run_tile(job: Job, plan: Plan, stacked: Mapping[str, Tensor], sets: range) -> Tile:
     batched = plan.batched(sets)
+    if sets.start and job.device.type == "cpu" and plan.exceeds_limit(job.count):
+        allocator.release_holes()
     try:
         return job.run_tile(stacked, sets, plan.private, batched)
     except Exception as error:
         if "saved tensor hooks" in str(error):
             raise ValueError(
-                "memory_limit needs this call to be recomputed during backward, which torch does "
+                "To save memory, this call would be run again during backward, which torch does "
                 "not allow around `torch.func.grad`, `vjp` or `jacrev`. Use `jvp` or `jacfwd`; or "
-                "call `loss` with only per-set tensors requiring gradients; or raise the limit."
+                "call `loss` with only per-set tensors requiring gradients; or go without "
+                "`memory_limit` and `checkpoint`."
             ) from error
         if batched:
             raise VmapFailed(Obstacle.from_error(error)) from error

@@ -14,6 +14,7 @@ from hyperloss._engine.rules import (  # noqa: F401
     autocast,
     autograd,
     checkpoint,
+    convolution,
     dropout,
     embedding,
     linear,
@@ -22,6 +23,7 @@ from hyperloss._engine.rules import (  # noqa: F401
     recurrent,
     script,
     values,
+    views,
     weight_norm,
 )
 

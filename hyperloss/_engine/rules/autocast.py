@@ -2,7 +2,7 @@
 
 vmap splits an operation such as `addmm` into a product and a sum before autocast sees it, so the
 product is cast, and the sum with a float32 bias undoes that. Casting first gives the usual dtype.
-The linear, attention and recurrent rules do the same for their own operands.
+Other rules do the same for their own operands.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
 
 _PRODUCTS = ("addmm", "addbmm", "baddbmm", "mm", "bmm", "matmul", "prelu")
-_CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv1d", "conv3d")
 
 
 @rule(*(getattr(torch, name) for name in (*_PRODUCTS, *_CONVOLUTIONS)))

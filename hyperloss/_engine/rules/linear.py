@@ -14,7 +14,48 @@ from hyperloss._engine.mode import Mode, rule
 def linear(
     mode: Mode, op: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return op(lowered(input), lowered(weight), lowered(bias))
+    """One batched product that adds the bias too. vmap would add it in a second pass."""
+    input, weight, bias = lowered(input), lowered(weight), lowered(bias)
+    weights = mode.stacked(weight)
+    usual = weight.ndim == 2 and input.ndim and (bias is None or bias.shape == weight.shape[:1])
+    if weights is None or not usual or input.layout != torch.strided:
+        return op(input, weight, bias)
+
+    rows, biases = mode.stacked(input), mode.stacked(bias)
+    if biases is None and bias is not None:
+        biases = bias.expand(weights.shape[:2])
+    if input.ndim <= 2:
+        return mode.unstacked(_by_columns(input, rows, weights, biases))
+
+    count, outputs, _ = weights.shape
+    rows = input.flatten(0, -2).expand(count, -1, -1) if rows is None else rows.flatten(1, -2)
+    if biases is None:
+        product = torch.bmm(rows, weights.mT)
+    else:
+        product = torch.baddbmm(biases[:, None], rows, weights.mT)
+    return mode.unstacked(product.unflatten(1, input.shape[:-1]))
+
+
+def _by_columns(
+    input: Tensor, rows: Tensor | None, weights: Tensor, biases: Tensor | None
+) -> Tensor:
+    """`W x^T`, which leaves a batch of vectors in memory as `[K, features, batch]`.
+
+    The next layer reads that as it is, and the weights' gradient comes out in their own layout.
+    """
+    if rows is None:  # All sets' weights meet the same input: one ordinary product.
+        matrix, shared = weights, torch.atleast_2d(input)
+        if biases is not None:  # As one more column, the bias costs no pass over the result.
+            matrix = torch.cat([weights, biases[..., None]], -1)
+            shared = F.pad(shared, (0, 1), value=1.0)
+        product = (matrix.flatten(0, 1) @ shared.T).unflatten(0, weights.shape[:2])
+    else:
+        columns = rows.mT if input.ndim == 2 else rows[..., None]
+        if biases is None:
+            product = torch.bmm(weights, columns)
+        else:
+            product = torch.baddbmm(biases[..., None], weights, columns)
+    return product.mT if input.ndim == 2 else product.squeeze(-1)
 
 
 @rule(F.bilinear)

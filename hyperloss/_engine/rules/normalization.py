@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
 from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
 
 
 class _Cumulative(NamedTuple):
@@ -57,6 +58,10 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
+    if _internals.only_vmap() and (images := fold(mode, input)) is not None:
+        count = images.shape[1] // input.shape[1]
+        weights, biases = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
+        return unfold(mode, op(images, count * num_groups, weights, biases, eps), count)
     if _internals.only_vmap() or input.shape[1] % num_groups:
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))

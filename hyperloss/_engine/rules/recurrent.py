@@ -8,59 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _internals
+from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
-from hyperloss._engine.rules.linear import linear
 
 State = tuple[Tensor, ...]  # (h,) or (h, c).
-Gates = Callable[[Tensor, Tensor, State], State]  # Of the projected input and hidden state.
-
-
-def adapt(module: nn.Module) -> None:
-    if isinstance(module, nn.RNNBase):
-        # On CUDA this would move the weights into one block in place, the user's own included.
-        vars(module)["flatten_parameters"] = lambda: None
-
-
-def _tanh(seen: Tensor, recalled: Tensor, state: State) -> State:
-    return ((seen + recalled).tanh(),)
-
-
-def _relu(seen: Tensor, recalled: Tensor, state: State) -> State:
-    return ((seen + recalled).relu(),)
-
-
-def _gru(seen: Tensor, recalled: Tensor, state: State) -> State:
-    sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
-    seen_gates, seen_new = seen.split(sizes, -1)
-    recalled_gates, recalled_new = recalled.split(sizes, -1)
-    reset, update = (seen_gates + recalled_gates).sigmoid().chunk(2, -1)
-    new = (seen_new + reset * recalled_new).tanh()
-    return (new + update * (state[0] - new),)
-
-
-def _lstm(seen: Tensor, recalled: Tensor, state: State) -> State:
-    enter, forget, new, leave = (seen + recalled).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * cell.tanh(), cell
-
-
-_CELLS: dict[Any, Gates] = {
-    torch.rnn_tanh_cell: _tanh,
-    torch.rnn_relu_cell: _relu,
-    torch.gru_cell: _gru,
-    torch.lstm_cell: _lstm,
-}
-_LAYERS: dict[Any, Gates] = {
-    torch.rnn_tanh: _tanh,
-    torch.rnn_relu: _relu,
-    torch.gru: _gru,
-    torch.lstm: _lstm,
-}
 
 
 class _Weights(NamedTuple):
@@ -71,6 +26,56 @@ class _Weights(NamedTuple):
     input_bias: Tensor | None
     hidden_bias: Tensor | None
     projection: Tensor | None = None
+
+
+# One time step: (projected input, state, transposed hidden weights, hidden bias) -> state. Each has
+# a leading axis of sets. Only a GRU needs its hidden bias; the others get it with the input's.
+Step = Callable[[Tensor, State, Tensor, Tensor | None], State]
+
+
+def adapt(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):
+        # On CUDA this would move the weights into one block in place, the user's own included.
+        vars(module)["flatten_parameters"] = lambda: None
+
+
+def _tanh(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
+    return (torch.baddbmm(seen, state[0], hidden).tanh(),)
+
+
+def _relu(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
+    return (torch.baddbmm(seen, state[0], hidden).relu(),)
+
+
+def _gru(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
+    recalled = state[0] @ hidden if bias is None else torch.baddbmm(bias[:, None], state[0], hidden)
+    sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
+    seen_gates, seen_new = seen.split(sizes, -1)
+    recalled_gates, recalled_new = recalled.split(sizes, -1)
+    reset, update = (seen_gates + recalled_gates).sigmoid().chunk(2, -1)
+    new = (seen_new + reset * recalled_new).tanh()
+    return (new + update * (state[0] - new),)
+
+
+def _lstm(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
+    enter, forget, new, leave = torch.baddbmm(seen, state[0], hidden).chunk(4, -1)
+    # The vectorised tanh is several times slower on strided input than a copy is.
+    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.contiguous().tanh()
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+_CELLS: dict[Any, Step] = {
+    torch.rnn_tanh_cell: _tanh,
+    torch.rnn_relu_cell: _relu,
+    torch.gru_cell: _gru,
+    torch.lstm_cell: _lstm,
+}
+_LAYERS: dict[Any, Step] = {
+    torch.rnn_tanh: _tanh,
+    torch.rnn_relu: _relu,
+    torch.gru: _gru,
+    torch.lstm: _lstm,
+}
 
 
 @rule(*_CELLS)
@@ -87,8 +92,8 @@ def cell(
     state = _as_state(hx)
     if any(len(part) != len(input) for part in state):
         raise RuntimeError("The input and the hidden state have different batch sizes.")
-    seen = linear(mode, F.linear, input, w_ih, b_ih)
-    state = _CELLS[op](seen, linear(mode, F.linear, state[0], w_hh, b_hh), state)
+    weights = _Weights(w_ih, w_hh, b_ih, b_hh)
+    _, state = _scan(mode, _CELLS[op], input, [len(input)], state, weights, backwards=False)
     return state[0] if isinstance(hx, Tensor) else state
 
 
@@ -129,7 +134,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
 
 def _scan(
     mode: Mode,
-    gates: Gates,
+    step: Step,
     rows: Tensor,
     sizes: list[int],
     state: State,
@@ -137,20 +142,40 @@ def _scan(
     backwards: bool,
 ) -> tuple[Tensor, State]:
     """One layer in one direction, over packed rows: step t holds the first `sizes[t]` sequences."""
-    steps = linear(mode, F.linear, rows, weights.input, weights.input_bias).split(sizes)
+    # Stepping out of vmap once, here, saves its cost on each of the loop's many small operations.
+    stacked = mode.stacked(weights.hidden)
+    count = 1 if stacked is None else len(stacked)
+
+    def lift(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        tensor = lowered(tensor)
+        own = None if stacked is None else mode.stacked(tensor)
+        return tensor.expand(count, *tensor.shape) if own is None else own
+
+    def drop_axis(tensor: Tensor) -> Tensor:
+        return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
+
+    w_input, w_hidden, bias, hidden_bias, projection = map(lift, weights)
+    if step is not _gru and hidden_bias is not None:
+        bias = hidden_bias if bias is None else bias + hidden_bias
+    inputs, w_hidden, state = lift(rows), w_hidden.mT, tuple(map(lift, state))
+    seen = inputs @ w_input.mT if bias is None else torch.baddbmm(bias[:, None], inputs, w_input.mT)
+
     outputs = []
-    for seen in reversed(steps) if backwards else steps:
-        everyone = len(seen) == len(state[0])
-        active = state if everyone else tuple(part[: len(seen)] for part in state)
-        recalled = linear(mode, F.linear, active[0], weights.hidden, weights.hidden_bias)
-        new = gates(seen, recalled, active)
-        if weights.projection is not None:
-            new = (linear(mode, F.linear, new[0], weights.projection), *new[1:])
+    for now in seen.split(sizes, 1)[:: -1 if backwards else 1]:
+        size = now.shape[1]
+        everyone = size == state[0].shape[1]
+        active = state if everyone else tuple(part[:, :size] for part in state)
+        new = step(now, active, w_hidden, hidden_bias)
+        if projection is not None:
+            new = (new[0] @ projection.mT, *new[1:])
         outputs.append(new[0])
         # The other sequences have ended or not begun, and keep their state.
         pairs = zip(new, state, strict=True)
-        state = new if everyone else tuple(torch.cat([a, b[len(a) :]]) for a, b in pairs)
-    return torch.cat(outputs[::-1] if backwards else outputs), state
+        state = new if everyone else tuple(torch.cat([a, b[:, size:]], 1) for a, b in pairs)
+    joined = torch.cat(outputs[::-1] if backwards else outputs, 1)
+    return drop_axis(joined), tuple(map(drop_axis, state))
 
 
 def _group(parameters: Sequence[Tensor], count: int, biased: bool) -> list[_Weights]:

@@ -1,0 +1,78 @@
+"""2-D convolution and pooling, with the sets folded into channels-last channels.
+
+K convolutions are one grouped convolution. vmap knows that too, but it moves K next to the batch
+axis for pooling and back for the next convolution, with a copy each time. Here an image stays in
+memory as `[batch, height, width, K, channels]` from layer to layer, which is also the layout for
+which torch has its fastest CPU kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperloss._autocast import lowered
+from hyperloss._engine.mode import Mode, rule
+
+
+def fold(mode: Mode, input: Tensor) -> Tensor | None:
+    """A batch of images that varies by set, as `[batch, K * channels, height, width]`."""
+    images = mode.stacked(input) if input.ndim == 4 and input.numel() else None
+    if images is None:
+        return None
+    return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+
+
+def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | None:
+    """The weights or biases of `count` sets, end to end along their first axis."""
+    if tensor is None:
+        return None
+    stacked = mode.stacked(tensor)
+    return (tensor.expand(count, *tensor.shape) if stacked is None else stacked).flatten(0, 1)
+
+
+def unfold(mode: Mode, images: Tensor, count: int) -> Tensor:
+    """The inverse of `fold`."""
+    return mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
+
+
+@rule(torch.conv2d)
+def conv2d(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    input, weight, bias = lowered(input), lowered(weight), lowered(bias)
+    weights = mode.stacked(weight)
+    if weights is None or input.ndim != 4 or not input.numel():
+        return op(input, weight, bias, stride, padding, dilation, groups)
+
+    count = len(weights)
+    images = fold(mode, input)
+    if images is None and groups == 1:
+        images = input  # All sets' filters slide over the same images: one ordinary convolution.
+    else:
+        images = input.repeat(1, count, 1, 1) if images is None else images
+        groups *= count
+    # `to`, unlike `contiguous`, also sets the strides of a single channel, which pick the kernel.
+    filters = weights.flatten(0, 1).to(memory_format=torch.channels_last)
+    biases = fold_parameter(mode, bias, count)
+    return unfold(mode, op(images, filters, biases, stride, padding, dilation, groups), count)
+
+
+@rule(torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
+def pool2d(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    images = fold(mode, input)
+    if images is None:
+        return op(input, *args, **kwargs)
+    return unfold(mode, op(images, *args, **kwargs), images.shape[1] // input.shape[1])

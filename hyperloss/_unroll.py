@@ -1,0 +1,260 @@
+"""Training K sets at once, differentiably."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._batches import Batch, read_batches
+from hyperloss._engine import eager, tiling
+from hyperloss._engine.draws import Seed
+from hyperloss._engine.job import Job
+from hyperloss._engine.losses import LossFn, check_function
+from hyperloss._engine.plan import Plan
+from hyperloss._engine.recompute import Recomputer
+from hyperloss._engine.target import Target
+from hyperloss._errors import listing
+from hyperloss._inventory import Inventory
+from hyperloss._masks import MasksLike, maskable, read_masks, spread
+from hyperloss._sets import Sets, SetsLike, unflattened
+from hyperloss.optim import Optimizer
+
+
+def unroll(
+    target: Target,
+    sets: SetsLike,
+    loss_fn: LossFn,
+    batches: Iterable[Any],
+    optimizer: Optimizer,
+    *,
+    masks: MasksLike | None = None,
+    first_order: bool = False,
+    checkpoint: bool = False,
+) -> dict[str, Tensor]:
+    """Train all K sets, one optimiser step a batch, and return the trained sets.
+
+    The result is differentiable, exactly, in everything that it depends on: the starting sets,
+    shared parameters, batches and hyper-parameters. Under `torch.no_grad()` this is plain training
+    of K models, in constant memory. `sets` is left as it is; its buffers come back updated.
+
+    >>> import hyperloss as hl
+    >>> target = hl.Target(torch.nn.Linear(1, 1, bias=False))
+    >>> loss_fn = hl.supervised(torch.nn.functional.mse_loss)
+    >>> batch = (torch.ones(1), torch.ones(1))
+    >>> unroll(target, torch.zeros(2, 1), loss_fn, [batch], hl.optim.SGD(torch.tensor([0.1, 0.5])))
+    {'weight': tensor([[[0.2000]],
+    <BLANKLINE>
+            [[1.0000]]])}
+
+    Args:
+        target: The module. Only its selected parameters are trained.
+        sets: Where each set starts.
+        loss_fn: `loss_fn(model, *batch)`, a scalar.
+        batches: Any iterable. A batch that is not a tuple or list is passed as one argument.
+            Mark tensors with `PerSet` to give each set its own data.
+        optimizer: One from `hyperloss.optim`.
+        masks: K masks, to train sparse networks: they multiply the starting sets and every
+            gradient.
+        first_order: Treat the steps as constants, so that the result's derivative in the starting
+            sets is the identity. This needs no second derivatives and keeps no activations.
+        checkpoint: Keep the activations of only one step, and repeat each during backward. The
+            gradients are the same.
+    """
+    if not isinstance(target, Target):
+        raise TypeError(f"unroll takes a Target, but got {type(target).__name__}.")
+    inventory, checked = target._read(sets)
+    start = unflattened(checked.tensors, target.layout)
+    start = {name: value.to(inventory.tensors[name].dtype) for name, value in start.items()}
+    gates = {} if masks is None else _gates(masks, target, checked.count)
+    start |= {name: start[name] * gate for name, gate in gates.items()}
+
+    run = Unrolling(target, inventory, start, loss_fn, optimizer, gates, first_order, checkpoint)
+    for batch in read_batches(batches, "batches"):
+        run.step(batch, Seed())
+    return {name: value for name, value in run.sets().items() if name in start}
+
+
+def _gates(masks: MasksLike, target: Target, count: int) -> dict[str, Tensor]:
+    inventory = maskable(target.module)
+    named, found = read_masks(masks, inventory)
+    if found != count:
+        raise ValueError(f"There are {found} masks, but {count} sets. Give one mask for each set.")
+    if shared := [name for name in named if name not in target.layout.shapes]:
+        raise ValueError(f"masks has {listing(shared)}, which this Target does not select.")
+    return {name: spread(mask, inventory.parameters[name]) for name, mask in named.items()}
+
+
+def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
+    check_function(loss_fn, "loss_fn")
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer)
+        raise TypeError(
+            "optimizer must come from `hyperloss.optim`, as in `hyperloss.optim.SGD(lr=0.1)`, "
+            f"but got {kind.__module__}.{kind.__name__}."
+        )
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "Training steps need gradients, which `inference_mode` forbids. Use `torch.no_grad()`."
+        )
+
+
+class _Progress(NamedTuple):
+    weights: dict[str, Tensor]
+    buffers: dict[str, Tensor]  # Those that were given, and any that the module writes to.
+    states: dict[str, tuple[Tensor, ...]]  # The optimiser's.
+
+
+class Unrolling:
+    """K sets in training.
+
+    Only the forward pass runs under vmap. Its gradient is taken outside, by ordinary autograd, so
+    a step works for every model that the engine can run, set by set included.
+
+    Args:
+        gates: Factors for the gradients of some parameters.
+        fixed: The selected parameters that are not trained.
+        rows: Which of the sets that `optimizer` has values for these are, and how many it has.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        inventory: Inventory,
+        start: Mapping[str, Tensor],
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        gates: Mapping[str, Tensor],
+        first_order: bool,
+        checkpoint: bool,
+        fixed: Collection[str] = (),
+        rows: tuple[slice, int] | None = None,
+    ) -> None:
+        check_training(loss_fn, optimizer)
+        self.target, self.inventory, self.loss_fn = target, inventory, loss_fn
+        self.optimizer, self.gates, self.fixed = optimizer, gates, fixed
+        self.start = {name: start[name] for name in target.layout.shapes}
+        first = next(iter(self.start.values()))
+        self.count = len(first)
+        self.rows = rows or (slice(None), self.count)
+        self.exact = torch.is_grad_enabled() and not first_order
+        self.recomputer = Recomputer(first.device) if checkpoint and self.exact else None
+        self.steps = 0
+        self.now = _Progress(
+            {name: w if self.exact else w.detach() for name, w in self.start.items()},
+            {name: value.clone() for name, value in start.items() if name not in self.start},
+            dict.fromkeys(self.start, ()),
+        )
+
+    def sets(self) -> dict[str, Tensor]:
+        weights = dict(self.now.weights)
+        if torch.is_grad_enabled() and not self.exact:
+            for name, start in self.start.items():
+                if start.requires_grad or _internals.transformed():
+                    weights[name] = weights[name] + (start - start.detach())
+        return weights | self.now.buffers
+
+    def losses(self, batch: Batch, seed: Seed) -> Tensor:
+        """Of the sets as they are now."""
+        job = self.job(self.sets(), batch, seed)
+        return self.target._runner.run(job, partial(tiling.run, job))[0]
+
+    def job(self, tensors: dict[str, Tensor], batch: Batch, seed: Seed) -> Job:
+        sets = Sets(self.count, tensors)
+        return self.target._job(self.inventory, sets, self.loss_fn, batch, {}, True, seed)
+
+    def step(self, batch: Batch, seed: Seed) -> None:
+        rows, total = self.rows
+        optimizer = self.optimizer._at(self.steps, total)._map(lambda v: v[rows] if v.ndim else v)
+        if _internals.transformed():
+            self.now = self._update(self.now, optimizer, *self._transformed_gradients(batch, seed))
+        else:
+            self.now = self._step(self.now, optimizer, batch, seed)
+        self.steps += 1
+
+    def _step(self, now: _Progress, optimizer: Optimizer, batch: Batch, seed: Seed) -> _Progress:
+        recording = torch.is_grad_enabled()
+        tracked = self.exact and any(weight.requires_grad for weight in now.weights.values())
+
+        def advance(job: Job, plan: Plan) -> _Progress:
+            losses, buffers = tiling.run(job, plan, "keep" if self.exact else None)
+            wanted = [handles[name] for name in handles if name not in self.fixed]
+            # If nothing outside wants a gradient, a graph would only pile up.
+            graph = tracked or (self.exact and not eager.ends_at(eager.graph(losses), wanted))
+            gradients = _gradients(losses, handles, self.fixed, graph)
+            with torch.set_grad_enabled(recording):
+                return self._update(now, optimizer, gradients, buffers)
+
+        def work(plan: Plan) -> _Progress:
+            if self.recomputer is None:
+                if self.exact and plan.exceeds_limit(self.count * (self.steps + 1)):
+                    self.target._runner.warn_once("unroll", _OVER_LIMIT)
+                return advance(job, plan)
+            first, later = partial(advance, job, plan), partial(advance, job.for_later(), plan)
+            return self.recomputer.run(first, later, lambda new: new.weights.values())
+
+        with torch.enable_grad():
+            # A view keeps the derivative partial, if `loss_fn` also closes over the same tensor.
+            handles = {
+                name: w.view_as(w) if self.exact and w.requires_grad else w.detach()
+                for name, w in now.weights.items()
+            }
+            for name, handle in handles.items():
+                if name not in self.fixed:
+                    handle.requires_grad_()
+            job = self.job(handles | now.buffers, batch, seed)
+            return self.target._runner.run(job, work)
+
+    def _transformed_gradients(
+        self, batch: Batch, seed: Seed
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Under the user's own `torch.func` transform, where autograd is not available."""
+
+        def total(weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+            job = self.job(weights | self.now.buffers, batch, seed)
+            losses, buffers = self.target._runner.run(job, partial(tiling.run, job))
+            return losses.sum(), buffers
+
+        gradients, buffers = torch.func.grad(total, has_aux=True)(self.now.weights)
+        trained = {name: g for name, g in gradients.items() if name not in self.fixed}
+        return {name: g if self.exact else g.detach() for name, g in trained.items()}, buffers
+
+    def _update(
+        self,
+        now: _Progress,
+        optimizer: Optimizer,
+        gradients: dict[str, Tensor],
+        buffers: dict[str, Tensor],
+    ) -> _Progress:
+        weights, states = dict(now.weights), dict(now.states)
+        for name, gradient in gradients.items():
+            gated = gradient * self.gates[name] if name in self.gates else gradient
+            weights[name], states[name] = optimizer._step(weights[name], gated, states[name])
+        return _Progress(weights, now.buffers | buffers, states)
+
+
+_OVER_LIMIT = (
+    "Exact unrolling keeps the activations of every step, which passes memory_limit. "
+    "Use checkpoint=True, first_order=True, or fewer sets a call."
+)
+
+
+def _gradients(
+    losses: Tensor, weights: dict[str, Tensor], fixed: Collection[str], graph: bool
+) -> dict[str, Tensor]:
+    """Of each set's loss. Like `torch.optim`, this skips parameters that the loss does not use."""
+    names = [name for name in weights if name not in fixed]
+    if not names:
+        return {}
+    if not losses.requires_grad:
+        raise ValueError(
+            "The loss does not depend on the sets, so there is nothing to train. loss_fn must use "
+            "the `model` that it is given, without `detach`, `no_grad` or `torch.tensor(...)`."
+        )
+    with torch.autocast(losses.device.type, enabled=False):
+        found = torch.autograd.grad(
+            losses.sum(), [weights[name] for name in names], create_graph=graph, allow_unused=True
+        )
+    return {name: g for name, g in zip(names, found, strict=True) if g is not None}

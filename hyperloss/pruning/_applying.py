@@ -1,0 +1,97 @@
+"""Putting a mask on a module, through `torch.nn.utils.prune`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from hyperloss import _internals
+from hyperloss._masks import check_finite, check_masks, maskable, spread
+from hyperloss._sets import resolve_names
+
+
+def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
+    """Prune `module` in place, and return it. Pruned weights stay zero under any optimiser.
+
+    As with `torch.nn.utils.prune`, whose functions work on the result, `weight` becomes the product
+    of a parameter `weight_orig` and a buffer `weight_mask`. The parameter is the same object as
+    before, so an existing optimiser keeps working. A mask on a pruned module adds to what is pruned.
+
+    >>> module = apply_mask(nn.Linear(2, 1), {"weight": torch.tensor([[True, False]])})
+    >>> module.weight[0, 1].item() == 0
+    True
+    """
+    inventory = maskable(module)
+    named = resolve_names(mask, inventory, "mask")
+    check_masks(named, inventory, stacked=False)
+    check_finite(named)
+    # Each place that holds a tied weight needs the mask.
+    places = [
+        (owner, attribute, named[inventory.names[id(parameter)]], parameter)
+        for owner in inventory.modules.values()
+        for attribute, parameter in owner._parameters.items()
+        if parameter is not None and inventory.names[id(parameter)] in named
+    ]
+    for owner, attribute, _, _ in places:
+        if isinstance(owner, torch.jit.ScriptModule | nn.utils.parametrize.ParametrizationList):
+            raise ValueError(
+                f"{attribute!r} belongs to a {type(owner).__name__}, which cannot be pruned in "
+                "place. Apply the mask before scripting or parametrizing the module."
+            )
+
+    for owner, attribute, kept, parameter in places:
+        kept = spread(kept.detach(), parameter).expand_as(parameter)
+        before = attribute.removesuffix("_orig")
+        if before in dict(_pruned(owner)):
+            with torch.no_grad():
+                owner.get_buffer(f"{before}_mask").mul_(kept)
+        else:
+            order = list(owner._parameters)
+            prune.custom_from_mask(owner, attribute, kept)
+            _restore_order(owner, order, attribute, f"{attribute}_orig")
+    if _refresh not in _internals.pre_hooks(module).values():
+        module.register_forward_pre_hook(_refresh)
+    _refresh(module, ())
+    return module
+
+
+def make_permanent(module: nn.Module) -> nn.Module:
+    """Write the zeros into the weights and remove the masks, in place; return `module`.
+
+    Its state dict is then an ordinary one, and further training may regrow the weights.
+    """
+    for owner in maskable(module).modules.values():
+        for attribute, _ in list(_pruned(owner)):
+            order = list(owner._parameters)
+            prune.remove(owner, attribute)
+            _restore_order(owner, order, f"{attribute}_orig", attribute)
+        hooks = _internals.pre_hooks(owner)
+        for key in [key for key, hook in hooks.items() if hook is _refresh]:
+            del hooks[key]
+    return module
+
+
+def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:
+    for hook in _internals.pre_hooks(owner).values():
+        if isinstance(hook, prune.BasePruningMethod):
+            yield _internals.pruned_attribute(hook), hook
+
+
+def _refresh(module: nn.Module, args: Any) -> None:
+    """Recompute every pruned weight.
+
+    torch does that only when the weight's own layer is called, so a weight that its parent reads
+    directly, as `MultiheadAttention` does with `out_proj.weight`, would never train.
+    """
+    for owner in module.modules():
+        for _, hook in _pruned(owner):
+            hook(owner, ())
+
+
+def _restore_order(owner: nn.Module, order: list[str], old: str, new: str) -> None:
+    """torch moves a renamed parameter to the end, which would reorder flat sets and optimisers."""
+    for attribute in order:
+        attribute = new if attribute == old else attribute
+        owner._parameters[attribute] = owner._parameters.pop(attribute)

@@ -1,0 +1,122 @@
+"""The published pruning criteria. Each scores the weights under K masks; higher means keep."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._engine import structure
+from hyperloss._engine.losses import LossFn
+from hyperloss._engine.target import Target
+from hyperloss._masks import Mask
+from hyperloss.pruning._problem import Problem
+from hyperloss.pruning._scoring import differentiate
+
+Score = Callable[[Mask], Mask]
+
+_GRASP_TEMPERATURE = 200
+
+
+class Criterion(NamedTuple):
+    prepare: Callable[[Problem], Score]
+    rounds: int = 1
+    regrow: bool = False
+    uses_data: bool = True
+
+
+def _magnitude(problem: Problem) -> Score:
+    weights = problem.scorer.weights
+    return lambda masks: {name: weights[name].abs().expand_as(m) for name, m in masks.items()}
+
+
+def _random(problem: Problem) -> Score:
+    noise = {n: torch.rand(m.shape, device=m.device) for n, m in problem.allowed.items()}
+    return lambda masks: {name: noise[name].expand_as(mask) for name, mask in masks.items()}
+
+
+def _saliency(problem: Problem, lookahead: bool) -> Score:
+    """|d loss / d mask|, after some steps for ProsPr, and at once for SNIP and FORCE."""
+
+    def score(masks: Mask) -> Mask:
+        batches = problem.stream.take(problem.steps * lookahead + 1)
+        saliency = problem.scorer.score(masks, batches, problem.optimizer).saliency
+        assert saliency is not None
+        return saliency
+
+    return score
+
+
+def _grasp(problem: Problem) -> Score:
+    """w * Hg (Wang et al. 2020)."""
+    scorer = problem.scorer
+    softened = partial(_softened, scorer.loss_fn)
+
+    def score(masks: Mask) -> Mask:
+        sets = scorer.start(masks)
+        weights = {name: sets[name].requires_grad_() for name in masks}
+        losses = scorer.target.loss(sets, softened, *problem.stream.take(1)[0])
+        gradients = differentiate(losses, weights, create_graph=True)
+        flow = sum((g * g.detach()).flatten(1).sum(1) for g in gradients.values())
+        assert isinstance(flow, Tensor)
+        return {
+            name: weights[name].detach() * hg for name, hg in differentiate(flow, weights).items()
+        }
+
+    return score
+
+
+def _softened(loss_fn: LossFn, model: nn.Module, *batch: Any) -> Tensor:
+    def divide(module: nn.Module, args: Any, output: Any) -> Any:
+        return output / _GRASP_TEMPERATURE if isinstance(output, Tensor) else output
+
+    with model.register_forward_hook(divide):
+        return loss_fn(model, *batch)
+
+
+def _synflow(problem: Problem) -> Score:
+    """|w * dR/dw| on an all-ones input with positive weights (Tanaka et al. 2020)."""
+    example = problem.stream.take(1)[0][0]
+    if not isinstance(example, Tensor):
+        raise TypeError(
+            "synflow runs the module on ones shaped like the first item of a batch, "
+            f"so that must be a tensor, but got {type(example).__name__}."
+        )
+    ones = torch.ones_like(
+        example[:1], dtype=torch.float64 if example.is_floating_point() else None
+    )
+    # R is a product over all layers, which overflows float32 in a deep network.
+    module = problem.scorer.target.module
+    cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
+    twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in cached})
+    twin.double().eval().requires_grad_(False)
+    for parameter in twin.parameters():
+        parameter.abs_()
+    target = Target(twin, list(problem.allowed))
+    positive = {n: problem.scorer.weights[n].double().abs() for n in problem.allowed}
+
+    def score(masks: Mask) -> Mask:
+        sets = {name: (positive[name] * mask).requires_grad_() for name, mask in masks.items()}
+        gradients = differentiate(target.loss(sets, _total_output, ones), sets)
+        return {name: (sets[name].detach() * g).abs() for name, g in gradients.items()}
+
+    return score
+
+
+def _total_output(model: nn.Module, ones: Tensor) -> Tensor:
+    leaves = structure.flatten(model(ones))[0]
+    return next(leaf for leaf in leaves if isinstance(leaf, Tensor)).sum()
+
+
+CRITERIA = {
+    "prospr": Criterion(partial(_saliency, lookahead=True), regrow=True),
+    "snip": Criterion(partial(_saliency, lookahead=False)),
+    "grasp": Criterion(_grasp),
+    "synflow": Criterion(_synflow, rounds=100),
+    "force": Criterion(partial(_saliency, lookahead=False), rounds=60, regrow=True),
+    "iterative_snip": Criterion(partial(_saliency, lookahead=False), rounds=60),
+    "magnitude": Criterion(_magnitude, uses_data=False),
+    "random": Criterion(_random, uses_data=False),
+}

@@ -1,0 +1,33 @@
+"""Masks on disk."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from hyperloss import _storage
+from hyperloss._masks import Mask, check_masks, check_plain, maskable
+from hyperloss._sets import resolve_names
+
+_VERSION = 1
+
+
+def save_mask(mask: Mapping[str, Tensor], path: _storage.PathLike) -> None:
+    """Write `mask` as a safetensors file. If that fails, `path` is left as it was."""
+    check_plain(mask)
+    _storage.save(mask, path, "mask", _VERSION)
+
+
+def load_mask(path: _storage.PathLike, module: nn.Module | None = None) -> Mask:
+    """Read a mask that `save_mask` wrote.
+
+    Given `module`, check that the mask fits it, and put the mask on its devices.
+    """
+    mask = _storage.load(path, "mask", _VERSION)
+    if module is None:
+        return mask
+    inventory = maskable(module)
+    try:
+        check_masks(resolve_names(mask, inventory, "The mask"), inventory, stacked=False)
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit this {type(module).__name__}. {error}") from None
+    return {n: kept.to(inventory.tensors[inventory.aliases[n]].device) for n, kept in mask.items()}

@@ -1,0 +1,286 @@
+"""Scoring many masks at once by training each for a few steps."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._batches import Batch, read_batches
+from hyperloss._engine import structure
+from hyperloss._engine.arguments import PerSet
+from hyperloss._engine.draws import Seed
+from hyperloss._engine.losses import LossFn
+from hyperloss._engine.target import Backend, Target
+from hyperloss._errors import check_choice, listing, warn
+from hyperloss._masks import Mask, MasksLike, maskable, read_masks, spread
+from hyperloss._progress import progress_bar
+from hyperloss._unroll import Unrolling, check_training
+from hyperloss.optim import Optimizer
+
+# Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
+_DEFAULT_BYTES = 2**30
+# An exact step keeps its forward, its backward, and the optimiser's tensors.
+_STEP_FACTOR = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores:
+    """What `score_masks` found for K candidates.
+
+    Attributes:
+        losses: `[K]`, each candidate's loss on the last batch, after its steps.
+        gradients: name -> `[K, ...]`, the signed derivative of that loss in the mask. None with
+            `gradients=False`.
+    """
+
+    losses: Tensor
+    gradients: Mask | None
+
+    @cached_property
+    def saliency(self) -> Mask | None:
+        """The absolute value of `gradients`."""
+        if self.gradients is None:
+            return None
+        return {name: gradient.abs() for name, gradient in self.gradients.items()}
+
+    @property
+    def diverged(self) -> Tensor:
+        """`[K]`, True where the loss is not finite."""
+        return ~self.losses.isfinite()
+
+    @property
+    def ranking(self) -> Tensor:
+        """The candidates' indices from best to worst, with those that diverged last."""
+        return self.losses.masked_fill(self.diverged, torch.inf).argsort(stable=True)
+
+    @property
+    def best(self) -> int:
+        """The index of the lowest finite loss."""
+        if self.diverged.all():
+            raise ValueError("Every candidate diverged, so none is best. Lower the learning rate.")
+        return int(self.ranking[0])
+
+    def __repr__(self) -> str:
+        count, diverged = len(self.losses), int(self.diverged.sum())
+        best = "" if diverged == count else f", best={self.best} at {self.losses[self.best]:.4g}"
+        return f"Scores({count} candidates{best}, {diverged} diverged)"
+
+
+def score_masks(
+    module: nn.Module,
+    masks: MasksLike,
+    loss_fn: LossFn,
+    batches: Iterable[Any],
+    optimizer: Optimizer,
+    *,
+    masking: Literal["every_step", "first_step"] = "every_step",
+    first_order: bool = False,
+    gradients: bool = True,
+    checkpoint: bool = False,
+    backend: Backend = "auto",
+    memory_limit: float | str | None = None,
+    progress: bool = True,
+) -> Scores:
+    """Train the module briefly under each of K masks; report the losses and their meta-gradients.
+
+    Each candidate starts from the module's weights times its mask, and takes one step on each
+    batch but the last, which gives its loss. All see the same batches and dropout draws. With an
+    all-ones mask the saliency is that of ProsPr (Alizadeh et al. 2022, arXiv:2202.08132), and with
+    a single batch that of SNIP. The module is not changed.
+
+    >>> import hyperloss as hl
+    >>> module = nn.Linear(2, 1, bias=False)
+    >>> masks = {"weight": torch.tensor([[[True, False]], [[False, True]]])}
+    >>> x = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    >>> batches = [(x, 3 * x[:, 1:])] * 6  # Only the second input matters.
+    >>> loss_fn = hl.supervised(nn.MSELoss())
+    >>> score_masks(module, masks, loss_fn, batches, hl.optim.SGD(0.2)).best
+    1
+
+    Args:
+        module: The network, in the train or eval mode in which it is to be judged.
+        masks: name -> `[K, *shape]`, bool or float, or a list of K masks. An axis may be shorter
+            than the parameter's by a whole factor; an entry then covers a block, such as a unit,
+            a channel or an attention head.
+        loss_fn: `loss_fn(model, *batch)`, a scalar.
+        batches: A finite iterable, as for `unroll`.
+        optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
+        masking: "every_step" masks each gradient too, so that a candidate stays sparse.
+            "first_step" masks only the starting weights, which then regrow.
+        first_order: Give `weight * gradient of the last loss`, instead of the exact meta-gradient.
+        gradients: False gives the losses only, for any number of steps in constant memory.
+        checkpoint: Keep the activations of only one step, as for `unroll`.
+        backend: As for `Target`.
+        memory_limit: A bound on the working memory, beside the masks and the results.
+        progress: Whether to show a progress bar once the work has lasted two seconds.
+    """
+    check_choice("masking", masking, ("every_step", "first_step"))
+    check_training(loss_fn, optimizer)
+    inventory = maskable(module)
+    named, _ = read_masks(masks, inventory)
+    scorer = Scorer(module, named, loss_fn, backend, memory_limit)
+    scores = scorer.score(
+        named,
+        _read_all(batches),
+        optimizer,
+        every_step=masking == "every_step",
+        first_order=first_order,
+        gradients=gradients,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    if scores.diverged.any():
+        warn(
+            f"The loss is not finite for candidates {listing(scores.diverged.nonzero()[:, 0].tolist())}. "
+            "They are marked in `diverged`, and are never `best`.",
+            RuntimeWarning,
+        )
+    if scores.gradients is None:
+        return scores
+    given = masks if isinstance(masks, Mapping) else masks[0]
+    return Scores(
+        scores.losses, {name: scores.gradients[inventory.aliases[name]] for name in given}
+    )
+
+
+def _read_all(batches: Iterable[Any]) -> list[Batch]:
+    found = list(read_batches(batches, "batches"))
+    if not found:
+        raise ValueError("batches is empty, but the last batch is needed to give the loss.")
+    if any(isinstance(leaf, PerSet) for leaf in structure.flatten(found)[0]):
+        raise TypeError("All candidates see the same batches, so these cannot hold a PerSet.")
+    return found
+
+
+class Scorer:
+    """Scores masks over the named parameters of one module. It keeps its plans between calls."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        masked: Iterable[str],
+        loss_fn: LossFn,
+        backend: Backend,
+        memory_limit: float | str | None,
+    ) -> None:
+        self.inventory = maskable(module)
+        self.loss_fn = loss_fn
+        parameters = self.inventory.parameters
+        self.fixed = {name for name in masked if not parameters[name].requires_grad}
+        chosen = {n: p for n, p in parameters.items() if p.requires_grad or n in self.fixed}
+        self.weights = {name: parameter.detach() for name, parameter in chosen.items()}
+        self.target = Target(
+            module,
+            list(chosen.values()),
+            randomness="same",
+            backend=backend,
+            memory_limit=memory_limit,
+        )
+
+    def start(self, masks: Mask, weights: Mask | None = None) -> Mask:
+        """Sets of masked weights: the module's own, unless `[K, ...]` others are given."""
+        count = len(next(iter(masks.values())))
+        sets = weights or {n: w.expand(count, *w.shape) for n, w in self.weights.items()}
+        return sets | {name: sets[name] * gate for name, gate in self._gates(masks).items()}
+
+    def train(
+        self,
+        masks: Mask,
+        optimizer: Optimizer,
+        weights: Mask | None = None,
+        *,
+        every_step: bool = True,
+        first_order: bool = False,
+        checkpoint: bool = False,
+        rows: tuple[slice, int] | None = None,
+    ) -> Unrolling:
+        gates = self._gates({n: mask.detach() for n, mask in masks.items()}) if every_step else {}
+        start = self.start(masks, weights)
+        options = (first_order, checkpoint, self.fixed, rows)
+        return Unrolling(
+            self.target, self.inventory, start, self.loss_fn, optimizer, gates, *options
+        )
+
+    def score(
+        self,
+        masks: Mask,
+        batches: list[Batch],
+        optimizer: Optimizer,
+        weights: Mask | None = None,
+        *,
+        every_step: bool = True,
+        first_order: bool = False,
+        gradients: bool = True,
+        checkpoint: bool = False,
+        progress: bool = False,
+    ) -> Scores:
+        """Each tile of candidates takes all its steps, and its meta-gradient, before the next."""
+        count = len(next(iter(masks.values())))
+        seeds = [Seed() for _ in batches]
+        kept = 0 if first_order or not gradients else len(batches) - 1
+        losses = []
+        found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
+        tiles = list(self._tiles(masks, batches[0], optimizer, kept, checkpoint))
+        bar = progress_bar("scoring", len(tiles) * len(batches), progress)
+        with bar, torch.set_grad_enabled(gradients):
+            for rows in tiles:
+                copies = {
+                    name: mask[rows].detach().to(self.weights[name]).requires_grad_(gradients)
+                    for name, mask in masks.items()
+                }
+                run = self.train(
+                    copies,
+                    optimizer,
+                    weights and {name: weight[rows] for name, weight in weights.items()},
+                    every_step=every_step,
+                    first_order=first_order,
+                    checkpoint=checkpoint,
+                    rows=(rows, count),
+                )
+                for batch, seed in zip(batches[:-1], seeds, strict=False):
+                    run.step(batch, seed)
+                    bar.update()
+                loss = run.losses(batches[-1], seeds[-1])
+                for name, gradient in differentiate(loss, copies if gradients else {}).items():
+                    found[name][rows] = gradient
+                losses.append(loss.detach())
+                bar.update()
+        return Scores(torch.cat(losses), found if gradients else None)
+
+    def _gates(self, masks: Mask) -> Mask:
+        return {name: spread(mask, self.weights[name]) for name, mask in masks.items()}
+
+    def _tiles(
+        self, masks: Mask, batch: Batch, optimizer: Optimizer, steps: int, checkpoint: bool
+    ) -> Iterator[slice]:
+        """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
+        count = len(next(iter(masks.values())))
+        with torch.enable_grad():
+            run = self.train({name: mask[:2].detach() for name, mask in masks.items()}, optimizer)
+            sets = {name: value.detach().requires_grad_() for name, value in run.sets().items()}
+            plan = self.target._runner.plan(run.job(sets, batch, Seed(0)))
+        own = sum(weight.nbytes for weight in self.weights.values())
+        if checkpoint and steps:
+            needed = _STEP_FACTOR * (2 * plan.set_bytes + steps * own)
+        else:
+            needed = _STEP_FACTOR * (steps * plan.set_bytes + 2 * own) + plan.set_bytes
+        size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+
+def differentiate(losses: Tensor, inputs: Mask, create_graph: bool = False) -> Mask:
+    """The gradient of each candidate's loss in its own rows of `inputs`; zero where unused."""
+    if not inputs:
+        return {}
+    if not losses.requires_grad:
+        raise ValueError(
+            "The loss does not depend on the masked parameters. loss_fn must use the `model` that "
+            "it is given, without `detach`, `no_grad` or `torch.tensor(...)`."
+        )
+    found = torch.autograd.grad(
+        losses.sum(), list(inputs.values()), create_graph=create_graph, materialize_grads=True
+    )
+    return dict(zip(inputs, found, strict=True))
