@@ -64,8 +64,10 @@ def physical(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_batched(tensor: Tensor, level: int) -> bool:
-    """Whether `tensor` varies along the vmap at `level`."""
+def is_batched(tensor: Tensor, level: int | None = None) -> bool:
+    """Whether `tensor` varies along the vmap at `level`, or by default along any."""
+    if level is None:
+        return any(map(_functorch.is_batchedtensor, layers(tensor)))
     return any(_functorch.maybe_get_level(layer) == level for layer in layers(tensor))
 
 
@@ -128,6 +130,9 @@ class OperatorMode(TorchDispatchMode):
 
 # Operations that torch's own layers and distributions call
 
+NN: Any = torch._C._nn
+PACK_SEQUENCE = torch._pack_padded_sequence
+PAD_SEQUENCE = torch._pad_packed_sequence
 WEIGHT_NORM = torch._weight_norm
 DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 

@@ -36,7 +36,7 @@ class Guard:
 
     Args:
         private: The labels of those to copy.
-        anchor: Under vmap, any tensor that is batched over the tile's sets.
+        anchor: Under vmap, a tensor that is batched in every way that a written value can be.
     """
 
     def __init__(self, private: frozenset[str], anchor: Tensor | None) -> None:

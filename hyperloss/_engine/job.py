@@ -14,7 +14,7 @@ from hyperloss._engine import outputs, rules
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.closures import frozen
 from hyperloss._engine.draws import Draws, Seed
-from hyperloss._engine.guard import Guard, NeedsCopies
+from hyperloss._engine.guard import Guard, NeedsCopies, tensors_in
 from hyperloss._engine.losses import as_scalar
 from hyperloss._engine.mode import Mode
 from hyperloss._engine.outputs import Tile
@@ -90,18 +90,21 @@ class Job:
         for name in self.layout.shapes:  # They differ under autocast, or if dtypes are mixed.
             if named[name].dtype != (dtype := self.inventory.parameters[name].dtype):
                 named[name] = named[name].to(dtype)
+        outer = self._outer_anchor()
         found: list[Any] = []
 
         def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
             own = dict(zip(named, values, strict=True))
             draws = Draws(self.seed, self.randomness, sets, anchor, trial)
-            found.extend(self._evaluate(own, Guard(private, anchor), draws))
+            guard = Guard(private, outer if anchor is None else anchor)
+            found.extend(self._evaluate(own, guard, draws))
             leaves, _, buffers = found
             return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
 
         if batched:
             # Draws are intercepted, so vmap sees only unknown ones, which must not pass silently.
             anchor = torch.empty(len(sets), device=self.device)
+            anchor = anchor if outer is None else anchor + outer
             tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
         else:
             alone = evaluate(None, *(value.squeeze(0) for value in named.values()))
@@ -109,6 +112,14 @@ class Job:
         leaves, node, buffers = found
         leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return Tile(len(sets), leaves, node, {name: next(tensors) for name in buffers})
+
+    def _outer_anchor(self) -> Tensor | None:
+        """Inside a vmap of the user's, a scalar that is batched wherever any input is."""
+        if not any(kind == "vmap" for kind, _ in _internals.transforms()):
+            return None
+        inputs = [*self.stacked.values(), *self.inventory.tensors.values(), *self.arguments.leaves]
+        options: Any = {"dtype": torch.float32, "device": self.device}
+        return torch.stack([t.new_zeros((), **options) for t in tensors_in(inputs)]).sum()
 
     def _evaluate(self, own: dict[str, Tensor], guard: Guard, draws: Draws) -> tuple[Any, ...]:
         """What one set returns, taken apart, and its buffers. `own` is its part of `stacked`."""
@@ -122,7 +133,7 @@ class Job:
 
         with ExitStack() as contexts:
             contexts.enter_context(rules.adapted(shell.copies))
-            if self.blueprint.scripts and guard.anchor is None:
+            if self.blueprint.scripts and draws.anchor is None:
                 contexts.enter_context(draws.seeding_torch())
             contexts.enter_context(mode)
             result, assigned = shell.evaluate(self.fn, args, kwargs)

@@ -59,7 +59,7 @@ class Mode(TorchFunctionMode):
         self.draws = draws
         self.replaced = replaced
         self.shell = shell
-        self.level = 0 if guard.anchor is None else _internals.current_level()
+        self.level = 0 if draws.anchor is None else _internals.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.failure: BaseException | None = None
@@ -100,11 +100,16 @@ class Mode(TorchFunctionMode):
     def stacked(self, tensor: Tensor | None) -> Tensor | None:
         """The `[tile, ...]` tensor behind one that varies, for a rule that does its own batching.
 
-        None if it is shared, or if the user's code has entered a transform of its own.
+        None if it is shared, or if any transform of the user's is active too.
         """
-        if tensor is None or not self.level or _internals.current_level() != self.level:
+        if tensor is None or not self.level == _internals.current_level() == 1:
             return None
         return _internals.unbatch(tensor, self.level)
+
+    def for_each(self, tensor: Tensor, count: int) -> Tensor:
+        """As `stacked`, but a shared tensor is expanded to `count` sets."""
+        stacked = self.stacked(tensor)
+        return tensor.expand(count, *tensor.shape) if stacked is None else stacked
 
     def unstacked(self, tensor: Tensor) -> Tensor:
         """The inverse of `stacked`."""

@@ -24,7 +24,7 @@ class Criterion(NamedTuple):
     prepare: Callable[[Problem], Score]
     rounds: int = 1
     regrow: bool = False
-    uses_data: bool = True
+    uses_loss: bool = True
 
 
 def _magnitude(problem: Problem) -> Score:
@@ -114,9 +114,9 @@ CRITERIA = {
     "prospr": Criterion(partial(_saliency, lookahead=True), regrow=True),
     "snip": Criterion(partial(_saliency, lookahead=False)),
     "grasp": Criterion(_grasp),
-    "synflow": Criterion(_synflow, rounds=100),
+    "synflow": Criterion(_synflow, rounds=100, uses_loss=False),
     "force": Criterion(partial(_saliency, lookahead=False), rounds=60, regrow=True),
     "iterative_snip": Criterion(partial(_saliency, lookahead=False), rounds=60),
-    "magnitude": Criterion(_magnitude, uses_data=False),
-    "random": Criterion(_random, uses_data=False),
+    "magnitude": Criterion(_magnitude, uses_loss=False),
+    "random": Criterion(_random, uses_loss=False),
 }

@@ -25,9 +25,6 @@ def _kept(sparsity: float, size: int) -> int:
 class Pattern:
     """Each layer keeps the same share of its weights, and at least one."""
 
-    # Whether layers compete, so that the relative size of their scores matters.
-    pooled = False
-
     def check(self, sparsity: float) -> None:
         """Raise if no mask of this pattern has that sparsity."""
 
@@ -45,8 +42,6 @@ class Pattern:
 
 class Global(Pattern):
     """The highest scores anywhere are kept, after the best weight of each layer."""
-
-    pooled = True
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.sizes = [weight.numel() for weight in weights.values()]

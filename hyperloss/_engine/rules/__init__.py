@@ -17,8 +17,11 @@ from hyperloss._engine.rules import (  # noqa: F401
     convolution,
     dropout,
     embedding,
+    inplace,
     linear,
+    losses,
     normalization,
+    pooling,
     random,
     recurrent,
     script,
@@ -32,6 +35,7 @@ from hyperloss._engine.rules import (  # noqa: F401
 def adapted(shell: list[nn.Module]) -> Iterator[None]:
     """The rules that no torch function can trigger, applied to the modules of a shell."""
     for module in shell:
+        attention.adapt(module)
         normalization.adapt(module)
         recurrent.adapt(module)
     with checkpoint.bypassed(), script.unoptimized():

@@ -9,12 +9,18 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyperloss import _internals
 from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
+
+
+def adapt(module: nn.Module) -> None:
+    if isinstance(module, nn.TransformerEncoder):
+        # It would inspect the mask for a fused path before it finds that the path is off.
+        module.use_nested_tensor = False
 
 
 @rule(F.scaled_dot_product_attention, always=True)

@@ -1,4 +1,4 @@
-"""2-D convolution and pooling, with the sets folded into channels-last channels.
+"""2-D convolution, with the sets folded into channels-last channels.
 
 K convolutions are one grouped convolution. vmap knows that too, but it moves K next to the batch
 axis for pooling and back for the next convolution, with a copy each time. Here an image stays in
@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss._autocast import lowered
@@ -27,10 +26,7 @@ def fold(mode: Mode, input: Tensor) -> Tensor | None:
 
 def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | None:
     """The weights or biases of `count` sets, end to end along their first axis."""
-    if tensor is None:
-        return None
-    stacked = mode.stacked(tensor)
-    return (tensor.expand(count, *tensor.shape) if stacked is None else stacked).flatten(0, 1)
+    return None if tensor is None else mode.for_each(tensor, count).flatten(0, 1)
 
 
 def unfold(mode: Mode, images: Tensor, count: int) -> Tensor:
@@ -66,13 +62,3 @@ def conv2d(
     filters = weights.flatten(0, 1).to(memory_format=torch.channels_last)
     biases = fold_parameter(mode, bias, count)
     return unfold(mode, op(images, filters, biases, stride, padding, dilation, groups), count)
-
-
-@rule(torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
-def pool2d(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    images = fold(mode, input)
-    if images is None:
-        return op(input, *args, **kwargs)
-    return unfold(mode, op(images, *args, **kwargs), images.shape[1] // input.shape[1])

@@ -33,10 +33,10 @@ def embedding(
 
     # Making bad ids hopeless, rather than testing for them, needs no wait for the device.
     valid = (indices >= 0) & (indices < len(weight))
-    rows = op(weight, torch.where(valid, indices, torch.iinfo(indices.dtype).min), sparse=sparse)
-    if scale_grad_by_freq:
-        frequency = _occurrences(indices, len(weight))[indices]
-        rows = rows.detach() + (rows - rows.detach()) / frequency[..., None]
+    if scale_grad_by_freq:  # With a table each, the sets' ids are counted apart.
+        weight, sparse = weight + indices.new_zeros(()), False
+    ids = torch.where(valid, indices, torch.iinfo(indices.dtype).min)
+    rows = op(weight, ids, -1, scale_grad_by_freq, sparse)
     if padding_idx >= 0:
         rows = torch.where((indices == padding_idx)[..., None], rows.detach(), rows)
     return rows

@@ -21,9 +21,8 @@ def linear(
     if weights is None or not usual or input.layout != torch.strided:
         return op(input, weight, bias)
 
-    rows, biases = mode.stacked(input), mode.stacked(bias)
-    if biases is None and bias is not None:
-        biases = bias.expand(weights.shape[:2])
+    rows = mode.stacked(input)
+    biases = None if bias is None else mode.for_each(bias, len(weights))
     if input.ndim <= 2:
         return mode.unstacked(_by_columns(input, rows, weights, biases))
 

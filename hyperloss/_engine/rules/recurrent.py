@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hyperloss import _internals
 from hyperloss._autocast import lowered
+from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
 
@@ -110,7 +111,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         return op(input, *args)
 
     if packed:
-        rows, sizes = input, batch_sizes.tolist()
+        rows, sizes = input, _as_list(batch_sizes)
     else:
         steps = input.transpose(0, 1) if batch_first else input
         rows, sizes = steps.flatten(0, 1), [steps.shape[1]] * len(steps)
@@ -132,6 +133,40 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
     return rows, *(torch.stack(part) for part in zip(*final, strict=True))
 
 
+@rule(_internals.PACK_SEQUENCE)
+def pack(
+    mode: Mode, op: Any, input: Tensor, lengths: Tensor, batch_first: bool
+) -> tuple[Tensor, Tensor]:
+    """Packing the positions tells where each row comes from, and checks the lengths."""
+    if mode.varies(lengths):
+        raise Unbatchable(
+            "it packs sequences whose lengths differ between sets",
+            "Share the lengths, or run the padded sequences and mask the outputs.",
+        )
+    with _internals.untransformed():
+        positions = torch.arange(input.shape[:2].numel(), device=input.device).view(input.shape[:2])
+        rows, batch_sizes = op(positions, _internals.physical(lengths), batch_first)
+    return input.flatten(0, 1).index_select(0, rows), batch_sizes
+
+
+@rule(_internals.PAD_SEQUENCE)
+def pad(
+    mode: Mode,
+    op: Any,
+    data: Tensor,
+    batch_sizes: Tensor,
+    batch_first: bool,
+    padding_value: float,
+    total_length: int,
+) -> tuple[Tensor, Tensor]:
+    """As in `pack`. Padding points to one more row, which holds its value."""
+    with _internals.untransformed():
+        positions = torch.arange(len(data), device=data.device)
+        sizes = _internals.physical(batch_sizes)
+        rows, lengths = op(positions, sizes, batch_first, len(data), total_length)
+    return torch.cat([data, torch.full_like(data[:1], padding_value)])[rows], lengths
+
+
 def _scan(
     mode: Mode,
     step: Step,
@@ -144,14 +179,12 @@ def _scan(
     """One layer in one direction, over packed rows: step t holds the first `sizes[t]` sequences."""
     # Stepping out of vmap once, here, saves its cost on each of the loop's many small operations.
     stacked = mode.stacked(weights.hidden)
-    count = 1 if stacked is None else len(stacked)
 
     def lift(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
         tensor = lowered(tensor)
-        own = None if stacked is None else mode.stacked(tensor)
-        return tensor.expand(count, *tensor.shape) if own is None else own
+        return tensor[None] if stacked is None else mode.for_each(tensor, len(stacked))
 
     def drop_axis(tensor: Tensor) -> Tensor:
         return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
@@ -182,6 +215,11 @@ def _group(parameters: Sequence[Tensor], count: int, biased: bool) -> list[_Weig
     each = len(parameters) // count
     groups: list[Any] = [parameters[i : i + each] for i in range(0, len(parameters), each)]
     return [_Weights(*g) if biased else _Weights(g[0], g[1], None, None, *g[2:]) for g in groups]
+
+
+def _as_list(sizes: Tensor) -> list[int]:
+    with _internals.untransformed():
+        return _internals.physical(sizes).tolist()
 
 
 def _as_state(hx: Tensor | Sequence[Tensor]) -> State:

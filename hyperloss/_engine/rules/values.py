@@ -37,7 +37,7 @@ def caller() -> tuple[str, str]:
 @rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.item)
 def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     module, function = caller()
-    if module.startswith(_LIBRARIES) and tensor.numel() == 1 and mode.varies(tensor):
+    if module.startswith(_LIBRARIES) and tensor.numel() == 1 and _internals.is_batched(tensor):
         if op is Tensor.__bool__ and function in _MASK_SHORTCUTS:
             return False
         with _internals.untransformed():
@@ -45,3 +45,21 @@ def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
             if torch.equal(values, values[:1].expand_as(values)):
                 return op(values[0])
     return op(tensor)
+
+
+@rule(torch.isclose, Tensor.isclose)
+def isclose(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    other: Tensor,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> Tensor:
+    """Distributions check their matrices with this, and it has no batching rule."""
+    if not input.is_floating_point():
+        return op(input, other, rtol, atol, equal_nan)
+    gap = (input - other).abs()
+    close = (input == other) | (gap.isfinite() & (gap <= atol + rtol * other.abs()))
+    return close | (input.isnan() & other.isnan()) if equal_nan else close

@@ -16,7 +16,10 @@ def weight_norm(
     mode: Mode, op: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0
 ) -> Tensor:
     """The fused kernel's second derivative is wrong, with or without vmap."""
-    return v * (g / torch.norm_except_dim(v, 2, dim))
+    # As in torch, -1 means the norm of the whole tensor, and not the last axis.
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    norm = torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()
+    return v * (g / norm)
 
 
 @rule(F.normalize)

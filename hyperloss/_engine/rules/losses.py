@@ -1,0 +1,142 @@
+"""Criteria that have no batching rule, written out from their definitions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine.mode import Mode, rule
+
+Op = Callable[..., Tensor]
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduce(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@rule(_internals.NN.mse_loss, _internals.NN.huber_loss, _internals.NN.smooth_l1_loss)
+def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
+    """torch's rule breaks under nested vmaps unless both operands are batched alike."""
+    if _internals.current_level() > 1:
+        input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
+    return op(input, target, *args)
+
+
+@rule(torch.kl_div)
+def kl_div(
+    mode: Mode,
+    op: Op,
+    input: Tensor,
+    target: Tensor,
+    reduction: int = _MEAN,
+    log_target: bool = False,
+) -> Tensor:
+    if log_target:
+        return _reduce(target.exp() * (target - input), reduction)
+    return _reduce(torch.xlogy(target, target) - target * input, reduction)
+
+
+@rule(_internals.NN.soft_margin_loss)
+def soft_margin(mode: Mode, op: Op, input: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce((-target * input).exp().log1p(), reduction)
+
+
+@rule(torch.margin_ranking_loss)
+def margin_ranking(
+    mode: Mode,
+    op: Op,
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    reduction: int = _MEAN,
+) -> Tensor:
+    return _reduce((margin - target * (input1 - input2)).clamp(min=0), reduction)
+
+
+@rule(torch.triplet_margin_loss)
+def triplet_margin(
+    mode: Mode,
+    op: Op,
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: int = _MEAN,
+) -> Tensor:
+    near, far = (F.pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    if swap:
+        far = torch.minimum(far, F.pairwise_distance(positive, negative, p, eps))
+    return _reduce((margin + near - far).clamp(min=0), reduction)
+
+
+@rule(_internals.NN.multi_margin_loss, always=True)
+def multi_margin(
+    mode: Mode,
+    op: Op,
+    input: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    """This kernel, and the next, also lack a second derivative."""
+    scores, classes = torch.atleast_2d(input), target.reshape(-1, 1)
+    if len(scores) != len(classes) or scores.ndim != 2:
+        return op(input, target, p, margin, weight, reduction)  # Raises.
+    hinges = (margin - scores.gather(1, classes) + scores).relu() ** p
+    others = torch.arange(scores.shape[1], device=scores.device) != classes
+    losses = (hinges * others).mean(1) * (1 if weight is None else weight[classes[:, 0]])
+    return _reduce(losses.reshape(target.shape), reduction)
+
+
+@rule(_internals.NN.multilabel_margin_loss, always=True)
+def multilabel_margin(mode: Mode, op: Op, input: Tensor, target: Tensor, reduction: int) -> Tensor:
+    if input.shape != target.shape:
+        return op(input, target, reduction)  # Raises.
+    listed = (target < 0).cumsum(-1) == 0  # A row's labels end at its first negative entry.
+    labels = target * listed
+    counts = torch.zeros_like(labels).scatter_add(-1, labels, listed.long())
+    hinges = (1 - input.gather(-1, labels)[..., :, None] + input[..., None, :]).relu()
+    pairs = listed[..., :, None] & (counts == 0)[..., None, :]
+    return _reduce((hinges * pairs).sum((-2, -1)) / input.shape[-1], reduction)
+
+
+@rule(torch.ctc_loss)
+def ctc(
+    mode: Mode,
+    op: Op,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Tensor:
+    """The sets stand in as more sequences."""
+    stacked = mode.stacked(log_probs)
+    if stacked is None or log_probs.ndim != 3:
+        return op(
+            log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
+        )
+    count = len(stacked)
+    lengths = torch.as_tensor(target_lengths)
+    rest = [
+        mode.for_each(torch.as_tensor(v), count).flatten(0, 1)
+        for v in (targets, input_lengths, lengths)
+    ]
+    folded = op(rearrange(stacked, "k t n c -> t (k n) c"), *rest, blank, _NONE, zero_infinity)
+    losses = mode.unstacked(folded.view(count, -1))
+    return _reduce(
+        losses / lengths.to(losses).clamp(min=1) if reduction == _MEAN else losses, reduction
+    )

@@ -1,0 +1,49 @@
+"""Pooling. It treats each channel alike, so the sets can stand in as more channels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.rules.convolution import fold, unfold
+
+# These have no batching rule. Each maps to the number of its spatial axes.
+_UNSUPPORTED = {
+    _internals.NN.fractional_max_pool2d: 2,
+    _internals.NN.fractional_max_pool3d: 3,
+    _internals.NN.max_unpool2d: 2,
+    _internals.NN.max_unpool3d: 3,
+}
+
+
+@rule(torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
+def pool2d(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    images = fold(mode, input)
+    if images is None:
+        return op(input, *args, **kwargs)
+    return unfold(mode, op(images, *args, **kwargs), images.shape[1] // input.shape[1])
+
+
+@rule(*_UNSUPPORTED)
+def pool_by_channel(mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any) -> Any:
+    stacked = mode.stacked(input)
+    if stacked is None or input.ndim != _UNSUPPORTED[op] + 2:
+        return op(input, *args)
+    count = len(stacked)
+
+    def folded(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return rearrange(mode.for_each(value, count), "k n c ... -> n (k c) ...").contiguous()
+
+    result = op(*map(folded, (input, *args)))
+    if isinstance(result, Tensor):
+        return unfold(mode, result, count)
+    return tuple(unfold(mode, part, count) for part in result)

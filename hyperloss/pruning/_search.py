@@ -1,0 +1,121 @@
+"""A population search for masks.
+
+Candidates go down the sparsity schedule together, each with weights of its own that train as it
+goes. In each round, meta-gradients at those weights propose a candidate's next mask: what is kept
+is what matters to a network that has learned something, and pruned weights may return. Candidates
+differ in how they weigh the layers against each other and large weights against small ones.
+
+The mask is for the module's starting weights, so that is where candidates are judged: by a longer
+run from there, without meta-gradients. The worse half then takes over from the better half.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine.draws import Seed
+from hyperloss._masks import Mask
+from hyperloss._unroll import Unrolling
+from hyperloss.pruning._problem import Problem
+from hyperloss.pruning._scoring import Scores
+
+_TRAINING_STEPS = 10  # In each round.
+_MEMORY = 0.8  # Of the running mean of saliency, which a few batches measure noisily.
+_SELECTIONS = (0.7, 0.85)  # As shares of the rounds. The last round picks the winner.
+_JUDGING_BATCHES = 8
+_SPREAD = 0.3  # Of the candidates' preferences, on a log scale.
+
+
+def search(
+    problem: Problem, sparsities: Sequence[float], population: int, trial_steps: int
+) -> Mask:
+    """The best mask found for each sparsity, as name -> `[len(sparsities), ...]`."""
+    state = _Search(problem, len(sparsities), population, trial_steps)
+    goals = [sparsity for sparsity in sparsities for _ in range(population)]
+    with torch.no_grad():
+        return problem.prune(goals, state.propose, regrow=True, after_round=state.select)
+
+
+class _Search:
+    """`groups` populations, one for each sparsity, laid end to end along K."""
+
+    def __init__(self, problem: Problem, groups: int, population: int, trial_steps: int) -> None:
+        self.problem = problem
+        self.population = population
+        self.trial_steps = trial_steps
+        self.count = groups * population
+        self.weights = {
+            n: w.expand(self.count, *w.shape) for n, w in problem.scorer.weights.items()
+        }
+        self.saliency: Mask = {}
+        # For each candidate: a power of the weights' magnitude, then a log gain for each layer.
+        self.preferences = _SPREAD * torch.randn(self.count, 1 + len(problem.allowed), device="cpu")
+        self.preferences[::population] = 0
+
+    def propose(self, masks: Mask) -> Mask:
+        problem = self.problem
+        trained = self._train(masks, _TRAINING_STEPS, self.weights).sets()
+        for name, mask in masks.items():
+            # A pruned weight keeps its last value, with which it competes to return.
+            trained[name] = torch.where(mask, trained[name], self.weights[name])
+        batches = problem.stream.take(problem.steps + 1)
+        saliency = problem.scorer.score(masks, batches, problem.optimizer, trained).saliency
+        assert saliency is not None
+
+        total = sum(value.flatten(1).sum(1) for value in saliency.values())
+        assert isinstance(total, Tensor)
+        # A candidate that has diverged sits the round out.
+        healthy = total.isfinite()
+        if not healthy.any():
+            return saliency  # The loop reports it.
+        total = total.clamp(min=torch.finfo(total.dtype).tiny)
+        for name, value in trained.items():
+            self.weights[name] = _where(healthy, value, self.weights.get(name, value))
+        for name, value in saliency.items():
+            before = self.saliency.get(name, value.new_zeros(()))
+            share = value / _per_set(total, value)
+            self.saliency[name] = _where(healthy, _MEMORY * before + (1 - _MEMORY) * share, before)
+
+        power, *gains = self.preferences.T
+        return {
+            name: value
+            * _per_set(gain.exp(), value)
+            * self.weights[name].abs() ** _per_set(power.abs(), value)
+            for (name, value), gain in zip(self.saliency.items(), gains, strict=True)
+        }
+
+    def select(self, done: int, masks: Mask) -> Mask:
+        rounds, size = self.problem.rounds, self.population
+        due = done == rounds or done in [round(share * rounds) for share in _SELECTIONS]
+        if not due or size == 1:
+            return masks
+        run = self._train(masks, self.trial_steps, None)
+        batches = self.problem.stream.take(_JUDGING_BATCHES)
+        losses = torch.stack([run.losses(batch, Seed()) for batch in batches]).mean(0).cpu()
+        ranked = torch.stack([Scores(group, None).ranking for group in losses.split(size)])
+        ranked += torch.arange(0, self.count, size, device="cpu")[:, None]
+        if done == rounds:
+            return {name: mask[ranked[:, 0]] for name, mask in masks.items()}
+
+        better, worse = ranked[:, : size // 2].flatten(), ranked[:, -(size // 2) :].flatten()
+        parents = torch.arange(self.count, device="cpu").index_put((worse,), better)
+        self.preferences = self.preferences[parents]
+        self.preferences[worse] += _SPREAD * torch.randn_like(self.preferences[worse])
+        self.weights = {name: value[parents] for name, value in self.weights.items()}
+        self.saliency = {name: value[parents] for name, value in self.saliency.items()}
+        return {name: mask[parents] for name, mask in masks.items()}
+
+    def _train(self, masks: Mask, steps: int, weights: Mask | None) -> Unrolling:
+        run = self.problem.scorer.train(masks, self.problem.optimizer, weights)
+        for _ in range(steps):
+            run.step(*self.problem.stream.take(1), Seed())
+        return run
+
+
+def _per_set(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _where(chosen: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(_per_set(chosen, a).bool(), a, b)

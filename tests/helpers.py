@@ -1,0 +1,123 @@
+"""Independent references, and Targets that are made to run in a given way."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hyperloss as hl
+from hyperloss._engine.runner import Runner
+
+WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
+
+close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
+mse = hl.supervised(F.mse_loss)
+
+
+class SmallTiles(Runner):
+    """Two sets a tile, which the planner would choose only for a much larger model."""
+
+    def __init__(self, recompute):
+        super().__init__("auto", None)
+        self.recompute = recompute
+
+    def _plan(self, job, key):
+        plan = super()._plan(job, key)
+        plan = replace(plan, tile=min(plan.tile, 2))
+        if self.recompute:
+            return replace(plan, eager=False, limit=plan.set_bytes + plan.shared_bytes)
+        return plan
+
+
+def make_target(way, module, select=None, **options):
+    if way in ("auto", "vmap", "loop"):
+        return hl.Target(module, select, backend=way, **options)
+    target = hl.Target(module, select, **options)
+    target._runner = SmallTiles(recompute=way == "recomputed")
+    return target
+
+
+class Lambda(nn.Module):
+    """A module whose forward is `fn(self, *args)`, with the given attributes."""
+
+    def __init__(self, fn, **attributes):
+        super().__init__()
+        self.fn = fn
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.fn(self, *args, **kwargs)
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(3, 4), *middle, nn.Tanh(), nn.Linear(4, 2))
+
+
+def regression_batches(count, size=6):
+    return [(torch.randn(size, 3), torch.randn(size, 2)) for _ in range(count)]
+
+
+def random_sets(module, count=3, select=None, spread=0.3):
+    """Sets near the module's parameters, as leaves."""
+    own = {n.replace("_orig_mod.", ""): p.detach() for n, p in module.named_parameters()}
+    return {
+        name: (
+            own[name] + spread * torch.randn(count, *shape, dtype=own[name].dtype)
+        ).requires_grad_()
+        for name, shape in hl.Layout(module, select).shapes.items()
+    }
+
+
+def copies_of(module, sets):
+    """One real copy of the module for each set."""
+    made = []
+    for k in range(len(next(iter(sets.values())))):
+        twin = copy.deepcopy(module)
+        tensors = dict(twin.named_parameters()) | dict(twin.named_buffers())
+        with torch.no_grad():
+            for name, value in sets.items():
+                tensors[name].copy_(value[k])
+        made.append(twin)
+    return made
+
+
+def gradients_of(copies, names):
+    return {name: torch.stack([c.get_parameter(name).grad for c in copies]) for name in names}
+
+
+def finite_difference(fn, point, direction, step=1e-6):
+    """The derivative of `fn` at `point` along `direction`; both are dicts of tensors."""
+    ahead, behind = (
+        fn({name: value.detach() + sign * step * direction[name] for name, value in point.items()})
+        for sign in (1, -1)
+    )
+    if isinstance(ahead, dict):
+        return {name: (ahead[name] - behind[name]).detach() / (2 * step) for name in ahead}
+    return (ahead - behind).detach() / (2 * step)
+
+
+def dot(a, b):
+    """For each set."""
+    return sum((a[name] * b[name]).reshape(len(a[name]), -1).sum(1) for name in a)
+
+
+def snapshot(module):
+    """Equal before and after a call only if the module holds the same objects and values."""
+
+    def shallow(value):
+        if isinstance(value, dict):
+            return {key: shallow(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [shallow(item) for item in value]
+        if isinstance(value, torch.Tensor):
+            return id(value), value.requires_grad, repr(value.tolist())
+        return id(value)
+
+    return [
+        shallow(m.state_dict(keep_vars=True) if isinstance(m, torch.jit.ScriptModule) else vars(m))
+        for m in module.modules()
+    ]
