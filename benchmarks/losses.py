@@ -73,25 +73,11 @@ def speed(names: list[str], device: str, seconds: float) -> None:
         for name in names:
             problem = Problem(WORKLOADS[name], device)
             contenders = {"loop": problem.loop, "vmap": problem.vmap, "hyperloss": problem.engine()}
-            columns = list(contenders)
             if not WORKLOADS[name].vmap_runs:
                 del contenders["vmap"]
-            measure.check_equal(contenders)
-            ms = measure.times(contenders, device, seconds)
-            mb = {who: measure.peak_bytes(run, device) / 1e6 for who, run in contenders.items()}
-            plain = min(value for who, value in ms.items() if who != "hyperloss")
-            yield [
-                name,
-                len(problem.sets),
-                *(ms.get(who, "fails") for who in columns),
-                f"{plain / ms['hyperloss']:.2f}x",
-                *(mb.get(who, "") for who in columns),
-            ]
+            yield [name, len(problem.sets), *measure.compare(contenders, device, seconds)]
 
-    header = ["workload", "K", "loop ms", "vmap ms", "hyperloss ms", "over plain"]
-    measure.print_table(
-        "Loss and gradient", [*header, "loop MB", "vmap MB", "hyperloss MB"], rows()
-    )
+    measure.print_table("Loss and gradient", ["workload", "K", *measure.COLUMNS], rows())
 
 
 def memory(names: list[str], device: str, limit: str = "64MB") -> None:
@@ -99,11 +85,10 @@ def memory(names: list[str], device: str, limit: str = "64MB") -> None:
         problem = Problem(WORKLOADS[name], device, scale)
         run = problem.engine(limit, closure)
         run()  # Makes the plan.
-        # The gradient of the sets is a result, not an activation, so its allocation is left out.
-        return measure.peak_bytes(run, device, ignored=problem.sets.nbytes) / 1e6
+        return (measure.peak_bytes(run, device) - problem.sets.nbytes) / 1e6
 
     measure.print_table(
-        f"Peak MB of loss and backward beside the sets' gradient, with memory_limit={limit!r}",
+        f"Peak MB of loss and backward, less the sets' gradient, at memory_limit={limit!r}",
         ["workload", "K", "10 K", "K, recomputed", "10 K, recomputed"],
         (
             [name, *(activations(name, s, closure) for closure in (False, True) for s in (1, 10))]

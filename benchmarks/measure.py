@@ -11,6 +11,21 @@ from torch.profiler import ProfilerActivity, profile
 
 Contender = Callable[[], Sequence[Tensor]]
 
+_NAMES = ("loop", "vmap", "hyperloss")
+COLUMNS = [*(f"{name} ms" for name in _NAMES), "over plain", *(f"{name} MB" for name in _NAMES)]
+
+
+def compare(
+    contenders: dict[str, Contender], device: str, seconds: float, tolerance: float = 2e-3
+) -> list[object]:
+    """The cells under `COLUMNS`. Plain is the faster of the loop and vmap."""
+    check_equal(contenders, tolerance)
+    ms = times(contenders, device, seconds)
+    mb = {name: peak_bytes(run, device) / 1e6 for name, run in contenders.items()}
+    plain = min(value for name, value in ms.items() if name != "hyperloss")
+    ratio = f"{plain / ms['hyperloss']:.2f}x"
+    return [*(ms.get(name, "fails") for name in _NAMES), ratio, *(mb.get(n, "") for n in _NAMES)]
+
 
 def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> None:
     """Raise unless all contenders give the first one's results, relative to their norm."""

@@ -30,7 +30,7 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
 class Stream:
     """As many batches as are asked for, from a loader that is read again whenever it runs out."""
 
-    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
+    def __init__(self, loader: Any, device: torch.device) -> None:
         self._device = device
         self._batches = _endless(loader)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -101,9 +101,16 @@ def untransformed() -> Iterator[None]:
 
 def may_overwrite_saved(grad: Tensor) -> bool:
     """In a backward that received `grad`: whether this is the last use of the saved tensors."""
-    if torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+    if torch._C._autograd._get_current_graph_task_keep_graph():
         return False
     return not (transformed() or _functorch.is_legacy_batchedtensor(grad))
+
+
+def saving_unseen() -> AbstractContextManager[object]:
+    """Hide a short-lived graph from any saved-tensor hooks, such as a `checkpoint` around us."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def memory_key(tensor: Tensor) -> int:

@@ -56,7 +56,8 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
                 fix = "Is it for another model? An axis may be shorter only by a whole factor."
             expected = ", ".join(["K"] * stacked + [str(size) for size in shape])
             raise ValueError(
-                f"The mask for {name!r} has shape {list(mask.shape)}, but expected [{expected}]. {fix}"
+                f"The mask for {name!r} has shape {list(mask.shape)}, "
+                f"but expected [{expected}]. {fix}"
             )
         if mask.is_complex():
             raise TypeError(f"The mask for {name!r} has dtype {mask.dtype}. Use bool or float.")
@@ -89,5 +90,6 @@ def check_plain(mask: object) -> None:
     for name, value in mask.items():
         if not isinstance(name, str) or not isinstance(value, Tensor):
             raise TypeError(
-                f"mask must be a dict of name to tensor, but maps {name!r} to {type(value).__name__}."
+                f"mask must be a dict of name to tensor, "
+                f"but maps {name!r} to {type(value).__name__}."
             )

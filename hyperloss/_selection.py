@@ -24,7 +24,7 @@ def select_names(inventory: Inventory, select: Selection, argument: str = "selec
     return [name for name in inventory.parameters if name in chosen]
 
 
-def _match(inventory: Inventory, term: Term, argument: str) -> Iterable[str]:
+def _match(inventory: Inventory, term: Any, argument: str) -> Iterable[str]:
     if isinstance(term, str):
         return _match_glob(inventory, term, argument)
     if isinstance(term, type) and issubclass(term, nn.Module):

@@ -66,7 +66,7 @@ def _check_format(path: PathLike, metadata: dict[str, str], kind: str, newest: i
             f"{path} is a safetensors file, but not a hyperloss {kind}: "
             f"its format is {metadata.get('format')!r}."
         )
-    if metadata.get("version") not in map(str, range(1, newest + 1)):
+    if metadata.get("version") not in [str(version + 1) for version in range(newest)]:
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, but this release reads up to "
             f"version {newest}. Upgrade hyperloss."

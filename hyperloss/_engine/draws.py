@@ -135,7 +135,7 @@ class Draws:
         return lambda index: generator.manual_seed(self._mix(operation, index))
 
     def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:
-        """Call `tile` on tensors that lead with the sets' axis. If `stacked`, so does its result."""
+        """Call `tile` on tensors that lead with the sets' axis, as its result does if stacked."""
         if self.anchor is not None:
             return _OutsideVmap.apply(tile, stacked, self.anchor, *tensors)
         result = tile(*(tensor[None] for tensor in tensors))

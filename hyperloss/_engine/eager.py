@@ -111,7 +111,10 @@ class Attach(torch.autograd.Function):
                 ctx.again(views), views, weights, create_graph=True, allow_unused=True
             )
             return None, None, None, *found
-        scale = Tensor.mul_ if _internals.may_overwrite_saved(weights) else Tensor.mul
+        scale: Callable[[Tensor, Tensor], Tensor] = Tensor.mul
+        if _internals.may_overwrite_saved(weights):
+            scale = Tensor.mul_
+            ctx.again = None  # It holds the sets and the batch, for as long as the losses live.
         return (
             None,
             None,

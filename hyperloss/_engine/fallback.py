@@ -55,6 +55,10 @@ _KNOWN = {
         "it calls an `autograd.Function` that has no vmap rule",
         "Set `generate_vmap_rule = True` on the Function.",
     ),
+    "randomness error mode": (
+        "it draws random numbers inside TorchScript or an operator that has no rule",
+        "Draw them with `torch.rand`, `torch.randn` or `F.dropout` in plain Python.",
+    ),
     "memory_format": ("it asks for a memory format", "Drop the `memory_format` argument."),
 }
 
@@ -70,8 +74,9 @@ class Obstacle:
     @classmethod
     def from_error(cls, error: BaseException) -> "Obstacle":
         text = str(error).strip()
+        summary = text.partition("\n")[0].rstrip(".")
         unknown = (
-            f"vmap raised {type(error).__name__}: {text.splitlines()[0].rstrip('.') if text else ''}",
+            f"vmap raised {type(error).__name__}: {summary}",
             "Rewrite the line with operations that `torch.func.vmap` supports.",
         )
         cause, fix = next((known for sign, known in _KNOWN.items() if sign in text), unknown)

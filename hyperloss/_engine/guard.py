@@ -25,7 +25,7 @@ _WRITES_FIRST = _AUGMENTED | {"__setitem__", "__set__", "numpy", "__array__", "r
 
 
 class NeedsCopies(BaseException):
-    """The model writes to these borrowed tensors. Its own `except Exception` must not catch this."""
+    """The model writes to these borrowed tensors. Its `except Exception` must not catch this."""
 
     def __init__(self, labels: Iterable[str]) -> None:
         self.labels = frozenset(labels)

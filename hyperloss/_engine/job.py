@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -131,12 +132,11 @@ class Job:
         shell = Shell(self.blueprint, state, lambda tensor: guard.lend(next(labels), tensor))
         mode = Mode(guard, draws, replaced, shell.copies)
 
-        with ExitStack() as contexts:
-            contexts.enter_context(rules.adapted(shell.copies))
-            if self.blueprint.scripts and draws.anchor is None:
-                contexts.enter_context(draws.seeding_torch())
-            contexts.enter_context(mode)
-            result, assigned = shell.evaluate(self.fn, args, kwargs)
+        opaque = self.blueprint.scripts and draws.anchor is None
+        with draws.seeding_torch() if opaque else nullcontext(), mode:
+            result, assigned = shell.evaluate(
+                partial(rules.call, shell.copies, self.fn), args, kwargs
+            )
         if mode.failure is not None:
             raise mode.failure
         self.pure &= mode.pure

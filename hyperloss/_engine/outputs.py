@@ -1,13 +1,15 @@
 """Joining the results of tiles into one value whose tensors lead with K."""
 
 import copy
+import gc
 from collections.abc import Sequence
 from numbers import Number
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributions, nn
+from torch.distributions import Distribution
 
 from hyperloss._engine import structure
 from hyperloss._engine.closures import cell_values
@@ -18,18 +20,19 @@ class Tile(NamedTuple):
 
     size: int
     leaves: list[Any]  # Each tensor among them has a leading axis of `size`.
-    node: structure.Node | None
+    node: structure.Structure
     buffers: dict[str, Tensor]  # The new values of those that the code writes.
 
 
-def split(result: Any) -> tuple[list[Any], structure.Node | None]:
+def split(result: Any) -> tuple[list[Any], structure.Structure]:
     """One set's result as leaves, such that giving each tensor a leading axis is meaningful."""
     leaves, node = structure.flatten(result)
-    if _has_distribution(node):
-        result = structure.unflatten(node, leaves)
-        for distribution in _distributions(result, node):
+    if node is not None:
+        result, found = _rebuild(node, leaves)
+        for distribution in found:
             _align(distribution)
-        leaves, node = structure.flatten(result)
+        if found:
+            leaves, node = structure.flatten(result)
     for leaf in leaves:
         if _hides_tensors(leaf):
             raise TypeError(
@@ -46,10 +49,9 @@ def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
         raise ValueError("The sets returned differently structured results, which cannot stack.")
     sizes = [tile.size for tile in tiles]
     columns = zip(*(tile.leaves for tile in tiles), strict=True)
-    result = structure.unflatten(first.node, [_join(column, sizes) for column in columns])
-    if _has_distribution(first.node):
-        for distribution in _distributions(result, first.node):
-            distribution._batch_shape = torch.Size([sum(sizes), *distribution.batch_shape])
+    result, found = _rebuild(first.node, [_join(column, sizes) for column in columns])
+    for distribution in found:
+        distribution._batch_shape = torch.Size([sum(sizes), *distribution.batch_shape])
     return result, {name: _join([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
 
 
@@ -94,31 +96,18 @@ def _hides_tensors(leaf: Any) -> bool:
     elif isinstance(leaf, nn.Module):
         return True
     else:
-        held = [] if isinstance(leaf, Tensor | type) else [getattr(leaf, "__dict__", None)]
+        held = [] if isinstance(leaf, Tensor | type | ModuleType) else gc.get_referents(leaf)
     return any(isinstance(part, Tensor | nn.Module) for part in structure.flatten(held)[0])
 
 
 # A distribution becomes one distribution with batch shape `[K, *batch_shape]`.
 
 
-def _has_distribution(node: structure.Node | None) -> bool:
-    if node is None:
-        return False
-    parts = [*node.items, *(part for _, part in node.attributes)]
-    return issubclass(node.cls, distributions.Distribution) or any(map(_has_distribution, parts))
-
-
-def _distributions(value: Any, node: structure.Node | None) -> list[distributions.Distribution]:
-    if node is None:
-        return []
-    found = [value] if isinstance(value, distributions.Distribution) else []
-    if node.items:
-        items = node.base.values(value) if isinstance(value, dict) else value
-        for item, part in zip(items, node.items, strict=True):
-            found += _distributions(item, part)
-    for name, part in node.attributes:
-        found += _distributions(getattr(value, name), part)
-    return found
+def _rebuild(node: structure.Structure, leaves: list[Any]) -> tuple[Any, list[Distribution]]:
+    """A new result, and the distributions in it."""
+    built: list[Any] = []
+    result = structure.unflatten(node, leaves, built)
+    return result, [value for value in built if isinstance(value, Distribution)]
 
 
 # The matrices and vectors that torch keeps without their batch axes, and their own ranks.
@@ -130,7 +119,7 @@ _UNBROADCASTED = {
 }
 
 
-def _align(distribution: distributions.Distribution) -> None:
+def _align(distribution: Distribution) -> None:
     """Spell out every batch axis. K would otherwise broadcast against one that was left out."""
     state, batch = vars(distribution), distribution.batch_shape
     for name, rank in _UNBROADCASTED.items():

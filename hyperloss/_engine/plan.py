@@ -66,18 +66,20 @@ class _Trial(NamedTuple):
 
 
 def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
-    """Try the job on its first set alone, then on two under vmap, and size tiles from that.
+    """Try the job on its first set alone, then on one and two under vmap, and size tiles from that.
 
-    The plain trial comes first, so that a mistake in the user's code surfaces as itself.
+    The plain trial comes first, so that a mistake in the user's code surfaces as itself. The
+    difference between the other two tells a set's own work from the work that sets share.
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(job.inventory.buffers)
-    one, _, closed = _try(job, 1, buffers)
+    alone, _, closed = _try(job, 1, buffers, batched=False)
     private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
-    set_work, shared_work, largest, obstacle = one.total, 0, one.largest, None
+    set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
     if backend != "loop" and job.count > 1:
         try:
-            two, private, _ = _try(job, 2, private)
+            one, private, _ = _try(job, 1, private, batched=True)
+            two, private, _ = _try(job, 2, private, batched=True)
         except Exception as error:
             obstacle = Obstacle.from_error(error)
         else:
@@ -85,10 +87,10 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
             set_work = (two.total - shared_work) // 2
             largest = min(two.largest // 2, set_work)
 
-    # Backward adds the gradients of the set, and of an operation's input and output at a time.
+    # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
     own = sum(_bytes(value) for value in job.stacked.values()) // job.count
-    set_bytes = max(set_work + 2 * largest + 2 * own * torch.is_grad_enabled(), 1)
-    shared_bytes = 2 * shared_work
+    set_bytes = max(set_work + 3 * largest + 2 * own * torch.is_grad_enabled(), 1)
+    shared_bytes = 2 * shared_work  # Forward and backward.
 
     bounds: list[tuple[int, str]] = []
     if backend == "loop":
@@ -97,7 +99,7 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
         bounds.append((max((limit - shared_bytes) // set_bytes, 1), "sized to memory_limit"))
     if backend == "auto" and job.device.type == "cpu":
         allocator.reuse_between_tiles()
-        size = _cache_tile(job, max(set_work + own, 1), shared_work, one.operations)
+        size = _cache_tile(job, max(set_work + own, 1), shared_work, alone.operations)
         bounds.append((size, "sized to the CPU cache"))
     tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
 
@@ -123,7 +125,7 @@ def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> i
     return threads * math.ceil(budget / set_work / threads)
 
 
-def _try(job: Job, size: int, private: frozenset[str]) -> _Trial:
+def _try(job: Job, size: int, private: frozenset[str], batched: bool) -> _Trial:
     """Run the first `size` sets for what they allocate, what they write to, and their graph."""
     transformed = _internals.transformed()
     stacked = {key: value[:size] for key, value in job.stacked.items()}
@@ -131,8 +133,8 @@ def _try(job: Job, size: int, private: frozenset[str]) -> _Trial:
         stacked = eager.as_leaves(stacked)
     while True:
         try:
-            with Meter() as meter:
-                tile = job.run_tile(stacked, range(size), private, batched=size > 1, trial=True)
+            with _internals.saving_unseen(), Meter() as meter:
+                tile = job.run_tile(stacked, range(size), private, batched, trial=True)
         except NeedsCopies as needed:
             private |= needed.labels
         else:

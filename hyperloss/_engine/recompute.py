@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from hyperloss._engine.guard import tensors_in
 from hyperloss._autocast import autocast_dtype
+from hyperloss._engine.guard import tensors_in
 
 T = TypeVar("T")
 

@@ -30,7 +30,7 @@ class _Part(NamedTuple):
     tables: dict[str, Any]  # Copied for each shell.
     children: dict[str, nn.Module | None]
     hooks: dict[str, list[tuple[int, Any]]]
-    values: dict[str, int]  # Attribute -> key in `Blueprint.values`.
+    values: dict[str, Any]  # Everything else, which is rebuilt for each shell.
 
 
 class Blueprint:
@@ -44,8 +44,17 @@ class Blueprint:
         self.inventory = inventory
         self.parts: dict[int, _Part] = {}
         self.scripts: dict[int, nn.Module] = {}
-        self.values: dict[int, tuple[list[Any], structure.Node | None]] = {}
         self._record(inventory.root)
+        # All modules' values are taken apart as one, so that what they share stays shared. That may
+        # turn up more modules, which were hidden in a plain list, say.
+        while True:
+            values = [part.values for part in self.parts.values()]
+            self.leaves, self.node = structure.flatten(values)
+            for leaf in self.leaves:
+                if isinstance(leaf, nn.Module):
+                    self._record(leaf)
+            if len(self.parts) == len(values):
+                break
 
     def _record(self, module: nn.Module) -> None:
         if id(module) in self.parts:
@@ -71,30 +80,26 @@ class Blueprint:
         part.constants.pop(_internals.COMPILED_CALL, None)
         if _internals.wrapped_child(module) is None:
             for name in [name for name in part.constants if name not in _internals.BOOKKEEPING]:
-                if type(state[name]) not in structure.ATOMS:
-                    self._record_value(part, name, state[name])
+                _sort_attribute(part, name, state[name])
         if id(module) not in self.inventory.modules:
-            # Hidden in a plain list, say. It has no slots, so its tensors are ordinary attributes.
-            self._record_value(part, "_parameters", module._parameters)
-            self._record_value(part, "_buffers", module._buffers)
+            # It is not registered and has no slots, so its tensors are ordinary attributes.
+            part.values.update(_parameters=module._parameters, _buffers=module._buffers)
         for child in part.children.values():
             if child is not None:
                 self._record(child)
 
-    def _record_value(self, part: _Part, name: str, value: Any) -> None:
-        cls = type(value)
-        if cls in (tuple, list, dict) and structure.ATOMS.issuperset(
-            map(type, value.values() if cls is dict else value)
-        ):
-            if cls is not tuple:
-                part.tables[name] = value.copy()
-            return
-        part.values[name] = id(value)
-        if id(value) not in self.values:
-            self.values[id(value)] = structure.flatten(value)
-            for leaf in self.values[id(value)][0]:
-                if isinstance(leaf, nn.Module):
-                    self._record(leaf)
+
+def _sort_attribute(part: _Part, name: str, value: Any) -> None:
+    """Find the cheapest way to give each shell its own. Most are numbers, or tuples of them."""
+    cls = type(value)
+    if cls in structure.ATOMS:
+        return
+    items = value.values() if cls is dict else value
+    if cls in (tuple, list, dict) and value and structure.ATOMS.issuperset(map(type, items)):
+        if cls is not tuple:
+            part.tables[name] = value.copy()
+    else:
+        part.values[name] = value
 
 
 class Shell(nn.Module):
@@ -123,12 +128,9 @@ class Shell(nn.Module):
                 twins[id(leaf)] = admit(leaf)
             return _rebind(leaf, twins)
 
-        values = {
-            key: structure.unflatten(node, map(attribute, leaves))
-            for key, (leaves, node) in blueprint.values.items()
-        }
-        for key, part in blueprint.parts.items():
-            _fill(vars(twins[key]), part, twins, values)
+        values = structure.unflatten(blueprint.node, map(attribute, blueprint.leaves))
+        for (key, part), own in zip(blueprint.parts.items(), values, strict=True):
+            _fill(vars(twins[key]), part, twins, own)
         self.copies = [twins[key] for key in blueprint.parts]
         self.model = twins[id(inventory.root)]
 
@@ -158,7 +160,7 @@ class Shell(nn.Module):
 
 
 def _fill(
-    state: dict[str, Any], part: _Part, twins: dict[int, Any], values: dict[int, Any]
+    state: dict[str, Any], part: _Part, twins: dict[int, Any], values: dict[str, Any]
 ) -> None:
     state.update(part.constants)
     for name in _internals.HOOK_TABLES:
@@ -167,8 +169,7 @@ def _fill(
         state[name].update((key, _rebind(hook, twins)) for key, hook in hooks)
     for name, table in part.tables.items():
         state[name] = table.copy()
-    for name, key in part.values.items():
-        state[name] = values[key]
+    state.update(values)
     state["_modules"] = {name: twins.get(id(child)) for name, child in part.children.items()}
     if wrapped := _internals.wrapped_child(part.original):
         # The wrapper's own forward is bound to the user's module.
@@ -197,7 +198,7 @@ def _rebind(value: Any, twins: dict[int, Any], depth: int = 3) -> Any:
         return MethodType(*new)
     if isinstance(value, partial):
         end = 1 + len(value.args)
-        return partial(*new[:end], **dict(zip(value.keywords, new[end:], strict=True)))
+        return partial(new[0], *new[1:end], **dict(zip(value.keywords, new[end:], strict=True)))
     # Other cells stay shared, so a hook's `nonlocal count` still reaches the user's variable.
     cells = zip(value.__closure__ or (), new, parts, strict=True)
     return with_cells(value, [cell if a is b else CellType(a) for cell, a, b in cells])

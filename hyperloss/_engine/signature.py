@@ -19,7 +19,7 @@ from hyperloss._engine.job import Job
 from hyperloss._engine.losses import Supervised
 
 
-def signature(job: Job) -> Hashable:
+def signature(job: Job) -> tuple[Any, ...]:
     """Everything that shapes the work of one set. K is no part of it."""
     arguments = job.arguments
     return (
@@ -42,14 +42,14 @@ def _of_tensor(tensor: Tensor, skip: int = 0) -> Hashable:
     return shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _of(value: Any, depth: int = 3) -> Hashable:
+def _of(value: Any, depth: int = 3) -> Any:
     if isinstance(value, Tensor):
         return _of_tensor(value)
     if isinstance(value, bool | int):  # These may be sizes or switches. Floats rarely are.
         return value
     if depth == 0:
         return type(value)
-    head: Hashable = type(value)
+    head: Any = type(value)
     parts: list[Any] = []
     if isinstance(value, FunctionType):
         head = value.__code__

@@ -7,6 +7,7 @@ registration, so that dataclasses, distributions, caches and users' own classes 
 import sys
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,34 +19,46 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtyp
 
 # Most specific first.
 _CONTAINERS = (OrderedDict, defaultdict, dict, tuple, list, deque, set, frozenset)
+_IMMUTABLE = (tuple, frozenset)
+# Anything nested deeper is a leaf. It is a long chain of links, and not data for a model.
+_DEEPEST = 64
 
 
 class Node(NamedTuple):
-    """The hashable structure of a value. The structure of a leaf is None."""
+    """The structure of a container or an object."""
 
     cls: Any
     base: Any  # One of _CONTAINERS, or `object`.
     keys: tuple[Any, ...]  # Of a dict.
-    items: tuple["Node | None", ...]
-    attributes: tuple[tuple[str, "Node | None"], ...]
+    items: tuple["Structure", ...]
+    attributes: tuple[tuple[str, "Structure"], ...]
     extra: Any  # A defaultdict's factory or a deque's maximum length.
 
 
-def flatten(value: Any) -> tuple[list[Any], Node | None]:
+# Hashable. None is a leaf, and n is the n-th mutable value again, so that sharing and cycles last.
+Structure = Node | int | None
+
+
+def flatten(value: Any) -> tuple[list[Any], Structure]:
     """The leaves of `value`, and its structure."""
     leaves: list[Any] = []
-    return leaves, _split(value, leaves, set())
+    return leaves, _split(value, leaves, {}, 0)
 
 
-def unflatten(node: Node | None, leaves: Iterable[Any]) -> Any:
-    """A new value of that structure around `leaves`. No `__init__` runs."""
-    return _join(node, iter(leaves))
+def unflatten(node: Structure, leaves: Iterable[Any], built: list[Any] | None = None) -> Any:
+    """A new value of that structure around `leaves`. No `__init__` runs.
+
+    Each mutable container and object that is made is added to `built`.
+    """
+    return _join(node, iter(leaves), [] if built is None else built)
 
 
-def _split(value: Any, leaves: list[Any], above: set[int]) -> Node | None:
+def _split(value: Any, leaves: list[Any], seen: dict[int, int], depth: int) -> Structure:
     cls: Any = type(value)
-    base, slots = (None, ()) if cls in ATOMS or id(value) in above else _anatomy(cls)
+    base, slots = (None, ()) if cls in ATOMS or depth > _DEEPEST else _anatomy(cls)
     if base is not None:
+        if id(value) in seen:
+            return seen[id(value)]
         state = {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)}
         state.update(getattr(value, "__dict__", ()))
     # An object with no attributes is a sentinel: its identity is all that it has.
@@ -53,47 +66,47 @@ def _split(value: Any, leaves: list[Any], above: set[int]) -> Node | None:
         leaves.append(value)
         return None
 
+    if base not in _IMMUTABLE:
+        seen[id(value)] = len(seen)
     is_dict = issubclass(base, dict)
     items = () if base is object else base.values(value) if is_dict else base.__iter__(value)
-    above.add(id(value))
-    node = Node(
+    return Node(
         cls,
         base,
         tuple(base.keys(value)) if is_dict else (),
-        tuple([_split(item, leaves, above) for item in items]),
-        tuple([(name, _split(part, leaves, above)) for name, part in state.items()]),
+        tuple([_split(item, leaves, seen, depth + 1) for item in items]),
+        tuple([(name, _split(part, leaves, seen, depth + 1)) for name, part in state.items()]),
         value.default_factory if base is defaultdict else value.maxlen if base is deque else None,
     )
-    above.remove(id(value))
-    return node
 
 
-def _join(node: Node | None, leaves: Iterator[Any]) -> Any:
+def _join(node: Structure, leaves: Iterator[Any], built: list[Any]) -> Any:
     if node is None:
         return next(leaves)
+    if isinstance(node, int):
+        return built[node]
     cls, base = node.cls, node.base
-    items = [_join(item, leaves) for item in node.items]
+    if base not in _IMMUTABLE:
+        value = (cls if base is object else base).__new__(cls)
+        built.append(value)
+    items = [_join(item, leaves, built) for item in node.items]
     if hasattr(cls, "n_sequence_fields"):  # Such as the result of `torch.max`.
-        return cls(items)
-    if base in (tuple, frozenset):
+        value = cls(items)
+    elif base in _IMMUTABLE:
         value = base.__new__(cls, items)
-    elif base is object:
-        value = cls.__new__(cls)
-    else:
-        value = base.__new__(cls)
-        if issubclass(base, dict):
-            if base is defaultdict:
-                value.default_factory = node.extra
-            for key, item in zip(node.keys, items, strict=True):
-                base.__setitem__(value, key, item)
-        else:
-            base.__init__(value, items, *([node.extra] if base is deque else []))
+    elif issubclass(base, dict):
+        if base is defaultdict:
+            value.default_factory = node.extra
+        for key, item in zip(node.keys, items, strict=True):
+            base.__setitem__(value, key, item)
+    elif base is not object:
+        base.__init__(value, items, *([node.extra] if base is deque else []))
     slots = _anatomy(cls)[1]
     for name, part in node.attributes:
         if name in slots:
-            object.__setattr__(value, name, _join(part, leaves))
+            object.__setattr__(value, name, _join(part, leaves, built))
         else:
-            value.__dict__[name] = _join(part, leaves)
+            value.__dict__[name] = _join(part, leaves, built)
     return value
 
 
@@ -105,6 +118,8 @@ def _anatomy(cls: Any) -> tuple[Any, tuple[str, ...]]:
     base = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
     if base is None and not _is_plain(cls):
         return None, ()
+    if hasattr(cls, "n_sequence_fields"):
+        return tuple, ()
     slots = tuple(
         name
         for parent in cls.__mro__
@@ -119,6 +134,8 @@ def _is_plain(cls: Any) -> bool:
     """Whether an instance is just its attributes. A lock, logger, optimiser or file is more."""
     if issubclass(cls, SimpleNamespace | UserDict | UserList | torch.distributions.Transform):
         return True
+    if is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
+        return cls.__new__ is object.__new__
     return (
         str(cls.__module__).partition(".")[0] not in sys.stdlib_module_names - {"__main__"}
         and cls.__new__ is object.__new__

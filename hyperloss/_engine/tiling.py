@@ -62,7 +62,8 @@ def _run_and_keep(
 
 
 def _run_eagerly(job: Job, plan: Plan) -> tuple[Tensor, dict[str, Tensor]]:
-    tiles, gradients = eager.sweep(job, plan.tiles(job.count), partial(_run_tile, job, plan))
+    with _internals.saving_unseen():
+        tiles, gradients = eager.sweep(job, plan.tiles(job.count), partial(_run_tile, job, plan))
     losses, buffers = outputs.join(tiles)
     later = job.for_later()
     replay: Replay[Tensor] = Replay(job.device, lambda losses: [losses])

@@ -17,7 +17,7 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
 
     As with `torch.nn.utils.prune`, whose functions work on the result, `weight` becomes the product
     of a parameter `weight_orig` and a buffer `weight_mask`. The parameter is the same object as
-    before, so an existing optimiser keeps working. A mask on a pruned module adds to what is pruned.
+    before, so an existing optimiser keeps working. A second mask adds to what is pruned.
 
     >>> module = apply_mask(nn.Linear(2, 1), {"weight": torch.tensor([[True, False]])})
     >>> module.weight[0, 1].item() == 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -96,6 +96,7 @@ def find_mask(
     check_count("trial_steps", trial_steps, 0)
     if optimizer is None:
         optimizer = SGD(0.1) if criterion else SGD(0.05, momentum=0.9)
+    loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
     if criterion is None or criterion.uses_loss:
         check_training(loss_fn, optimizer)
 
@@ -169,7 +170,8 @@ def _read_sparsities(sparsity: Any, pattern: Pattern) -> tuple[list[float], bool
         if not 0 <= (share := float(value)) < 1:
             fix = f" For {share:g}%, pass {share / 100:g}." if 1 < share < 100 else ""
             raise ValueError(
-                f"sparsity is the share of weights to prune, from 0 to below 1, but got {value}.{fix}"
+                f"sparsity is the share of weights to prune, from 0 to below 1, "
+                f"but got {value}.{fix}"
             )
         pattern.check(share)
     return [float(value) for value in values], several

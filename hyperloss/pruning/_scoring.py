@@ -22,8 +22,10 @@ from hyperloss.optim import Optimizer
 
 # Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
 _DEFAULT_BYTES = 2**30
-# An exact step keeps its forward, its backward, and the optimiser's tensors.
+# An exact step keeps its forward and backward, which is about this many times a plain call's bytes.
 _STEP_FACTOR = 3
+# The most copies of the weights that a step holds at once, with gradients, gates and Adam's state.
+_COPIES = 14
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,8 +135,9 @@ def score_masks(
         progress=progress,
     )
     if scores.diverged.any():
+        diverged = scores.diverged.nonzero()[:, 0].tolist()
         warn(
-            f"The loss is not finite for candidates {listing(scores.diverged.nonzero()[:, 0].tolist())}. "
+            f"The loss is not finite for candidates {listing(diverged)}. "
             "They are marked in `diverged`, and are never `best`.",
             RuntimeWarning,
         )
@@ -263,10 +266,8 @@ class Scorer:
             sets = {name: value.detach().requires_grad_() for name, value in run.sets().items()}
             plan = self.target._runner.plan(run.job(sets, batch, Seed(0)))
         own = sum(weight.nbytes for weight in self.weights.values())
-        if checkpoint and steps:
-            needed = _STEP_FACTOR * (2 * plan.set_bytes + steps * own)
-        else:
-            needed = _STEP_FACTOR * (steps * plan.set_bytes + 2 * own) + plan.set_bytes
+        live = min(steps, 1) if checkpoint else steps
+        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (steps + 1) * own
         size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
         return (slice(start, start + size) for start in range(0, count, size))
 

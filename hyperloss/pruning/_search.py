@@ -109,7 +109,7 @@ class _Search:
     def _train(self, masks: Mask, steps: int, weights: Mask | None) -> Unrolling:
         run = self.problem.scorer.train(masks, self.problem.optimizer, weights)
         for _ in range(steps):
-            run.step(*self.problem.stream.take(1), Seed())
+            run.step(self.problem.stream.take(1)[0], Seed())
         return run
 
 

@@ -107,12 +107,34 @@ add(
 )
 
 family = "Activations"
-for name in (
-    "CELU ELU GELU Hardshrink Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU ReLU6 SELU SiLU "
-    "Sigmoid Softplus Softshrink Softsign Tanh Tanhshrink GLU Softmax2d"
-).split():
+IN_PLACE = [
+    "CELU",
+    "ELU",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "Mish",
+    "ReLU",
+    "ReLU6",
+    "SELU",
+    "SiLU",
+]
+for name in [
+    *IN_PLACE,
+    "GELU",
+    "Hardshrink",
+    "LogSigmoid",
+    "Sigmoid",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Tanh",
+    "Tanhshrink",
+    "GLU",
+    "Softmax2d",
+]:
     add(family, layer(name), (2, 3, 4))
-for name in "CELU ELU Hardswish Hardtanh LeakyReLU Mish ReLU ReLU6 SELU SiLU".split():
+for name in IN_PLACE:
     add(family, layer(name, inplace=True), (2, 3, 4))
 for name in ("Softmax", "Softmin", "LogSoftmax"):
     add(family, layer(name, dim=1), (2, 3, 4))

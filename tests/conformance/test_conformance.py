@@ -38,6 +38,15 @@ def test_contract(case, way):
     assert (snapshot(trial.module), repr(trial.args)) == before
 
 
+@cases(lambda case: case.random and case.batches)
+def test_every_way_draws_alike(case):
+    trial, found = trial_of(case), []
+    for way in WAYS:
+        torch.manual_seed(1)
+        found.append(make_target(way, trial.module).loss(trial.sets, trial.loss, *trial.args))
+    agree(found, [found[0]] * len(WAYS), 1e-10)
+
+
 @cases(takes_inner_steps)
 def test_backward_through_an_inner_gradient(case):
     trial = trial_of(case)

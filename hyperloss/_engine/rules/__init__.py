@@ -3,8 +3,8 @@
 There is one file for each family of operations. Importing a file registers its rules.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -31,12 +31,15 @@ from hyperloss._engine.rules import (  # noqa: F401
 )
 
 
-@contextmanager
-def adapted(shell: list[nn.Module]) -> Iterator[None]:
-    """The rules that no torch function can trigger, applied to the modules of a shell."""
+def call(shell: list[nn.Module], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`fn(*args, **kwargs)`, under the rules that no torch function can trigger.
+
+    `shell` is the modules that `fn` will use, which are private and may be changed.
+    """
     for module in shell:
         attention.adapt(module)
         normalization.adapt(module)
         recurrent.adapt(module)
+        weight_norm.adapt(module)
     with checkpoint.bypassed(), script.unoptimized():
-        yield
+        return fn(*args, **kwargs)

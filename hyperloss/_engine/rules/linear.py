@@ -26,7 +26,7 @@ def linear(
     if input.ndim <= 2:
         return mode.unstacked(_by_columns(input, rows, weights, biases))
 
-    count, outputs, _ = weights.shape
+    count = len(weights)
     rows = input.flatten(0, -2).expand(count, -1, -1) if rows is None else rows.flatten(1, -2)
     if biases is None:
         product = torch.bmm(rows, weights.mT)
@@ -43,11 +43,16 @@ def _by_columns(
     The next layer reads that as it is, and the weights' gradient comes out in their own layout.
     """
     if rows is None:  # All sets' weights meet the same input: one ordinary product.
-        matrix, shared = weights, torch.atleast_2d(input)
-        if biases is not None:  # As one more column, the bias costs no pass over the result.
-            matrix = torch.cat([weights, biases[..., None]], -1)
-            shared = F.pad(shared, (0, 1), value=1.0)
-        product = (matrix.flatten(0, 1) @ shared.T).unflatten(0, weights.shape[:2])
+        shared = torch.atleast_2d(input)
+        if biases is None:
+            product = weights.flatten(0, 1) @ shared.T
+        elif shared.shape[1] < weights.shape[1]:
+            # As one more column of a narrow input, the bias costs no pass over the wider result.
+            matrix = torch.cat([weights, biases[..., None]], -1).flatten(0, 1)
+            product = matrix @ F.pad(shared, (0, 1), value=1.0).T
+        else:
+            product = torch.addmm(biases.reshape(-1, 1), weights.flatten(0, 1), shared.T)
+        product = product.unflatten(0, weights.shape[:2])
     else:
         columns = rows.mT if input.ndim == 2 else rows[..., None]
         if biases is None:

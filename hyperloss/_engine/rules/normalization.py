@@ -7,7 +7,7 @@ result, the statistics are computed with ordinary operations, which are exact to
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
 class _Cumulative(NamedTuple):
     """Stands for `momentum=None`, for which BatchNorm would turn its counter into a float."""
 
-    module: nn.Module
+    module: Any
 
 
 def adapt(module: nn.Module) -> None:
@@ -87,8 +87,7 @@ def batch_norm_function(
         return op(input, running_mean, running_var, weight, bias, training, 0.1, eps)  # Raises.
     if isinstance(momentum, _Cumulative):
         seen = momentum.module.num_batches_tracked
-        tracked = training and running_mean is not None
-        momentum = 1 / seen.to(running_mean.dtype) if tracked else 0.0  # type: ignore[union-attr]
+        momentum = 1 / seen.to(running_mean.dtype) if training and running_mean is not None else 0.0
     statistics = (running_mean, running_var)
     return norm_channels(
         mode, torch.batch_norm, input, weight, bias, *statistics, training, momentum, eps, True
@@ -127,10 +126,12 @@ def norm_channels(
             input.dtype
         )
 
-    if _internals.only_vmap():
+    if _internals.only_vmap() and all(tensor.dtype == input.dtype for tensor in running):
         # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
-        seen = [input.new_zeros(tensor.shape, dtype=tensor.dtype) for tensor in running]
-        output = op(input, None, None, *(seen or [None, None]), True, 1.0, eps, cudnn_enabled)
+        seen = [input.new_zeros(tensor.shape) for tensor in running]
+        output = op(
+            input, None, None, *(seen if running else (None, None)), True, 1.0, eps, cudnn_enabled
+        )
     else:
         axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
         output, mean, variance = _standardize(input, axes, eps)

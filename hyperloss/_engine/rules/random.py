@@ -59,13 +59,13 @@ def from_shape(mode: Mode, op: Op, *size: Any, **kwargs: Any) -> Tensor:
 
 @_sampler(torch.rand_like, torch.randn_like, torch.randint_like)
 def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    options = {"dtype": kwargs.pop("dtype", None) or input.dtype}
+    dtype = kwargs.pop("dtype", None) or input.dtype
     device = _device({"device": kwargs.pop("device", None) or input.device})
     wants_grad = kwargs.pop("requires_grad", False)
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
         return op(
-            torch.empty(shape, device=device, **options), *args, generator=generator, **kwargs
+            torch.empty(shape, dtype=dtype, device=device), *args, generator=generator, **kwargs
         )
 
     noise = mode.draws.noise(sample, input.shape, device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyperloss._engine.mode import Mode, rule
 
-_MAY_COPY = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+_MAY_COPY: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 
 
 @rule(*_MAY_COPY, *_MAY_COPY.values(), Tensor.flatten, Tensor.ravel, Tensor.contiguous)

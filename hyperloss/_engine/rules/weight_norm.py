@@ -5,10 +5,25 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from hyperloss import _internals
 from hyperloss._engine.mode import Mode, rule
+
+
+def adapt(module: nn.Module) -> None:
+    """Recompute the weights that hooks derive, which are otherwise the user's module's.
+
+    A hook runs only when its layer is called, but a parent or a loss may read the weight without.
+    """
+    for hook in _internals.pre_hooks(module).values():
+        if isinstance(hook, WeightNorm | BasePruningMethod):
+            hook(module, ())
+        elif isinstance(hook, SpectralNorm):
+            setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
 
 
 @rule(_internals.WEIGHT_NORM, always=True)

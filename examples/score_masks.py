@@ -1,0 +1,65 @@
+"""Score 32 pruning masks in one call, then train the best and the worst, on 8x8 digits."""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+from tqdm import trange
+
+import hyperloss as hl
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
+options = parser.parse_args()
+torch.manual_seed(0)
+
+split = train_test_split(*load_digits(return_X_y=True), test_size=0.3, random_state=0)
+x, x_test, y, y_test = map(torch.tensor, split)
+x, x_test = ((part.float() - 5) / 6 for part in (x, x_test))
+
+
+def batches(count):
+    return [(x[rows], y[rows]) for rows in torch.randint(len(x), (count, 128))]
+
+
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+loss_fn = hl.supervised(F.cross_entropy)
+optimizer = hl.optim.SGD(0.2, momentum=0.9)
+
+# Each candidate keeps 8% of the weights, picked at random.
+candidates = [hl.pruning.find_mask(model, None, None, 0.92, "random") for _ in range(32)]
+scores = hl.pruning.score_masks(model, candidates, loss_fn, batches(41), optimizer)
+picked = {"best": scores.best, "worst": int(scores.ranking[-1])}
+
+# The two are trained together, as two sets.
+target = hl.Target(model)
+sets = hl.stack([model, model])
+masks = [candidates[index] for index in picked.values()]
+history = []
+with torch.no_grad():
+    for _ in trange(2 if options.quick else 60, desc="training"):
+        sets = hl.unroll(target, sets, loss_fn, batches(50), optimizer, masks=masks)
+        history.append((target(sets, x_test).argmax(-1) == y_test).float().mean(1))
+history = torch.stack(history).T
+
+print(f"\n{'':7}candidate  loss after 40 steps  held-out accuracy")
+for (name, index), accuracy in zip(picked.items(), history[:, -1], strict=True):
+    print(f"{name:7}{index:9}{scores.losses[index]:21.3f}{accuracy:19.1%}")
+
+figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
+left.plot(scores.losses[scores.ranking], "o")
+left.set(xlabel="candidate, by rank", ylabel="loss after 40 steps", title="Scores")
+middle.plot(range(50, 50 * history.shape[1] + 1, 50), 100 * history.T, label=list(picked))
+middle.set(xlabel="step", ylabel="held-out accuracy (%)", title="Training")
+middle.legend()
+figure.colorbar(right.imshow(scores.saliency["0.weight"].mean((0, 1)).view(8, 8)))
+right.set(title="Mean |meta-gradient| of each pixel", xticks=[], yticks=[])
+options.output_dir.mkdir(parents=True, exist_ok=True)
+figure.savefig(options.output_dir / "score_masks.png")
+print(f"Saved {options.output_dir / 'score_masks.png'}")

@@ -1,0 +1,81 @@
+"""Float32 takes other kernels than float64, and autocast other paths again."""
+
+import pytest
+import torch
+from torch import nn
+
+import hyperloss as hl
+from tests.conformance.case import Trial, agree, curvature, gradient
+from tests.conformance.catalogue import CASES
+from tests.helpers import make_target, mlp, mse
+
+FAMILIES = (
+    "Linear layers and containers",
+    "Activations",
+    "Convolutions",
+    "Normalisation",
+    "Recurrent layers",
+    "Attention and Transformers",
+    "Embeddings",
+    "Random compositions",
+)
+cases = pytest.mark.parametrize("case", [c for c in CASES if c.family in FAMILIES], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def float32(float64):
+    torch.set_default_dtype(torch.float32)
+
+
+@cases
+def test_float32(case):
+    trial = Trial(case)
+    leaves = trial.leaves()
+    total = make_target("tiled", trial.module).loss(leaves, trial.loss, *trial.args).sum()
+    agree(gradient(total, leaves), trial.expected_gradients, 2e-3)
+    found = []
+    for way in ("vmap", "loop"):
+        total = make_target(way, trial.module).loss(leaves, trial.loss, *trial.args).sum()
+        found.append(curvature(total, leaves, trial.direction))
+    agree(*found, 2e-2)
+
+
+@cases
+def test_autocast_gives_the_dtypes_of_a_copy(case):
+    trial = Trial(case)
+    leaves = trial.leaves()
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        found = make_target("tiled", trial.module).map(leaves, trial.outputs, *trial.args)
+        expected, _ = trial.expected_values
+    assert [output.dtype for output in found] == [output.dtype for output in expected]
+    if case.family != "Random compositions":  # Those amplify bfloat16's rounding too much.
+        agree(found, expected, 0.1)
+    gradients = gradient(sum(output.float().sum() for output in found), leaves)
+    assert all(value.isfinite().all() for value in gradients.values())
+
+
+@pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
+def test_autocast_from_a_first_model_through_inner_gradients(target_of):
+    module, x, y = mlp(nn.LayerNorm(4)), torch.randn(8, 3), torch.randn(8, 2)
+    target = target_of(module)
+    first, z = nn.Linear(2, target.layout.size), torch.randn(5, 2)
+
+    def gradient_with(enabled):
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            sets = hl.unroll(target, first(z), mse, [(x, y)], hl.optim.SGD(0.01))
+            losses = target.loss(sets, mse, x, y) + target.loss(first(z), mse, x, y)
+        return torch.autograd.grad(losses.mean(), first.weight)[0]
+
+    agree(gradient_with(True), gradient_with(False), 0.05)
+
+
+def test_layer_norm_under_autocast_and_an_inner_grad():
+    module, x = mlp(nn.LayerNorm(4)), torch.randn(8, 3)
+    target, sets = hl.Target(module, backend="vmap"), hl.stack([module] * 2)
+
+    def slope(model):
+        return torch.func.grad(lambda x: model(x).float().sum())(x)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        found = target.map(sets, slope)
+    agree(found, target.map(sets, slope), 0.05)

@@ -1,0 +1,90 @@
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from hyperloss.pruning import load_mask, save_mask
+from tests.helpers import close, mlp
+
+MASK = {
+    "2.weight": torch.tensor([[True, False, False, True], [False, True, False, False]]),
+    "0.weight": torch.tensor([[1.0], [0.0], [0.5], [1.0]], dtype=torch.float32),
+}
+
+
+def test_format_version_1_still_opens():
+    mask = load_mask(Path(__file__).with_name("mask-v1.safetensors"), mlp())
+    assert list(mask) == list(MASK)
+    close(mask, MASK)
+
+
+def test_round_trip_of_views_and_odd_paths(tmp_path):
+    base = torch.rand(4, 4) < 0.5
+    mask = {"b": base.T, "a": base, "größe": base[0].expand(3, 4)}
+    save_mask(mask, str(tmp_path / "a mask é"))
+    loaded = load_mask(tmp_path / "a mask é")
+    save_mask(MASK, tmp_path / "a mask é")
+    assert list(loaded) == list(mask)
+    close(loaded, mask)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "mask.safetensors"
+    save_mask(MASK, path)
+
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save_mask({"other": torch.ones(2)}, path)
+    close(load_mask(path), MASK)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_every_truncation_is_refused(tmp_path):
+    path = tmp_path / "mask.safetensors"
+    save_mask(MASK, path)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"mask\.safetensors is truncated"):
+            load_mask(path)
+
+
+def test_other_files_are_refused(tmp_path):
+    path = tmp_path / "file"
+    with pytest.raises(FileNotFoundError):
+        load_mask(path)
+    torch.save(MASK, path)
+    with pytest.raises(ValueError, match="pickles"):
+        load_mask(path)
+    safetensors.torch.save_file(MASK, path)
+    with pytest.raises(ValueError, match="not a hyperloss mask"):
+        load_mask(path)
+    safetensors.torch.save_file(MASK, path, {"format": "hyperloss.mask", "version": "2"})
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        load_mask(path)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Linear(3, 4), "no parameter or buffer"),
+        (nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 5)), r"'2\.weight' has shape"),
+    ],
+)
+def test_a_mask_for_another_model_is_refused(tmp_path, module, message):
+    save_mask(MASK, tmp_path / "mask")
+    with pytest.raises(ValueError, match=f"does not fit.*{message}"):
+        load_mask(tmp_path / "mask", module)
+
+
+def test_bad_arguments_to_save(tmp_path):
+    with pytest.raises(TypeError, match="dict of name to tensor"):
+        save_mask(tmp_path / "mask", MASK)
+    with pytest.raises(FileNotFoundError, match="folder does not exist"):
+        save_mask(MASK, tmp_path / "missing" / "mask")

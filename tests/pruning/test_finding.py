@@ -1,0 +1,245 @@
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import hyperloss as hl
+from hyperloss.pruning import apply_mask, find_mask, summarize
+from hyperloss.pruning._patterns import keep_top
+from tests.conformance import hugging_face
+from tests.helpers import close, finite_difference, mse, snapshot
+from tests.pruning.test_scoring import reference
+
+METHODS = [
+    "search",
+    "prospr",
+    "snip",
+    "grasp",
+    "synflow",
+    "force",
+    "iterative_snip",
+    "magnitude",
+    "random",
+]
+QUICK = {"rounds": 3, "population": 2, "trial_steps": 2}
+WEIGHTS = ["0.weight", "2.weight"]
+
+
+def network(*middle):
+    return nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4), *middle)
+
+
+def data(count=3):
+    return [(torch.randn(16, 8), torch.randn(16, 4)) for _ in range(count)]
+
+
+def top(scores, count):
+    flat = torch.cat([score.flatten() for score in scores.values()])
+    threshold = flat.sort(descending=True).values[count - 1]
+    return {name: score >= threshold for name, score in scores.items()}
+
+
+def weight_times_gradient(module, mask, loss):
+    """The unmasked weight, times the gradient of the masked network."""
+    twin = copy.deepcopy(module)
+    for name, kept in mask.items():
+        twin.get_parameter(name).data.mul_(kept)
+    loss(twin).backward()
+    return {n: module.get_parameter(n).detach() * twin.get_parameter(n).grad for n in WEIGHTS}
+
+
+def test_magnitude():
+    module = network()
+    expected = top({name: module.get_parameter(name).abs() for name in WEIGHTS}, 72)
+    close(find_mask(module, None, None, 0.5, "magnitude"), expected)
+
+
+@pytest.mark.parametrize(("method", "rounds"), [("snip", 1), ("iterative_snip", 4), ("force", 4)])
+def test_gradient_criteria(method, rounds):
+    module, batches, mask = network(), data(4), {}
+    for done, batch in enumerate(batches[:rounds], start=1):
+        scores = weight_times_gradient(module, mask, lambda twin, b=batch: mse(twin, *b))
+        scores = {
+            n: s.abs() * (1 if method == "force" else mask.get(n, 1)) for n, s in scores.items()
+        }
+        mask = top(scores, round(144 * 0.25 ** (done / rounds)))
+    close(find_mask(module, mse, batches, 0.75, method, rounds=rounds), mask)
+
+
+def test_prospr():
+    module, batches = network(), data(4)
+    ones = {name: torch.ones_like(module.get_parameter(name))[None] for name in WEIGHTS}
+    scores = {name: torch.zeros_like(value[0]) for name, value in ones.items()}
+    for name, score in scores.items():
+        for i in range(score.numel()):
+            direction = {n: torch.zeros_like(value) for n, value in ones.items()}
+            direction[name].view(-1)[i] = 1
+            slope = finite_difference(
+                lambda c: reference(module, c, {}, batches)[0], ones, direction
+            )
+            score.view(-1)[i] = slope.abs()
+    optimizer = hl.optim.SGD(0.1, momentum=0.9)
+    close(find_mask(module, mse, batches, 0.5, "prospr", optimizer=optimizer), top(scores, 72))
+
+
+def test_grasp():
+    module, (batch,) = network(), data(1)
+    weights = [module.get_parameter(name) for name in WEIGHTS]
+    first = torch.autograd.grad(
+        F.mse_loss(module(batch[0]) / 200, batch[1]), weights, create_graph=True
+    )
+    hessian_gradient = torch.autograd.grad(first, weights, [g.detach() for g in first])
+    scores = {n: w * hg for n, w, hg in zip(WEIGHTS, weights, hessian_gradient, strict=True)}
+    close(find_mask(module, mse, [batch], 0.5, "grasp"), top(scores, 72))
+
+
+def test_synflow():
+    module = nn.Sequential(nn.Linear(8, 12), nn.Dropout(), nn.Linear(12, 4))
+    positive, mask = copy.deepcopy(module).eval(), {}
+    for parameter in positive.parameters():
+        parameter.data.abs_()
+    for done in range(1, 6):
+        scores = weight_times_gradient(positive, mask, lambda twin: twin(torch.ones(1, 8)).sum())
+        mask = top(
+            {n: s * mask.get(n, 1) for n, s in scores.items()}, round(144 * 0.25 ** (done / 5))
+        )
+    close(find_mask(module, None, data(), 0.75, "synflow", rounds=5), mask)
+
+
+def test_search_finds_the_inputs_that_matter():
+    module, x = nn.Sequential(nn.Linear(30, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(40, 64, 30)
+    batches = list(zip(x, x[..., 3:4] - x[..., 17:18].tanh(), strict=True))
+    mask = find_mask(module, mse, batches, 0.97, rounds=10, trial_steps=20, seed=0)
+    assert {3, 17} <= set(mask["0.weight"].any(0).nonzero()[:, 0].tolist())
+    assert mask["0.weight"][:, [3, 17]].sum() >= mask["0.weight"].sum() - 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_several_sparsities_exact_counts_and_an_untouched_module(method):
+    module = network(nn.BatchNorm1d(4), nn.Dropout(0.1))
+    before, sparsities = snapshot(module), [0.9, 0.0, 0.5, 0.986]
+    masks = find_mask(module, mse, data(), sparsities, method, **QUICK)
+    for mask, kept in zip(masks, [14, 144, 72, 2], strict=True):
+        assert list(mask) == WEIGHTS
+        assert sum(summarize(mask).kept.values()) == kept
+        assert all(value.dtype == torch.bool and value.any() for value in mask.values())
+    assert snapshot(module) == before
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_patterns(method):
+    def find(sparsity, pattern):
+        return find_mask(network(), mse, data(), sparsity, method, pattern=pattern, **QUICK)
+
+    assert summarize(find(0.75, "layer")).kept == {"0.weight": 24, "2.weight": 12}
+    for mask in (find(None, "2:4"), find(0.5, "2:4")):
+        assert all((kept.view(-1, 4).sum(1) == 2).all() for kept in mask.values())
+    mask = find(0.75, "units")
+    assert list(mask) == ["0.weight", "0.bias"]
+    assert mask["0.bias"].sum() == 3
+    assert torch.equal(mask["0.weight"], mask["0.bias"][:, None].expand(12, 8))
+
+
+def test_patterns_on_convolutions():
+    module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ConvTranspose2d(8, 4, 2), nn.Conv2d(4, 1, 1))
+    groups = find_mask(module, None, None, None, "random", pattern="1:4")
+    assert (groups["0.weight"].sum(1) == 1).all()
+    assert (groups["1.weight"].view(2, 4, 4, 2, 2).sum(1) == 1).all()
+    apply_mask(module, find_mask(module, None, None, 0.5, "random", pattern="units"))
+    assert module[:2](torch.randn(1, 4, 5, 5))[0].flatten(1).any(1).sum() == 2
+
+
+@given(st.lists(st.sampled_from([-torch.inf, 0.0, 1.0, 2.0]), min_size=1, max_size=12), st.data())
+def test_ties_go_to_the_first(values, draws):
+    count = draws.draw(st.integers(1, len(values)))
+    expected = sorted(sorted(range(len(values)), key=lambda i: -values[i])[:count])
+    assert keep_top(torch.tensor(values), count).nonzero()[:, 0].tolist() == expected
+
+
+def test_select_and_exclude():
+    module = nn.Sequential(nn.Embedding(5, 8), *network(), nn.LayerNorm((2, 4)))
+
+    def names(**options):
+        return list(find_mask(module, None, None, 0.5, "random", **options))
+
+    assert names() == names(select=nn.Linear) == ["1.weight", "3.weight"]
+    assert names(exclude="3") == ["1.weight"]
+    assert names(select=[nn.Embedding, "1.*"]) == ["0.weight", "1.weight"]
+
+
+@pytest.mark.parametrize("method", ["search", "synflow", "random"])
+def test_a_pruned_module_is_pruned_further(method):
+    module = network()
+    first = find_mask(module, None, None, 0.5, "random")
+    second = find_mask(apply_mask(module, first), mse, data(), 0.75, method, **QUICK)
+    assert summarize(second).sparsity == 0.75
+    assert all((first[name] >= second[name]).all() for name in WEIGHTS)
+
+
+def test_any_iterable_of_batches():
+    module, (x, y) = network(nn.BatchNorm1d(4)), (torch.randn(33, 8), torch.randn(33, 4))
+    pairs = [(x[:16], y[:16]), (x[16:32], y[16:32])]
+
+    def find(loader, loss_fn=mse):
+        return find_mask(module, loss_fn, loader, 0.7, seed=0, rounds=3, population=1)
+
+    expected = find(pairs)
+    close(find(DataLoader(TensorDataset(x, y), 16)), expected)  # Its last batch is of one.
+    close(find(list(pair) for pair in pairs), expected)
+    close(find(itertools.cycle(pairs)), expected)
+    close(find([{"x": a, "y": b} for a, b in pairs], lambda m, b: mse(m, b["x"], b["y"])), expected)
+    close(find([torch.cat(p, 1) for p in pairs], lambda m, b: mse(m, b[:, :8], b[:, 8:])), expected)
+
+
+@pytest.mark.parametrize("method", ["search", "random", "snip"])
+def test_a_seed_makes_it_repeatable(method):
+    module = network(nn.Dropout())
+    loader = DataLoader(TensorDataset(torch.randn(64, 8), torch.randn(64, 4)), 8, shuffle=True)
+    state = torch.get_rng_state()
+    a, b, c = (find_mask(module, mse, loader, 0.7, method, seed=s, **QUICK) for s in (1, 1, 2))
+    close(a, b)
+    assert not torch.equal(a["0.weight"], c["0.weight"])
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_transformer_with_dict_batches():
+    module, (ids, attention) = hugging_face.gpt2(dropout=0.1), hugging_face.text()
+    batch = {"input_ids": ids, "attention_mask": attention, "labels": ids}
+    mask = find_mask(module, lambda m, b: m(**b).loss, [batch], None, pattern="2:4", **QUICK)
+    assert len(mask) == 8  # The embeddings, and the head that is tied to one, stay dense.
+    assert apply_mask(module, mask)(**batch).loss.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sparsity": 98}, "pass 0.98"),
+        ({"sparsity": [0.5, 1]}, "below 1"),
+        ({"sparsity": float("nan")}, "below 1"),
+        ({"sparsity": "98%"}, "a number such as 0.98"),
+        ({"sparsity": 0.995}, "would empty"),
+        ({"method": "SNIP "}, "There is no method"),
+        ({"method": "prosper"}, "Did you mean 'prospr'"),
+        ({"pattern": "rows"}, "pattern must be"),
+        ({"pattern": "2:4", "sparsity": 0.9}, "sparsity of 0.5"),
+        ({"pattern": "2:8", "sparsity": None}, "'2.weight' has 12 inputs"),
+        ({"exclude": "*"}, "nothing to prune"),
+        ({"exclude": "1.weight"}, "exclude='1.weight' matches no parameter"),
+        ({"loader": []}, "no batches"),
+        ({"loader": None}, "iterable of batches"),
+        ({"loader": TensorDataset(torch.ones(2, 8))}, "DataLoader"),
+        ({"loss_fn": None}, "loss_fn must be a function"),
+        ({"rounds": 0}, "at least 1"),
+        ({"optimizer": hl.optim.SGD(1e200)}, "not finite.*learning rate"),
+    ],
+)
+def test_bad_input(change, message):
+    arguments = {"loss_fn": mse, "loader": data(), "sparsity": 0.5}
+    with pytest.raises((TypeError, ValueError), match=message):
+        find_mask(network(), **(arguments | change))

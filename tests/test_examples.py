@@ -1,0 +1,76 @@
+import gzip
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import losses, measure, models, scoring
+from examples import fashion_mnist
+
+ROOT = Path(__file__).parents[1]
+needs_data = pytest.mark.skipif(
+    not fashion_mnist.DEBIAN_DIR.is_dir(), reason="needs Debian's dataset-fashion-mnist"
+)
+
+
+@pytest.mark.parametrize(
+    ("command", "plot"),
+    [
+        ("examples/flow_posterior.py", "flow_posterior.png"),
+        ("examples/score_masks.py", "score_masks.png"),
+        ("examples/maml.py", "maml.png"),
+        pytest.param("examples/find_mask.py", "find_mask.png", marks=needs_data),
+        pytest.param(
+            "-m benchmarks.accuracy --validation --networks LeNet-300-100",
+            "accuracy.png",
+            marks=needs_data,
+        ),
+    ],
+)
+def test_quick_run(command, plot, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    arguments = [sys.executable, *command.split(), "--quick", "--output-dir", tmp_path]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / plot).stat().st_size > 5000
+
+
+def test_benchmark_contenders_agree():
+    workload = losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4))
+    first, second = losses.Problem(workload, "cpu"), scoring.Problem(workload, 2, "cpu")
+    measure.check_equal({"loop": first.loop, "vmap": first.vmap, "engine": first.engine()}, 1e-9)
+    measure.check_equal({"loop": second.loop, "vmap": second.vmap, "engine": second.engine}, 1e-5)
+    with pytest.raises(AssertionError, match="b differs from a"):
+        measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """Two made-up images, served from a folder in place of the real download."""
+    folder, sums = tmp_path / "mirror", {}
+    folder.mkdir()
+    for name in fashion_mnist.SHA256:
+        data = bytes(16) + bytes(range(196)) * 8 if "images" in name else bytes(8) + b"\3\7"
+        (folder / f"{name}.gz").write_bytes(gzip.compress(data))
+        sums[name] = hashlib.sha256(data).hexdigest()
+    monkeypatch.setattr(fashion_mnist, "SHA256", sums)
+    monkeypatch.setattr(fashion_mnist, "URL", folder.as_uri() + "/")
+    monkeypatch.setattr(fashion_mnist, "DEBIAN_DIR", tmp_path / "absent")
+    monkeypatch.setattr(fashion_mnist, "CACHE_DIR", tmp_path / "cache")
+    return folder
+
+
+def test_download_and_data_dir(mirror):
+    for (images, labels), _ in (fashion_mnist.load(), fashion_mnist.load(mirror)):
+        assert images.shape == (2, 1, 28, 28)
+        assert labels.tolist() == [3, 7]
+
+
+def test_a_download_with_the_wrong_checksum_is_not_kept(mirror):
+    (mirror / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(b"something else"))
+    with pytest.raises(SystemExit, match="wrong checksum"):
+        fashion_mnist.load()
+    assert not list(fashion_mnist.CACHE_DIR.iterdir())

@@ -1,0 +1,86 @@
+"""Each private torch API that the package leans on still does what is expected of it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.func import grad, vmap
+from torch.nn.utils import parametrize, prune
+from torch.utils.checkpoint import checkpoint
+
+from hyperloss import _internals
+
+
+def test_transform_stack():
+    seen = []
+
+    def look(x):
+        seen.append((_internals.transforms(), _internals.current_level(), _internals.only_vmap()))
+        return x.sum()
+
+    vmap(look)(torch.ones(3, 2))
+    vmap(grad(look))(torch.ones(3, 2))
+    assert seen == [((("vmap", 3),), 1, True), ((("vmap", 3), ("grad", 1)), 2, False)]
+    assert not _internals.transformed()
+    with forward_ad.dual_level():
+        assert _internals.transformed()
+
+
+def test_batched_tensors():
+    whole, shared = torch.randn(2, 3, requires_grad=True), torch.ones(1)
+
+    def look(x):
+        assert _internals.is_batched(x, 1)
+        assert not _internals.is_batched(shared)
+        assert _internals.requires_grad(x)
+        assert _internals.unbatch(shared, 1) is None
+        assert _internals.memory_key(x) == _internals.memory_key(whole.data[0])
+        with _internals.untransformed():
+            assert torch.rand(()).item() < 1  # vmap itself would refuse to draw.
+        return _internals.rebatch(_internals.unbatch(x, 1).flip(0), 1)
+
+    assert torch.equal(vmap(look, in_dims=1)(whole), whole.T.flip(0))
+
+
+def test_pinned_keys_are_not_reused():
+    pins, keys = [], set()
+    for _ in range(20):
+        tensor = torch.ones(4)
+        pins.append(_internals.pin(tensor))
+        keys.add(_internals.memory_key(tensor))
+    assert len(keys) == 20
+
+
+def test_may_overwrite_saved():
+    seen, x = [], torch.ones((), requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda g: seen.append(_internals.may_overwrite_saved(g)))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
+def test_module_tables():
+    module = nn.Linear(2, 2)
+    assert {"_forward_hooks", "_backward_hooks"} < set(_internals.HOOK_TABLES)
+    assert hasattr(module, _internals.COMPILED_CALL)
+    prune.identity(module, "bias")
+    assert [_internals.pruned_attribute(h) for h in _internals.pre_hooks(module).values()] == [
+        "bias"
+    ]
+    with parametrize.cached():
+        assert _internals.parametrizations_are_cached()
+    assert getattr(torch.compile(module), _internals.wrapped_child(torch.compile(module))) is module
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoint_is_bypassed_only_inside(reentrant):
+    def calls():
+        seen, x = [], torch.ones(2, requires_grad=True)
+        checkpoint(lambda x: seen.append(1) or x.sin(), x, use_reentrant=reentrant).sum().backward()
+        assert torch.equal(x.grad, x.cos())
+        return len(seen)
+
+    with _internals.checkpoints_bypassed():
+        assert calls() == 1
+    assert calls() == 2
