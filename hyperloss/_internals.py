@@ -7,7 +7,7 @@ exercises them one by one, so a torch release that moves one fails there first.
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -158,6 +158,13 @@ def wrapped_child(module: nn.Module) -> str | None:
         return "module"
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether calling any of `modules` runs a hook."""
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = any(getattr(nn.modules.module, f"_global{table}") for table in tables)
+    return everywhere or any(getattr(module, table) for module in modules for table in tables)
 
 
 def pre_hooks(module: nn.Module) -> dict[int, Any]:

@@ -20,6 +20,7 @@ from hyperloss._engine.losses import as_scalar
 from hyperloss._engine.mode import Mode
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.shell import Blueprint, Shell
+from hyperloss._engine.trace import Trace
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
 from hyperloss._sets import Sets, unflattened
@@ -77,6 +78,7 @@ class Job:
         private: frozenset[str],
         batched: bool,
         trial: bool = False,
+        trace: Trace | None = None,
     ) -> Tile:
         """Evaluate some sets.
 
@@ -86,6 +88,7 @@ class Job:
             private: The borrowed tensors that the code may write to.
             batched: Whether to use vmap.
             trial: Whether the result will be thrown away.
+            trace: Where to record what the code does.
         """
         named = unflattened(stacked, self.layout)
         for name in self.layout.shapes:  # They differ under autocast, or if dtypes are mixed.
@@ -98,7 +101,7 @@ class Job:
             own = dict(zip(named, values, strict=True))
             draws = Draws(self.seed, self.randomness, sets, anchor, trial)
             guard = Guard(private, outer if anchor is None else anchor)
-            found.extend(self._evaluate(own, guard, draws))
+            found.extend(self._evaluate(own, guard, draws, trace))
             leaves, _, buffers = found
             return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
 
@@ -122,7 +125,9 @@ class Job:
         options: Any = {"dtype": torch.float32, "device": self.device}
         return torch.stack([t.new_zeros((), **options) for t in tensors_in(inputs)]).sum()
 
-    def _evaluate(self, own: dict[str, Tensor], guard: Guard, draws: Draws) -> tuple[Any, ...]:
+    def _evaluate(
+        self, own: dict[str, Tensor], guard: Guard, draws: Draws, trace: Trace | None
+    ) -> tuple[Any, ...]:
         """What one set returns, taken apart, and its buffers. `own` is its part of `stacked`."""
         module = self.inventory.tensors
         state = {name: guard.lend(name, own.get(name, value)) for name, value in module.items()}
@@ -131,6 +136,7 @@ class Job:
         labels = (f"<attribute {i}>" for i in count())
         shell = Shell(self.blueprint, state, lambda tensor: guard.lend(next(labels), tensor))
         mode = Mode(guard, draws, replaced, shell.copies)
+        mode.trace = trace
 
         opaque = self.blueprint.scripts and draws.anchor is None
         with draws.seeding_torch() if opaque else nullcontext(), mode:
@@ -140,6 +146,8 @@ class Job:
         if mode.failure is not None:
             raise mode.failure
         self.pure &= mode.pure
+        if trace is not None:
+            trace.inputs, trace.result = guard.lent, result
 
         leaves, node = outputs.split(as_scalar(result) if self.is_loss else result)
         guard.aliases.check(leaf for leaf in leaves if isinstance(leaf, Tensor))

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from hyperloss import _internals
 from hyperloss._engine.draws import Draws
 from hyperloss._engine.guard import Guard, tensors_in
+from hyperloss._engine.trace import Trace
 
 Rule = Callable[..., Any]
 
@@ -63,6 +64,7 @@ class Mode(TorchFunctionMode):
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.failure: BaseException | None = None
+        self.trace: Trace | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -85,13 +87,17 @@ class Mode(TorchFunctionMode):
                 self.guard.aliases.check(tensors_in((*args, *kwargs.values())))
             self.guard.before_call(func, args, kwargs)
             if replacement is None:
-                return func(*args, **kwargs)
-            return replacement(self, func, *args, **kwargs)
+                result = func(*args, **kwargs)
+            else:
+                result = replacement(self, func, *args, **kwargs)
         except Exception as error:
             # If the model catches this, it takes a branch that a set on its own might not have.
             if self.level and not isinstance(error, AttributeError | TypeError):
                 self.failure = self.failure or error
             raise
+        if self.trace is not None:
+            self.trace.record(func, args, kwargs, result)
+        return result
 
     def varies(self, tensor: Tensor | None) -> bool:
         """Whether `tensor` is batched over the tile's sets."""

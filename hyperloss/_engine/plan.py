@@ -11,9 +11,12 @@ from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
 from hyperloss._engine import allocator, eager
 from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.fused import kernel
+from hyperloss._engine.fused.chain import Chain, NotAChain
 from hyperloss._engine.guard import NeedsCopies
 from hyperloss._engine.job import Job
 from hyperloss._engine.meter import Meter
+from hyperloss._engine.trace import Trace
 
 # What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
 _BYTES_PER_THREAD = 24 * 2**20
@@ -38,6 +41,9 @@ class Plan:
     private: frozenset[str]  # The borrowed tensors that the code writes to.
     eager: bool  # Whether a tile's gradient may be taken right after its forward.
     always_vmap: bool  # Otherwise a tile of one set runs without it.
+    chain: (
+        Chain | str | None
+    )  # What the fused kernel would run, or why not. None if not a question.
     obstacle: Obstacle | None = None
 
     def tiles(self, count: int) -> list[range]:
@@ -73,7 +79,10 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(job.inventory.buffers)
-    alone, _, closed = _try(job, 1, buffers, batched=False)
+    trace = Trace() if backend == "auto" and job.is_loss else None
+    alone, _, closed = _try(job, 1, buffers, batched=False, trace=trace)
+    chain = None if trace is None else _chain(job, trace)
+    del trace
     private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
     if backend != "loop" and job.count > 1:
@@ -106,8 +115,17 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     # Loss scaling must reach a half-precision backward before its values underflow.
     dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
     at_once = closed and backend == "auto" and torch.float16 not in dtypes
-    plan = Plan(tile, reason, set_bytes, shared_bytes, limit, private, at_once, backend == "vmap")
+    plan = Plan(
+        tile, reason, set_bytes, shared_bytes, limit, private, at_once, backend == "vmap", chain
+    )
     return plan.set_by_set(obstacle) if obstacle else plan
+
+
+def _chain(job: Job, trace: Trace) -> Chain | str:
+    try:
+        return kernel.read_chain(job, trace)
+    except NotAChain as reason:
+        return str(reason)
 
 
 def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> int:
@@ -125,7 +143,9 @@ def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> i
     return threads * math.ceil(budget / set_work / threads)
 
 
-def _try(job: Job, size: int, private: frozenset[str], batched: bool) -> _Trial:
+def _try(
+    job: Job, size: int, private: frozenset[str], batched: bool, trace: Trace | None = None
+) -> _Trial:
     """Run the first `size` sets for what they allocate, what they write to, and their graph."""
     transformed = _internals.transformed()
     stacked = {key: value[:size] for key, value in job.stacked.items()}
@@ -134,7 +154,7 @@ def _try(job: Job, size: int, private: frozenset[str], batched: bool) -> _Trial:
     while True:
         try:
             with _internals.saving_unseen(), Meter() as meter:
-                tile = job.run_tile(stacked, range(size), private, batched, trial=True)
+                tile = job.run_tile(stacked, range(size), private, batched, True, trace)
         except NeedsCopies as needed:
             private |= needed.labels
         else:

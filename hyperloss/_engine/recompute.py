@@ -25,9 +25,13 @@ class Replay(Generic[T]):
     Args:
         device: Where the code runs.
         witnesses: Picks from a result the values whose tensors a second run must reproduce.
+        exact: Whether the second run uses the same kernels as the first.
     """
 
-    def __init__(self, device: torch.device, witnesses: Callable[[T], Iterable[Any]]) -> None:
+    def __init__(
+        self, device: torch.device, witnesses: Callable[[T], Iterable[Any]], exact: bool = True
+    ) -> None:
+        self.exact = exact
         self.device = device
         self.dtype = autocast_dtype(device)
         self.witnesses = witnesses
@@ -41,7 +45,7 @@ class Replay(Generic[T]):
         with torch.enable_grad(), torch.autocast(self.device.type, self.dtype, bool(self.dtype)):
             result = run()
         found = self._fingerprint(result)
-        if len(found) != len(self.expected) or not all(map(_close, found, self.expected)):
+        if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):
             raise _changed()
         return result
 
@@ -49,11 +53,10 @@ class Replay(Generic[T]):
         tensors = [t.detach() for t in tensors_in(self.witnesses(result)) if t.requires_grad]
         return [t.abs().nanmean() for t in tensors]
 
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    # Kernels that use atomics, and other tilings, differ in the last digits.
-    tolerance = torch.finfo(a.dtype).eps ** 0.6
-    return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
+    def _close(self, a: Tensor, b: Tensor) -> bool:
+        # Even the same kernels differ in the last digits, if they use atomics.
+        tolerance = torch.finfo(a.dtype).eps ** (0.6 if self.exact else 0.3)
+        return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
 
 
 def _changed() -> RuntimeError:

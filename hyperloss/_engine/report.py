@@ -3,9 +3,11 @@
 import re
 from numbers import Real
 
+import torch
+
+from hyperloss._engine import tiling
 from hyperloss._engine.job import Job
 from hyperloss._engine.plan import Plan
-from hyperloss._engine.tiling import Strategy
 from hyperloss._errors import listing
 
 _UNITS = {"": 1, "b": 1} | {
@@ -17,6 +19,7 @@ _UNITS = {"": 1, "b": 1} | {
 _BACKWARD = {
     "keep": "ordinary autograd; activations are kept until then",
     "eager": "each tile's gradient is taken at once, and its activations are freed",
+    "fused": "taken at once, in the kernel; a second derivative runs under vmap",
     "recompute": "each tile runs again, with the same draws, to stay under memory_limit",
 }
 
@@ -46,8 +49,17 @@ def format_bytes(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
-def describe(job: Job, plan: Plan, strategy: Strategy | None) -> str:
-    """The text of `Target.explain`. `strategy` is None if gradients are off."""
+def describe(job: Job, plan: Plan) -> str:
+    """The text of `Target.explain`."""
+    strategy = tiling.choose_strategy(job, plan)
+    name = type(job.inventory.root).__name__
+    title = f"{name} at K = {job.count}, P = {job.layout.size:,}, on {job.device}"
+    backward = "  backward: " + (
+        _BACKWARD[strategy] if torch.is_grad_enabled() else "none; gradients are off"
+    )
+    if strategy == "fused":
+        return f"{title}\n  runs:     in the fused kernel for dense chains\n{backward}"
+
     tiles = plan.tiles(job.count)
     if plan.batched(tiles[0]):
         how = f"vmap, in {len(tiles)} tile{'s' * (len(tiles) > 1)} of {len(tiles[0])} sets"
@@ -55,13 +67,14 @@ def describe(job: Job, plan: Plan, strategy: Strategy | None) -> str:
         how = "set by set"
     reason = "all sets fit at once" if len(tiles) == 1 and not plan.obstacle else plan.reason
     shared = f", and {format_bytes(plan.shared_bytes)} shared" if plan.shared_bytes else ""
-    name = type(job.inventory.root).__name__
     lines = [
-        f"{name} at K = {job.count}, P = {job.layout.size:,}, on {job.device}",
+        title,
         f"  runs:     {how} ({reason})",
         f"  memory:   up to {format_bytes(plan.set_bytes)} a set{shared}",
-        f"  backward: {_BACKWARD[strategy] if strategy else 'none; gradients are off'}",
+        backward,
     ]
+    if plan.chain is not None:
+        lines.append(f"  kernel:   not used, because {tiling.why_not_fused(job, plan)}")
     if plan.private:
         lines.append(f"  copies:   {listing(sorted(plan.private))}, which the code writes to")
     if plan.obstacle:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from hyperloss._engine import report, tiling
@@ -113,8 +112,7 @@ class Target:
         except NotAScalar:
             job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
             plan = self._runner.plan(job)
-        strategy = tiling.choose_strategy(plan, job.count)
-        return report.describe(job, plan, strategy if torch.is_grad_enabled() else None)
+        return report.describe(job, plan)
 
     def __repr__(self) -> str:
         return (

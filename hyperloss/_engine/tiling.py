@@ -10,12 +10,15 @@ from torch import Tensor
 from hyperloss import _internals
 from hyperloss._engine import allocator, eager, outputs
 from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.fused import kernel
+from hyperloss._engine.fused.chain import Chain, NotAChain
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.plan import Plan
 from hyperloss._engine.recompute import Recomputer, Replay
+from hyperloss._engine.trace import Trace
 
-Strategy = Literal["keep", "eager", "recompute"]
+Strategy = Literal["keep", "eager", "recompute", "fused"]
 
 
 class VmapFailed(Exception):
@@ -25,18 +28,32 @@ class VmapFailed(Exception):
         self.obstacle = obstacle
 
 
-def choose_strategy(plan: Plan, count: int) -> Strategy:
+def why_not_fused(job: Job, plan: Plan) -> str | None:
+    if isinstance(plan.chain, Chain):
+        return kernel.hindrance(job, plan.chain)
+    return plan.chain or 'it is for `loss` under backend="auto"'
+
+
+def choose_strategy(job: Job, plan: Plan, may_fuse: bool = True) -> Strategy:
     """How backward gets its activations."""
-    if count <= (plan.tile or count) or not torch.is_grad_enabled() or _internals.transformed():
+    if may_fuse and why_not_fused(job, plan) is None:
+        return "fused"
+    one_tile = job.count <= (plan.tile or job.count)
+    if one_tile or not torch.is_grad_enabled() or _internals.transformed():
         return "keep"
     if plan.eager:
         return "eager"
-    return "recompute" if plan.exceeds_limit(count) else "keep"
+    return "recompute" if plan.exceeds_limit(job.count) else "keep"
 
 
 def run(job: Job, plan: Plan, strategy: Strategy | None = None) -> tuple[Any, dict[str, Tensor]]:
     """The job's result, and the new `[K, ...]` values of the buffers that it writes."""
-    strategy = strategy or choose_strategy(plan, job.count)
+    strategy = strategy or choose_strategy(job, plan)
+    if strategy == "fused":
+        try:
+            return _run_fused(job, plan), {}
+        except NotAChain:
+            strategy = choose_strategy(job, plan, may_fuse=False)
     if strategy == "eager":
         return _run_eagerly(job, plan)
     if strategy == "keep":
@@ -65,17 +82,31 @@ def _run_eagerly(job: Job, plan: Plan) -> tuple[Tensor, dict[str, Tensor]]:
     with _internals.saving_unseen():
         tiles, gradients = eager.sweep(job, plan.tiles(job.count), partial(_run_tile, job, plan))
     losses, buffers = outputs.join(tiles)
-    later = job.for_later()
-    replay: Replay[Tensor] = Replay(job.device, lambda losses: [losses])
+    return _attach(job, plan, losses, gradients, exact=True), buffers
+
+
+def _run_fused(job: Job, plan: Plan) -> Tensor:
+    # The first set is traced on every call. A plan does not know of a changed frequency, say.
+    trace, first = Trace(), eager.as_leaves({key: value[:1] for key, value in job.stacked.items()})
+    with _internals.saving_unseen():
+        job.run_tile(first, range(1), plan.private, batched=False, trial=True, trace=trace)
+    losses, gradients = kernel.run(job, trace)
+    return _attach(job, plan, losses, gradients, exact=False) if gradients else losses
+
+
+def _attach(
+    job: Job, plan: Plan, losses: Tensor, gradients: dict[str, Tensor], exact: bool
+) -> Tensor:
+    """`losses`, with a backward that scales `gradients`, or for more derivatives runs the job."""
+    later, keys = job.for_later(), list(gradients)
+    replay: Replay[Tensor] = Replay(job.device, lambda losses: [losses], exact)
 
     def again(inputs: list[Tensor]) -> Tensor:
         stacked = later.stacked | dict(zip(keys, inputs, strict=True))
         return replay.again(lambda: _run_and_keep(later, plan, stacked)[0])
 
-    keys = list(gradients)
     inputs = [job.stacked[key] for key in keys]
-    losses = eager.Attach.apply(losses, again, list(gradients.values()), *inputs)
-    return replay.remember(losses), buffers
+    return replay.remember(eager.Attach.apply(losses, again, list(gradients.values()), *inputs))
 
 
 def _split(

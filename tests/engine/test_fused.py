@@ -1,0 +1,268 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import hyperloss as hl
+from hyperloss._engine.fused import build, kernel
+from tests.conformance.case import agree
+from tests.helpers import Lambda, mse
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
+)
+
+ACTIVATIONS = {
+    "none": lambda h: h,
+    "relu": torch.relu,
+    "relu in place": nn.ReLU(inplace=True),
+    "leaky": nn.LeakyReLU(0.2),
+    "tanh": lambda h: h.tanh(),
+    "sigmoid": nn.Sigmoid(),
+    "gelu": nn.GELU(),
+    "silu": F.silu,
+    "sine": lambda h: torch.sin(3 * h),
+}
+CRITERIA = {
+    "mse": (F.mse_loss, torch.randn),
+    "bce": (F.binary_cross_entropy_with_logits, torch.rand),
+    "ce": (partial(F.cross_entropy, ignore_index=1), lambda s: torch.randint(s[-1], s[:-1])),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_jobs_in_float32(float64, monkeypatch):
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(kernel, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(kernel, "_FEWEST_SAMPLES", 1)
+    yield
+    torch.set_num_threads(1)
+
+
+def chain(widths, activations, bias=True):
+    def forward(model, h):
+        for layer, name in zip(model.layers, activations, strict=True):
+            h = ACTIVATIONS[name](layer(h))
+        return h
+
+    pairs = pairwise(widths)
+    return Lambda(forward, layers=nn.ModuleList(nn.Linear(a, b, bias) for a, b in pairs))
+
+
+def evaluate(target, sets, loss_fn, *batch):
+    sets = sets.detach().requires_grad_()
+    losses = target.loss(sets, loss_fn, *batch)
+    weights = torch.arange(1, len(sets) + 1, dtype=sets.dtype)
+    return losses.detach(), torch.autograd.grad(losses @ weights, sets)[0]
+
+
+def fused_and_reference(module, sets, loss_fn, *batch, select=None):
+    """From the kernel, and from a float64 loop."""
+
+    def wide(value):
+        if isinstance(value, hl.PerSet):
+            return hl.PerSet(wide(value.value))
+        return value.double() if value.is_floating_point() else value
+
+    target = hl.Target(module, select)
+    assert "runs:     in the fused" in target.explain(sets.requires_grad_(), loss_fn, *batch)
+    found = evaluate(target, sets, loss_fn, *batch)
+    loop = hl.Target(module.double(), select, backend="loop")
+    expected = evaluate(loop, wide(sets), loss_fn, *map(wide, batch))
+    module.float()
+    return found, [value.float() for value in expected]
+
+
+@settings(max_examples=150)
+@given(
+    widths=st.lists(st.sampled_from([1, 2, 3, 5, 16, 17, 33, 70, 128]), min_size=2, max_size=4),
+    activations=st.lists(st.sampled_from(list(ACTIVATIONS)), min_size=3, max_size=3),
+    criterion=st.sampled_from(list(CRITERIA)),
+    reduction=st.sampled_from(["mean", "sum"]),
+    samples=st.sampled_from([1, 15, 64, 65, 150]),
+    flags=st.tuples(*[st.booleans()] * 4),
+)
+def test_against_the_general_path(widths, activations, criterion, reduction, samples, flags):
+    torch.manual_seed(0)
+    bias, own_x, own_y, strided = flags
+    module, count = chain(widths, activations[: len(widths) - 1], bias), 3
+    function, make_y = CRITERIA[criterion]
+    x, y = torch.randn(count, samples, widths[0]), make_y((count, samples, widths[-1]))
+    if criterion == "ce":
+        y[:, 0] = 0  # Not every class is ignored.
+    start = nn.utils.parameters_to_vector(module.parameters()).detach()
+    sets = start + 0.05 * torch.randn(count, len(start))
+    if strided:
+        sets, x, y = (torch.stack([t, t], -1)[..., 0] for t in (sets, x, y))
+    batch = [hl.PerSet(t) if own else t[0] for t, own in ((x, own_x), (y, own_y))]
+    loss_fn = hl.supervised(partial(function, reduction=reduction))
+    for found, expected in zip(*fused_and_reference(module, sets, loss_fn, *batch), strict=True):
+        agree(found, expected, 2e-5)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_over_their_whole_range(name):
+    sizes = torch.cat([torch.logspace(-20, 3.5, 300), torch.linspace(0, 12, 300)])
+    sets = torch.cat([sizes, -sizes])[:, None].mul(2**10).round().div(2**10)
+    sets = torch.cat([sets, sizes[:250, None]])
+    loss_fn = hl.supervised(partial(F.mse_loss, reduction="sum"))
+    found, expected = fused_and_reference(
+        chain([1, 1], [name], False), sets, loss_fn, torch.ones(1, 1), torch.ones(1, 1) * -2
+    )
+    torch.testing.assert_close(found[0], expected[0], rtol=1e-5, atol=1e-5)
+    weights = torch.arange(1, len(sets) + 1)[:, None]
+    torch.testing.assert_close(found[1] / weights, expected[1] / weights, rtol=1e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_nan_and_infinity_spread_as_in_torch(name, criterion, bad):
+    module, (function, make_y) = chain([2, 6, 5], [name, "none"]), CRITERIA[criterion]
+    sets = torch.randn(3, hl.Layout(module).size)
+    sets[1, 0] = bad
+    batch = torch.rand(20, 2) + 0.1, make_y((20, 5))
+    found, expected = fused_and_reference(module, sets, hl.supervised(function), *batch)
+    assert torch.equal(found[0].isfinite(), expected[0].isfinite())
+    assert torch.equal(found[1].isfinite().all(1), expected[1].isfinite().all(1))
+    agree(found[1][[0, 2]], expected[1][[0, 2]], 1e-5)
+
+
+def test_sequential_with_reshapes_frozen_and_unused_parameters():
+    net = nn.Sequential(nn.Flatten(), nn.Linear(6, 9), nn.Dropout(), nn.Tanh(), nn.Linear(9, 1))
+    module = Lambda(lambda m, x: m.net(x).squeeze(-1), net=net, spare=nn.Linear(2, 2)).eval()
+    net[1].requires_grad_(False)
+    batch = torch.randn(20, 2, 3), torch.randn(20)
+    found, expected = fused_and_reference(
+        module, torch.randn(3, 16), mse, *batch, select=["net.4", "spare"]
+    )
+    agree(list(found), expected, 1e-5)
+
+
+def test_second_derivatives_and_dict_sets():
+    module, batch = chain([3, 8, 2], ["tanh", "none"]), (torch.randn(20, 3), torch.randn(20, 2))
+    sets, found = hl.stack([module, chain([3, 8, 2], ["tanh", "none"])]), []
+    for backend in ("auto", "loop"):
+        losses = hl.Target(module, backend=backend).loss(sets, mse, *batch)
+        plain = torch.autograd.grad(losses.sum(), list(sets.values()), retain_graph=True)
+        first = torch.autograd.grad(losses.sum(), list(sets.values()), create_graph=True)
+        found.append([*plain, *torch.autograd.grad(first[0].square().sum(), list(sets.values()))])
+    agree(*found, 1e-5)
+
+
+def test_a_change_that_the_plan_does_not_see():
+    module = Lambda(
+        lambda m, x: m.act(m.omega * m.fc(x)), fc=nn.Linear(2, 1), omega=1.0, act=torch.sin
+    )
+    target, sets, batch = (
+        hl.Target(module),
+        torch.randn(3, 3),
+        (torch.randn(20, 2), torch.randn(20, 1)),
+    )
+    for module.omega, module.act in [(1.0, torch.sin), (2.5, torch.sin), (2.5, torch.cos)]:
+        expected = evaluate(hl.Target(module, backend="loop"), sets, mse, *batch)
+        agree(evaluate(target, sets, mse, *batch), expected, 1e-5)
+
+
+def test_a_class_out_of_range_raises_torchs_error():
+    classes = torch.zeros(3, 20, dtype=torch.long)
+    classes[2, 5] = 2
+    with pytest.raises(IndexError, match="out of bounds"):
+        hl.Target(nn.Linear(1, 2)).loss(
+            torch.ones(3, 4), hl.supervised(F.cross_entropy), torch.ones(20, 1), hl.PerSet(classes)
+        )
+
+
+def test_the_result_does_not_depend_on_threads_and_denormals_survive():
+    module, batch = chain([3, 40, 2], ["gelu", "none"]), (torch.randn(99, 3), torch.randn(99, 2))
+    sets, found = torch.randn(7, hl.Layout(module).size), []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        found.append(evaluate(hl.Target(module), sets, mse, *batch))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert torch.tensor(1e-39) * 0.5 > 0
+
+
+class Surrogate(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda h: h.relu())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def hooked(layer):
+    layer.register_forward_hook(lambda *_: None)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("forward", "make", "reason"),
+    [
+        (lambda m, x: m.fc(x) + x, lambda: nn.Linear(2, 2), "call of add"),
+        (lambda m, x: m.fc(m.fc(x)), lambda: nn.Linear(2, 2), "a tensor twice"),
+        (lambda m, x: m.fc(x).tanh() * 2, lambda: nn.Linear(2, 2), "after its activation"),
+        (lambda m, x: F.gelu(m.fc(x), approximate="tanh"), lambda: nn.Linear(2, 2), "call of gelu"),
+        (lambda m, x: Surrogate.apply(m.fc(x)), lambda: nn.Linear(2, 2), "their own gradients"),
+        (lambda m, x: m.fc(x), lambda: hooked(nn.Linear(2, 2)), "hooks"),
+        (lambda m, x: m.fc(x), lambda: nn.Linear(2, 2).double(), "float32"),
+        (
+            lambda m, x: m.fc(x),
+            lambda: nn.Sequential(nn.Linear(2, 200), nn.Linear(200, 2)),
+            "wider",
+        ),
+    ],
+)
+def test_explain_says_why_the_kernel_is_not_used(forward, make, reason):
+    module = Lambda(forward, fc=make())
+    x = torch.randn(20, 2, dtype=next(module.parameters()).dtype)
+    text = hl.Target(module).explain(hl.stack([module] * 2), mse, x, -x)
+    assert "kernel:   not used" in text
+    assert reason in text
+
+
+SCRIPT = """
+import torch, hyperloss as hl
+target, loss_fn = hl.Target(torch.nn.Linear(8, 1)), hl.supervised(torch.nn.functional.mse_loss)
+call = torch.ones(2048, 9), loss_fn, torch.ones(64, 8), torch.zeros(64, 1)
+assert (target.loss(*call) == 81).all()
+print(target.explain(*call))
+"""
+
+
+def start(tmp_path, **variables):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)} | variables
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_processes_that_start_together_leave_one_library(tmp_path):
+    for process in [start(tmp_path) for _ in range(3)]:
+        assert "in the fused kernel" in process.communicate()[0]
+    assert [path.suffix for path in (tmp_path / "hyperloss").iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"CXX": "no-such-compiler"}, "there is no C++ compiler"),
+        ({"CXX": "false"}, "could not build"),
+        ({"HYPERLOSS_FUSED": "0"}, "HYPERLOSS_FUSED is 0"),
+        ({"XDG_CACHE_HOME": os.devnull}, "could not be built or loaded"),
+    ],
+)
+def test_without_the_kernel_the_general_path_runs(variables, reason, tmp_path, monkeypatch, capsys):
+    for name, value in ({"XDG_CACHE_HOME": str(tmp_path)} | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(build, "library", build.library.__wrapped__)
+    exec(SCRIPT, {})
+    assert reason in capsys.readouterr().out
