@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from numbers import Integral
 from types import FrameType
 
 import torch
@@ -51,7 +52,7 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 
 
 def check_count(argument: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{argument} must be an int, but got {value!r}.")
-    if value < least:
+    if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, but got {value}.")

@@ -88,12 +88,16 @@ class Obstacle:
         return f"{self.where} cannot be batched, because {self.cause}. {self.fix}"
 
 
+def _is_machinery(filename: str) -> bool:
+    standard = filename.startswith(os.path.dirname(os.__file__)) and "-packages" not in filename
+    return standard or filename.startswith((PACKAGE_DIR, TORCH_DIR))
+
+
 def _blame(error: BaseException) -> str:
-    """The innermost line outside torch; failing that, the innermost line of a torch layer."""
+    """The innermost line outside torch and Python; failing that, the innermost of a torch layer."""
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if not f.filename.startswith((PACKAGE_DIR, TORCH_DIR))]
-    call = os.path.join(TORCH_DIR, "nn", "modules", "module.py")
-    layers = [f for f in frames if f.filename.startswith(TORCH_DIR + "nn") and f.filename != call]
+    outside = [f for f in frames if not _is_machinery(f.filename)]
+    layers = [f for f in frames if f.name == "forward" and f.filename.startswith(TORCH_DIR)]
     if not outside and not layers:
         return "The model"
     frame = (outside or layers)[-1]

@@ -30,6 +30,11 @@ class NeedsCopies(BaseException):
     def __init__(self, labels: Iterable[str]) -> None:
         self.labels = frozenset(labels)
 
+    def added_to(self, private: frozenset[str]) -> frozenset[str]:
+        if self.labels <= private:  # It comes from an outer call, whose model is making this one.
+            raise self
+        return private | self.labels
+
 
 class Guard:
     """The tensors that one tile borrows.

@@ -64,6 +64,7 @@ class Job:
         # What tiles have seen the code do.
         self.written: set[str] = set()
         self.pure = True
+        self.differentiates = False
 
     def for_later(self) -> "Job":
         """This job, safe to run again after the call has returned."""
@@ -106,6 +107,7 @@ class Job:
             return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
 
         if batched:
+            rules.script.check_batchable(self.blueprint.scripts.values())
             # Draws are intercepted, so vmap sees only unknown ones, which must not pass silently.
             anchor = torch.empty(len(sets), device=self.device)
             anchor = anchor if outer is None else anchor + outer
@@ -136,7 +138,7 @@ class Job:
         labels = (f"<attribute {i}>" for i in count())
         shell = Shell(self.blueprint, state, lambda tensor: guard.lend(next(labels), tensor))
         mode = Mode(guard, draws, replaced, shell.copies)
-        mode.trace = trace
+        mode.trace, mode.differentiates = trace, self.differentiates
 
         opaque = self.blueprint.scripts and draws.anchor is None
         with draws.seeding_torch() if opaque else nullcontext(), mode:
@@ -146,6 +148,7 @@ class Job:
         if mode.failure is not None:
             raise mode.failure
         self.pure &= mode.pure
+        self.differentiates = mode.differentiates
         if trace is not None:
             trace.inputs, trace.result = guard.lent, result
 

@@ -63,6 +63,7 @@ class Mode(TorchFunctionMode):
         self.level = 0 if draws.anchor is None else _internals.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
+        self.differentiates = False  # Whether the code takes derivatives with autograd.
         self.failure: BaseException | None = None
         self.trace: Trace | None = None
 

@@ -40,6 +40,7 @@ class Plan:
     limit: int | None
     private: frozenset[str]  # The borrowed tensors that the code writes to.
     eager: bool  # Whether a tile's gradient may be taken right after its forward.
+    differentiates: bool  # Whether the code takes derivatives with autograd.
     always_vmap: bool  # Otherwise a tile of one set runs without it.
     chain: (
         Chain | str | None
@@ -116,7 +117,16 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
     at_once = closed and backend == "auto" and torch.float16 not in dtypes
     plan = Plan(
-        tile, reason, set_bytes, shared_bytes, limit, private, at_once, backend == "vmap", chain
+        tile,
+        reason,
+        set_bytes,
+        shared_bytes,
+        limit,
+        private,
+        at_once,
+        job.differentiates,
+        backend == "vmap",
+        chain,
     )
     return plan.set_by_set(obstacle) if obstacle else plan
 
@@ -156,7 +166,7 @@ def _try(
             with _internals.saving_unseen(), Meter() as meter:
                 tile = job.run_tile(stacked, range(size), private, batched, True, trace)
         except NeedsCopies as needed:
-            private |= needed.labels
+            private = needed.added_to(private)
         else:
             closed = job.is_loss and not transformed and eager.is_closed(job, tile, stacked)
             return _Trial(meter, private, closed)

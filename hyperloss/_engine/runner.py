@@ -44,13 +44,14 @@ class Runner:
         """`work(plan)`, which runs the job, under the first plan that proves right for it."""
         key = self._key(job)
         plan = known = self._plan(job, key)
+        job.differentiates = plan.differentiates
         # Each revision is one that cannot be needed again, and a job has no side effects.
         while True:
             try:
                 result = work(plan)
                 break
             except NeedsCopies as needed:
-                plan = replace(plan, private=plan.private | needed.labels)
+                plan = replace(plan, private=needed.added_to(plan.private))
             except OpenGraph:
                 plan = replace(plan, eager=False)
             except VmapFailed as failed:

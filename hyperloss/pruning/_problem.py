@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hyperloss._batches import Stream
+from hyperloss._errors import warn
 from hyperloss._masks import Mask
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._patterns import Pattern
@@ -43,6 +44,8 @@ class Problem:
         for done in range(1, self.rounds + 1):
             scores = score(masks)
             _check_finite(scores)
+            if done == self.rounds:
+                _check_signal(scores)
             eligible = self.allowed if regrow else masks
             scores = {name: scores[name].masked_fill(~eligible[name], -torch.inf) for name in masks}
             chosen = [
@@ -65,3 +68,14 @@ def _check_finite(scores: Mask) -> None:
                 f"The scores of {name!r} are not finite. Check the loss and the data for NaN; "
                 "if the method takes steps, pass an `optimizer` with a lower learning rate."
             )
+
+
+def _check_signal(scores: Mask) -> None:
+    alive = torch.stack([score.flatten(1).any(1).cpu() for score in scores.values()]).any(0)
+    if not alive.all():
+        warn(
+            "Every weight scored zero in the last round, so the mask is arbitrary. No signal gets "
+            "through the network: pruning has cut it, or the loss does not depend on the weights. "
+            "Try a lower sparsity, larger batches or another method.",
+            RuntimeWarning,
+        )

@@ -409,11 +409,12 @@ add(
     batches=False,
     transforms=False,
 )
-add(
-    "Shared and aliased state",
-    "scripted-root",
-    lambda: torch.jit.script(mlp(nn.BatchNorm1d(4))),
-    train=False,
-    twice=False,
-    transforms=False,
+scripted = partial(add, family, batches=False, transforms=False, twice=False)
+scripted("scripted-root", lambda: torch.jit.script(mlp(nn.BatchNorm1d(4))), train=False)
+scripted(
+    "scripted-embedding",
+    lambda: torch.jit.script(nn.Embedding(3, 2, padding_idx=0)),
+    lambda: (hl.PerSet(torch.randint(3, (K, 8))),),
+    smooth=False,
+    twice=True,
 )

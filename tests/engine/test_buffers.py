@@ -72,3 +72,14 @@ def test_scripted_batch_norm_updates_only_the_sets():
     assert not module.state_dict()["1.running_mean"].any()
     module(x)
     close(sets["1.running_mean"][1], module.state_dict()["1.running_mean"])
+
+
+def test_an_inner_call_that_writes_to_the_outer_models_buffer():
+    inner = hl.Target(nn.Linear(1, 1), backend="loop")
+
+    def forward(model):
+        return inner.map(model.sets, lambda layer: layer.bias + model.total.zero_())
+
+    module = Lambda(forward, sets=nn.Parameter(torch.ones(2, 2)), total=torch.ones(1))
+    close(hl.Target(module, backend="loop")(torch.full((3, 4), 5.0)), torch.full((3, 2, 1), 5.0))
+    assert module.total == 1

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, copies_of, mlp, random_sets
+from tests.helpers import Lambda, close, copies_of, dot, finite_difference, mlp, random_sets
 
 
 def branching(model, x):
@@ -105,3 +105,20 @@ def test_physics_informed_loss_batches_with_torch_func():
         found = hl.Target(module, backend="vmap").loss(sets, batched, x)
     close(found, expected)
     close(*(torch.autograd.grad(losses.sum(), sets["0.weight"]) for losses in (found, expected)))
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d, lambda n: nn.GroupNorm(1, n)])
+def test_second_order_residual_by_autograd_is_exact_through_norms(norm):
+    """Its gradient is a third derivative, which torch gets wrong for a plain module."""
+
+    def residual(model, x):
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)[0].square().mean()
+
+    module, x = mlp(norm(4)), torch.randn(5, 3)
+    target, sets = hl.Target(module, backend="loop"), random_sets(module)
+    direction = {name: torch.randn_like(value) for name, value in sets.items()}
+    expected = finite_difference(lambda sets: target.loss(sets, residual, x), sets, direction)
+    target.loss(sets, residual, x).sum().backward()
+    close(dot({name: value.grad for name, value in sets.items()}, direction), expected, rtol=1e-5)

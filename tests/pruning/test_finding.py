@@ -243,3 +243,10 @@ def test_bad_input(change, message):
     arguments = {"loss_fn": mse, "loader": data(), "sparsity": 0.5}
     with pytest.raises((TypeError, ValueError), match=message):
         find_mask(network(), **(arguments | change))
+
+
+def test_a_network_that_passes_no_signal_is_reported():
+    module = network(nn.ReLU())
+    nn.init.constant_(module[2].bias, -100)
+    with pytest.warns(RuntimeWarning, match="No signal"):
+        find_mask(module, mse, data(), 0.5, "force", rounds=2)

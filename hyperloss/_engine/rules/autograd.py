@@ -45,6 +45,13 @@ def watch_gradient(
     return op(tensor, *args, **kwargs)
 
 
+@rule(torch.autograd.grad, always=True)
+def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A derivative in here makes the caller's second derivative a third, so tell the norms."""
+    mode.differentiates = True
+    return op(*args, **kwargs)
+
+
 @rule(Tensor.backward, torch.autograd.backward, always=True)
 def backward(mode: Mode, op: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(

@@ -2,8 +2,9 @@
 
 With a batched scale, vmap's rules for the backward of these operations treat the saved mean and
 variance as constants. First derivatives are right, and higher ones silently are not. So the scale
-and shift are applied separately, and wherever a `torch.func` transform will differentiate the
-result, the statistics are computed with ordinary operations, which are exact to any order.
+and shift are applied separately. Even without vmap, the third derivative of the kernels is wrong,
+so wherever the model, its loss or a `torch.func` transform differentiates the result, the
+statistics are computed with ordinary operations, which are exact to any order.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ def adapt(module: nn.Module) -> None:
         vars(module)["momentum"] = _Cumulative(module)
 
 
-@rule(torch.layer_norm)
+@rule(torch.layer_norm, always=True)
 def layer_norm(
     mode: Mode,
     op: Callable[..., Tensor],
@@ -42,7 +43,9 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     axes = range(-len(normalized_shape), 0)
-    if _internals.only_vmap() or input.shape[axes.start :] != tuple(normalized_shape):
+    if _is_plain(mode) or input.shape[axes.start :] != tuple(normalized_shape):
+        return op(input, normalized_shape, weight, bias, eps)
+    if _kernel_will_do(mode):
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
     return _affine(_standardize(input, axes, eps)[0], weight, bias).to(_layer_dtype(input))
 
@@ -114,7 +117,7 @@ def norm_channels(
             mode.guard.before_write(tensor)
     sizes = {len(tensor) for tensor in (weight, bias, *running) if tensor is not None}
     malformed = not sizes <= {input.shape[1]} or (not training and len(running) < 2)
-    if malformed or not _internals.transformed():
+    if malformed or _is_plain(mode):
         rate = 0.0 if malformed else momentum
         return op(
             input, weight, bias, running_mean, running_var, training, rate, eps, cudnn_enabled
@@ -122,11 +125,10 @@ def norm_channels(
 
     if not training:
         mean, variance = (_per_channel(tensor, input) for tensor in running)
-        return _channel_affine((input - mean) * (variance + eps).rsqrt(), weight, bias).to(
-            input.dtype
-        )
+        output = (input - mean) * (variance + eps).rsqrt()
+        return _channel_affine(output, weight, bias).to(input.dtype)
 
-    if _internals.only_vmap() and all(tensor.dtype == input.dtype for tensor in running):
+    if _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running):
         # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
         seen = [input.new_zeros(tensor.shape) for tensor in running]
         output = op(
@@ -141,6 +143,14 @@ def norm_channels(
         for tensor, value in zip(running, seen, strict=False):
             tensor.mul_(1 - momentum).add_(value.detach() * momentum)
     return _channel_affine(output, weight, bias).to(input.dtype)
+
+
+def _is_plain(mode: Mode) -> bool:
+    return not (_internals.transformed() or mode.differentiates)
+
+
+def _kernel_will_do(mode: Mode) -> bool:
+    return _internals.only_vmap() and not mode.differentiates
 
 
 def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
