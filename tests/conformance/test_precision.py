@@ -79,3 +79,11 @@ def test_layer_norm_under_autocast_and_an_inner_grad():
     with torch.autocast("cpu", torch.bfloat16):
         found = target.map(sets, slope)
     agree(found, target.map(sets, slope), 0.05)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda n: nn.GroupNorm(2, n)])
+def test_norms_keep_their_digits_far_from_zero(norm):
+    module, x = nn.Sequential(nn.Conv2d(3, 8, 1), norm(8)), torch.randn(16, 3, 64, 64)
+    nn.init.constant_(module[0].bias, 50)
+    found = hl.Target(module, backend="vmap")(hl.stack([module] * 2), x)
+    agree(found[1].double(), module.double()(x.double()).detach(), 5e-5)

@@ -64,7 +64,9 @@ def group_norm(
     if _internals.only_vmap() and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
         weights, biases = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
-        return unfold(mode, op(images, count * num_groups, weights, biases, eps), count)
+        groups = _centre_pixel(images).unflatten(1, (count * num_groups, -1))
+        shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
+        return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
     if _internals.only_vmap() or input.shape[1] % num_groups:
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
@@ -128,21 +130,37 @@ def norm_channels(
         output = (input - mean) * (variance + eps).rsqrt()
         return _channel_affine(output, weight, bias).to(input.dtype)
 
-    if _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running):
-        # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
+    # At momentum 1, a kernel leaves this batch's statistics in the tensors that it is given.
+    kernel = _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running)
+    if kernel and op is torch.batch_norm and (images := fold(mode, input)) is not None:
+        count = images.shape[1] // input.shape[1]
+        # As a matrix, because the second derivative sums channels-last images slowly.
+        shift = _centre_pixel(images).mean(0)
+        pixels = images.permute(0, 2, 3, 1) - shift
+        affine = [fold_parameter(mode, tensor, count) for tensor in (weight, bias)]
+        seen = [images.new_zeros(images.shape[1]) for _ in running]
+        given = seen if running else (None, None)
+        rows = op(pixels.flatten(0, 2), *affine, *given, True, 1.0, eps, cudnn_enabled)
+        output = unfold(mode, rows.view(pixels.shape).permute(0, 3, 1, 2), count)
+        seen = [
+            mode.unstacked((s + by).view(count, -1))
+            for s, by in zip(seen, (shift, 0), strict=False)
+        ]
+    elif kernel:
         seen = [input.new_zeros(tensor.shape) for tensor in running]
-        output = op(
-            input, None, None, *(seen if running else (None, None)), True, 1.0, eps, cudnn_enabled
-        )
+        given = seen if running else (None, None)
+        output = op(input, None, None, *given, True, 1.0, eps, cudnn_enabled)
+        output = _channel_affine(output, weight, bias)
     else:
         axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
         output, mean, variance = _standardize(input, axes, eps)
+        output = _channel_affine(output, weight, bias)
         count = input.numel() // mean.numel()
         seen = [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
     with torch.no_grad():
         for tensor, value in zip(running, seen, strict=False):
             tensor.mul_(1 - momentum).add_(value.detach() * momentum)
-    return _channel_affine(output, weight, bias).to(input.dtype)
+    return output.to(input.dtype)
 
 
 def _is_plain(mode: Mode) -> bool:
@@ -151,6 +169,15 @@ def _is_plain(mode: Mode) -> bool:
 
 def _kernel_will_do(mode: Mode) -> bool:
     return _internals.only_vmap() and not mode.differentiates
+
+
+def _centre_pixel(images: Tensor) -> Tensor:
+    """A cheap sample of where the values lie, as `[batch, channels]`.
+
+    The channels-last kernels lose digits on values that are far from zero. A norm ignores a shift,
+    so taking a rough mean off first restores them.
+    """
+    return images.detach()[:, :, images.shape[2] // 2, images.shape[3] // 2]
 
 
 def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
