@@ -130,37 +130,49 @@ def norm_channels(
         output = (input - mean) * (variance + eps).rsqrt()
         return _channel_affine(output, weight, bias).to(input.dtype)
 
-    # At momentum 1, a kernel leaves this batch's statistics in the tensors that it is given.
     kernel = _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running)
     if kernel and op is torch.batch_norm and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
-        # As a matrix, because the second derivative sums channels-last images slowly.
-        shift = _centre_pixel(images).mean(0)
-        pixels = images.permute(0, 2, 3, 1) - shift
-        affine = [fold_parameter(mode, tensor, count) for tensor in (weight, bias)]
-        seen = [images.new_zeros(images.shape[1]) for _ in running]
-        given = seen if running else (None, None)
-        rows = op(pixels.flatten(0, 2), *affine, *given, True, 1.0, eps, cudnn_enabled)
-        output = unfold(mode, rows.view(pixels.shape).permute(0, 3, 1, 2), count)
-        seen = [
-            mode.unstacked((s + by).view(count, -1))
-            for s, by in zip(seen, (shift, 0), strict=False)
-        ]
-    elif kernel:
-        seen = [input.new_zeros(tensor.shape) for tensor in running]
-        given = seen if running else (None, None)
-        output = op(input, None, None, *given, True, 1.0, eps, cudnn_enabled)
-        output = _channel_affine(output, weight, bias)
+        output, seen = _batch_norm_folded(mode, images, count, weight, bias, eps)
     else:
-        axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
-        output, mean, variance = _standardize(input, axes, eps)
+        output, seen = (_by_kernel if kernel else _by_formula)(op, input, eps)
         output = _channel_affine(output, weight, bias)
-        count = input.numel() // mean.numel()
-        seen = [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
     with torch.no_grad():
         for tensor, value in zip(running, seen, strict=False):
             tensor.mul_(1 - momentum).add_(value.detach() * momentum)
     return output.to(input.dtype)
+
+
+# The next three give the normalised input, and each channel's mean and unbiased variance.
+
+
+def _by_kernel(
+    op: Callable[..., Tensor], input: Tensor, eps: float, affine: Sequence[Any] = (None, None)
+) -> tuple[Tensor, list[Tensor]]:
+    # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
+    seen = [input.new_zeros(input.shape[1]) for _ in range(2)]
+    return op(input, *affine, *seen, True, 1.0, eps, torch.backends.cudnn.enabled), seen
+
+
+def _by_formula(
+    op: Callable[..., Tensor], input: Tensor, eps: float
+) -> tuple[Tensor, list[Tensor]]:
+    axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
+    output, mean, variance = _standardize(input, axes, eps)
+    count = input.numel() // mean.numel()
+    return output, [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
+
+
+def _batch_norm_folded(
+    mode: Mode, images: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, list[Tensor]]:
+    shift = _centre_pixel(images).mean(0)
+    pixels = images.permute(0, 2, 3, 1) - shift
+    affine = [fold_parameter(mode, tensor, count) for tensor in (weight, bias)]
+    # As a matrix, because the second derivative sums channels-last images slowly.
+    rows, (mean, variance) = _by_kernel(torch.batch_norm, pixels.flatten(0, 2), eps, affine)
+    output = unfold(mode, rows.view(pixels.shape).permute(0, 3, 1, 2), count)
+    return output, [mode.unstacked(s.view(count, -1)) for s in (mean + shift, variance)]
 
 
 def _is_plain(mode: Mode) -> bool:
