@@ -209,10 +209,11 @@ def report(results, path):
     for i, (ax, title) in enumerate(zip(axes[0], columns, strict=True)):
         means, deviations = zip(*(row[i] for row in table.values()), strict=True)
         colours = ["tab:orange" if method == "search" else "tab:blue" for method in table]
-        bars = ax.barh(list(table), means, xerr=deviations, color=colours)
-        ax.bar_label(bars, fmt="%.1f", label_type="center", color="white", fontsize=8)
+        ax.barh(list(table), means, xerr=deviations, color=colours)
+        for row, mean in enumerate(means):
+            ax.text(112, row, f"{mean:.1f}", ha="right", va="center", fontsize=9)
         ax.axvline(dense[i][0], color="grey", linestyle="--")
-        ax.set(title=title, xlim=(0, 100))
+        ax.set(title=title, xlim=(0, 114), xticks=range(0, 101, 20))
     axes[0, 0].invert_yaxis()
     figure.supxlabel(
         "Fashion-MNIST accuracy (%); the dashed line is the dense network", fontsize=10

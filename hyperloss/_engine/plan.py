@@ -47,8 +47,14 @@ class Plan:
     )  # What the fused kernel would run, or why not. None if not a question.
     obstacle: Obstacle | None = None
 
+    def size(self, count: int) -> int:
+        """How many of `count` sets go in a tile."""
+        tile = self.tile or count
+        # Only a limit is strict. A few sets over the cache cost less than a tile of their own.
+        return count if self.limit is None and 4 * count <= 5 * tile else tile
+
     def tiles(self, count: int) -> list[range]:
-        size = self.tile or count
+        size = self.size(count)
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def batched(self, sets: range) -> bool:
@@ -58,7 +64,7 @@ class Plan:
         """Whether keeping the activations of `count` sets for backward would pass the limit."""
         if self.limit is None:
             return False
-        tiles = math.ceil(count / (self.tile or count))
+        tiles = math.ceil(count / self.size(count))
         return count * self.set_bytes + tiles * self.shared_bytes > self.limit
 
     def set_by_set(self, obstacle: Obstacle) -> "Plan":

@@ -38,7 +38,7 @@ def choose_strategy(job: Job, plan: Plan, may_fuse: bool = True) -> Strategy:
     """How backward gets its activations."""
     if may_fuse and why_not_fused(job, plan) is None:
         return "fused"
-    one_tile = job.count <= (plan.tile or job.count)
+    one_tile = job.count <= plan.size(job.count)
     if one_tile or not torch.is_grad_enabled() or _internals.transformed():
         return "keep"
     if plan.eager:
