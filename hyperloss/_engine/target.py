@@ -31,6 +31,7 @@ class Target:
     Sets are a flat `[K, P]` tensor, a dict of name to `[K, *shape]`, or a list of K dicts. Buffers
     among them are per set, and are updated in place wherever the module would update its own.
 
+    >>> import torch
     >>> target = Target(nn.Linear(2, 1))
     >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
     >>> target(sets, torch.ones(2))

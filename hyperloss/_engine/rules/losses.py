@@ -21,8 +21,8 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
 
 @rule(_internals.NN.mse_loss, _internals.NN.huber_loss, _internals.NN.smooth_l1_loss)
 def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
-    """torch's rule breaks under nested vmaps unless both operands are batched alike."""
-    if _internals.current_level() > 1:
+    """torch's rule breaks under further transforms unless both operands are batched alike."""
+    if _internals.current_level() > 1 or not _internals.only_vmap():
         input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
     return op(input, target, *args)
 
