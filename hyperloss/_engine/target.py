@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from hyperloss._engine import report, tiling
@@ -31,7 +32,6 @@ class Target:
     Sets are a flat `[K, P]` tensor, a dict of name to `[K, *shape]`, or a list of K dicts. Buffers
     among them are per set, and are updated in place wherever the module would update its own.
 
-    >>> import torch
     >>> target = Target(nn.Linear(2, 1))
     >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
     >>> target(sets, torch.ones(2))
@@ -146,6 +146,9 @@ class Target:
         kwargs: dict[str, Any],
         is_loss: bool,
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Not a decorator, which would import the compiler for every user.
+            return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
         inventory, checked = self._read(sets)
         job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
         result, buffers = self._runner.run(job, partial(tiling.run, job))

@@ -163,6 +163,7 @@ def test_wrappers_take_the_plain_names(wrap, process_group):
     assert target([wrapped.state_dict()], x).shape == (1, 4, 2)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_target_inside_a_compiled_function():
     module, x, y = mlp(), torch.randn(4, 3), torch.randn(4, 2)
     target, sets = hl.Target(module), random_sets(module)
