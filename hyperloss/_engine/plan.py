@@ -42,9 +42,8 @@ class Plan:
     eager: bool  # Whether a tile's gradient may be taken right after its forward.
     differentiates: bool  # Whether the code takes derivatives with autograd.
     always_vmap: bool  # Otherwise a tile of one set runs without it.
-    chain: (
-        Chain | str | None
-    )  # What the fused kernel would run, or why not. None if not a question.
+    # What the fused kernel would run, or why it cannot. None for calls that it never serves.
+    chain: Chain | str | None
     obstacle: Obstacle | None = None
 
     def size(self, count: int) -> int:
@@ -129,10 +128,10 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
         shared_bytes,
         limit,
         private,
-        at_once,
-        job.differentiates,
-        backend == "vmap",
-        chain,
+        eager=at_once,
+        differentiates=job.differentiates,
+        always_vmap=backend == "vmap",
+        chain=chain,
     )
     return plan.set_by_set(obstacle) if obstacle else plan
 
@@ -170,7 +169,7 @@ def _try(
     while True:
         try:
             with _internals.saving_unseen(), Meter() as meter:
-                tile = job.run_tile(stacked, range(size), private, batched, True, trace)
+                tile = job.run_tile(stacked, range(size), private, batched, trial=True, trace=trace)
         except NeedsCopies as needed:
             private = needed.added_to(private)
         else:

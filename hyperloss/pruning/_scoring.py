@@ -1,6 +1,6 @@
 """Scoring many masks at once by training each for a few steps."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -200,7 +200,8 @@ class Scorer:
         checkpoint: bool = False,
         rows: tuple[slice, int] | None = None,
     ) -> Unrolling:
-        gates = self._gates({n: mask.detach() for n, mask in masks.items()}) if every_step else {}
+        masks = self._gates(masks)  # Converted once, for the start and for the steps.
+        gates = {name: mask.detach() for name, mask in masks.items() if every_step}
         start = self.start(masks, weights)
         options = (first_order, checkpoint, self.fixed, rows)
         return Unrolling(
@@ -226,7 +227,7 @@ class Scorer:
         kept = 0 if first_order or not gradients else len(batches) - 1
         losses = []
         found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
-        tiles = list(self._tiles(masks, batches[0], optimizer, kept, checkpoint))
+        tiles = self._tiles(masks, batches[0], optimizer, kept, checkpoint)
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
         with bar, torch.set_grad_enabled(gradients):
             for rows in tiles:
@@ -258,7 +259,7 @@ class Scorer:
 
     def _tiles(
         self, masks: Mask, batch: Batch, optimizer: Optimizer, steps: int, checkpoint: bool
-    ) -> Iterator[slice]:
+    ) -> list[slice]:
         """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
         count = len(next(iter(masks.values())))
         with torch.enable_grad():
@@ -269,7 +270,7 @@ class Scorer:
         live = min(steps, 1) if checkpoint else steps
         needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (steps + 1) * own
         size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
-        return (slice(start, start + size) for start in range(0, count, size))
+        return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def differentiate(losses: Tensor, inputs: Mask, create_graph: bool = False) -> Mask:

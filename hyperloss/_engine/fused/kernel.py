@@ -56,7 +56,7 @@ def read_chain(job: Job, trace: Trace) -> Chain:
     weights = [label for layer in chain.layers for label in (layer.weight, layer.bias) if label]
     if max(Counter([*weights, chain.x, chain.y]).values()) > 1:
         raise NotAChain("it uses a tensor twice")
-    if any(value.dtype != torch.float32 for key, value in job.stacked.items() if key == FLAT):
+    if FLAT in job.stacked and job.stacked[FLAT].dtype != torch.float32:
         raise NotAChain("it takes dense float32 tensors only")
     given = dict(trace.inputs)
     for label in (*weights, chain.x, chain.y):
