@@ -1,13 +1,14 @@
-"""Speed and peak memory of hyperloss, beside a Python loop and plain vmap."""
+"""Speed and peak memory of hyperloss, beside what one would write by hand and its peers."""
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 
 from benchmarks import losses, scoring
 
-PARTS = ["losses", "memory", "scoring", "unroll", "ranking"]
+PARTS = ["losses", "paths", "overhead", "scaling", "memory", "scoring", "unroll", "ranking"]
 
 
 def main() -> None:
@@ -18,21 +19,33 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=float, default=15, help="of timing for each workload")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="skip torch.compile, JAX and higher, which are slow"
+    )
+    parser.add_argument("--chart", type=Path, help="where to draw losses, scoring and scaling")
     options = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
 
-    print(
-        f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, float32"
-    )
+    names, device, seconds = options.workloads, options.device, options.seconds
+    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32")
     runs = {
-        "losses": lambda: losses.speed(options.workloads, options.device, options.seconds),
-        "memory": lambda: losses.memory(options.workloads, options.device),
-        "scoring": lambda: scoring.speed(options.device, options.seconds),
-        "unroll": lambda: scoring.long_unroll(options.device),
-        "ranking": lambda: scoring.many_candidates(options.device),
+        "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
+        "paths": lambda: losses.other_paths(
+            [n for n in names if n in losses.CHAINS], device, seconds
+        ),
+        "overhead": lambda: losses.overhead(device, seconds),
+        "scaling": lambda: losses.scaling(names, device),
+        "memory": lambda: losses.memory(names, device),
+        "scoring": lambda: scoring.speed(device, seconds, not options.no_peers),
+        "unroll": lambda: scoring.long_unroll(device),
+        "ranking": lambda: scoring.many_candidates(device),
     }
-    for part in options.parts:
-        runs[part]()
+    results = {part: runs[part]() for part in options.parts}
+    if options.chart:
+        from benchmarks import chart
+
+        masks = {f"masks: {name}": result for name, result in results.get("scoring", {}).items()}
+        chart.draw(results.get("losses", {}) | masks, results.get("scaling", {}), options.chart)
 
 
 if __name__ == "__main__":

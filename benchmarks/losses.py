@@ -1,16 +1,21 @@
 """Per-set loss and its gradient, from flat sets, on a shared input, with squared error."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
 from benchmarks import measure, models
+from hyperloss._engine.fused import build
 
 
 class Workload(NamedTuple):
@@ -30,12 +35,14 @@ WORKLOADS = {
     "transformer": Workload(models.transformer, 32, (16, 32, 32)),
     "lstm": Workload(models.Recurrent, 64, (16, 20, 8), vmap_runs=False),
 }
+CHAINS = ("regression", "tiny", "field", "wide")
 
 
 class Problem:
     def __init__(self, workload: Workload, device: str, scale: int = 1) -> None:
         torch.manual_seed(0)
         self.module = workload.make().to(device)
+        self.vmap_runs = workload.vmap_runs
         self.shapes = {name: p.shape for name, p in self.module.named_parameters()}
         start = nn.utils.parameters_to_vector(self.module.parameters()).detach()
         noise = torch.randn(workload.count * scale, len(start), device=device)
@@ -51,6 +58,10 @@ class Problem:
         named = {n: p.view(s) for (n, s), p in zip(self.shapes.items(), pieces, strict=True)}
         return F.mse_loss(functional_call(self.module, named, (self.x,)), self.y)
 
+    def direct(self) -> tuple[Tensor, ...]:
+        loss = F.mse_loss(self.module(self.x), self.y)
+        return torch.autograd.grad(loss, list(self.module.parameters()))
+
     def loop(self) -> tuple[Tensor, Tensor]:
         return self.differentiate(torch.stack([self.one_loss(row) for row in self.sets.unbind()]))
 
@@ -59,31 +70,120 @@ class Problem:
             warnings.filterwarnings("ignore", "There is a performance drop")
             return self.differentiate(vmap(self.one_loss)(self.sets))
 
-    def engine(self, memory_limit: str | None = None, closure: bool = False) -> measure.Contender:
+    def compiled_vmap(self) -> measure.Contender:
+        compiled = torch.compile(vmap(self.one_loss), dynamic=False)
+        return lambda: self.differentiate(compiled(self.sets))
+
+    def engine(self, closure: bool = False, **options: str) -> measure.Contender:
         """With `closure`, the loss closes over a tensor that wants a gradient."""
-        target = hl.Target(self.module, memory_limit=memory_limit)
+        target = hl.Target(self.module, **options)
         gain = torch.ones((), device=self.x.device, requires_grad=True)
         criterion = (lambda output, y: gain * F.mse_loss(output, y)) if closure else F.mse_loss
         loss_fn = hl.supervised(criterion)
         return lambda: self.differentiate(target.loss(self.sets, loss_fn, self.x, self.y))
 
+    def plain(self) -> dict[str, measure.Contender]:
+        return {"loop": self.loop} | ({"vmap": self.vmap} if self.vmap_runs else {})
 
-def speed(names: list[str], device: str, seconds: float) -> None:
+    def flops(self) -> int:
+        """Of the matrix products and convolutions, forward and backward."""
+        # torch's fused attention and LSTM would go uncounted.
+        unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), unfused:
+            self.direct()
+        return counter.get_total_flops() * len(self.sets)
+
+
+def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
+    results, shares, rate = {}, {}, measure.matmul_rate(device)
+    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
+    for name in names:
+        problem = Problem(WORKLOADS[name], device)
+        contenders = problem.plain()
+        if peers:
+            torch.compiler.reset()
+            others = {"compiled vmap": problem.compiled_vmap()}
+            if find_spec("jax"):
+                from benchmarks import in_jax
+
+                others |= in_jax.contenders(problem.module, problem.sets, problem.x, problem.y)
+            contenders |= measure.working(others)
+        contenders["hyperloss"] = problem.engine()
+        if peers:
+            contenders["hyperloss compiled"] = problem.engine(backend="compile")
+        results[name] = measure.compare(contenders, device, seconds)
+        shares[name] = f"{1e3 * problem.flops() / results[name].ms['hyperloss'] / rate:.0%}"
+    measure.print_results("Loss and gradient", results, share_of_matmul_rate=shares)
+    return results
+
+
+def scaling(names: list[str], device: str) -> dict[str, dict[int, measure.Result]]:
+    """At K of 1, a quarter of the table's, the table's, and ten times that."""
+    results: dict[str, dict[int, measure.Result]] = {name: {} for name in names}
+    for name, row in results.items():
+        workload = WORKLOADS[name]
+        for count in (1, workload.count // 4, workload.count, 10 * workload.count):
+            problem = Problem(workload._replace(count=count), device)
+            contenders = problem.plain() | {"hyperloss": problem.engine()}
+            if count > 2000:  # The loop is ten times behind vmap or more, and would take minutes.
+                del contenders["loop"]
+            row[count] = measure.Result(measure.times(contenders, device, seconds=0), {})
+    measure.print_table(
+        "Microseconds a set, and in brackets the ratio over plain",
+        ["workload", "K = 1", "K / 4", "K", "10 K"],
+        (
+            [
+                name,
+                *(
+                    f"{1e3 * r.ms['hyperloss'] / k:,.1f} ({r.over_plain():.2f}x)"
+                    for k, r in row.items()
+                ),
+            ]
+            for name, row in results.items()
+        ),
+    )
+    return results
+
+
+def overhead(device: str, seconds: float) -> None:
+    def rows() -> Iterator[list[object]]:
+        for name in ("lenet", "cnn"):
+            problem = Problem(WORKLOADS[name]._replace(count=1), device)
+            ms = measure.times(
+                {"direct": problem.direct, "ours": problem.engine()}, device, seconds
+            )
+            yield [name, ms["direct"], ms["ours"], f"{ms['ours'] / ms['direct']:.2f}x"]
+
+    header = ["workload", "module itself, ms", "hyperloss, ms", "cost"]
+    measure.print_table("Loss and gradient of one set", header, rows())
+
+
+def other_paths(names: list[str], device: str, seconds: float) -> None:
     def rows() -> Iterator[list[object]]:
         for name in names:
             problem = Problem(WORKLOADS[name], device)
-            contenders = {"loop": problem.loop, "vmap": problem.vmap, "hyperloss": problem.engine()}
-            if not WORKLOADS[name].vmap_runs:
-                del contenders["vmap"]
-            yield [name, len(problem.sets), *measure.compare(contenders, device, seconds)]
+            ours = {"outputs": problem.engine(closure=True), "general": _without_kernel(problem)}
+            result = measure.compare(problem.plain() | ours, device, seconds)
+            yield [name, *(f"{result.over_plain(way):.2f}x" for way in ours)]
 
-    measure.print_table("Loss and gradient", ["workload", "K", *measure.COLUMNS], rows())
+    header = ["workload", "another loss", "without the kernel"]
+    measure.print_table("Dense chains on other paths, over plain", header, rows())
+
+
+def _without_kernel(problem: Problem) -> measure.Contender:
+    run, absent = problem.engine(), build.Unavailable("it is turned off")
+
+    def without() -> Sequence[Tensor]:
+        with mock.patch.object(build, "library", lambda: absent):
+            return run()
+
+    return without
 
 
 def memory(names: list[str], device: str, limit: str = "64MB") -> None:
     def activations(name: str, scale: int, closure: bool) -> float:
         problem = Problem(WORKLOADS[name], device, scale)
-        run = problem.engine(limit, closure)
+        run = problem.engine(closure, memory_limit=limit)
         run()  # Makes the plan.
         return (measure.peak_bytes(run, device) - problem.sets.nbytes) / 1e6
 

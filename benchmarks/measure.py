@@ -2,8 +2,10 @@
 
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,20 +13,81 @@ from torch.profiler import ProfilerActivity, profile
 
 Contender = Callable[[], Sequence[Tensor]]
 
-_NAMES = ("loop", "vmap", "hyperloss")
-COLUMNS = [*(f"{name} ms" for name in _NAMES), "over plain", *(f"{name} MB" for name in _NAMES)]
+PLAIN = ("loop", "vmap")
+OURS = ("hyperloss", "hyperloss compiled")
+
+
+class Result(NamedTuple):
+    ms: dict[str, float]
+    mb: dict[str, float]  # Of the contenders that run on torch's allocator.
+
+    def over_plain(self, name: str = "hyperloss") -> float:
+        """Plain is the faster of the loop and vmap."""
+        return min(self.ms[plain] for plain in PLAIN if plain in self.ms) / self.ms[name]
+
+    def over_peers(self) -> float:
+        """The fastest of the others, divided by the faster way of ours."""
+        others = min(ms for name, ms in self.ms.items() if name not in OURS)
+        return others / min(ms for name, ms in self.ms.items() if name in OURS)
 
 
 def compare(
     contenders: dict[str, Contender], device: str, seconds: float, tolerance: float = 2e-3
-) -> list[object]:
-    """The cells under `COLUMNS`. Plain is the faster of the loop and vmap."""
+) -> Result:
     check_equal(contenders, tolerance)
     ms = times(contenders, device, seconds)
-    mb = {name: peak_bytes(run, device) / 1e6 for name, run in contenders.items()}
-    plain = min(value for name, value in ms.items() if name != "hyperloss")
-    ratio = f"{plain / ms['hyperloss']:.2f}x"
-    return [*(ms.get(name, "fails") for name in _NAMES), ratio, *(mb.get(n, "") for n in _NAMES)]
+    counted = [name for name in (*PLAIN, "hyperloss") if name in contenders]
+    return Result(ms, {name: peak_bytes(contenders[name], device) / 1e6 for name in counted})
+
+
+def print_results(title: str, results: dict[str, Result], **extra: dict[str, str]) -> None:
+    """A table of times, and one of what follows from them, with any `extra` columns."""
+    names = list(dict.fromkeys(name for result in results.values() for name in result.ms))
+    print_table(
+        f"{title}: milliseconds",
+        ["workload", *names],
+        ([row, *(result.ms.get(name, "-") for name in names)] for row, result in results.items()),
+    )
+    ours = [name for name in OURS if name in names]
+    print_table(
+        f"{title}: ratios and peak memory",
+        [
+            *("workload", *(f"{name} over plain" for name in ours), "over best peer"),
+            *(name.replace("_", " ") for name in extra),
+            *(f"{name} MB" for name in (*PLAIN, "hyperloss")),
+        ],
+        (
+            [
+                *(row, *(f"{r.over_plain(n):.2f}x" if n in r.ms else "-" for n in ours)),
+                *(f"{r.over_peers():.2f}x", *(column[row] for column in extra.values())),
+                *(r.mb.get(name, "-") for name in (*PLAIN, "hyperloss")),
+            ]
+            for row, r in results.items()
+        ),
+    )
+
+
+def working(contenders: dict[str, Contender]) -> dict[str, Contender]:
+    """Those that run. The others are named on standard error."""
+    found = {}
+    for name, run in contenders.items():
+        try:
+            run()
+        except Exception as error:
+            print(f"{name} fails: {str(error).strip().splitlines()[0][:100]}", file=sys.stderr)
+        else:
+            found[name] = run
+    return found
+
+
+def matmul_rate(device: str, size: int = 2048) -> float:
+    """FLOP/s of a large float32 product, by the faster of torch's two CPU libraries."""
+    a, b = torch.randn(2, size, size, device=device)
+    ways = {"blas": lambda: [a @ b]}
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        packed = a.to_mkldnn(), b.to_mkldnn()
+        ways["onednn"] = lambda: [torch.nn.functional.linear(*packed)]
+    return 2e3 * size**3 / min(times(ways, device, seconds=1).values())
 
 
 def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> None:
@@ -41,7 +104,7 @@ def times(contenders: dict[str, Contender], device: str, seconds: float) -> dict
     """Median milliseconds a call, over interleaved rounds that last about `seconds` in all.
 
     Each turn starts with an untimed call, so that no contender pays for the state in which the one
-    before it left the caches and the allocator.
+    before it left the caches and the allocator. It then goes on for 0.1 s, as training would.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + seconds, 0
@@ -50,7 +113,10 @@ def times(contenders: dict[str, Contender], device: str, seconds: float) -> dict
         for name, run in contenders.items():
             gc.collect()
             _time(run, device)
-            samples[name].append(_time(run, device))
+            turn = [_time(run, device)]
+            while sum(turn) < 0.1:
+                turn.append(_time(run, device))
+            samples[name] += turn
     return {name: 1e3 * statistics.median(values) for name, values in samples.items()}
 
 
@@ -92,4 +158,4 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 def _cell(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
-    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 20 else f"{value:.{1 if value >= 2 else 2}f}"

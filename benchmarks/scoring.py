@@ -1,11 +1,14 @@
 """Meta-gradients: scoring masks, long exact unrolling, and ranking many candidates."""
 
+import copy
 import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -29,14 +32,14 @@ WORKLOADS = {
 class Problem:
     """Random masks, and SGD steps with every gradient masked."""
 
-    def __init__(self, workload: Workload, steps: int, device: str) -> None:
+    def __init__(self, workload: Workload, steps: int, device: str, density: float = 0.5) -> None:
         torch.manual_seed(0)
         self.module: nn.Module = workload.make().to(device)
         self.weights = {name: p.detach() for name, p in self.module.named_parameters()}
         self.masks = {
-            name: torch.empty(
-                workload.count, *w.shape, dtype=torch.bool, device=device
-            ).bernoulli_()
+            name: torch.empty(workload.count, *w.shape, dtype=torch.bool, device=device).bernoulli_(
+                density
+            )
             for name, w in self.weights.items()
             if w.ndim > 1
         }
@@ -63,10 +66,57 @@ class Problem:
         return self.loss(weights, *self.batches[-1])
 
     def loop(self) -> list[Tensor]:
+        return self.each(lambda mask: self.unrolled(mask, self.autograd))
+
+    def higher(self) -> list[Tensor]:
+        import higher
+
+        def unrolled(mask: dict[str, Tensor]) -> Tensor:
+            gates = [mask.get(name) for name in self.weights]
+
+            def gated(tensors: list[Tensor], constant: bool = True) -> list[Tensor]:
+                return [
+                    t if c is None else t * (c.detach() if constant else c)
+                    for t, c in zip(tensors, gates, strict=True)
+                ]
+
+            optimizer = torch.optim.SGD(self.module.parameters(), LR)
+            with higher.innerloop_ctx(self.module, optimizer) as (model, steps):
+                model.update_params(gated(list(model.parameters()), constant=False))
+                for batch in self.batches[:-1]:
+                    steps.step(LOSS(model, *batch), grad_callback=gated)
+                return LOSS(model, *self.batches[-1])
+
+        return self.each(unrolled)
+
+    def train_in_loop(self) -> list[Tensor]:
+        """The last losses alone, as for `gradients=False`."""
+        losses = []
+        for row in zip(*self.masks.values(), strict=True):
+            model = copy.deepcopy(self.module)
+            gates = {
+                model.get_parameter(n): m.float() for n, m in zip(self.masks, row, strict=True)
+            }
+            optimizer = torch.optim.SGD(model.parameters(), LR)
+            for weight, gate in gates.items():
+                weight.detach().mul_(gate)
+            for batch in self.batches[:-1]:
+                optimizer.zero_grad()
+                LOSS(model, *batch).backward()
+                for weight, gate in gates.items():
+                    weight.grad.mul_(gate)
+                optimizer.step()
+            losses.append(LOSS(model, *self.batches[-1]).detach())
+        return [torch.stack(losses)]
+
+    def train_in_vmap(self) -> list[Tensor]:
+        return [vmap(self.unrolled)({name: mask.float() for name, mask in self.masks.items()})]
+
+    def each(self, unrolled: Callable[[dict[str, Tensor]], Tensor]) -> list[Tensor]:
         rows = []
         for row in zip(*self.masks.values(), strict=True):
             mask = {n: m.float().requires_grad_() for n, m in zip(self.masks, row, strict=True)}
-            loss = self.unrolled(mask, self.autograd)
+            loss = unrolled(mask)
             rows.append((loss.detach(), *torch.autograd.grad(loss, [*mask.values()])))
         return [torch.stack(column) for column in zip(*rows, strict=True)]
 
@@ -82,21 +132,23 @@ class Problem:
         return [scores.losses, *(scores.gradients or {}).values()]
 
 
-def speed(device: str, seconds: float) -> None:
-    def rows() -> Iterator[list[object]]:
-        for name, workload in WORKLOADS.items():
-            problem = Problem(workload, 3, device)
-            contenders = {"loop": problem.loop, "vmap": problem.vmap, "hyperloss": problem.engine}
-            # A ReLU or max that rounds the other way in one step changes all the later ones.
-            yield [
-                name,
-                workload.count,
-                *measure.compare(contenders, device, seconds, tolerance=5e-2),
-            ]
+def speed(device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
+    results = {}
+    for name, workload in WORKLOADS.items():
+        problem = Problem(workload, 3, device)
+        contenders = {"loop": problem.loop, "vmap": problem.vmap}
+        if peers and find_spec("higher"):
+            contenders |= measure.working({"higher": problem.higher})
+        contenders["hyperloss"] = problem.engine
+        # A ReLU or max that rounds the other way in one step changes all the later ones.
+        results[name] = measure.compare(contenders, device, seconds, tolerance=5e-2)
 
-    measure.print_table(
-        "Scoring masks: 3 steps, exact", ["workload", "K", *measure.COLUMNS], rows()
-    )
+    problem = Problem(WORKLOADS["LeNet-300-100"], 30, device, density=0.02)
+    contenders = {"loop": problem.train_in_loop, "vmap": problem.train_in_vmap}
+    contenders["hyperloss"] = partial(problem.engine, gradients=False)
+    results["LeNet-300-100, sparse"] = measure.compare(contenders, device, seconds)
+    measure.print_results("Scoring masks", results)
+    return results
 
 
 def long_unroll(device: str, steps: int = 100) -> None:

@@ -7,13 +7,14 @@ exercises them one by one, so a torch release that moves one fails there first.
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize, prune
@@ -96,6 +97,31 @@ def untransformed() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def below_transforms() -> Iterator[None]:
+    """Let an `autograd.Function` run on plain tensors as it would outside any transform."""
+    with pyfunctorch.temporarily_clear_interpreter_stack():
+        yield
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether `tensor` is just strided memory, which foreign code may read."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+    return not (wrapped or _functorch.is_legacy_batchedtensor(tensor) or tensor.is_neg())
+
+
+def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a tensor subclass that has a shape, dtype and device, but no memory."""
+    with torch._C.DisableTorchFunction():
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def ignoring_subclasses() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 # Autograd and memory
 
 
@@ -127,6 +153,18 @@ def pin(tensor: Tensor) -> object:
     return StorageWeakRef(physical(tensor).untyped_storage())
 
 
+def operators_are_watched() -> bool:
+    """Whether any dispatch mode is active."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def record(fn: Callable[..., Any], *args: Any) -> torch.fx.GraphModule:
+    """Run `fn`, and return the operators that really ran, below autograd and vmap."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # It takes a second to import.
+
+    return make_fx(fn)(*args)
+
+
 class OperatorMode(TorchDispatchMode):
     """Base of modes that see the operators which really run, below autograd and vmap."""
 
@@ -142,6 +180,12 @@ PACK_SEQUENCE = torch._pack_padded_sequence
 PAD_SEQUENCE = torch._pad_packed_sequence
 WEIGHT_NORM = torch._weight_norm
 DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
+
+
+def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` on oneDNN's kernels, which torch does not use for float32. No autograd."""
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+
 
 # Modules
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
+from hyperloss._compact import Compact
 from hyperloss._errors import listing, suggestion
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
@@ -30,6 +31,7 @@ class Sets:
     tensors: dict[str, Tensor]  # Each has a leading K axis.
     # The caller's own buffers: one `[K, ...]` tensor, or K tensors for a list of dicts.
     buffers: dict[str, Tensor | list[Tensor]] = field(default_factory=dict)
+    compact: dict[str, Compact] = field(default_factory=dict)  # Not among `tensors`.
 
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyperloss import _internals
+from hyperloss._autocast import autocast_dtype
 from hyperloss._batches import Batch, read_batches
+from hyperloss._compact import Compact, Sparse, sparsify
 from hyperloss._engine import eager, tiling
 from hyperloss._engine.draws import Seed
 from hyperloss._engine.job import Job
@@ -21,6 +23,10 @@ from hyperloss._inventory import Inventory
 from hyperloss._masks import MasksLike, maskable, read_masks, spread
 from hyperloss._sets import Sets, SetsLike, unflattened
 from hyperloss.optim import Optimizer
+
+# A weight is trained as a list of its kept entries if it is this large, and keeps at most so much.
+_SMALLEST_SPARSE = 2**13
+_DENSEST_SPARSE = 0.1
 
 
 def unroll(
@@ -68,23 +74,21 @@ def unroll(
     inventory, checked = target._read(sets)
     start = unflattened(checked.tensors, target.layout)
     start = {name: value.to(inventory.tensors[name].dtype) for name, value in start.items()}
-    gates = {} if masks is None else _gates(masks, target, checked.count)
-    start |= {name: start[name] * gate for name, gate in gates.items()}
-
-    run = Unrolling(target, inventory, start, loss_fn, optimizer, gates, first_order, checkpoint)
+    named = {} if masks is None else _read_masks(masks, target, checked.count)
+    run = Unrolling(target, inventory, start, loss_fn, optimizer, named, first_order, checkpoint)
     for batch in read_batches(batches, "batches"):
         run.step(batch, Seed())
     return {name: value for name, value in run.sets().items() if name in start}
 
 
-def _gates(masks: MasksLike, target: Target, count: int) -> dict[str, Tensor]:
+def _read_masks(masks: MasksLike, target: Target, count: int) -> dict[str, Tensor]:
     inventory = maskable(target.module)
     named, found = read_masks(masks, inventory)
     if found != count:
         raise ValueError(f"There are {found} masks, but {count} sets. Give one mask for each set.")
     if shared := [name for name in named if name not in target.layout.shapes]:
         raise ValueError(f"masks has {listing(shared)}, which this Target does not select.")
-    return {name: spread(mask, inventory.parameters[name]) for name, mask in named.items()}
+    return named
 
 
 def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
@@ -114,7 +118,9 @@ class Unrolling:
     a step works for every model that the engine can run, set by set included.
 
     Args:
-        gates: Factors for the gradients of some parameters.
+        masks: Factors for the start of some parameters.
+        gating: Whether their gradients are multiplied by the masks too, by the masks as constants,
+            or by nothing.
         fixed: The selected parameters that are not trained.
         rows: Which of the sets that `optimizer` has values for these are, and how many it has.
     """
@@ -126,16 +132,30 @@ class Unrolling:
         start: Mapping[str, Tensor],
         loss_fn: LossFn,
         optimizer: Optimizer,
-        gates: Mapping[str, Tensor],
+        masks: Mapping[str, Tensor],
         first_order: bool,
         checkpoint: bool,
         fixed: Collection[str] = (),
         rows: tuple[slice, int] | None = None,
+        gating: Literal["masks", "constants", "none"] = "masks",
     ) -> None:
         check_training(loss_fn, optimizer)
         self.target, self.inventory, self.loss_fn = target, inventory, loss_fn
-        self.optimizer, self.gates, self.fixed = optimizer, gates, fixed
+        self.optimizer, self.fixed = optimizer, fixed
         self.start = {name: start[name] for name in target.layout.shapes}
+        self.gates: dict[str, Tensor] = {}
+        # For these, the weights, gates and optimiser state hold the kept entries alone.
+        self.sparse: dict[str, Sparse] = {}
+        for name, mask in masks.items():
+            weights = self.start[name]
+            if gating != "none" and _gains_from_sparsity(inventory, name, mask):
+                self.sparse[name], gate = sparsify(weights, mask)
+                self.start[name] = self.sparse[name].values
+            else:
+                gate = spread(mask, inventory.parameters[name])
+                self.start[name] = weights * gate
+            if gating != "none":
+                self.gates[name] = gate if gating == "masks" else gate.detach()
         first = next(iter(self.start.values()))
         self.count = len(first)
         self.rows = rows or (slice(None), self.count)
@@ -149,6 +169,13 @@ class Unrolling:
         )
 
     def sets(self) -> dict[str, Tensor]:
+        tensors = self._tensors()
+        return tensors | {name: form.dense() for name, form in self._compact(tensors).items()}
+
+    def _compact(self, tensors: dict[str, Tensor]) -> dict[str, Compact]:
+        return {name: form._replace(values=tensors[name]) for name, form in self.sparse.items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
         weights = dict(self.now.weights)
         if torch.is_grad_enabled() and not self.exact:
             for name, start in self.start.items():
@@ -158,11 +185,18 @@ class Unrolling:
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
-        job = self.job(self.sets(), batch, seed)
-        return self.target._runner.run(job, partial(tiling.run, job))[0]
+        job = self.job(self._tensors(), batch, seed)
+        return self.target._runner.evaluate(job)[0]
+
+    def plan(self, batch: Batch) -> Plan:
+        """How the engine would run a step."""
+        weights = {name: w.detach().requires_grad_() for name, w in self.now.weights.items()}
+        with torch.enable_grad():
+            return self.target._runner.plan(self.job(weights | self.now.buffers, batch, Seed(0)))
 
     def job(self, tensors: dict[str, Tensor], batch: Batch, seed: Seed) -> Job:
-        sets = Sets(self.count, tensors)
+        dense = {name: value for name, value in tensors.items() if name not in self.sparse}
+        sets = Sets(self.count, dense, compact=self._compact(tensors))
         return self.target._job(self.inventory, sets, self.loss_fn, batch, {}, True, seed)
 
     def step(self, batch: Batch, seed: Seed) -> None:
@@ -175,22 +209,27 @@ class Unrolling:
         self.steps += 1
 
     def _step(self, now: _Progress, optimizer: Optimizer, batch: Batch, seed: Seed) -> _Progress:
-        recording = torch.is_grad_enabled()
+        recording, runner = torch.is_grad_enabled(), self.target._runner
         tracked = self.exact and any(weight.requires_grad for weight in now.weights.values())
 
         def advance(job: Job, plan: Plan) -> _Progress:
-            losses, buffers = tiling.run(job, plan, "keep" if self.exact else None)
-            wanted = [handles[name] for name in handles if name not in self.fixed]
+            losses, buffers = (
+                tiling.run(job, plan, "keep") if self.exact else runner.execute(job, plan)
+            )
+            wanted = {name: handles[name] for name in handles if name not in self.fixed}
             # If nothing outside wants a gradient, a graph would only pile up.
-            graph = tracked or (self.exact and not eager.ends_at(eager.graph(losses), wanted))
-            gradients = _gradients(losses, handles, self.fixed, graph)
+            graph = tracked or (
+                self.exact and not eager.ends_at(eager.graph(losses), wanted.values())
+            )
+            gradients = differentiate(losses, wanted, graph)
             with torch.set_grad_enabled(recording):
                 return self._update(now, optimizer, gradients, buffers)
 
         def work(plan: Plan) -> _Progress:
             if self.recomputer is None:
-                if self.exact and plan.exceeds_limit(self.count * (self.steps + 1)):
-                    self.target._runner.warn_once("unroll", _OVER_LIMIT)
+                limited = self.exact and runner.limit is not None
+                if limited and plan.exceeds_limit(self.count * (self.steps + 1)):
+                    runner.warn_once("unroll", _OVER_LIMIT)
                 return advance(job, plan)
             first, later = partial(advance, job, plan), partial(advance, job.for_later(), plan)
             return self.recomputer.run(first, later, lambda new: new.weights.values())
@@ -205,7 +244,7 @@ class Unrolling:
                 if name not in self.fixed:
                     handle.requires_grad_()
             job = self.job(handles | now.buffers, batch, seed)
-            return self.target._runner.run(job, work)
+            return runner.run(job, work)
 
     def _transformed_gradients(
         self, batch: Batch, seed: Seed
@@ -214,7 +253,7 @@ class Unrolling:
 
         def total(weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
             job = self.job(weights | self.now.buffers, batch, seed)
-            losses, buffers = self.target._runner.run(job, partial(tiling.run, job))
+            losses, buffers = self.target._runner.evaluate(job)
             return losses.sum(), buffers
 
         gradients, buffers = torch.func.grad(total, has_aux=True)(self.now.weights)
@@ -230,9 +269,27 @@ class Unrolling:
     ) -> _Progress:
         weights, states = dict(now.weights), dict(now.states)
         for name, gradient in gradients.items():
-            gated = gradient * self.gates[name] if name in self.gates else gradient
-            weights[name], states[name] = optimizer._step(weights[name], gated, states[name])
+            weights[name], states[name] = optimizer._step(
+                weights[name], gradient, states[name], self.gates.get(name)
+            )
         return _Progress(weights, now.buffers | buffers, states)
+
+
+def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool:
+    """A derivative in the masks would need the pruned entries, so this is for plain training."""
+    weight = inventory.parameters[name]
+    return (
+        not (torch.is_grad_enabled() or _internals.transformed())
+        and isinstance(inventory.owners[name], nn.Linear)
+        and masks.shape[1:] == weight.shape
+        and weight.ndim == 2
+        and weight.numel() >= _SMALLEST_SPARSE
+        and weight.is_cpu
+        and masks.is_cpu
+        and weight.dtype in (torch.float32, torch.float64)
+        and autocast_dtype(weight.device) is None
+        and max(int(mask.count_nonzero()) for mask in masks) <= _DENSEST_SPARSE * weight.numel()
+    )
 
 
 _OVER_LIMIT = (
@@ -241,20 +298,13 @@ _OVER_LIMIT = (
 )
 
 
-def _gradients(
-    losses: Tensor, weights: dict[str, Tensor], fixed: Collection[str], graph: bool
+def differentiate(
+    losses: Tensor, inputs: Mapping[str, Tensor], graph: bool = False
 ) -> dict[str, Tensor]:
-    """Of each set's loss. Like `torch.optim`, this skips parameters that the loss does not use."""
-    names = [name for name in weights if name not in fixed]
-    if not names:
-        return {}
-    if not losses.requires_grad:
+    """Each set's gradient. Like `torch.optim`, this skips inputs that the loss does not use."""
+    if inputs and not losses.requires_grad:
         raise ValueError(
-            "The loss does not depend on the sets, so there is nothing to train. loss_fn must use "
-            "the `model` that it is given, without `detach`, `no_grad` or `torch.tensor(...)`."
+            "The loss does not depend on the parameters. loss_fn must use the `model` that it is "
+            "given, without `detach`, `no_grad` or `torch.tensor(...)`."
         )
-    with torch.autocast(losses.device.type, enabled=False):
-        found = torch.autograd.grad(
-            losses.sum(), [weights[name] for name in names], create_graph=graph, allow_unused=True
-        )
-    return {name: g for name, g in zip(names, found, strict=True) if g is not None}
+    return eager.gradients_of(losses, inputs, graph) if inputs else {}

@@ -66,7 +66,11 @@ class Optimizer:
                 )
         return now
 
-    def _step(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
+    def _step(
+        self, weight: Tensor, gradient: Tensor, state: _State, gate: Tensor | None
+    ) -> tuple[Tensor, _State]:
+        """As `_update`, with the gradient multiplied by any `gate`."""
+        gradient = gradient if gate is None else gradient * gate
         axes = [1] * (weight.ndim - 1)
         shaped = self._map(lambda value: value.to(weight).reshape(-1, *axes))
         return shaped._update(weight, gradient, state)
@@ -87,6 +91,14 @@ class SGD(Optimizer):
         super().__post_init__()
         if self.nesterov and _is_off(self.momentum):
             raise ValueError("SGD's nesterov=True needs a momentum above 0.")
+
+    def _step(
+        self, weight: Tensor, gradient: Tensor, state: _State, gate: Tensor | None
+    ) -> tuple[Tensor, _State]:
+        plain = _is_off(self.momentum) and _is_off(self.weight_decay)
+        if gate is not None and plain and isinstance(self.lr, int | float):
+            return torch.addcmul(weight, gradient, gate, value=-self.lr), state  # In one pass.
+        return super()._step(weight, gradient, state, gate)
 
     def _update(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
         direction = _plus(gradient, self.weight_decay, weight)

@@ -20,8 +20,8 @@ mse = hl.supervised(F.mse_loss)
 class SmallTiles(Runner):
     """Two sets a tile, which the planner would choose only for a much larger model."""
 
-    def __init__(self, recompute):
-        super().__init__("auto", None)
+    def __init__(self, recompute=False, backend="auto"):
+        super().__init__(backend, None)
         self.recompute = recompute
 
     def _plan(self, job, key):
@@ -36,7 +36,7 @@ def make_target(way, module, select=None, **options):
     if way in ("auto", "vmap", "loop"):
         return hl.Target(module, select, backend=way, **options)
     target = hl.Target(module, select, **options)
-    target._runner = SmallTiles(recompute=way == "recomputed")
+    target._runner = SmallTiles(way == "recomputed", "compile" if way == "compile" else "auto")
     return target
 
 

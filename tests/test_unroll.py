@@ -196,7 +196,7 @@ def test_a_limit_that_exact_steps_would_pass_is_reported():
         ({"optimizer": torch.optim.SGD([torch.ones(1)])}, r"hyperloss\.optim"),
         ({"optimizer": hl.optim.SGD(torch.ones(2))}, r"lr has shape \[2\].*\[3\]"),
         ({"batches": torch.ones(2, 3)}, "iterable of batches"),
-        ({"loss_fn": lambda model, x, y: x.sum()}, "does not depend on the sets"),
+        ({"loss_fn": lambda model, x, y: x.sum()}, "does not depend on the parameters"),
         ({"masks": {"0.weight": torch.ones(2, 4, 3)}}, "2 masks, but 3 sets"),
     ],
 )

@@ -1,6 +1,6 @@
-"""Getting along with glibc's allocator, which holds torch's CPU tensors on Linux.
+"""Getting along with the allocators: an accelerator's, and on Linux glibc's for the CPU.
 
-Neither function changes a setting, and both are harmless with any other allocator.
+Nothing here changes a setting, and the functions for glibc are harmless with any other.
 """
 
 import ctypes
@@ -13,6 +13,23 @@ import torch
 _TILES_PER_TRIM = 8
 _tiles = count(1)
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+# The rest is left for the first model, the optimiser, and kernels' scratch space.
+_DEVICE_SHARE = 0.75
+
+
+def room_on(device: torch.device) -> int | None:
+    """The bytes that a call may take on an accelerator. None elsewhere, or if torch cannot tell."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type != device.type:
+        return None
+    try:
+        free = torch.accelerator.get_memory_info(device)[0]
+        free += torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
+            device
+        )
+    except RuntimeError:
+        return None
+    return int(_DEVICE_SHARE * free)
 
 
 @cache

@@ -8,8 +8,8 @@ every recomputation sees the same draws, and no global state is swapped under an
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,14 @@ class Seed:
             return int(torch.randint(2**62, (), device="cpu"))
 
 
+class Request(NamedTuple):
+    """The arguments of `Draws.noise`."""
+
+    sample: Callable[..., Tensor]
+    shape: Sequence[int]
+    device: torch.device
+
+
 class Draws:
     """The random streams of the sets in one tile.
 
@@ -57,34 +65,41 @@ class Draws:
         self.anchor = anchor
         self.depth = len(_internals.transforms())
         self.operations = 0
+        # What was asked for so far. None stands for a draw that depends on the sets' values.
+        self.requests: list[Request | None] = []
+        self.supplied: Iterator[Tensor] | None = None  # Noise that was drawn ahead of the code.
 
     def noise(
         self, sample: Callable[..., Tensor], shape: Sequence[int], device: torch.device
     ) -> Tensor:
         """Independent, identically distributed values, from `sample(shape, generator=...)`."""
+        self.requests.append(request := Request(sample, shape, device))
+        self._check_batchable()
+        tile = partial(next, self.supplied) if self.supplied else partial(self.draw, request)
+        return self._outside(tile, stacked=self.randomness != "same")
+
+    def draw(self, request: Request) -> Tensor:
+        """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
+        sample, shape, device = request
         stream = self._next_operation(device)
         if self.randomness == "same":
-            return self._outside(lambda: sample(shape, generator=stream(0)), stacked=False)
+            return sample(shape, generator=stream(0))
         values = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ELSEWHERE
         rows = max(1, values // max(1, math.prod(shape)))
         first, stop = self.sets.start, self.sets.stop
-
-        def tile() -> Tensor:
-            blocks = [
-                sample((rows, *shape), generator=stream(start))[
-                    max(first - start, 0) : stop - start
-                ]
-                for start in range(first - first % rows, stop, rows)
-            ]
-            # Always a copy: a slice would keep its whole block alive.
-            return torch.cat(blocks) if rows > 1 or len(blocks) > 1 else blocks[0]
-
-        return self._outside(tile, stacked=True)
+        blocks = [
+            sample((rows, *shape), generator=stream(start))[max(first - start, 0) : stop - start]
+            for start in range(first - first % rows, stop, rows)
+        ]
+        # Always a copy: a slice would keep its whole block alive.
+        return torch.cat(blocks) if rows > 1 or len(blocks) > 1 else blocks[0]
 
     def each(
         self, sample: Callable[..., Tensor], tensors: Sequence[Tensor], device: torch.device
     ) -> Tensor:
         """`sample(*tensors, generator=...)`, for each set in turn."""
+        self.requests.append(None)
+        self._check_batchable()
         stream = self._next_operation(device)
         same = self.randomness == "same"
 
@@ -122,7 +137,7 @@ class Draws:
     def _mix(self, operation: int, index: int) -> int:
         return hash((self.seed.value, operation, index)) % 2**63
 
-    def _next_operation(self, device: torch.device) -> Callable[[int], torch.Generator]:
+    def _check_batchable(self) -> None:
         self.check_allowed()
         inner = _internals.transforms()[self.depth :]
         if self.anchor is not None and any(kind == "vmap" for kind, _ in inner):
@@ -130,6 +145,8 @@ class Draws:
                 "it draws random numbers inside a vmap of its own",
                 "Draw them outside that vmap, and pass them in.",
             )
+
+    def _next_operation(self, device: torch.device) -> Callable[[int], torch.Generator]:
         self.operations += 1
         operation, generator = self.operations, torch.Generator(device)
         return lambda index: generator.manual_seed(self._mix(operation, index))

@@ -7,17 +7,21 @@ That needs a closed graph: one that ends at per-set tensors only, and is linear 
 gradient. A shared tensor that wants a gradient, a hook or a custom `autograd.Function` opens it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from hyperloss import _internals
+from hyperloss._engine.attach import is_own
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
+from hyperloss._layout import Layout
 from hyperloss._sets import FLAT, unflattened
+
+# (a tile's rows, as leaves by name; its sets) -> its detached losses, and their gradients.
+Step = Callable[[dict[str, Tensor], range], tuple[Tile, dict[str, Tensor]]]
 
 
 class OpenGraph(Exception):
@@ -33,16 +37,20 @@ def is_closed(job: Job, tile: Tile, leaves: Mapping[str, Tensor]) -> bool:
     if not job.pure or loss.grad_fn is None or not loss.is_floating_point():
         return False
     nodes = graph(loss)
-    custom = any(isinstance(node, BackwardCFunction) for node in nodes)
-    return not custom and ends_at(nodes, leaves.values())
+    return not has_custom_backward(nodes) and ends_at(nodes, leaves.values())
 
 
-def graph(tensor: Tensor) -> set[Any]:
-    """The autograd nodes behind `tensor`."""
-    pending, seen = [tensor.grad_fn], set()
+def has_custom_backward(nodes: Iterable[Any]) -> bool:
+    """Whether a backward runs code of the user's."""
+    return any(isinstance(node, BackwardCFunction) and not is_own(node) for node in nodes)
+
+
+def graph(*tensors: Tensor, until: Collection[Any] = ()) -> set[Any]:
+    """The autograd nodes behind `tensors`, short of those in `until`."""
+    pending, seen = [tensor.grad_fn for tensor in tensors], set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen:
+        if node is not None and node not in seen and node not in until:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     return seen
@@ -54,70 +62,67 @@ def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
     return all(id(node.variable) in own for node in nodes if hasattr(node, "variable"))
 
 
-def sweep(
-    job: Job, tiles: Iterable[range], run: Callable[[dict[str, Tensor], range], Tile]
-) -> tuple[list[Tile], dict[str, Tensor]]:
-    """Every tile's losses, detached, and the gradient of each loss in its own row."""
-    done: list[Tile] = []
-    gradients = {
+def blank_gradients(
+    stacked: Mapping[str, Tensor], layout: Layout
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Room for the gradient of each of `stacked` that wants one; and views of that by name.
+
+    Flat sets are differentiated by name, straight into their part of the flat gradient.
+    """
+    whole = {
         key: torch.empty_like(value, memory_format=torch.contiguous_format)
-        for key, value in job.stacked.items()
+        for key, value in stacked.items()
         if value.requires_grad
     }
-    # Flat sets are differentiated by name, straight into their part of the flat gradient.
-    values, homes = (unflattened(tensors, job.layout) for tensors in (job.stacked, gradients))
-    used = set()
+    return whole, unflattened(whole, layout)
+
+
+def keep_used(
+    whole: dict[str, Tensor], homes: dict[str, Tensor], used: Collection[str]
+) -> dict[str, Tensor]:
+    """Those of `blank_gradients` that were written to, with the rest of a flat one zeroed."""
+    keys = {name if name in whole else FLAT for name in homes if name in used}
+    for name, home in homes.items():
+        if FLAT in keys and name not in used and name not in whole:
+            home.zero_()
+    return {key: gradient for key, gradient in whole.items() if key in keys}
+
+
+def sweep(job: Job, tiles: Iterable[range], step: Step) -> tuple[list[Tile], dict[str, Tensor]]:
+    """Every tile's losses, detached, and the gradient of each loss in its own row."""
+    done: list[Tile] = []
+    whole, homes = blank_gradients(job.stacked, job.layout)
+    values = unflattened(job.stacked, job.layout)
+    used: set[str] = set()
     for sets in tiles:
         rows = slice(sets.start, sets.stop)
-        leaves = as_leaves({name: value[rows] for name, value in values.items()})
-        tile = run(leaves, sets)
-        if not is_closed(job, tile, leaves):
-            raise OpenGraph
-        losses = tile.leaves[0]
-        with torch.autocast(job.device.type, enabled=False):
-            wanted = [leaves[name] for name in homes]
-            found = torch.autograd.grad(losses.sum(), wanted, allow_unused=True)
-        for (name, home), gradient in zip(homes.items(), found, strict=True):
-            home[rows] = 0 if gradient is None else gradient
-            if gradient is not None:
-                used.add(name if name in gradients else FLAT)
-        done.append(tile._replace(leaves=[losses.detach()]))
-    return done, {key: gradient for key, gradient in gradients.items() if key in used}
+        tile, found = step(as_leaves({name: value[rows] for name, value in values.items()}), sets)
+        for name in used | found.keys():
+            if name not in used:
+                homes[name][: sets.start] = 0
+            homes[name][rows] = found.get(name, 0)
+        used |= found.keys()
+        done.append(tile)
+    return done, keep_used(whole, homes, used)
 
 
-class Attach(torch.autograd.Function):
-    """Joins losses to the tensors whose gradients are known.
+def differentiate(
+    job: Job, tile: Tile, leaves: dict[str, Tensor]
+) -> tuple[Tile, dict[str, Tensor]]:
+    """What a `Step` returns, given the tile that `leaves` made."""
+    if not is_closed(job, tile, leaves):
+        raise OpenGraph
+    losses = tile.leaves[0]
+    wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    return tile._replace(leaves=[losses.detach()]), gradients_of(losses, wanted)
 
-    Takes the losses, a function that computes them again with a graph, the gradients, and the
-    tensors.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, losses: Tensor, again: Any, gradients: Any, *inputs: Tensor) -> Tensor:
-        ctx.again = again
-        ctx.save_for_backward(*gradients, *inputs)
-        return losses.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (weights,) = incoming
-        saved = ctx.saved_tensors
-        gradients, inputs = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        if torch.is_grad_enabled():
-            # A higher derivative is wanted. Views keep these derivatives partial, where one input
-            # was computed from another.
-            views = [tensor.view_as(tensor) for tensor in inputs]
-            found = torch.autograd.grad(
-                ctx.again(views), views, weights, create_graph=True, allow_unused=True
-            )
-            return None, None, None, *found
-        scale: Callable[[Tensor, Tensor], Tensor] = Tensor.mul
-        if _internals.may_overwrite_saved(weights):
-            scale = Tensor.mul_
-            ctx.again = None  # It holds the sets and the batch, for as long as the losses live.
-        return (
-            None,
-            None,
-            None,
-            *(scale(g, weights.reshape(-1, *[1] * (g.ndim - 1))) for g in gradients),
+def gradients_of(
+    losses: Tensor, inputs: Mapping[str, Tensor], graph: bool = False
+) -> dict[str, Tensor]:
+    """The gradient of each set's loss in its own rows of those `inputs` that it uses."""
+    with torch.autocast(losses.device.type, enabled=False):
+        found = torch.autograd.grad(
+            losses.sum(), list(inputs.values()), create_graph=graph, allow_unused=True
         )
+    return {name: g for name, g in zip(inputs, found, strict=True) if g is not None}

@@ -48,6 +48,7 @@ class Guard:
         self.private = private
         self.anchor = anchor
         self.written: set[str] = set()
+        self.writes = 0
         self.lent: list[tuple[str, Tensor]] = []
         self.aliases = Aliases()
         self._labels: dict[int, list[str]] | None = None
@@ -73,6 +74,7 @@ class Guard:
             for label, lent in self.lent:
                 self._labels.setdefault(_internals.memory_key(lent), []).append(label)
         self.aliases.wrote(tensor)
+        self.writes += 1
         labels = self._labels.get(_internals.memory_key(tensor), ())
         if not self.private.issuperset(labels):
             raise NeedsCopies(labels)

@@ -1,7 +1,7 @@
 """One call to the engine, and how a tile of its sets is evaluated."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._engine import outputs, rules
+from hyperloss._engine.answers import KNOWN, Answers, Opening
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.closures import frozen
 from hyperloss._engine.draws import Draws, Seed
@@ -19,6 +20,7 @@ from hyperloss._engine.guard import Guard, NeedsCopies, tensors_in
 from hyperloss._engine.losses import as_scalar
 from hyperloss._engine.mode import Mode
 from hyperloss._engine.outputs import Tile
+from hyperloss._engine.placeholder import Placeholder
 from hyperloss._engine.shell import Blueprint, Shell
 from hyperloss._engine.trace import Trace
 from hyperloss._inventory import Inventory
@@ -53,7 +55,6 @@ class Job:
         self.is_loss = is_loss
         self.randomness = randomness
         self.seed = seed
-        self.device = next(iter(sets.tensors.values())).device
         # Everything that has a K axis. The caller's buffers are copied because they are
         # overwritten when the call ends, and backward may need the values that it began with.
         self.stacked = {
@@ -61,6 +62,12 @@ class Job:
             for key, value in sets.tensors.items()
         }
         self.stacked |= {_argument(i): value for i, value in self.arguments.per_set.items()}
+        self.compact = sets.compact
+        for name, form in self.compact.items():
+            self.stacked |= {_part(name, field): part for field, part in form.parts().items()}
+        self.device = next(iter(self.stacked.values())).device
+        self.opening: Opening = ()
+        self.compiling = False
         # What tiles have seen the code do.
         self.written: set[str] = set()
         self.pure = True
@@ -72,6 +79,12 @@ class Job:
         later.fn = frozen(self.fn)
         return later
 
+    def after(self, opening: Opening, known: Tensor) -> "Job":
+        """This job, given what its first operations come to for each set."""
+        rest = copy.copy(self)
+        rest.opening, rest.stacked = opening, self.stacked | {KNOWN: known}
+        return rest
+
     def run_tile(
         self,
         stacked: Mapping[str, Tensor],
@@ -80,6 +93,7 @@ class Job:
         batched: bool,
         trial: bool = False,
         trace: Trace | None = None,
+        noise: Iterable[Tensor] | None = None,
     ) -> Tile:
         """Evaluate some sets.
 
@@ -90,10 +104,12 @@ class Job:
             batched: Whether to use vmap.
             trial: Whether the result will be thrown away.
             trace: Where to record what the code does.
+            noise: The values of its random draws, if they were made ahead.
         """
         named = unflattened(stacked, self.layout)
         for name in self.layout.shapes:  # They differ under autocast, or if dtypes are mixed.
-            if named[name].dtype != (dtype := self.inventory.parameters[name].dtype):
+            dtype = self.inventory.parameters[name].dtype
+            if name in named and named[name].dtype != dtype:
                 named[name] = named[name].to(dtype)
         outer = self._outer_anchor()
         found: list[Any] = []
@@ -101,6 +117,7 @@ class Job:
         def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
             own = dict(zip(named, values, strict=True))
             draws = Draws(self.seed, self.randomness, sets, anchor, trial)
+            draws.supplied = None if noise is None else iter(noise)
             guard = Guard(private, outer if anchor is None else anchor)
             found.extend(self._evaluate(own, guard, draws, trace))
             leaves, _, buffers = found
@@ -132,13 +149,20 @@ class Job:
     ) -> tuple[Any, ...]:
         """What one set returns, taken apart, and its buffers. `own` is its part of `stacked`."""
         module = self.inventory.tensors
-        state = {name: guard.lend(name, own.get(name, value)) for name, value in module.items()}
+        state = {
+            name: self._assemble(name, own, guard)
+            if name in self.compact
+            else guard.lend(name, own.get(name, value))
+            for name, value in module.items()
+        }
         replaced = {id(value): name for name, value in module.items() if state[name] is not value}
         args, kwargs = self._lend_arguments(own, guard, replaced)
         labels = (f"<attribute {i}>" for i in count())
         shell = Shell(self.blueprint, state, lambda tensor: guard.lend(next(labels), tensor))
         mode = Mode(guard, draws, replaced, shell.copies)
-        mode.trace, mode.differentiates = trace, self.differentiates
+        mode.trace, mode.differentiates, mode.compiling = trace, self.differentiates, self.compiling
+        if self.opening:
+            mode.answers = Answers(self.opening, guard.lend(KNOWN, own[KNOWN]))
 
         opaque = self.blueprint.scripts and draws.anchor is None
         with draws.seeding_torch() if opaque else nullcontext(), mode:
@@ -150,11 +174,20 @@ class Job:
         self.pure &= mode.pure
         self.differentiates = mode.differentiates
         if trace is not None:
-            trace.inputs, trace.result = guard.lent, result
+            trace.inputs, trace.result, trace.draws = guard.lent, result, draws.requests
 
         leaves, node = outputs.split(as_scalar(result) if self.is_loss else result)
         guard.aliases.check(leaf for leaf in leaves if isinstance(leaf, Tensor))
         return leaves, node, self._buffers(state, assigned, own, guard)
+
+    def _assemble(self, name: str, own: dict[str, Tensor], guard: Guard) -> Tensor:
+        """A compact weight stays in parts, unless the code is known to need it whole."""
+        form = self.compact[name]
+        form = form._replace(**{field: own[_part(name, field)] for field in form.parts()})
+        if name in guard.private:
+            guard.written.add(name)
+            return form.dense()
+        return Placeholder(form.base.shape, form.base, partial(NeedsCopies, [name]), form)
 
     def _lend_arguments(
         self, own: dict[str, Tensor], guard: Guard, replaced: Mapping[int, str]
@@ -201,3 +234,7 @@ class Job:
 
 def _argument(position: int) -> str:
     return f"<argument {position}>"
+
+
+def _part(name: str, field: str) -> str:
+    return f"<{field} of {name}>"

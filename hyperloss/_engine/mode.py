@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from types import FrameType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from hyperloss import _internals
+from hyperloss._engine.answers import Answers
 from hyperloss._engine.draws import Draws
 from hyperloss._engine.guard import Guard, tensors_in
+from hyperloss._engine.placeholder import METADATA, Placeholder
 from hyperloss._engine.trace import Trace
 
 Rule = Callable[..., Any]
@@ -18,11 +21,8 @@ Rule = Callable[..., Any]
 # Filled by `rule`: operation -> (its replacement, whether that applies without vmap too).
 _RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
 
-# These read no values, so any tensor of the right shape will do.
-_METADATA = frozenset(
-    [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
-)
+# Filled by `compact_rule`: operation -> its replacement where a weight is held in parts.
+_COMPACT_RULES: dict[Callable[..., Any], Rule] = {}
 
 # Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
 # the guard meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
@@ -37,6 +37,19 @@ def rule(*operations: Callable[..., Any], always: bool = False) -> Callable[[Rul
 
     def register(replacement: Rule) -> Rule:
         _RULES.update(dict.fromkeys(operations, (replacement, always)))
+        return replacement
+
+    return register
+
+
+def compact_rule(*operations: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """As `rule`, for calls that have a `Placeholder` among their arguments.
+
+    To decline, the replacement calls the operation, and the weight is built in full.
+    """
+
+    def register(replacement: Rule) -> Rule:
+        _COMPACT_RULES.update(dict.fromkeys(operations, replacement))
         return replacement
 
     return register
@@ -64,14 +77,19 @@ class Mode(TorchFunctionMode):
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.differentiates = False  # Whether the code takes derivatives with autograd.
+        self.compiling = False  # Whether the operations must hold for other values too.
         self.failure: BaseException | None = None
         self.trace: Trace | None = None
+        # Gives the results of the code's first calls, which the fused kernel has already made.
+        self.answers: Answers | None = None
+        self.folded: Any = None  # What the convolution rules last returned, and its other form.
+        self._context = _context()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA:
+        if func in METADATA:
             return func(*args, **kwargs)
         replacement, always = _RULES.get(func, (None, False))
         if replacement is not None and not (always or _internals.transformed()):
@@ -80,9 +98,15 @@ class Mode(TorchFunctionMode):
             with self:
                 return redispatch_function(func, types, args, kwargs)
 
+        if self.answers and (answer := self.answers.next(func)) is not None:
+            return answer
+
         for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
             if id(tensor) in self.replaced:
                 self._check_stray(tensor)
+            elif type(tensor) is Placeholder:
+                # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
+                replacement = _COMPACT_RULES.get(func) if _context() == self._context else None
         try:
             if self.guard.aliases.outdated:
                 self.guard.aliases.check(tensors_in((*args, *kwargs.values())))
@@ -146,3 +170,7 @@ class Mode(TorchFunctionMode):
                     "through `self`. If you pass it to the model on purpose, pass a `.clone()`."
                 )
             frame = frame.f_back
+
+
+def _context() -> tuple[bool, int]:
+    return torch.is_grad_enabled(), _internals.current_level()

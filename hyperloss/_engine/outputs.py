@@ -42,17 +42,24 @@ def split(result: Any) -> tuple[list[Any], structure.Structure]:
     return leaves, node
 
 
-def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
-    """The result for all sets, and their new buffers."""
+def merge(tiles: Sequence[Tile]) -> Tile:
+    """One tile of all the sets."""
     first = tiles[0]
     if any(tile.node != first.node for tile in tiles):
         raise ValueError("The sets returned differently structured results, which cannot stack.")
     sizes = [tile.size for tile in tiles]
-    columns = zip(*(tile.leaves for tile in tiles), strict=True)
-    result, found = _rebuild(first.node, [_join(column, sizes) for column in columns])
+    leaves = [_join(column, sizes) for column in zip(*(t.leaves for t in tiles), strict=True)]
+    buffers = {name: _join([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
+    return Tile(sum(sizes), leaves, first.node, buffers)
+
+
+def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
+    """The result for all sets, and their new buffers."""
+    whole = merge(tiles)
+    result, found = _rebuild(whole.node, whole.leaves)
     for distribution in found:
-        distribution._batch_shape = torch.Size([sum(sizes), *distribution.batch_shape])
-    return result, {name: _join([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
+        distribution._batch_shape = torch.Size([whole.size, *distribution.batch_shape])
+    return result, whole.buffers
 
 
 def _join(column: Sequence[Any], sizes: list[int]) -> Any:

@@ -11,8 +11,8 @@ from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
 from hyperloss._engine import allocator, eager
 from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.fused import kernel
-from hyperloss._engine.fused.chain import Chain, NotAChain
+from hyperloss._engine.fused import route
+from hyperloss._engine.fused.chain import new_trace
 from hyperloss._engine.guard import NeedsCopies
 from hyperloss._engine.job import Job
 from hyperloss._engine.meter import Meter
@@ -42,15 +42,17 @@ class Plan:
     eager: bool  # Whether a tile's gradient may be taken right after its forward.
     differentiates: bool  # Whether the code takes derivatives with autograd.
     always_vmap: bool  # Otherwise a tile of one set runs without it.
-    # What the fused kernel would run, or why it cannot. None for calls that it never serves.
-    chain: Chain | str | None
+    fusion: route.Fusion | str  # What the fused kernel would run, or why it cannot.
     obstacle: Obstacle | None = None
 
     def size(self, count: int) -> int:
         """How many of `count` sets go in a tile."""
         tile = self.tile or count
         # Only a limit is strict. A few sets over the cache cost less than a tile of their own.
-        return count if self.limit is None and 4 * count <= 5 * tile else tile
+        most = tile if self.limit is not None else 5 * tile // 4
+        even = math.ceil(count / math.ceil(count / most))
+        # Batched kernels deal sets out to threads, so a remainder would leave some of them idle.
+        return min(even + -even % torch.get_num_threads(), most, count)
 
     def tiles(self, count: int) -> list[range]:
         size = self.size(count)
@@ -85,9 +87,10 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(job.inventory.buffers)
-    trace = Trace() if backend == "auto" and job.is_loss else None
+    free = backend in ("auto", "compile")  # To choose the tiles and the kernels.
+    trace = new_trace() if free and not job.opening else None
     alone, _, closed = _try(job, 1, buffers, batched=False, trace=trace)
-    chain = None if trace is None else _chain(job, trace)
+    fusion = "" if trace is None else route.assess(job, trace)
     del trace
     private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
@@ -110,9 +113,12 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
     bounds: list[tuple[int, str]] = []
     if backend == "loop":
         bounds.append((1, 'backend="loop"'))
+    source = "memory_limit"
+    if limit is None and free:
+        limit, source = allocator.room_on(job.device), "the device's free memory"
     if limit is not None:
-        bounds.append((max((limit - shared_bytes) // set_bytes, 1), "sized to memory_limit"))
-    if backend == "auto" and job.device.type == "cpu":
+        bounds.append((max((limit - shared_bytes) // set_bytes, 1), f"sized to {source}"))
+    if free and job.device.type == "cpu":
         allocator.reuse_between_tiles()
         size = _cache_tile(job, max(set_work + own, 1), shared_work, alone.operations)
         bounds.append((size, "sized to the CPU cache"))
@@ -120,7 +126,7 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
 
     # Loss scaling must reach a half-precision backward before its values underflow.
     dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
-    at_once = closed and backend == "auto" and torch.float16 not in dtypes
+    at_once = closed and free and torch.float16 not in dtypes
     plan = Plan(
         tile,
         reason,
@@ -131,22 +137,16 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
         eager=at_once,
         differentiates=job.differentiates,
         always_vmap=backend == "vmap",
-        chain=chain,
+        fusion=fusion,
     )
     return plan.set_by_set(obstacle) if obstacle else plan
-
-
-def _chain(job: Job, trace: Trace) -> Chain | str:
-    try:
-        return kernel.read_chain(job, trace)
-    except NotAChain as reason:
-        return str(reason)
 
 
 def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> int:
     threads = torch.get_num_threads()
     parameters = job.inventory.parameters
-    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in job.layout.shapes)
+    own = job.layout.shapes.keys() - job.compact.keys()
+    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in own)
     budget = max(
         _BYTES_PER_THREAD * threads,
         _BYTES_PER_OPERATION * operations,
@@ -154,7 +154,6 @@ def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> i
     )
     if set_work > max(_LARGEST_BATCHED_SET, budget):
         return 1
-    # Batched kernels deal sets out to threads, so a remainder would leave some of them idle.
     return threads * math.ceil(budget / set_work / threads)
 
 

@@ -6,6 +6,7 @@ from numbers import Real
 import torch
 
 from hyperloss._engine import tiling
+from hyperloss._engine.fused import route
 from hyperloss._engine.job import Job
 from hyperloss._engine.plan import Plan
 from hyperloss._errors import listing
@@ -19,8 +20,9 @@ _UNITS = {"": 1, "b": 1} | {
 _BACKWARD = {
     "keep": "ordinary autograd; activations are kept until then",
     "eager": "each tile's gradient is taken at once, and its activations are freed",
-    "fused": "taken at once, in the kernel; a second derivative runs under vmap",
-    "recompute": "each tile runs again, with the same draws, to stay under memory_limit",
+    "fused": "taken at once, in the kernel; a second derivative uses torch's operations",
+    "fused outputs": "the kernel runs again; a second derivative uses torch's operations",
+    "recompute": "each tile runs again, with the same draws, to save memory",
 }
 
 
@@ -49,16 +51,15 @@ def format_bytes(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
-def describe(job: Job, plan: Plan) -> str:
-    """The text of `Target.explain`."""
-    strategy = tiling.choose_strategy(job, plan)
+def describe(job: Job, plan: Plan, compiling: str | None) -> str:
+    """The text of `Target.explain`. `compiling` says how compiling goes, if it was asked for."""
     name = type(job.inventory.root).__name__
     title = f"{name} at K = {job.count}, P = {job.layout.size:,}, on {job.device}"
-    backward = "  backward: " + (
-        _BACKWARD[strategy] if torch.is_grad_enabled() else "none; gradients are off"
-    )
-    if strategy == "fused":
-        return f"{title}\n  runs:     in the fused kernel for dense chains\n{backward}"
+    hindrance = route.hindrance(plan.fusion, job.count, plan.limit)
+    if isinstance(plan.fusion, route.Fusion) and hindrance is None:
+        rest = ", and what follows them under vmap" if plan.fusion.output_bytes else ""
+        backward = _backward("fused" if plan.fusion.has_loss else "fused outputs")
+        return f"{title}\n  runs:     in the fused kernel for dense chains{rest}\n{backward}"
 
     tiles = plan.tiles(job.count)
     if plan.batched(tiles[0]):
@@ -71,12 +72,23 @@ def describe(job: Job, plan: Plan) -> str:
         title,
         f"  runs:     {how} ({reason})",
         f"  memory:   up to {format_bytes(plan.set_bytes)} a set{shared}",
-        backward,
+        _backward(tiling.choose_strategy(job, plan)),
     ]
-    if plan.chain is not None:
-        lines.append(f"  kernel:   not used, because {tiling.why_not_fused(job, plan)}")
-    if plan.private:
-        lines.append(f"  copies:   {listing(sorted(plan.private))}, which the code writes to")
+    if compiling:
+        lines.append(f"  compile:  {compiling}")
+    if hindrance:
+        lines.append(f"  kernel:   not used, because {hindrance}")
+    if copied := sorted(plan.private - job.compact.keys()):
+        lines.append(f"  copies:   {listing(copied)}, which the code writes to")
+    if factored := [name for name in job.compact if name not in plan.private]:
+        lines.append(f"  factored: {listing(factored)}")
+    if built := [name for name in job.compact if name in plan.private]:
+        lines.append(f"  built:    {listing(built)}, because the code needs the whole weight")
     if plan.obstacle:
         lines.append(f"  obstacle: {plan.obstacle}")
     return "\n".join(lines)
+
+
+def _backward(strategy: str) -> str:
+    how = _BACKWARD[strategy] if torch.is_grad_enabled() else "none; gradients are off"
+    return f"  backward: {how}"

@@ -4,24 +4,34 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from hyperloss import _internals
+from hyperloss._engine import tiling
+from hyperloss._engine.answers import Astray
+from hyperloss._engine.compiled import route as compiled
+from hyperloss._engine.compiled.fingerprint import NotCompilable
 from hyperloss._engine.eager import OpenGraph
 from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.fused import route as fused
+from hyperloss._engine.fused.chain import NotAChain
 from hyperloss._engine.guard import NeedsCopies
 from hyperloss._engine.job import Job
 from hyperloss._engine.plan import Plan, make_plan
 from hyperloss._engine.report import format_bytes
 from hyperloss._engine.signature import signature
-from hyperloss._engine.tiling import VmapFailed
+from hyperloss._engine.tiling import Outcome, VmapFailed
 from hyperloss._errors import BatchingError, BatchingWarning, warn
 
 T = TypeVar("T")
 
 _MOST_PLANS = 64
+_KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Runner"]] = WeakKeyDictionary()
 
 
 class Runner:
@@ -31,14 +41,45 @@ class Runner:
         self.backend = backend
         self.limit = limit
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._programs: compiled.Cache = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.backend, self.limit)
 
+    def kept_for(self, module: nn.Module) -> "Runner":
+        """A runner like this one that lives as long as `module`, for Targets that do not."""
+        return _KEPT.setdefault(module, {}).setdefault((self.backend, self.limit), self)
+
     def plan(self, job: Job) -> Plan:
         return self._plan(job, self._key(job))
+
+    def evaluate(self, job: Job) -> Outcome:
+        return self.run(job, partial(self.execute, job))
+
+    def execute(self, job: Job, plan: Plan) -> Outcome:
+        """One attempt at the job, in the fastest way that the plan allows."""
+        if fused.hindrance(plan.fusion, job.count, self.limit) is None:
+            try:
+                return fused.run(job, plan.private, self.evaluate)
+            except NotAChain:
+                pass  # This call differs from the one that was planned for.
+        if self._compiles(job, plan):
+            try:
+                return compiled.run(job, plan, self._programs)
+            except NotCompilable as reason:
+                outcome = tiling.run(job, plan)  # An error in the user's code comes first.
+                self.warn_once(str(reason), f"This call runs uncompiled, because {reason}.")
+                return outcome
+        return tiling.run(job, plan)
+
+    def compiling(self, job: Job, plan: Plan) -> str | None:
+        """Whether the job's tiles would be compiled, in words."""
+        return compiled.describe(job, plan, self._programs) if self._compiles(job, plan) else None
+
+    def _compiles(self, job: Job, plan: Plan) -> bool:
+        return self.backend == "compile" and plan.obstacle is None and not job.opening
 
     def run(self, job: Job, work: Callable[[Plan], T]) -> T:
         """`work(plan)`, which runs the job, under the first plan that proves right for it."""
@@ -52,6 +93,10 @@ class Runner:
                 break
             except NeedsCopies as needed:
                 plan = replace(plan, private=needed.added_to(plan.private))
+            except Astray:
+                if isinstance(plan.fusion, str):
+                    raise  # It is for the job that handed the kernel's outputs to this one.
+                plan = replace(plan, fusion="it uses a hidden layer's values twice")
             except OpenGraph:
                 plan = replace(plan, eager=False)
             except VmapFailed as failed:

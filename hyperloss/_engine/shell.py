@@ -21,6 +21,8 @@ from hyperloss._engine import structure
 from hyperloss._engine.closures import cell_values, with_cells
 from hyperloss._inventory import Inventory
 
+_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+
 
 class _Part(NamedTuple):
     """One module, as it was when the call began."""
@@ -31,6 +33,7 @@ class _Part(NamedTuple):
     children: dict[str, nn.Module | None]
     hooks: dict[str, list[tuple[int, Any]]]
     values: dict[str, Any]  # Everything else, which is rebuilt for each shell.
+    wrapped: str | None  # If it is a wrapper, the child that it runs.
 
 
 class Blueprint:
@@ -48,12 +51,13 @@ class Blueprint:
         # All modules' values are taken apart as one, so that what they share stays shared. That may
         # turn up more modules, which were hidden in a plain list, say.
         while True:
-            values = [part.values for part in self.parts.values()]
+            count = len(self.parts)
+            values = {key: part.values for key, part in self.parts.items() if part.values}
             self.leaves, self.node = structure.flatten(values)
             for leaf in self.leaves:
                 if isinstance(leaf, nn.Module):
                     self._record(leaf)
-            if len(self.parts) == len(values):
+            if len(self.parts) == count:
                 break
 
     def _record(self, module: nn.Module) -> None:
@@ -68,19 +72,20 @@ class Blueprint:
                 "the first set's weights. Move it inside the forward or the loss function."
             )
         state = vars(module)
-        tables = ["_parameters", "_buffers", "_non_persistent_buffers_set"]
         part = self.parts[id(module)] = _Part(
             module,
             dict(state),
-            {name: state[name].copy() for name in tables},
+            {name: state[name].copy() for name in _TABLES},
             dict(module._modules),
             {name: list(state[name].items()) for name in _internals.HOOK_TABLES if state[name]},
             {},
+            _internals.wrapped_child(module),
         )
         part.constants.pop(_internals.COMPILED_CALL, None)
-        if _internals.wrapped_child(module) is None:
-            for name in [name for name in part.constants if name not in _internals.BOOKKEEPING]:
-                _sort_attribute(part, name, state[name])
+        if part.wrapped is None:
+            for name, value in part.constants.items():
+                if name not in _internals.BOOKKEEPING and type(value) not in structure.ATOMS:
+                    _sort_attribute(part, name, value)
         if id(module) not in self.inventory.modules:
             # It is not registered and has no slots, so its tensors are ordinary attributes.
             part.values.update(_parameters=module._parameters, _buffers=module._buffers)
@@ -90,10 +95,8 @@ class Blueprint:
 
 
 def _sort_attribute(part: _Part, name: str, value: Any) -> None:
-    """Find the cheapest way to give each shell its own. Most are numbers, or tuples of them."""
+    """Find the cheapest way to give each shell its own. Most are tuples of numbers."""
     cls = type(value)
-    if cls in structure.ATOMS:
-        return
     items = value.values() if cls is dict else value
     if cls in (tuple, list, dict) and value and structure.ATOMS.issuperset(map(type, items)):
         if cls is not tuple:
@@ -129,8 +132,8 @@ class Shell(nn.Module):
             return _rebind(leaf, twins)
 
         values = structure.unflatten(blueprint.node, map(attribute, blueprint.leaves))
-        for (key, part), own in zip(blueprint.parts.items(), values, strict=True):
-            _fill(vars(twins[key]), part, twins, own)
+        for key, part in blueprint.parts.items():
+            _fill(vars(twins[key]), part, twins, values.get(key, {}))
         self.copies = [twins[key] for key in blueprint.parts]
         self.model = twins[id(inventory.root)]
 
@@ -171,9 +174,9 @@ def _fill(
         state[name] = table.copy()
     state.update(values)
     state["_modules"] = {name: twins.get(id(child)) for name, child in part.children.items()}
-    if wrapped := _internals.wrapped_child(part.original):
+    if part.wrapped:
         # The wrapper's own forward is bound to the user's module.
-        state["forward"] = state["_modules"][wrapped].__call__
+        state["forward"] = state["_modules"][part.wrapped].__call__
 
 
 def _rebind(value: Any, twins: dict[int, Any], depth: int = 3) -> Any:

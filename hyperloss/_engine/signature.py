@@ -26,6 +26,8 @@ def signature(job: Job) -> tuple[Any, ...]:
         job.is_loss,
         _of(job.fn),
         tuple([(key, _of_tensor(value, skip=1)) for key, value in job.stacked.items()]),
+        tuple([_of_tensor(form.base) for form in job.compact.values()]),
+        len(job.opening),
         arguments.node,
         tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
         tuple([_of_tensor(tensor) for tensor in job.inventory.tensors.values()]),

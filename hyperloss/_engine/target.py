@@ -1,13 +1,12 @@
 """The engine's public face."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from hyperloss._engine import report, tiling
+from hyperloss._engine import report
 from hyperloss._engine.draws import Seed
 from hyperloss._engine.job import Job
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
@@ -19,7 +18,7 @@ from hyperloss._selection import Selection
 from hyperloss._sets import Sets, SetsLike, read_sets
 
 Randomness = Literal["different", "same", "error"]
-Backend = Literal["auto", "vmap", "loop"]
+Backend = Literal["auto", "vmap", "loop", "compile"]
 
 
 class Target:
@@ -46,7 +45,8 @@ class Target:
             all, or an "error".
         backend: "auto" runs tiles of sets under vmap, and goes set by set where the code cannot
             be batched. "vmap" raises `BatchingError` there instead, and tiles only to meet
-            `memory_limit`. "loop" always goes set by set.
+            `memory_limit`. "loop" always goes set by set. "compile" is as "auto", with each tile
+            compiled by `torch.compile`, which takes seconds to minutes at the first call.
         memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
     """
 
@@ -60,7 +60,7 @@ class Target:
         memory_limit: float | str | None = None,
     ) -> None:
         check_choice("randomness", randomness, ("different", "same", "error"))
-        check_choice("backend", backend, ("auto", "vmap", "loop"))
+        check_choice("backend", backend, ("auto", "vmap", "loop", "compile"))
         self._module = module
         self._layout = Layout(module, select)
         self._randomness = randomness
@@ -113,7 +113,7 @@ class Target:
         except NotAScalar:
             job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
             plan = self._runner.plan(job)
-        return report.describe(job, plan)
+        return report.describe(job, plan, self._runner.compiling(job, plan))
 
     def __repr__(self) -> str:
         return (
@@ -151,7 +151,7 @@ class Target:
             return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
         inventory, checked = self._read(sets)
         job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
-        result, buffers = self._runner.run(job, partial(tiling.run, job))
+        result, buffers = self._runner.evaluate(job)
         checked.write_back(buffers)
         return result
 

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._engine import allocator, eager, outputs
+from hyperloss._engine.attach import attach, scaled
 from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.fused import kernel
-from hyperloss._engine.fused.chain import Chain, NotAChain
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.plan import Plan
 from hyperloss._engine.recompute import Recomputer, Replay
-from hyperloss._engine.trace import Trace
 
-Strategy = Literal["keep", "eager", "recompute", "fused"]
+# A job's result, and the new `[K, ...]` values of the buffers that it writes.
+Outcome = tuple[Any, dict[str, Tensor]]
+Strategy = Literal["keep", "eager", "recompute"]
 
 
 class VmapFailed(Exception):
@@ -28,16 +28,8 @@ class VmapFailed(Exception):
         self.obstacle = obstacle
 
 
-def why_not_fused(job: Job, plan: Plan) -> str | None:
-    if isinstance(plan.chain, Chain):
-        return kernel.hindrance(job, plan.chain)
-    return plan.chain or 'it is for `loss` under backend="auto"'
-
-
-def choose_strategy(job: Job, plan: Plan, may_fuse: bool = True) -> Strategy:
+def choose_strategy(job: Job, plan: Plan) -> Strategy:
     """How backward gets its activations."""
-    if may_fuse and why_not_fused(job, plan) is None:
-        return "fused"
     one_tile = job.count <= plan.size(job.count)
     if one_tile or not torch.is_grad_enabled() or _internals.transformed():
         return "keep"
@@ -46,18 +38,12 @@ def choose_strategy(job: Job, plan: Plan, may_fuse: bool = True) -> Strategy:
     return "recompute" if plan.exceeds_limit(job.count) else "keep"
 
 
-def run(job: Job, plan: Plan, strategy: Strategy | None = None) -> tuple[Any, dict[str, Tensor]]:
-    """The job's result, and the new `[K, ...]` values of the buffers that it writes."""
+def run(job: Job, plan: Plan, strategy: Strategy | None = None) -> Outcome:
     strategy = strategy or choose_strategy(job, plan)
-    if strategy == "fused":
-        try:
-            return _run_fused(job, plan), {}
-        except NotAChain:
-            strategy = choose_strategy(job, plan, may_fuse=False)
     if strategy == "eager":
-        return _run_eagerly(job, plan)
+        return run_eagerly(job, plan, plan.tiles(job.count), partial(_step, job, plan))
     if strategy == "keep":
-        return _run_and_keep(job, plan, job.stacked)
+        return outputs.join(run_tiles(job, plan, job.stacked))
     recomputer, later = Recomputer(job.device), job.for_later()
     return outputs.join(
         [
@@ -71,42 +57,34 @@ def run(job: Job, plan: Plan, strategy: Strategy | None = None) -> tuple[Any, di
     )
 
 
-def _run_and_keep(
-    job: Job, plan: Plan, stacked: Mapping[str, Tensor]
-) -> tuple[Any, dict[str, Tensor]]:
+def run_tiles(job: Job, plan: Plan, stacked: Mapping[str, Tensor]) -> list[Tile]:
     parts = _split(stacked, plan.tiles(job.count))
-    return outputs.join([_run_tile(job, plan, *part) for part in parts])
+    return [_run_tile(job, plan, *part) for part in parts]
 
 
-def _run_eagerly(job: Job, plan: Plan) -> tuple[Tensor, dict[str, Tensor]]:
+def run_eagerly(
+    job: Job, plan: Plan, tiles: list[range], step: eager.Step, exact: bool = True
+) -> Outcome:
+    """The losses, with a backward that scales gradients, or for more derivatives runs the job."""
     with _internals.saving_unseen():
-        tiles, gradients = eager.sweep(job, plan.tiles(job.count), partial(_run_tile, job, plan))
-    losses, buffers = outputs.join(tiles)
-    return _attach(job, plan, losses, gradients, exact=True), buffers
-
-
-def _run_fused(job: Job, plan: Plan) -> Tensor:
-    # The first set is traced on every call. A plan does not know of a changed frequency, say.
-    trace, first = Trace(), eager.as_leaves({key: value[:1] for key, value in job.stacked.items()})
-    with _internals.saving_unseen():
-        job.run_tile(first, range(1), plan.private, batched=False, trial=True, trace=trace)
-    losses, gradients = kernel.run(job, trace)
-    return _attach(job, plan, losses, gradients, exact=False) if gradients else losses
-
-
-def _attach(
-    job: Job, plan: Plan, losses: Tensor, gradients: dict[str, Tensor], exact: bool
-) -> Tensor:
-    """`losses`, with a backward that scales `gradients`, or for more derivatives runs the job."""
+        done, gradients = eager.sweep(job, tiles, step)
+    losses, buffers = outputs.join(done)
     later, keys = job.for_later(), list(gradients)
-    replay: Replay[Tensor] = Replay(job.device, lambda losses: [losses], exact)
+    replay: Replay[list[Tensor]] = Replay(job.device, list, exact)
 
-    def again(inputs: list[Tensor]) -> Tensor:
+    def again(inputs: list[Tensor]) -> list[Tensor]:
         stacked = later.stacked | dict(zip(keys, inputs, strict=True))
-        return replay.again(lambda: _run_and_keep(later, plan, stacked)[0])
+        return replay.again(lambda: outputs.merge(run_tiles(later, plan, stacked)).leaves)
 
     inputs = [job.stacked[key] for key in keys]
-    return replay.remember(eager.Attach.apply(losses, again, list(gradients.values()), *inputs))
+    attached = attach([losses], inputs, scaled, again, list(gradients.values()))
+    return replay.remember(list(attached))[0], buffers
+
+
+def _step(
+    job: Job, plan: Plan, leaves: dict[str, Tensor], sets: range
+) -> tuple[Tile, dict[str, Tensor]]:
+    return eager.differentiate(job, _run_tile(job, plan, leaves, sets), leaves)
 
 
 def _split(

@@ -1,12 +1,13 @@
 """A record of the torch operations that one set runs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Anything longer is of no use to the one reader, and would keep its activations alive.
-_MOST_CALLS = 128
+from hyperloss._autocast import autocast_dtype
+from hyperloss._engine.draws import Request
 
 
 class Call(NamedTuple):
@@ -14,20 +15,24 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    # Gradients are off inside `no_grad`, and inside a custom `autograd.Function`.
+    recording: bool
+    autocast: torch.dtype | None
 
 
 class Trace:
-    def __init__(self) -> None:
+    """Holds the first `most` calls, and so keeps their activations alive."""
+
+    def __init__(self, device: torch.device, most: float = math.inf) -> None:
         self.inputs: list[tuple[str, Tensor]] = []  # What the code was given, by label.
         self.calls: list[Call] = []
         self.result: Any = None
-        self.complete = True  # Whether the calls tell the whole story.
-        self._recording = torch.is_grad_enabled()
+        self.draws: list[Request | None] = []
+        self.complete = True  # Whether no call was left out.
+        self._device, self._most = device, most
 
-    def record(self, *call: Any) -> None:
-        # Gradients are off inside `no_grad` and inside a custom `autograd.Function`.
-        self.complete &= (
-            len(self.calls) < _MOST_CALLS and torch.is_grad_enabled() == self._recording
-        )
+    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.complete = len(self.calls) < self._most
         if self.complete:
-            self.calls.append(Call(*call))
+            state = torch.is_grad_enabled(), autocast_dtype(self._device)
+            self.calls.append(Call(op, args, kwargs, result, *state))

@@ -12,8 +12,8 @@ from hyperloss._engine import structure
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
 from hyperloss._masks import Mask
+from hyperloss._unroll import differentiate
 from hyperloss.pruning._problem import Problem
-from hyperloss.pruning._scoring import differentiate
 
 Score = Callable[[Mask], Mask]
 
@@ -58,12 +58,11 @@ def _grasp(problem: Problem) -> Score:
         sets = scorer.start(masks)
         weights = {name: sets[name].requires_grad_() for name in masks}
         losses = scorer.target.loss(sets, softened, *problem.stream.take(1)[0])
-        gradients = differentiate(losses, weights, create_graph=True)
+        gradients = differentiate(losses, weights, graph=True)
         flow = sum((g * g.detach()).flatten(1).sum(1) for g in gradients.values())
         assert isinstance(flow, Tensor)
-        return {
-            name: weights[name].detach() * hg for name, hg in differentiate(flow, weights).items()
-        }
+        products = differentiate(flow, weights)
+        return {name: w.detach() * products.get(name, 0) for name, w in weights.items()}
 
     return score
 
@@ -100,7 +99,7 @@ def _synflow(problem: Problem) -> Score:
     def score(masks: Mask) -> Mask:
         sets = {name: (positive[name] * mask).requires_grad_() for name, mask in masks.items()}
         gradients = differentiate(target.loss(sets, _total_output, ones), sets)
-        return {name: (sets[name].detach() * g).abs() for name, g in gradients.items()}
+        return {name: (w.detach() * gradients.get(name, 0)).abs() for name, w in sets.items()}
 
     return score
 

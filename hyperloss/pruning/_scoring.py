@@ -1,7 +1,7 @@
 """Scoring many masks at once by training each for a few steps."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from hyperloss._engine.target import Backend, Target
 from hyperloss._errors import check_choice, listing, warn
 from hyperloss._masks import Mask, MasksLike, maskable, read_masks, spread
 from hyperloss._progress import progress_bar
-from hyperloss._unroll import Unrolling, check_training
+from hyperloss._unroll import Unrolling, check_training, differentiate
 from hyperloss.optim import Optimizer
 
 # Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
@@ -159,7 +159,7 @@ def _read_all(batches: Iterable[Any]) -> list[Batch]:
 
 
 class Scorer:
-    """Scores masks over the named parameters of one module. It keeps its plans between calls."""
+    """Scores masks over the named parameters of one module."""
 
     def __init__(
         self,
@@ -182,12 +182,12 @@ class Scorer:
             backend=backend,
             memory_limit=memory_limit,
         )
+        self.target._runner = self.target._runner.kept_for(module)
 
-    def start(self, masks: Mask, weights: Mask | None = None) -> Mask:
-        """Sets of masked weights: the module's own, unless `[K, ...]` others are given."""
-        count = len(next(iter(masks.values())))
-        sets = weights or {n: w.expand(count, *w.shape) for n, w in self.weights.items()}
-        return sets | {name: sets[name] * gate for name, gate in self._gates(masks).items()}
+    def start(self, masks: Mask) -> Mask:
+        """Sets of the module's weights, masked."""
+        sets = self._repeated(masks)
+        return sets | {n: sets[n] * spread(mask, self.weights[n]) for n, mask in masks.items()}
 
     def train(
         self,
@@ -200,13 +200,11 @@ class Scorer:
         checkpoint: bool = False,
         rows: tuple[slice, int] | None = None,
     ) -> Unrolling:
-        masks = self._gates(masks)  # Converted once, for the start and for the steps.
-        gates = {name: mask.detach() for name, mask in masks.items() if every_step}
-        start = self.start(masks, weights)
-        options = (first_order, checkpoint, self.fixed, rows)
-        return Unrolling(
-            self.target, self.inventory, start, self.loss_fn, optimizer, gates, *options
-        )
+        """From the module's weights, unless `[K, ...]` others are given."""
+        start = weights or self._repeated(masks)
+        gating: Any = "constants" if every_step else "none"
+        options = (masks, first_order, checkpoint, self.fixed, rows, gating)
+        return Unrolling(self.target, self.inventory, start, self.loss_fn, optimizer, *options)
 
     def score(
         self,
@@ -227,14 +225,14 @@ class Scorer:
         kept = 0 if first_order or not gradients else len(batches) - 1
         losses = []
         found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
-        tiles = self._tiles(masks, batches[0], optimizer, kept, checkpoint)
+        with torch.set_grad_enabled(gradients):
+            tiles = self._tiles(masks, batches[0], optimizer, kept, checkpoint, every_step)
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
         with bar, torch.set_grad_enabled(gradients):
             for rows in tiles:
-                copies = {
-                    name: mask[rows].detach().to(self.weights[name]).requires_grad_(gradients)
-                    for name, mask in masks.items()
-                }
+                copies = {name: mask[rows].detach() for name, mask in masks.items()}
+                if gradients:
+                    copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
                 run = self.train(
                     copies,
                     optimizer,
@@ -248,41 +246,32 @@ class Scorer:
                     run.step(batch, seed)
                     bar.update()
                 loss = run.losses(batches[-1], seeds[-1])
-                for name, gradient in differentiate(loss, copies if gradients else {}).items():
-                    found[name][rows] = gradient
+                slopes = differentiate(loss, copies if gradients else {})
+                for name, home in found.items():
+                    home[rows] = slopes.get(name, 0)
                 losses.append(loss.detach())
                 bar.update()
         return Scores(torch.cat(losses), found if gradients else None)
 
-    def _gates(self, masks: Mask) -> Mask:
-        return {name: spread(mask, self.weights[name]) for name, mask in masks.items()}
+    def _repeated(self, masks: Mask) -> Mask:
+        count = len(next(iter(masks.values())))
+        return {name: w.expand(count, *w.shape) for name, w in self.weights.items()}
 
     def _tiles(
-        self, masks: Mask, batch: Batch, optimizer: Optimizer, steps: int, checkpoint: bool
+        self,
+        masks: Mask,
+        batch: Batch,
+        optimizer: Optimizer,
+        steps: int,
+        checkpoint: bool,
+        every_step: bool,
     ) -> list[slice]:
         """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
         count = len(next(iter(masks.values())))
-        with torch.enable_grad():
-            run = self.train({name: mask[:2].detach() for name, mask in masks.items()}, optimizer)
-            sets = {name: value.detach().requires_grad_() for name, value in run.sets().items()}
-            plan = self.target._runner.plan(run.job(sets, batch, Seed(0)))
+        first = {name: mask[:2].detach() for name, mask in masks.items()}
+        plan = self.train(first, optimizer, every_step=every_step).plan(batch)
         own = sum(weight.nbytes for weight in self.weights.values())
         live = min(steps, 1) if checkpoint else steps
         needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (steps + 1) * own
         size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
-        return [slice(start, start + size) for start in range(0, count, size)]
-
-
-def differentiate(losses: Tensor, inputs: Mask, create_graph: bool = False) -> Mask:
-    """The gradient of each candidate's loss in its own rows of `inputs`; zero where unused."""
-    if not inputs:
-        return {}
-    if not losses.requires_grad:
-        raise ValueError(
-            "The loss does not depend on the masked parameters. loss_fn must use the `model` that "
-            "it is given, without `detach`, `no_grad` or `torch.tensor(...)`."
-        )
-    found = torch.autograd.grad(
-        losses.sum(), list(inputs.values()), create_graph=create_graph, materialize_grads=True
-    )
-    return dict(zip(inputs, found, strict=True))
+        return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]

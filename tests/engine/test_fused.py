@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.fused import build, kernel
+from hyperloss._engine.fused import build, route
 from tests.conformance.case import agree
 from tests.helpers import Lambda, mse
 
@@ -42,8 +42,8 @@ CRITERIA = {
 @pytest.fixture(autouse=True)
 def small_jobs_in_float32(float64, monkeypatch):
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(kernel, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(kernel, "_FEWEST_SAMPLES", 1)
+    monkeypatch.setattr(route, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(route, "_FEWEST_SAMPLES", 1)
     yield
     torch.set_num_threads(1)
 
@@ -216,7 +216,7 @@ def hooked(layer):
         (lambda m, x: m.fc(x), lambda: nn.Linear(2, 2).double(), "float32"),
         (
             lambda m, x: m.fc(x),
-            lambda: nn.Sequential(nn.Linear(2, 200), nn.Linear(200, 2)),
+            lambda: nn.Sequential(nn.Linear(2, 2000), nn.Linear(2000, 2)),
             "wider",
         ),
     ],

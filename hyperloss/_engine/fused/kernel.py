@@ -1,24 +1,15 @@
-"""Deciding whether a job can run on the kernel, and calling it."""
+"""Calling the kernel, and the same computation in ordinary operations."""
 
 import ctypes
-from collections import Counter
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss import _internals
 from hyperloss._engine.fused import build
-from hyperloss._engine.fused.chain import ACTIVATIONS, CRITERIA, Chain, NotAChain, recognise
-from hyperloss._engine.job import Job
-from hyperloss._engine.trace import Trace
-from hyperloss._sets import FLAT, unflattened
-
-# Past this, a block's activations leave the first-level cache, and torch's products do as well.
-_WIDEST = 128
-# Below these, a block is mostly padding, or the call is over before the kernel could help.
-_FEWEST_SAMPLES = 16
-_FEWEST_PRODUCTS = 2**20
+from hyperloss._engine.fused.chain import ACTIVATIONS, CRITERIA, Chain, NotAChain, Source
 
 
 class _Operand(ctypes.Structure):
@@ -44,110 +35,102 @@ class _Problem(ctypes.Structure):
     ]
 
 
-def read_chain(job: Job, trace: Trace) -> Chain:
-    """The chain that the traced set ran. Raises `NotAChain` unless the kernel gives its result."""
-    if job.device.type != "cpu" or _internals.transformed() or torch.is_autocast_enabled("cpu"):
-        raise NotAChain("it runs on the CPU only, outside autocast and torch.func")
-    if _internals.has_hooks(job.inventory.modules.values()) or job.blueprint.scripts:
-        raise NotAChain("the module has hooks or TorchScript")
-    if job.written or not job.pure:
-        raise NotAChain("the code writes to its input or state, or hooks into backward")
-    chain = recognise(trace)
-    weights = [label for layer in chain.layers for label in (layer.weight, layer.bias) if label]
-    if max(Counter([*weights, chain.x, chain.y]).values()) > 1:
-        raise NotAChain("it uses a tensor twice")
-    if FLAT in job.stacked and job.stacked[FLAT].dtype != torch.float32:
-        raise NotAChain("it takes dense float32 tensors only")
-    given = dict(trace.inputs)
-    for label in (*weights, chain.x, chain.y):
-        tensor = given[label]
-        classes = label == chain.y and chain.criterion == "cross_entropy_loss"
-        if not _is_ordinary(tensor) or not (classes or tensor.dtype == torch.float32):
-            raise NotAChain("it takes dense float32 tensors only")
-        own = label in weights and label in job.layout.shapes
-        if tensor.requires_grad and torch.is_grad_enabled() and not own:
-            raise NotAChain("a shared parameter or the data wants a gradient")
-    if max(max(layer.inputs, layer.outputs) for layer in chain.layers) > _WIDEST:
-        raise NotAChain(f"a layer is wider than {_WIDEST}")
-    if chain.samples < _FEWEST_SAMPLES:
-        raise NotAChain(f"there are fewer than {_FEWEST_SAMPLES} samples")
-    return chain
+class Kernel:
+    """One chain at K sets, whose own tensors are `stacked`, by label."""
 
+    def __init__(self, chain: Chain, stacked: Mapping[str, Tensor], count: int) -> None:
+        self.chain, self.stacked, self.count = chain, stacked, count
+        self._alive: list[Tensor] = []
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
-    return plain and tensor.layout == torch.strided and tensor.device.type == "cpu"
+    def outputs(self) -> Tensor:
+        """Of the last layer, for each set."""
+        outputs = torch.empty(self.count, *self.chain.shape, dtype=torch.float32, device="cpu")
+        self._call(self._operand(outputs), {})
+        return outputs
 
+    def pull_back(self, incoming: Tensor, gradients: Mapping[str, Tensor]) -> None:
+        """Fill `gradients`, given the gradient in the outputs."""
+        self._call(self._samples(incoming), gradients)
 
-def hindrance(job: Job, chain: Chain) -> str | None:
-    """Why the kernel should not run this chain at the job's K, if there is a reason."""
-    products = job.count * chain.samples * sum(one.inputs * one.outputs for one in chain.layers)
-    if products < _FEWEST_PRODUCTS or job.count < torch.get_num_threads():
-        return "the job is too small to gain from it"
-    found = build.library()
-    return str(found) if isinstance(found, build.Unavailable) else None
+    def losses(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        """Each set's loss. Also fills `gradients`, if there are any."""
+        chain = self.chain
+        assert chain.y is not None
+        y, factors = self._rows(chain.y), None
+        if chain.criterion == "cross_entropy_loss":
+            counted = y != chain.ignored
+            if (counted & ((y < 0) | (y >= chain.layers[-1].outputs))).any():
+                raise NotAChain("a class is out of range")  # The general path raises torch's error.
+            y, terms = y.where(counted, -1), counted.flatten(1).sum(1)
+            if not terms.all():
+                raise NotAChain("every class is ignored")
+            factors = (1 / terms).float().expand(self.count).contiguous() if chain.mean else None
+        if factors is None:
+            factors = self._each(len(y) / y.numel() if chain.mean else 1)
+        return self._call(self._samples(y), gradients, factors)
 
+    def by_torch(self) -> Tensor:
+        """The losses or outputs with an autograd graph, for the derivatives past the first."""
+        chain = self.chain
+        h = self._rows(chain.x).reshape(-1, chain.samples, chain.layers[0].inputs)
+        for layer in chain.layers:
+            h = h @ self._rows(layer.weight).mT
+            h = layer.scale * (h if layer.bias is None else h + self._rows(layer.bias)[:, None])
+            if layer.activation == "leaky_relu":
+                h = F.leaky_relu(h, layer.slope)
+            elif layer.activation != "identity":
+                h = (getattr(torch, layer.activation, None) or getattr(F, layer.activation))(h)
+        if chain.y is None:
+            return h.reshape(self.count, *chain.shape)
+        y = self._rows(chain.y)
+        y = y.reshape(len(y), -1).expand(self.count, -1)
+        if chain.criterion == "cross_entropy_loss":
+            terms = F.cross_entropy(h.mT, y, ignore_index=chain.ignored, reduction="none")
+            return terms.sum(1) / ((y != chain.ignored).sum(1) if chain.mean else 1)
+        terms = getattr(F, chain.criterion)(h.flatten(1), y, reduction="none")
+        return terms.mean(1) if chain.mean else terms.sum(1)
 
-def run(job: Job, trace: Trace) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each set's loss and its gradients, as from `eager.sweep`, given what the first set ran."""
-    chain = read_chain(job, trace)
-    stacked, shared = unflattened(job.stacked, job.layout), dict(trace.inputs)
-    used = {FLAT, *(label for layer in chain.layers for label in (layer.weight, layer.bias))}
-    whole = {
-        key: value.new_empty(value.shape)
-        for key, value in job.stacked.items()
-        if key in used and value.requires_grad and torch.is_grad_enabled()
-    }
-    gradients = unflattened(whole, job.layout)
-    for name in gradients.keys() - used:
-        gradients[name].zero_()
-    alive: list[Tensor] = []
-
-    def rows(label: str) -> Tensor:
-        return stacked[label].detach() if label in stacked else shared[label].detach()[None]
-
-    def operand(tensor: Tensor | None) -> _Operand:
-        if tensor is None:
-            return _Operand()
-        alive.append(tensor if tensor[0].is_contiguous() else tensor.contiguous())
-        return _Operand(alive[-1].data_ptr(), alive[-1].stride(0) if len(tensor) > 1 else 0)
-
-    def samples(data: Tensor) -> _Operand:
-        if len(data) > 1 and data.stride(0):
-            return operand(data)
-        return operand(data[:1].reshape(1, chain.samples, -1).mT)
-
-    y = rows(chain.y)
-    terms = torch.tensor(y[0].numel(), device="cpu")
-    if chain.criterion == "cross_entropy_loss":
-        counted = y != chain.ignored
-        if (counted & ((y < 0) | (y >= chain.layers[-1].outputs))).any():
-            raise NotAChain("a class is out of range")  # The general path raises torch's error.
-        y, terms = y.where(counted, -1), counted.flatten(1).sum(1)
-        if not terms.all():
-            raise NotAChain("every class is ignored")
-    factors = (1 / terms if chain.mean else torch.ones_like(terms)).float().expand(job.count)
-    factors, losses = factors.contiguous(), factors.new_empty(job.count)
-
-    layers = [
-        _Layer(
-            operand(rows(layer.weight)),
-            operand(rows(layer.bias) if layer.bias else None),
-            operand(gradients.get(layer.weight)),
-            operand(gradients.get(layer.bias or "")),
-            *(layer.inputs, layer.outputs, ACTIVATIONS.index(layer.activation)),
-            *(layer.scale, layer.slope),
+    def _call(
+        self, y: _Operand, gradients: Mapping[str, Tensor], factors: Tensor | None = None
+    ) -> Tensor:
+        chain = self.chain
+        factors = self._each(1) if factors is None else factors
+        losses = torch.empty_like(factors)
+        layers = [
+            _Layer(
+                *(self._operand(s if s is None else self._rows(s)) for s in sources),
+                *(self._operand(gradients.get(s) if isinstance(s, str) else None) for s in sources),
+                *(layer.inputs, layer.outputs, ACTIVATIONS.index(layer.activation)),
+                *(layer.scale, layer.slope),
+            )
+            for layer in chain.layers
+            for sources in [(layer.weight, layer.bias)]
+        ]
+        problem = _Problem(
+            (_Layer * len(layers))(*layers),
+            *(len(layers), self.count, chain.samples, bool(gradients), torch.get_num_threads()),
+            *(self._samples(self._rows(chain.x)), y, y.data, CRITERIA.index(chain.criterion)),
+            *(factors.data_ptr(), losses.data_ptr()),
         )
-        for layer in chain.layers
-    ]
-    targets = samples(y)
-    problem = _Problem(
-        (_Layer * len(layers))(*layers),
-        *(len(layers), job.count, chain.samples, bool(gradients), torch.get_num_threads()),
-        *(samples(rows(chain.x)), targets, targets.data, CRITERIA.index(chain.criterion)),
-        *(factors.data_ptr(), losses.data_ptr()),
-    )
-    library = build.library()
-    assert isinstance(library, ctypes.CDLL)
-    library.dense_chain(ctypes.byref(problem))
-    return losses, whole
+        library = build.library()
+        assert isinstance(library, ctypes.CDLL)
+        library.dense_chain(ctypes.byref(problem))
+        self._alive.clear()
+        return losses
+
+    def _each(self, value: float) -> Tensor:
+        return torch.full((self.count,), value, dtype=torch.float32, device="cpu")
+
+    def _rows(self, source: Source) -> Tensor:
+        return self.stacked[source] if isinstance(source, str) else source[None]
+
+    def _operand(self, rows: Tensor | None) -> _Operand:
+        if rows is None:
+            return _Operand()
+        self._alive.append(rows := rows if rows[0].is_contiguous() else rows.contiguous())
+        return _Operand(rows.data_ptr(), rows.stride(0) if rows.shape[0] > 1 else 0)
+
+    def _samples(self, rows: Tensor) -> _Operand:
+        if rows.shape[0] > 1 and rows.stride(0):
+            return self._operand(rows)
+        return self._operand(rows[:1].reshape(1, self.chain.samples, -1).mT)

@@ -14,6 +14,7 @@ from hyperloss._engine.rules import (  # noqa: F401
     autocast,
     autograd,
     checkpoint,
+    compact,
     convolution,
     dropout,
     embedding,

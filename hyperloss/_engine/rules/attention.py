@@ -15,6 +15,7 @@ from hyperloss import _internals
 from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
+from hyperloss._engine.rules.linear import matmul
 
 
 def adapt(module: nn.Module) -> None:
@@ -58,9 +59,9 @@ def attention(
         bias = bias.masked_fill(blind, 0)
 
     with torch.autocast(query.device.type, enabled=False):
-        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        scores = matmul(mode, query * (query.shape[-1] ** -0.5 if scale is None else scale), key.mT)
         weights = (scores if bias is None else scores + bias).softmax(-1)
-        output = drop(mode, weights, dropout_p) @ value
+        output = matmul(mode, drop(mode, weights, dropout_p), value)
     return (output if blind is None else output.masked_fill(blind, 0)).to(dtype)
 
 

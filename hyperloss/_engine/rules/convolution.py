@@ -7,17 +7,36 @@ which torch has its fastest CPU kernels.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hyperloss import _internals
 from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
 
 
+class Folded(NamedTuple):
+    """Both forms of a rule's result. The next rule then needs no views or autograd nodes."""
+
+    seen: Tensor  # As the model sees it.
+    strides: tuple[int, ...]
+    images: Tensor
+    unrectified: Tensor | None  # If `images` came from a ReLU, its input.
+    writes: int  # How many in-place operations there had been.
+
+
+def last_folded(mode: Mode, input: Tensor) -> Folded | None:
+    known = mode.folded
+    fits = known is not None and known.seen is input and known.strides == input.stride()
+    return known if fits and _internals.current_level() == 1 else None
+
+
 def fold(mode: Mode, input: Tensor) -> Tensor | None:
     """A batch of images that varies by set, as `[batch, K * channels, height, width]`."""
+    if (known := last_folded(mode, input)) is not None:
+        return known.images
     images = mode.stacked(input) if input.ndim == 4 and input.numel() else None
     if images is None:
         return None
@@ -29,9 +48,12 @@ def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | No
     return None if tensor is None else mode.for_each(tensor, count).flatten(0, 1)
 
 
-def unfold(mode: Mode, images: Tensor, count: int) -> Tensor:
+def unfold(mode: Mode, images: Tensor, count: int, unrectified: Tensor | None = None) -> Tensor:
     """The inverse of `fold`."""
-    return mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
+    seen = mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
+    if images.ndim == 4 and images.is_contiguous(memory_format=torch.channels_last):
+        mode.folded = Folded(seen, seen.stride(), images, unrectified, mode.guard.writes)
+    return seen
 
 
 @rule(torch.conv2d)

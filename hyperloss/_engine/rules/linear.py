@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hyperloss._autocast import lowered
 from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.rules.product import product
 
 
 @rule(F.linear)
@@ -18,21 +19,31 @@ def linear(
     input, weight, bias = lowered(input), lowered(weight), lowered(bias)
     weights = mode.stacked(weight)
     usual = weight.ndim == 2 and input.ndim and (bias is None or bias.shape == weight.shape[:1])
-    if weights is None or not usual or input.layout != torch.strided:
+    if not usual or input.layout != torch.strided:
         return op(input, weight, bias)
-
     rows = mode.stacked(input)
-    biases = None if bias is None else mode.for_each(bias, len(weights))
-    if input.ndim <= 2:
-        return mode.unstacked(_by_columns(input, rows, weights, biases))
+    if weights is None:
+        if rows is None or mode.varies(bias) or not rows.is_contiguous() or not rows.numel():
+            return op(input, weight, bias)
+        result = product(rows.flatten(0, -2), weight.T, bias)
+        return mode.unstacked(result.unflatten(0, rows.shape[:-1]))
 
     count = len(weights)
+    biases = None if bias is None else mode.for_each(bias, count)
+    if input.ndim <= 2:
+        return mode.unstacked(_by_columns(input, rows, weights, biases))
     rows = input.flatten(0, -2).expand(count, -1, -1) if rows is None else rows.flatten(1, -2)
-    if biases is None:
-        product = torch.bmm(rows, weights.mT)
-    else:
-        product = torch.baddbmm(biases[:, None], rows, weights.mT)
-    return mode.unstacked(product.unflatten(1, input.shape[:-1]))
+    result = product(rows, weights.mT, None if biases is None else biases[:, None])
+    return mode.unstacked(result.unflatten(1, input.shape[:-1]))
+
+
+def matmul(mode: Mode, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for the rules that multiply batches of matrices."""
+    left, right = mode.stacked(a), mode.stacked(b)
+    if left is None or right is None or a.shape[:-2] != b.shape[:-2]:
+        return a @ b
+    result = product(left.flatten(0, -3), right.flatten(0, -3))
+    return mode.unstacked(result.unflatten(0, left.shape[:-2]))
 
 
 def _by_columns(
@@ -44,22 +55,16 @@ def _by_columns(
     """
     if rows is None:  # All sets' weights meet the same input: one ordinary product.
         shared = torch.atleast_2d(input)
-        if biases is None:
-            product = weights.flatten(0, 1) @ shared.T
-        elif shared.shape[1] < weights.shape[1]:
+        if biases is not None and shared.shape[1] < weights.shape[1]:
             # As one more column of a narrow input, the bias costs no pass over the wider result.
-            matrix = torch.cat([weights, biases[..., None]], -1).flatten(0, 1)
-            product = matrix @ F.pad(shared, (0, 1), value=1.0).T
-        else:
-            product = torch.addmm(biases.reshape(-1, 1), weights.flatten(0, 1), shared.T)
-        product = product.unflatten(0, weights.shape[:2])
+            weights, biases = torch.cat([weights, biases[..., None]], -1), None
+            shared = F.pad(shared, (0, 1), value=1.0)
+        addend = None if biases is None else biases.reshape(-1, 1)
+        result = product(weights.flatten(0, 1), shared.T, addend).unflatten(0, weights.shape[:2])
     else:
         columns = rows.mT if input.ndim == 2 else rows[..., None]
-        if biases is None:
-            product = torch.bmm(weights, columns)
-        else:
-            product = torch.baddbmm(biases[..., None], weights, columns)
-    return product.mT if input.ndim == 2 else product.squeeze(-1)
+        result = product(weights, columns, None if biases is None else biases[..., None])
+    return result.mT if input.ndim == 2 else result.squeeze(-1)
 
 
 @rule(F.bilinear)

@@ -1,4 +1,4 @@
-"""Criteria that have no batching rule, written out from their definitions."""
+"""Criteria. Those that have no batching rule are written out from their definitions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +25,23 @@ def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) ->
     if _internals.current_level() > 1 or not _internals.only_vmap():
         input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
     return op(input, target, *args)
+
+
+@rule(_internals.NN.cross_entropy_loss)
+def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: Any) -> Tensor:
+    """Logits from the linear rule lie as `[K, classes, batch]`, where a softmax vectorises best."""
+    logits = mode.stacked(input) if input.ndim == 2 and input.numel() else None
+    plain = target.shape == input.shape[:1] and target.dtype == torch.int64
+    match options:
+        case (None, reduction, ignored, 0) if (
+            plain and logits is not None and logits.stride(1) == 1
+        ):
+            classes = mode.for_each(target, len(logits))
+            losses = op(logits.mT, classes, None, _NONE, ignored, 0.0)
+            if reduction == _MEAN:
+                return mode.unstacked(losses.sum(1) / (classes != ignored).sum(1))
+            return _reduce(mode.unstacked(losses), reduction)
+    return op(input, target, *options)
 
 
 @rule(torch.kl_div)

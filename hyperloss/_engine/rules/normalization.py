@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
 from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
 
 
@@ -131,7 +132,11 @@ def norm_channels(
         return _channel_affine(output, weight, bias).to(input.dtype)
 
     kernel = _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running)
-    if kernel and op is torch.batch_norm and (images := fold(mode, input)) is not None:
+    # The kernel keeps its statistics in float32 for narrower types, which would need casts.
+    wide = input.element_size() >= 4 and all(
+        t is None or t.dtype == input.dtype for t in (weight, bias)
+    )
+    if kernel and wide and op is torch.batch_norm and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
         output, seen = _batch_norm_folded(mode, images, count, weight, bias, eps)
     else:
@@ -146,12 +151,10 @@ def norm_channels(
 # The next three give the normalised input, and each channel's mean and unbiased variance.
 
 
-def _by_kernel(
-    op: Callable[..., Tensor], input: Tensor, eps: float, affine: Sequence[Any] = (None, None)
-) -> tuple[Tensor, list[Tensor]]:
+def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Tensor, list[Tensor]]:
     # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
     seen = [input.new_zeros(input.shape[1]) for _ in range(2)]
-    return op(input, *affine, *seen, True, 1.0, eps, torch.backends.cudnn.enabled), seen
+    return op(input, None, None, *seen, True, 1.0, eps, torch.backends.cudnn.enabled), seen
 
 
 def _by_formula(
@@ -167,11 +170,9 @@ def _batch_norm_folded(
     mode: Mode, images: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
     shift = _centre_pixel(images).mean(0)
-    pixels = images.permute(0, 2, 3, 1) - shift
-    affine = [fold_parameter(mode, tensor, count) for tensor in (weight, bias)]
-    # As a matrix, because the second derivative sums channels-last images slowly.
-    rows, (mean, variance) = _by_kernel(torch.batch_norm, pixels.flatten(0, 2), eps, affine)
-    output = unfold(mode, rows.view(pixels.shape).permute(0, 3, 1, 2), count)
+    weight, bias = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
+    output, mean, variance = batch_norm.normalize(images - shift[:, None, None], weight, bias, eps)
+    output = unfold(mode, output, count)
     return output, [mode.unstacked(s.view(count, -1)) for s in (mean + shift, variance)]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._engine.mode import Mode, rule
-from hyperloss._engine.rules.convolution import fold, unfold
+from hyperloss._engine.rules.convolution import fold, last_folded, unfold
 
 # These have no batching rule. Each maps to the number of its spatial axes.
 _UNSUPPORTED = {
@@ -28,7 +28,17 @@ def pool2d(
     images = fold(mode, input)
     if images is None:
         return op(input, *args, **kwargs)
-    return unfold(mode, op(images, *args, **kwargs), images.shape[1] // input.shape[1])
+    known, options = last_folded(mode, input), (*args, *kwargs.values())
+    before = known.unrectified if known and known.writes == mode.guard.writes else None
+    alike = before is not None and before.requires_grad == images.requires_grad
+    if op is torch.max_pool2d and alike:
+        # ReLU commutes with a maximum, so its backward can run on the smaller images.
+        pooled = op(before, *args, **kwargs).relu()
+    elif op is F.adaptive_avg_pool2d and options in ((1,), ((1, 1),), ([1, 1],)):
+        pooled = F.avg_pool2d(images, images.shape[2:])  # Its gradient stays channels-last.
+    else:
+        pooled = op(images, *args, **kwargs)
+    return unfold(mode, pooled, images.shape[1] // input.shape[1])
 
 
 @rule(*_UNSUPPORTED)

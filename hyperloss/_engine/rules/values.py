@@ -37,9 +37,12 @@ def caller() -> tuple[str, str]:
 @rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.item)
 def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     module, function = caller()
-    if module.startswith(_LIBRARIES) and tensor.numel() == 1 and _internals.is_batched(tensor):
-        if op is Tensor.__bool__ and function in _MASK_SHORTCUTS:
-            return False
+    if not module.startswith(_LIBRARIES) or tensor.numel() != 1:
+        return op(tensor)
+    batched = _internals.is_batched(tensor)
+    if op is Tensor.__bool__ and function in _MASK_SHORTCUTS and (batched or mode.compiling):
+        return False
+    if batched:
         with _internals.untransformed():
             values = _internals.physical(tensor).detach().reshape(-1)
             if torch.equal(values, values[:1].expand_as(values)):

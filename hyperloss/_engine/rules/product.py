@@ -1,0 +1,94 @@
+"""Float32 matrix products on AMD processors.
+
+There, torch's MKL leaves AVX-512 unused. oneDNN is over twice as fast on one large product, and the
+fused kernel's product on a batch of small ones. The choice depends on the processor and the shapes,
+never on timing, so results repeat from run to run.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._autocast import autocast_dtype
+from hyperloss._engine.attach import mark_own
+from hyperloss._engine.fused import product as kernel
+
+# Fewer multiplications do not make up for the call.
+_FEWEST_PRODUCTS = 2**22
+# oneDNN first copies a transposed left side, which only this many columns on the right make up for.
+_FEWEST_COLUMNS_TO_COPY = 256
+# The kernel holds a panel of this many rows in the second-level cache, and fills this many lanes.
+_DEEPEST, _NARROWEST = 2048, 8
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
+
+
+def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+    """`addend + a @ b`, of two matrices or two equal batches of them, outside vmap's wrappers."""
+    if (multiply := faster_way(a, b)) is None:
+        if addend is None:
+            return a @ b
+        return (torch.addmm if a.ndim == 2 else torch.baddbmm)(addend, a, b)
+    with _internals.below_transforms():
+        result = _Product.apply(a, b, multiply)
+        return result if addend is None else result.add_(addend)
+
+
+def faster_way(a: Tensor, b: Tensor) -> Multiply | None:
+    if a.numel() * b.shape[-1] < _FEWEST_PRODUCTS or not _mkl_is_slow():
+        return None
+    fits = a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+    plain = fits and _is_plain(a) and _is_plain(b) and _internals.only_vmap()
+    if not plain or autocast_dtype(a.device) is not None:
+        return None
+    if a.ndim == 2:
+        cheap = a.is_contiguous() or b.shape[1] >= _FEWEST_COLUMNS_TO_COPY
+        return _by_onednn if cheap and torch.backends.mkldnn.enabled else None
+    suits = min(a.shape[1], b.shape[2]) >= _NARROWEST and a.shape[2] <= _DEEPEST
+    # A dispatch mode, such as the recorder of `backend="compile"`, would not see the kernel.
+    seen = _internals.operators_are_watched()
+    busy = len(a) >= torch.get_num_threads()
+    return kernel.bmm if suits and busy and not seen and kernel.is_available() else None
+
+
+def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
+    return _internals.onednn_linear(a, b.T if b.is_contiguous() else b.T.contiguous())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return _internals.is_ordinary(tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    )
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, multiply: Multiply) -> Tensor:
+        mark_own(ctx)
+        ctx.turned = a.stride(-1) > 1, b.stride(-1) > 1
+        for_a, for_b, _ = ctx.needs_input_grad
+        ctx.save_for_backward(a if for_b else None, b if for_a else None)
+        return multiply(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (g,), (a, b) = incoming, ctx.saved_tensors
+        # Each gradient gets its tensor's layout, so that the passes over both stay vectorised.
+        in_a = in_b = None
+        if b is not None:
+            in_a = product(b, g.mT).mT if ctx.turned[0] else product(g, b.mT)
+        if a is not None:
+            in_b = product(g.mT, a).mT if ctx.turned[1] else product(a.mT, g)
+        return in_a, in_b, None

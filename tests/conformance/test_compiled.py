@@ -1,0 +1,32 @@
+"""The catalogue on recorded graphs. They run as they are, unless HYPERLOSS_TEST_INDUCTOR is set."""
+
+import os
+import warnings
+
+import pytest
+
+from hyperloss._engine.compiled import capture
+from tests.conformance import checks
+from tests.conformance.case import Trial
+from tests.conformance.catalogue import CASES
+from tests.helpers import make_target
+
+UNCOMPILED = {
+    # They read values in Python, mostly to check arguments.
+    *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
+    *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
+    # They draw set by set.
+    *("Bernoulli.sample", "Categorical.sample", "randint", "normal"),
+    *("scripted-child", "Function-with-vmap-rule"),
+}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
+def test_contract(case, monkeypatch):
+    if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
+        monkeypatch.setattr(capture, "compile_graph", lambda graph: graph)
+    trial = Trial(case)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "This call runs uncompiled")
+        checks.check_contract(trial, make_target("compile", trial.module))
+    assert any("uncompiled" in str(w.message) for w in caught) == (case.name in UNCOMPILED)
