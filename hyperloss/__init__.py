@@ -1,10 +1,11 @@
 """Evaluate one unmodified `nn.Module` at K parameter sets at once, differentiably."""
 
-from hyperloss import optim, pruning
+from hyperloss import heads, optim, pruning
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
 from hyperloss._errors import BatchingError, BatchingWarning
+from hyperloss._export import load_sets, save_sets, to_module
 from hyperloss._layout import Layout
 from hyperloss._sets import stack
 from hyperloss._unroll import unroll
@@ -15,9 +16,13 @@ __all__ = [
     "Layout",
     "PerSet",
     "Target",
+    "heads",
+    "load_sets",
     "optim",
     "pruning",
+    "save_sets",
     "stack",
     "supervised",
+    "to_module",
     "unroll",
 ]

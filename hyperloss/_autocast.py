@@ -1,5 +1,6 @@
-"""Reading torch's autocast state."""
+"""Reading and setting torch's autocast state."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = device.type
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Make `autocast_dtype(device)` give this."""
+    if autocast_dtype(device) == dtype:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def lowered(value: Any) -> Any:

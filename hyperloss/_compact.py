@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hyperloss._autocast import autocast_to
+
 
 class Factors(NamedTuple):
     """`base + left @ right`, with `base` read as a matrix of its first axis by the others."""
@@ -17,11 +19,18 @@ class Factors(NamedTuple):
     left: Tensor  # [*, rows, rank]
     right: Tensor  # [*, rank, columns]
 
+    @property
+    def rank(self) -> int:
+        """At 0, every set holds `base` itself, which may then have any shape."""
+        return self.left.shape[-1]
+
     def parts(self) -> dict[str, Tensor]:
-        return {"left": self.left, "right": self.right}
+        return {"left": self.left, "right": self.right} if self.rank else {}
 
     def dense(self) -> Tensor:
-        with torch.autocast(self.base.device.type, enabled=False):
+        if not self.rank:
+            return self.base.expand(*self.left.shape[:-2], *self.base.shape)
+        with autocast_to(self.base.device, None):
             return self.base + (self.left @ self.right).unflatten(-1, self.base.shape[1:])
 
 

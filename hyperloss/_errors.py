@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from types import FrameType
 
 import torch
@@ -56,3 +56,10 @@ def check_count(argument: str, value: object, least: int) -> None:
         raise TypeError(f"{argument} must be an int, but got {value!r}.")
     if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, but got {value}.")
+
+
+def check_positive(argument: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{argument} must be a number, but got {value!r}.")
+    if not 0 < float(value) < float("inf"):
+        raise ValueError(f"{argument} must be finite and above 0, but got {value}.")

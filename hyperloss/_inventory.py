@@ -1,5 +1,6 @@
 """What a module holds right now, under the names that users give."""
 
+import copy
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -57,6 +58,19 @@ class Inventory:
             if child is not None and id(child) not in above:
                 step = "" if attribute == wrapped else f"{attribute}."
                 self._visit(child, f"{path}{attribute}.", plain + step, above)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any compiled and data-parallel wrappers."""
+    while wrapped := _internals.wrapped_child(module):
+        module = getattr(module, wrapped)
+    return module
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module whose hooks keep computed weights, which `deepcopy` refuses."""
+    cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
+    return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
 
 
 def _initialised(name: str, tensor: Tensor) -> Tensor:

@@ -67,14 +67,18 @@ def unflattened(tensors: Mapping[str, Tensor], layout: Layout) -> dict[str, Tens
     return named | {key: value for key, value in tensors.items() if key != FLAT}
 
 
-def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
-    """Check `sets` against the module as it is now."""
+def check_current(layout: Layout, inventory: Inventory) -> None:
     for name, shape in layout.shapes.items():
         if name not in inventory.parameters or inventory.parameters[name].shape != shape:
             raise ValueError(
                 f"The module no longer has a parameter {name!r} of shape {list(shape)}, "
                 "so this Target is stale. Make a new one."
             )
+
+
+def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
+    """Check `sets` against the module as it is now."""
+    check_current(layout, inventory)
     if isinstance(sets, Tensor):
         return _read_flat(sets, layout, inventory)
     if isinstance(sets, tuple) and _is_stacked_state(sets):

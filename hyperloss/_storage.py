@@ -15,19 +15,27 @@ PathLike = str | os.PathLike[str]
 
 
 def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int) -> None:
+    # safetensors sorts the names, so their order is stored apart.
+    names = json.dumps([*tensors])
+    metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": names}
+    write(encode(tensors, metadata), path)
+
+
+def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
+    own = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(own, metadata)
+
+
+def write(data: bytes, path: PathLike) -> None:
     """Write the whole file, or leave `path` as it was."""
     destination = Path(path).expanduser().resolve()
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
     if destination.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
-    own = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-    # safetensors sorts the names, so their order is stored apart.
-    metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": json.dumps([*own])}
-    data = safetensors.torch.save(own, metadata)
     temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:
@@ -63,7 +71,7 @@ def load(path: PathLike, kind: str, version: int) -> dict[str, Tensor]:
 def _check_format(path: PathLike, metadata: dict[str, str], kind: str, newest: int) -> None:
     if metadata.get("format") != f"hyperloss.{kind}":
         raise ValueError(
-            f"{path} is a safetensors file, but not a hyperloss {kind}: "
+            f"{path} is a safetensors file, but not a hyperloss {kind} file: "
             f"its format is {metadata.get('format')!r}."
         )
     if metadata.get("version") not in [str(version + 1) for version in range(newest)]:

@@ -17,7 +17,7 @@ from hyperloss._engine.job import Job
 from hyperloss._engine.losses import LossFn, check_function
 from hyperloss._engine.plan import Plan
 from hyperloss._engine.recompute import Recomputer
-from hyperloss._engine.target import Target
+from hyperloss._engine.target import Target, check_target
 from hyperloss._errors import listing
 from hyperloss._inventory import Inventory
 from hyperloss._masks import MasksLike, maskable, read_masks, spread
@@ -69,8 +69,7 @@ def unroll(
         checkpoint: Keep the activations of only one step, and repeat each during backward. The
             gradients are the same.
     """
-    if not isinstance(target, Target):
-        raise TypeError(f"unroll takes a Target, but got {type(target).__name__}.")
+    check_target(target, "unroll")
     inventory, checked = target._read(sets)
     start = unflattened(checked.tensors, target.layout)
     start = {name: value.to(inventory.tensors[name].dtype) for name, value in start.items()}
@@ -185,8 +184,10 @@ class Unrolling:
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
-        job = self.job(self._tensors(), batch, seed)
-        return self.target._runner.evaluate(job)[0]
+        job, recording = self.job(self._tensors(), batch, seed), torch.is_grad_enabled()
+        with torch.enable_grad():  # The loss may take derivatives of its own.
+            losses = self.target._runner.evaluate(job)[0]
+        return losses if recording else losses.detach()
 
     def plan(self, batch: Batch) -> Plan:
         """How the engine would run a step."""

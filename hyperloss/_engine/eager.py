@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from hyperloss._autocast import autocast_to
 from hyperloss._engine.attach import is_own
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
@@ -121,7 +122,7 @@ def gradients_of(
     losses: Tensor, inputs: Mapping[str, Tensor], graph: bool = False
 ) -> dict[str, Tensor]:
     """The gradient of each set's loss in its own rows of those `inputs` that it uses."""
-    with torch.autocast(losses.device.type, enabled=False):
+    with autocast_to(losses.device, None):
         found = torch.autograd.grad(
             losses.sum(), list(inputs.values()), create_graph=graph, allow_unused=True
         )

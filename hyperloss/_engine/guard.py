@@ -7,7 +7,6 @@ again, with private copies of just those tensors, and the plan remembers them.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,13 +14,7 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._engine.aliases import Aliases
-
-_AUGMENTED = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-}
-# `numpy` and hooks are here because they let the model change a tensor later, out of sight.
-_WRITES_FIRST = _AUGMENTED | {"__setitem__", "__set__", "numpy", "__array__", "register_hook"}
+from hyperloss._operations import writes_first_argument
 
 
 class NeedsCopies(BaseException):
@@ -92,12 +85,6 @@ class Guard:
         if func is torch.fused_moving_avg_obs_fake_quant:  # Its name does not say that it writes.
             for tensor in args[3:7]:
                 self.before_write(tensor)
-
-
-@lru_cache(maxsize=4096)
-def writes_first_argument(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "").partition(".")[0]  # Operators add their overload's name.
-    return name in _WRITES_FIRST or (name.endswith("_") and not name.endswith("__"))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -25,6 +25,7 @@ from hyperloss._engine.shell import Blueprint, Shell
 from hyperloss._engine.trace import Trace
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
+from hyperloss._low_rank import LowRankTensor
 from hyperloss._sets import Sets, unflattened
 
 
@@ -55,17 +56,19 @@ class Job:
         self.is_loss = is_loss
         self.randomness = randomness
         self.seed = seed
-        # Everything that has a K axis. The caller's buffers are copied because they are
-        # overwritten when the call ends, and backward may need the values that it began with.
-        self.stacked = {
-            key: value.clone() if key in sets.buffers else value
-            for key, value in sets.tensors.items()
-        }
-        self.stacked |= {_argument(i): value for i, value in self.arguments.per_set.items()}
-        self.compact = sets.compact
+        self.compact = dict(sets.compact)
+        self.stacked: dict[str, Tensor] = {}  # Everything that has a K axis.
+        for key, value in sets.tensors.items():
+            if isinstance(value, LowRankTensor) and key not in sets.buffers:
+                self.compact[key] = value.factors
+            else:
+                # The caller's buffers are copied because they are overwritten when the call ends,
+                # and backward may need the values that it began with.
+                self.stacked[key] = value.clone() if key in sets.buffers else value
         for name, form in self.compact.items():
             self.stacked |= {_part(name, field): part for field, part in form.parts().items()}
-        self.device = next(iter(self.stacked.values())).device
+        self.stacked |= {_argument(i): value for i, value in self.arguments.per_set.items()}
+        self.device = inventory.parameters[next(iter(layout.shapes))].device
         self.opening: Opening = ()
         self.compiling = False
         # What tiles have seen the code do.
@@ -183,6 +186,8 @@ class Job:
     def _assemble(self, name: str, own: dict[str, Tensor], guard: Guard) -> Tensor:
         """A compact weight stays in parts, unless the code is known to need it whole."""
         form = self.compact[name]
+        if not form.parts():
+            return guard.lend(name, form.base)
         form = form._replace(**{field: own[_part(name, field)] for field in form.parts()})
         if name in guard.private:
             guard.written.add(name)

@@ -13,8 +13,9 @@ from hyperloss import _internals
 from hyperloss._engine.answers import Answers
 from hyperloss._engine.draws import Draws
 from hyperloss._engine.guard import Guard, tensors_in
-from hyperloss._engine.placeholder import METADATA, Placeholder
+from hyperloss._engine.placeholder import Placeholder
 from hyperloss._engine.trace import Trace
+from hyperloss._operations import METADATA
 
 Rule = Callable[..., Any]
 

@@ -7,15 +7,7 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._compact import Compact
-
-# These read no values, so any tensor of the right shape will do.
-METADATA = frozenset(
-    [
-        getattr(Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_nested")
-    ]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
-)
+from hyperloss._operations import METADATA
 
 
 class Placeholder(Tensor):

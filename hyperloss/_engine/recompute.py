@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import autocast_dtype
+from hyperloss._autocast import autocast_dtype, autocast_to
 from hyperloss._engine.guard import tensors_in
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Replay(Generic[T]):
         return result
 
     def again(self, run: Callable[[], T]) -> T:
-        with torch.enable_grad(), torch.autocast(self.device.type, self.dtype, bool(self.dtype)):
+        with torch.enable_grad(), autocast_to(self.device, self.dtype):
             result = run()
         found = self._fingerprint(result)
         if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):

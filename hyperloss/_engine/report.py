@@ -78,11 +78,12 @@ def describe(job: Job, plan: Plan, compiling: str | None) -> str:
         lines.append(f"  compile:  {compiling}")
     if hindrance:
         lines.append(f"  kernel:   not used, because {hindrance}")
-    if copied := sorted(plan.private - job.compact.keys()):
+    compact = [name for name, form in job.compact.items() if form.parts()]
+    if copied := sorted(plan.private.difference(compact)):
         lines.append(f"  copies:   {listing(copied)}, which the code writes to")
-    if factored := [name for name in job.compact if name not in plan.private]:
+    if factored := [name for name in compact if name not in plan.private]:
         lines.append(f"  factored: {listing(factored)}")
-    if built := [name for name in job.compact if name in plan.private]:
+    if built := [name for name in compact if name in plan.private]:
         lines.append(f"  built:    {listing(built)}, because the code needs the whole weight")
     if plan.obstacle:
         lines.append(f"  obstacle: {plan.obstacle}")

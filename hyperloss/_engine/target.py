@@ -156,5 +156,11 @@ class Target:
         return result
 
 
+def check_target(target: object, caller: str) -> None:
+    if not isinstance(target, Target):
+        fix = " Pass `hyperloss.Target(module)`." if isinstance(target, nn.Module) else ""
+        raise TypeError(f"{caller} takes a Target, but got {type(target).__name__}.{fix}")
+
+
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)

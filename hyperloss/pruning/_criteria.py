@@ -1,6 +1,5 @@
 """The published pruning criteria. Each scores the weights under K masks; higher means keep."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from hyperloss._engine import structure
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
+from hyperloss._inventory import copy_module
 from hyperloss._masks import Mask
 from hyperloss._unroll import differentiate
 from hyperloss.pruning._problem import Problem
@@ -87,9 +87,7 @@ def _synflow(problem: Problem) -> Score:
         example[:1], dtype=torch.float64 if example.is_floating_point() else None
     )
     # R is a product over all layers, which overflows float32 in a deep network.
-    module = problem.scorer.target.module
-    cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
-    twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in cached})
+    twin = copy_module(problem.scorer.target.module)
     twin.double().eval().requires_grad_(False)
     for parameter in twin.parameters():
         parameter.abs_()

@@ -8,12 +8,12 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.fused import build, route
+from hyperloss._engine.fused import build, product, route
 from tests.conformance.case import agree
 from tests.helpers import Lambda, mse
 
@@ -35,6 +35,7 @@ ACTIVATIONS = {
 CRITERIA = {
     "mse": (F.mse_loss, torch.randn),
     "bce": (F.binary_cross_entropy_with_logits, torch.rand),
+    "other": (F.huber_loss, torch.randn),
     "ce": (partial(F.cross_entropy, ignore_index=1), lambda s: torch.randint(s[-1], s[:-1])),
 }
 
@@ -84,14 +85,17 @@ def fused_and_reference(module, sets, loss_fn, *batch, select=None):
 
 @settings(max_examples=150)
 @given(
-    widths=st.lists(st.sampled_from([1, 2, 3, 5, 16, 17, 33, 70, 128]), min_size=2, max_size=4),
+    widths=st.lists(
+        st.sampled_from([1, 2, 3, 5, 16, 17, 33, 70, 128, 203]), min_size=2, max_size=4
+    ),
     activations=st.lists(st.sampled_from(list(ACTIVATIONS)), min_size=3, max_size=3),
     criterion=st.sampled_from(list(CRITERIA)),
     reduction=st.sampled_from(["mean", "sum"]),
-    samples=st.sampled_from([1, 15, 64, 65, 150]),
+    samples=st.sampled_from([1, 15, 32, 64, 65, 150]),
     flags=st.tuples(*[st.booleans()] * 4),
 )
 def test_against_the_general_path(widths, activations, criterion, reduction, samples, flags):
+    assume(criterion != "other" or len(widths) > 2)
     torch.manual_seed(0)
     bias, own_x, own_y, strided = flags
     module, count = chain(widths, activations[: len(widths) - 1], bias), 3
@@ -157,6 +161,115 @@ def test_second_derivatives_and_dict_sets():
         first = torch.autograd.grad(losses.sum(), list(sets.values()), create_graph=True)
         found.append([*plain, *torch.autograd.grad(first[0].square().sum(), list(sets.values()))])
     agree(*found, 1e-5)
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_second_derivatives_of_every_kind(name, criterion):
+    module, (function, make_y) = chain([3, 8, 4], [name, "none"]), CRITERIA[criterion]
+    batch, found = (torch.randn(20, 3), make_y((20, 4))), []
+    sets = (0.5 * torch.randn(3, hl.Layout(module).size)).requires_grad_()
+    for backend in ("auto", "loop"):
+        losses = hl.Target(module, backend=backend).loss(sets, hl.supervised(function), *batch)
+        (first,) = torch.autograd.grad(losses.square().sum(), sets, create_graph=True)
+        found.append([first, *torch.autograd.grad(first.square().sum(), sets)])
+    agree(*found, 1e-4)
+
+
+def penalised(model, x, y):
+    return F.mse_loss(model(x), y) + model.layers[0].weight.square().sum()
+
+
+def overwritten(model, x, y):
+    output = model(x)
+    output[0] = 0
+    return output.add_(y).square().mean()
+
+
+def encoded(model, x, y):
+    return F.mse_loss(model(torch.sin(3 * x) + 1), y.tanh())
+
+
+def twice(model, x, y):
+    return (model(x) - model(-x)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "last"),
+    [(overwritten, "none"), *((fn, "relu in place") for fn in (penalised, encoded, twice))],
+)
+def test_code_before_and_after_the_chain(loss_fn, last):
+    module, batch = chain([3, 8, 2], ["tanh", last]), (torch.randn(20, 3), torch.randn(20, 2))
+    sets = torch.randn(3, hl.Layout(module).size)
+    found, expected = fused_and_reference(module, sets, loss_fn, *batch)
+    agree(list(found), expected, 1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_outputs_and_their_jacobian(count):
+    module, x = chain([3, 8, 2], ["sine", "sigmoid"]), torch.randn(4, 5, 3)
+    sets = torch.randn(count, hl.Layout(module).size, requires_grad=True)
+    assert "in the fused kernel" in hl.Target(module).explain(sets, x)
+    found = []
+    for backend in ("auto", "loop"):
+        outputs = hl.Target(module, backend=backend)(sets, x)
+        pull = partial(torch.autograd.grad, outputs, sets, retain_graph=True)
+        rows = torch.eye(outputs.numel())[:7].view(7, *outputs.shape)
+        batched = [*pull(rows, is_grads_batched=True), *torch.vmap(pull)(rows)]
+        found.append([outputs, *pull(torch.ones(()).expand_as(outputs)), *batched])
+    agree(*found, 1e-5)
+
+
+def test_data_that_changes_before_backward_is_an_error():
+    module, x = chain([3, 8, 2], ["tanh", "none"]), torch.randn(20, 3)
+    outputs = hl.Target(module)(torch.randn(3, hl.Layout(module).size, requires_grad=True), x)
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs.sum().backward()
+
+
+@pytest.mark.parametrize("detour", [0, 200])
+def test_a_hidden_layer_that_is_used_again(detour):
+    """After a long detour the trace has ended, so only the run itself can find that out."""
+
+    def forward(model, x):
+        hidden = model.first(x).tanh()
+        output = model.second(hidden).cos()
+        for _ in range(detour):
+            output = output + 0.01
+        return output + hidden
+
+    module = Lambda(forward, first=nn.Linear(3, 2), second=nn.Linear(2, 2))
+    target, call = (
+        hl.Target(module),
+        (torch.randn(3, 14), mse, torch.randn(20, 3), torch.ones(20, 2)),
+    )
+    agree(evaluate(target, *call), evaluate(hl.Target(module, backend="loop"), *call), 1e-5)
+    assert "values twice" in target.explain(call[0].requires_grad_(), *call[1:])
+
+
+def test_outputs_that_pass_the_memory_limit_are_not_fused():
+    module, batch = chain([3, 8, 2], ["tanh", "none"]), (torch.randn(20, 3), torch.randn(20, 2))
+    target = hl.Target(module, memory_limit="100kB")
+    assert "would not fit" in target.explain(torch.randn(500, 50), penalised, *batch)
+
+
+@settings(max_examples=100)
+@given(
+    sizes=st.tuples(*[st.sampled_from([1, 2, 7, 16, 17, 48, 64, 83, 130])] * 3),
+    layouts=st.tuples(*[st.sampled_from(["rows", "columns", "strided", "shared"])] * 2),
+)
+def test_the_batched_product(sizes, layouts):
+    def matrices(height, width, layout):
+        return {
+            "rows": torch.randn(3, height, width),
+            "columns": torch.randn(3, width, height).mT,
+            "strided": torch.randn(3, height, width, 2)[..., 1],
+            "shared": torch.randn(width).expand(3, height, width),
+        }[layout]
+
+    a, b = matrices(*sizes[:2], layouts[0]), matrices(*sizes[1:], layouts[1])
+    agree(product.bmm(a, b), (a.double() @ b.double()).float(), 1e-6)
 
 
 def test_a_change_that_the_plan_does_not_see():

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _internals
-from hyperloss._autocast import autocast_dtype
+from hyperloss._autocast import autocast_dtype, autocast_to
 from hyperloss._engine import eager
 from hyperloss._engine.compiled.fingerprint import Fingerprint, NotCompilable
 from hyperloss._engine.guard import tensors_in
@@ -70,7 +70,7 @@ class Program:
             gradients: Sequence[Tensor] = ()
             if kind != "forward":
                 seeds = incoming or [torch.ones_like(live[0])]
-                with torch.autocast(job.device.type, enabled=False):
+                with autocast_to(job.device, None):
                     sources = [wanted[i] for i in self.used]
                     gradients = torch.autograd.grad(live, sources, seeds, materialize_grads=True)
             kept = [] if kind == "backward" else [*results, *done.buffers.values()]
@@ -87,7 +87,7 @@ class Program:
         self, inputs: Sequence[Tensor], noise: Sequence[Tensor], incoming: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The tile's tensors, and the gradient in each input that is `used`."""
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        with torch.no_grad(), autocast_to(self._device, None):
             return self._run([t.detach() for t in inputs], list(noise), list(incoming))
 
     def tile(self, size: int, tensors: Sequence[Tensor]) -> Tile:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import autocast_dtype
+from hyperloss._autocast import autocast_dtype, autocast_to
 from hyperloss._engine import eager, outputs, tiling
 from hyperloss._engine.attach import Gradients, attach
 from hyperloss._engine.compiled import fingerprint
@@ -94,10 +94,9 @@ class _Call:
     def _pull_back(self, kept: Sequence[Tensor], incoming: Sequence[Tensor]) -> Gradients:
         own = list(self.own.values())
         totals: list[Tensor | None] = [None] * (len(own) + len(self.mark.shared))
-        device, dtype = self.job.device.type, self.autocast
         for sets in self.tiles:
             rows = slice(sets.start, sets.stop)
-            with torch.enable_grad(), torch.autocast(device, dtype, bool(dtype)):
+            with torch.enable_grad(), autocast_to(self.job.device, self.autocast):
                 program, _, found = self._run(
                     "backward", self._rows(sets), sets, [g[rows] for g in incoming]
                 )

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._engine.answers import Opening, Step
-from hyperloss._engine.guard import tensors_in, writes_first_argument
+from hyperloss._engine.guard import tensors_in
 from hyperloss._engine.trace import Call, Trace
+from hyperloss._operations import writes_first_argument
 
 # In the order of the enums in dense.cpp.
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "sin")

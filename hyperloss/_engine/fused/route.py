@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _internals
+from hyperloss._autocast import autocast_to
 from hyperloss._engine import eager
 from hyperloss._engine.attach import Gradients, attach, scaled
 from hyperloss._engine.fused import build
@@ -93,7 +94,7 @@ def _differentiable(job: Job, chain: Chain) -> Tensor:
 
     def again(inputs: list[Tensor]) -> list[Tensor]:
         tensors = stacked | dict(zip(wanted, inputs, strict=False))
-        with torch.autocast("cpu", enabled=False):
+        with autocast_to(job.device, None):
             return [Kernel(chain, unflattened(tensors, layout), count).by_torch()]
 
     inputs = [stacked[key] for key in wanted]

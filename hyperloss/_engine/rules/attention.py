@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _internals
-from hyperloss._autocast import lowered
+from hyperloss._autocast import autocast_to, lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.rules.linear import matmul
@@ -58,7 +58,7 @@ def attention(
     if blind is not None and bias is not None:
         bias = bias.masked_fill(blind, 0)
 
-    with torch.autocast(query.device.type, enabled=False):
+    with autocast_to(query.device, None):
         scores = matmul(mode, query * (query.shape[-1] ** -0.5 if scale is None else scale), key.mT)
         weights = (scores if bias is None else scores + bias).softmax(-1)
         output = matmul(mode, drop(mode, weights, dropout_p), value)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss._autocast import lowered
+from hyperloss._autocast import autocast_to, lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.product import product
 
@@ -78,6 +78,6 @@ def bilinear(
 ) -> Tensor:
     if input1.shape[:-1] != input2.shape[:-1]:  # einsum would broadcast; let torch object.
         return op(input1, input2, weight, bias)
-    with torch.autocast(input1.device.type, enabled=False):
+    with autocast_to(input1.device, None):
         output = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
     return output if bias is None else output + bias

@@ -1,0 +1,110 @@
+"""Writing a low-rank set as a LoRA adapter, in the files that PEFT reads."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss import _storage
+from hyperloss._engine.target import Target
+from hyperloss._export import own_factors, read_by_name, read_index
+from hyperloss._inventory import Inventory, unwrapped
+from hyperloss._sets import SetsLike
+from hyperloss.heads._layers import CONVOLUTIONS, is_conv1d
+
+
+def save_adapter(
+    target: Target, sets: SetsLike, folder: _storage.PathLike, index: int | None = None
+) -> None:
+    """Write one set of a `LowRank` head as a LoRA adapter.
+
+    `PeftModel.from_pretrained(module, folder)` then gives the set's outputs. Writing it does not
+    need PEFT.
+
+    Args:
+        target: The module that the adapter is for.
+        sets: Every parameter in them must be a low-rank change to the module's, or be unchanged.
+        folder: Gets `adapter_config.json` and `adapter_model.safetensors`. It is made if need be.
+        index: Which set. It may be left out if K is 1.
+    """
+    named, count = read_by_name(target, sets, "save_adapter")
+    index, inventory = read_index(index, count), Inventory(unwrapped(target.module))
+    pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of their layer.
+    for name, value in named.items():
+        factors = own_factors(value, inventory.tensors[name])
+        if factors is None and not value[index].equal(inventory.tensors[name]):
+            raise ValueError(
+                f"{name!r} is not a low-rank change to the module's own, so an adapter cannot hold "
+                "it. Pass the sets of a `LowRank` head as they are, or use `hyperloss.to_module`."
+            )
+        if factors is not None and factors.rank:
+            pair = _pair(inventory.owners[name], factors.left[index], factors.right[index])
+            pairs |= dict.fromkeys(_layers(inventory, name), pair)
+    if not pairs:
+        raise ValueError("The sets hold no low-rank change. Pass those of a `LowRank` head.")
+
+    modules = dict(inventory.root.named_modules(remove_duplicate=False))
+    rank = max(len(a) for a, _ in pairs.values())
+    tensors, targets = {}, set()
+    for layer, (a, b) in _with_whole_attention(pairs, modules).items():
+        parent = layer.rpartition(".")[0]
+        inside = isinstance(modules[parent], nn.MultiheadAttention)
+        targets.add(parent if inside else layer)
+        key = "base_model.model." + (f"{parent}.base_layer.out_proj" if inside else layer)
+        tensors[f"{key}.lora_A.weight"] = _padded(a, 0, rank)
+        tensors[f"{key}.lora_B.weight"] = _padded(b, 1, rank)
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": rank,
+        # As a pattern, because PEFT matches a list against the ends of names.
+        "target_modules": "|".join(map(re.escape, sorted(targets))),
+        "fan_in_fan_out": any(is_conv1d(modules[layer]) for layer in targets),
+        "base_model_name_or_path": getattr(modules[""], "name_or_path", None) or None,
+        "inference_mode": True,
+    }
+    data, path = _storage.encode(tensors, {"format": "pt"}), Path(folder).expanduser()
+    path.mkdir(parents=True, exist_ok=True)
+    _storage.write(data, path / "adapter_model.safetensors")
+    _storage.write(json.dumps(config, indent=2).encode(), path / "adapter_config.json")
+
+
+def _layers(inventory: Inventory, name: str) -> list[str]:
+    """The layers that hold this weight."""
+    layers = [slot.path.rpartition(".")[0] for slot in inventory.slots if slot.name == name]
+    if "" in layers:
+        raise ValueError("PEFT adapts submodules only. Put the layer in an `nn.Sequential`.")
+    return layers
+
+
+def _pair(layer: nn.Module, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    if is_conv1d(layer):
+        return left.T, right.T
+    if isinstance(layer, CONVOLUTIONS):
+        ones = [1] * len(layer.kernel_size)
+        return right.unflatten(1, layer.weight.shape[1:]), left.reshape(*left.shape, *ones)
+    return right, left
+
+
+def _with_whole_attention(
+    pairs: dict[str, tuple[Tensor, Tensor]], modules: dict[str, nn.Module]
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """PEFT adapts both projections of a MultiheadAttention or neither, so one may get zeros."""
+    pairs = dict(pairs)
+    for name, module in modules.items():
+        output = f"{name}.out_proj"
+        if isinstance(module, nn.MultiheadAttention) and (name in pairs or output in pairs):
+            for layer, weight in ((name, module.in_proj_weight), (output, module.out_proj.weight)):
+                if weight is None:
+                    raise ValueError(f"PEFT cannot adapt {name!r}, whose keys have their own size.")
+                pairs.setdefault(layer, (weight[:0], weight[:, :0]))
+    return pairs
+
+
+def _padded(factor: Tensor, axis: int, rank: int) -> Tensor:
+    shape = list(factor.shape)
+    shape[axis] = rank - shape[axis]
+    return torch.cat([factor, factor.new_zeros(shape)], axis)

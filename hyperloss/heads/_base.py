@@ -1,0 +1,138 @@
+"""What the heads share: the part of a target that they serve, and how their outputs are scaled.
+
+A head gives `start + scale * output`. `start` is the target's own parameters, and `scale` is the
+typical size of each. Adam moves every weight of a head by about the learning rate, whatever its
+size, so the scale makes a step change each of the target's layers by a like share of itself.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperloss._engine.target import Target, check_target
+from hyperloss._errors import check_count, listing
+from hyperloss._inventory import Inventory
+from hyperloss._layout import Layout
+from hyperloss._selection import Selection, select_names
+
+# How far the first sets lie from the target's own, in scales, for features of unit variance. Were
+# it 0, the first gradient of the body would be 0 too.
+FIRST_SPREAD = 1e-3
+# Norm scales and the like are of size 1, but are trained in steps no larger than a weight's.
+_LARGEST_SCALE = 0.125
+# If all of a projection's weights move together, its outputs move about this many times as far.
+_SPEED = 16.0
+
+
+class Head(nn.Module):
+    """`layout` has the parameters that the head gives values for."""
+
+    def __init__(self, target: Target, in_features: int, select: Selection, least: int = 1) -> None:
+        super().__init__()
+        check_target(target, type(self).__name__)
+        check_count("in_features", in_features, least)
+        self.in_features = int(in_features)
+        inventory = Inventory(target.module)
+        chosen = select_names(inventory, select)
+        names = [name for name in target.layout.shapes if name in chosen]
+        if not names:
+            raise ValueError(
+                f"select={select!r} matches none of the Target's parameters, "
+                f"which are {listing(target.layout.shapes)}."
+            )
+        if others := [name for name in names if not inventory.parameters[name].is_floating_point()]:
+            raise TypeError(
+                f"A head gives real numbers, so leave {listing(others)} out of `select`."
+            )
+        self.layout = Layout(target.module, [inventory.parameters[name] for name in names])
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, P={self.layout.size}"
+
+    def _checked(self, features: object) -> Tensor:
+        if not isinstance(features, Tensor):
+            raise TypeError(f"features must be a tensor, but got {type(features).__name__}.")
+        if features.shape[1:] != (self.in_features,):
+            lone = features.shape == (self.in_features,)
+            raise ValueError(
+                f"features has shape {list(features.shape)}, but expected [K, {self.in_features}]."
+                + (" The K axis is missing: for one set, pass `features[None]`." if lone else "")
+            )
+        return features
+
+
+class Anchor(nn.Module):
+    """Turns outputs `[*, P]` into values around a start. Both buffers are in the state dict."""
+
+    start: Tensor
+    scales: Tensor
+
+    def __init__(self, starts: Sequence[Tensor], scales: Sequence[float]) -> None:
+        super().__init__()
+        dtype = reduce(torch.promote_types, (start.dtype for start in starts))
+        self.sizes = [start.numel() for start in starts]
+        self.register_buffer("start", torch.cat([s.detach().flatten().to(dtype) for s in starts]))
+        self.register_buffer("scales", self.start.new_tensor(scales))
+
+    def forward(self, outputs: Tensor) -> list[Tensor]:
+        """Each parameter's values, as `[*, size]`."""
+        pieces = zip(
+            self.start.split(self.sizes), self.scales, outputs.split(self.sizes, -1), strict=True
+        )
+        return [
+            torch.addcmul(start, scale, piece.to(start.dtype)) for start, scale, piece in pieces
+        ]
+
+    def spread(self) -> Tensor:
+        """The scale of each of the P values."""
+        return torch.cat([s.expand(n) for s, n in zip(self.scales, self.sizes, strict=True)])
+
+
+def anchor_of(inventory: Inventory, layout: Layout) -> Anchor:
+    starts = [inventory.parameters[name] for name in layout.shapes]
+    return Anchor(starts, [scale_of(inventory, name) for name in layout.shapes])
+
+
+def as_sets(layout: Layout, pieces: Sequence[Tensor]) -> dict[str, Tensor]:
+    named = zip(layout.shapes.items(), pieces, strict=True)
+    return {name: piece.reshape(len(piece), *shape) for (name, shape), piece in named}
+
+
+def scale_of(inventory: Inventory, name: str) -> float:
+    """The parameter's root mean square, or for a bias, that of its layer's weight if larger."""
+    parameter = inventory.parameters[name]
+    beside = inventory.owners[name].parameters(recurse=False) if parameter.ndim < 2 else ()
+    sizes = [_size(tensor) for tensor in (parameter, *beside)]
+    # A layer that starts at zero gets the size that torch's own initialisation would give it.
+    fresh = (3 * max(parameter.shape[1:].numel(), 1)) ** -0.5
+    return min(max(sizes) or fresh, _LARGEST_SCALE)
+
+
+def _size(tensor: Tensor) -> float:
+    if not tensor.numel() or not tensor.is_floating_point():
+        return 0.0
+    return float(tensor.detach().double().square().mean().sqrt())
+
+
+class Projection(nn.Module):
+    """A linear map whose outputs start near 0, and move at one speed for any number of inputs."""
+
+    def __init__(
+        self, inputs: int, outputs: int, like: Tensor, spread: float = FIRST_SPREAD
+    ) -> None:
+        super().__init__()
+        # 1 / inputs would do for steps that are all aligned, and 1 / sqrt(inputs) for random ones.
+        self.gain = min(_SPEED / 4 / math.sqrt(max(inputs, 1)), 2 * _SPEED / max(inputs, 1))
+        weight = like.new_empty(outputs, inputs).normal_()
+        self.weight = nn.Parameter(weight.mul_(spread / self.gain / math.sqrt(max(inputs, 1))))
+        self.bias = nn.Parameter(like.new_zeros(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features * self.gain, self.weight, self.bias * (_SPEED / 2))
+
+    def extra_repr(self) -> str:
+        return "{1} -> {0}".format(*self.weight.shape)

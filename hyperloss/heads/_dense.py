@@ -1,0 +1,74 @@
+"""The head with a weight from every feature to every parameter."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine.target import Target
+from hyperloss._errors import check_choice, check_positive
+from hyperloss._inventory import Inventory
+from hyperloss._selection import Selection
+from hyperloss.heads._base import Head, Projection, anchor_of, as_sets
+from hyperloss.heads._layers import fans
+
+
+class Dense(Head):
+    """A linear map from features `[K, F]` to K sets. It has (F + 1) P parameters.
+
+    >>> import hyperloss as hl
+    >>> head = Dense(hl.Target(torch.nn.Linear(3, 2)), in_features=8)
+    >>> head(torch.randn(5, 8))["weight"].shape
+    torch.Size([5, 2, 3])
+
+    Args:
+        target: What the sets are for.
+        in_features: F.
+        select: The part of the Target's parameters to give, as for `Target`. None is all of them.
+        init: With "bias", the first sets are close to the target's own parameters. With
+            "hyperfan_in" or "hyperfan_out" (Chang et al. 2020), each is a fresh random network that
+            keeps the variance of its activations or its gradients. That is for Linear and Conv
+            layers; other parameters, such as norm scales, start as with "bias".
+        feature_variance: For hyperfan, the mean square of the features.
+        relu: For hyperfan, whether the target's activations are ReLUs, which halve the variance.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        in_features: int,
+        *,
+        select: Selection = None,
+        init: Literal["bias", "hyperfan_in", "hyperfan_out"] = "bias",
+        feature_variance: float = 1.0,
+        relu: bool = True,
+    ) -> None:
+        super().__init__(target, in_features, select)
+        check_choice("init", init, ("bias", "hyperfan_in", "hyperfan_out"))
+        check_positive("feature_variance", feature_variance)
+        inventory = Inventory(target.module)
+        self.anchor = anchor_of(inventory, self.layout)
+        self.projection = Projection(in_features, self.layout.size, self.anchor.start)
+        if init != "bias":
+            share = (2 if relu else 1) / (in_features * feature_variance)
+            self._hyperfan(inventory, share, init == "hyperfan_in")
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        return as_sets(self.layout, self.anchor(self.projection(self._checked(features))))
+
+    @torch.no_grad()
+    def _hyperfan(self, inventory: Inventory, share: float, inward: bool) -> None:
+        anchor = self.anchor
+        pieces = anchor.start.split(anchor.sizes), self.projection.weight.split(anchor.sizes)
+        for name, scale, start, rows in zip(
+            self.layout.shapes, anchor.scales, *pieces, strict=True
+        ):
+            if (layer := fans(inventory, name)) is None:
+                continue
+            if inventory.parameters[name].ndim > 1:
+                variance = 1 / (layer.inputs * (1 + layer.biased) if inward else layer.outputs)
+            else:
+                variance = 1 / 2 if inward else max(1 - layer.inputs / layer.outputs, 0)
+            start.zero_()
+            rows.normal_(std=math.sqrt(share * variance) / float(scale) / self.projection.gain)

@@ -1,0 +1,84 @@
+"""The head that gives a low-rank change to each weight."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine.target import Target
+from hyperloss._errors import check_count, listing
+from hyperloss._inventory import Inventory
+from hyperloss._low_rank import low_rank, unchanged
+from hyperloss._selection import Selection
+from hyperloss._sets import check_current
+from hyperloss.heads._base import Anchor, Head, Projection, scale_of
+from hyperloss.heads._layers import takes_low_rank
+
+
+class LowRank(Head):
+    """Gives each Linear and Conv weight as the module's own plus a product of two thin matrices.
+
+    The sets act as ordinary `[K, *shape]` tensors, but the engine computes with their factors, and
+    multiplies by the module's weight once for all sets. All other parameters are the module's own.
+    Both kinds are read live and get gradients as usual, so freeze the module to keep it as it is.
+    The first sets are close to the module. See Hu et al. 2021.
+
+    >>> import hyperloss as hl
+    >>> target = hl.Target(torch.nn.Linear(768, 3072).requires_grad_(False))
+    >>> LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
+    LowRankTensor(shape=[32, 3072, 768], rank=8)
+
+    Args:
+        target: What the sets are for.
+        in_features: F, in features `[K, F]`.
+        rank: Of each change. A weight with fewer rows or columns takes that number instead.
+        select: The part of the Target's parameters to give, as for `Target`. None is all of them.
+    """
+
+    def __init__(
+        self, target: Target, in_features: int, rank: int = 8, *, select: Selection = None
+    ) -> None:
+        super().__init__(target, in_features, select)
+        check_count("rank", rank, 1)
+        self.target, self.rank = target, int(rank)
+        inventory = Inventory(target.module)
+        self._ranks: dict[str, int] = {}
+        starts, scales = [], []
+        for name in self.layout.shapes:
+            if takes_low_rank(inventory, name):
+                matrix = inventory.parameters[name].flatten(1)
+                rows, columns = matrix.shape
+                own = self._ranks[name] = min(self.rank, rows, columns)
+                right = matrix.new_empty(own, columns).normal_(std=columns**-0.5)
+                starts += [matrix.new_zeros(rows, own), right]
+                # A low-rank change acts on its few directions far more than an equal dense one.
+                size = scale_of(inventory, name) * min(math.sqrt(columns), 4) / math.sqrt(own)
+                scales += [size, columns**-0.5]
+        if not self._ranks:
+            raise ValueError(
+                "LowRank changes the weights of Linear and ungrouped Conv layers, but there is "
+                f"none among {listing(self.layout.shapes)}. Use `Dense` for other parameters."
+            )
+        self.anchor = Anchor(starts, scales)
+        self.projection = Projection(in_features, len(self.anchor.start), self.anchor.start)
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.forward)(features)
+        inventory, count = Inventory(self.target.module), len(self._checked(features))
+        check_current(self.layout, inventory)
+        pieces, sets = iter(self.anchor(self.projection(features))), {}
+        for name in self.layout.shapes:
+            base = inventory.parameters[name]
+            if rank := self._ranks.get(name):
+                left, right = (
+                    next(pieces).unflatten(1, (-1, rank)),
+                    next(pieces).unflatten(1, (rank, -1)),
+                )
+                sets[name] = low_rank(base, left, right)
+            else:
+                sets[name] = unchanged(base, count)
+        return sets
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, rank={self.rank}, {len(self._ranks)} weights"

@@ -1,0 +1,129 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hyperloss as hl
+from hyperloss._engine.compiled import capture, route
+from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The recorded graphs, which run as they are. Compiling one takes seconds."""
+    found = []
+    monkeypatch.setattr(capture, "compile_graph", lambda graph: found.append(graph) or graph)
+    return found
+
+
+def compare(target, call, inputs):
+    """`call(target)` and its gradients against the loop's, with the same draws."""
+    found = []
+    for way in (target, hl.Target(target.module, list(target.layout.shapes), backend="loop")):
+        torch.manual_seed(1)
+        result = call(way)
+        total = result.sin().sum()
+        found.append([result, *torch.autograd.grad(total, inputs, retain_graph=True)])
+    close(*found)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+def test_with_the_real_compiler():
+    module = mlp(nn.LayerNorm(4), nn.Dropout(0.2))
+    sets, x, y = random_sets(module, 5), torch.randn(6, 3), torch.randn(6, 2)
+    target = make_target("compile", module)
+    assert "compile:  to be tried" in target.explain(sets, mse, x, y)
+    compare(target, lambda target: target.loss(sets, mse, x, y), list(sets.values()))
+    assert "compile:  done" in target.explain(sets, mse, x, y)
+
+
+def test_new_data_draws_and_closures_reuse_the_graph(graphs):
+    module = mlp(nn.Dropout(0.5))
+    target = make_target("compile", module)
+    for count in (4, 4, 7):
+        sets, x, y = random_sets(module, count), torch.randn(6, 3), torch.randn(6, 2)
+
+        def call(target, sets=sets, x=x, y=y):
+            return target.loss(sets, lambda model, x: F.mse_loss(model(x), y), x)
+
+        compare(target, call, list(sets.values()))
+    assert len(graphs) == 1
+
+
+def test_gradients_reach_shared_parameters_inputs_and_closures(graphs):
+    module = mlp()
+    sets, x = random_sets(module, 5, "0"), torch.randn(6, 3, requires_grad=True)
+    gain = module[2].bias.exp()  # So one input is computed from another.
+    inputs = [*sets.values(), x, *module[2].parameters()]
+
+    def call(target):
+        return target.map(sets, lambda model, x: model(x) * gain, x)
+
+    def slope(target):
+        return torch.autograd.grad(call(target).square().sum(), module[2].bias, create_graph=True)[
+            0
+        ]
+
+    compare(make_target("compile", module, "0"), call, inputs)
+    assert len(graphs) == 2
+    compare(make_target("compile", module, "0"), slope, inputs)
+
+
+def test_an_unused_parameter_gets_no_gradient(graphs):
+    module = Lambda(lambda m, x: m.fc(x), fc=nn.Linear(3, 2), spare=nn.Linear(1, 1))
+    sets = random_sets(module)
+    target = make_target("compile", module)
+    target(sets, torch.randn(3)).sum().backward()
+    target.loss(sets, mse, torch.randn(3), torch.randn(2)).sum().backward()
+    assert [value.grad is None for value in sets.values()] == [False, False, True, True]
+
+
+def test_a_python_number_that_changes_is_never_stale(graphs, monkeypatch):
+    monkeypatch.setattr(route, "_MOST_VARIANTS", 2)
+    module = Lambda(lambda m, x: (m.fc(x) / m.heat).softmax(-1), fc=nn.Linear(3, 2), heat=1.0)
+    target, sets = make_target("compile", module), random_sets(module)
+    batch = torch.randn(6, 3), torch.randn(6, 2)
+
+    def check():
+        compare(target, lambda target: target.loss(sets, mse, *batch), list(sets.values()))
+
+    for module.heat in (1.0, 2.0, 1.0):
+        check()
+    assert len(graphs) == 2
+    module.heat = 3.0
+    with pytest.warns(hl.BatchingWarning, match="already been compiled"):
+        check()
+
+
+def test_a_tensor_from_numpy_is_not_frozen_into_the_graph(graphs):
+    shift = np.zeros(2)
+    module = Lambda(lambda m, x: m.fc(x) + torch.from_numpy(shift.copy()), fc=nn.Linear(3, 2))
+    target, sets, x = make_target("compile", module), random_sets(module), torch.randn(3)
+    with pytest.warns(hl.BatchingWarning, match="NumPy"):
+        before = target(sets, x)
+    shift += 1
+    close(target(sets, x), before + 1)
+
+
+def test_autocast(graphs):
+    module = mlp().float()
+    sets, x, found = {n: v.float() for n, v in random_sets(module).items()}, torch.randn(6, 3), []
+    for way in ("compile", "tiled"):
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = make_target(way, module)(sets, x.float())
+        found.append([outputs, *torch.autograd.grad(outputs.sum(), list(sets.values()))])
+    close(*found)
+
+
+def test_a_compiler_that_fails_gives_a_warning_and_the_right_result(monkeypatch):
+    def broken(graph):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(capture, "compile_graph", broken)
+    module = mlp()
+    sets, x = random_sets(module), torch.randn(6, 3)
+    with pytest.warns(hl.BatchingWarning, match="no compiler"):
+        compare(make_target("compile", module), lambda t: t(sets, x), list(sets.values()))
