@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import losses, scoring
+from benchmarks import layers, losses, scoring
 
 PARTS = ["losses", "paths", "overhead", "scaling", "memory", "scoring", "unroll", "ranking"]
+PARTS += ["low-rank", "freezing", "shrinking"]
 
 
 def main() -> None:
@@ -39,6 +40,9 @@ def main() -> None:
         "scoring": lambda: scoring.speed(device, seconds, not options.no_peers),
         "unroll": lambda: scoring.long_unroll(device),
         "ranking": lambda: scoring.many_candidates(device),
+        "low-rank": lambda: layers.low_rank(device, seconds),
+        "freezing": lambda: layers.freezing(device, seconds),
+        "shrinking": lambda: layers.shrinking(device, seconds),
     }
     results = {part: runs[part]() for part in options.parts}
     if options.chart:

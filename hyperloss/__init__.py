@@ -6,23 +6,31 @@ from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
 from hyperloss._errors import BatchingError, BatchingWarning
 from hyperloss._export import load_sets, save_sets, to_module
+from hyperloss._freeze import freeze, unfreeze
+from hyperloss._history import History
 from hyperloss._layout import Layout
+from hyperloss._resize import load_resized, resize
 from hyperloss._sets import stack
 from hyperloss._unroll import unroll
 
 __all__ = [
     "BatchingError",
     "BatchingWarning",
+    "History",
     "Layout",
     "PerSet",
     "Target",
+    "freeze",
     "heads",
+    "load_resized",
     "load_sets",
     "optim",
     "pruning",
+    "resize",
     "save_sets",
     "stack",
     "supervised",
     "to_module",
+    "unfreeze",
     "unroll",
 ]

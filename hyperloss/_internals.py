@@ -194,6 +194,7 @@ HOOK_TABLES = tuple(name for name, value in _blank.items() if isinstance(value, 
 BOOKKEEPING = frozenset(_blank)
 COMPILED_CALL = "_compiled_call_impl"  # Set by `module.compile()`, and bound to that module.
 BatchNorm = nn.modules.batchnorm._BatchNorm
+RunningNorm = nn.modules.batchnorm._NormBase  # Instance norm too.
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -209,6 +210,18 @@ def has_hooks(modules: Iterable[nn.Module]) -> bool:
     tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     everywhere = any(getattr(nn.modules.module, f"_global{table}") for table in tables)
     return everywhere or any(getattr(module, table) for module in modules for table in tables)
+
+
+def convolution_of(layer: Any) -> Callable[..., Tensor]:
+    """A Conv layer's operation with its options, as a function of input, weight and bias."""
+    return layer._conv_forward
+
+
+def rename_parameter(owner: nn.Module, old: str, new: str) -> None:
+    """In its place. At the end, it would reorder flat sets and new optimisers."""
+    entries = [(new if name == old else name, value) for name, value in owner._parameters.items()]
+    owner._parameters.clear()
+    owner._parameters.update(entries)
 
 
 def pre_hooks(module: nn.Module) -> dict[int, Any]:

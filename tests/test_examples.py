@@ -22,7 +22,19 @@ needs_data = pytest.mark.skipif(
         ("examples/flow_posterior.py", "flow_posterior.png"),
         ("examples/score_masks.py", "score_masks.png"),
         ("examples/maml.py", "maml.png"),
-        pytest.param("examples/find_mask.py", "find_mask.png", marks=needs_data),
+        ("examples/grow_and_freeze.py", "grow_and_freeze.png"),
+        ("examples/adapters.py", "adapters.png"),
+        *(
+            pytest.param(f"examples/{name}.py", f"{name}.png", marks=needs_data)
+            for name in (
+                "find_mask",
+                "neural_fields",
+                "continual",
+                "ensemble",
+                "staleness",
+                "shrink",
+            )
+        ),
         pytest.param(
             "-m benchmarks.accuracy --validation --networks LeNet-300-100",
             "accuracy.png",
@@ -34,6 +46,8 @@ def test_quick_run(command, plot, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     arguments = [sys.executable, *command.split(), "--quick", "--output-dir", tmp_path]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    if "adapters" in command and "couldn't connect to" in done.stderr:
+        pytest.skip("needs distilgpt2 from the Hugging Face hub")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / plot).stat().st_size > 5000
 
@@ -43,6 +57,8 @@ def test_benchmark_contenders_agree():
     first, second = losses.Problem(workload, "cpu"), scoring.Problem(workload, 2, "cpu")
     measure.check_equal({"loop": first.loop, "vmap": first.vmap, "engine": first.engine()}, 1e-9)
     measure.check_equal({"loop": second.loop, "vmap": second.vmap, "engine": second.engine}, 1e-5)
+    trainers = {"loop": second.train_in_loop, "vmap": second.train_in_vmap}
+    measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
     with pytest.raises(AssertionError, match="b differs from a"):
         measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
 

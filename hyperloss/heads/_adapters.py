@@ -58,6 +58,8 @@ def save_adapter(
         tensors[f"{key}.lora_B.weight"] = _padded(b, 1, rank)
     config: dict[str, Any] = {
         "peft_type": "LORA",
+        # Without it, PEFT takes the file for an older one, and rescales MultiheadAttention's.
+        "peft_version": "0.22.0",
         "r": rank,
         "lora_alpha": rank,
         # As a pattern, because PEFT matches a list against the ends of names.

@@ -1,0 +1,154 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import hyperloss as hl
+from tests.helpers import Lambda, close, mlp, mse, regression_batches
+
+exactly = {"rtol": 0, "atol": 0}
+
+
+def counting(size=3, pushes=5, **options):
+    """A history whose n-th push had the weight n."""
+    module = nn.Linear(1, 1, bias=False)
+    history = hl.History(module, size, **options)
+    for value in range(pushes):
+        nn.init.constant_(module.weight, value)
+        history.push()
+    return module, history
+
+
+def values(sets):
+    return sets["weight"].flatten().tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_delay_is_ordinary_training(dtype):
+    module = mlp(nn.BatchNorm1d(4)).to(dtype)
+    plain, history = copy.deepcopy(module), hl.History(module, 2)
+    optimizers = [torch.optim.AdamW(m.parameters(), 0.05) for m in (module, plain)]
+    for x, y in regression_batches(5):
+        history.push()
+        losses = history.backward(mse, x.to(dtype), y.to(dtype))
+        loss = mse(plain, x.to(dtype), y.to(dtype))
+        loss.backward()
+        assert losses.tolist() == [loss.item()]
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    close(module.state_dict(), plain.state_dict(), **exactly)
+
+
+@pytest.mark.parametrize("delay", [2, [0, 3, 3], torch.tensor([1, 2])])
+def test_delays_against_kept_copies(delay):
+    module = mlp()
+    plain, history, copies = copy.deepcopy(module), hl.History(module, 4), []
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (module, plain)]
+    delays = torch.as_tensor(delay).flatten().tolist()
+    for batch in regression_batches(9):
+        history.push()
+        copies.append(copy.deepcopy(plain))
+        versions = [parameter._version for parameter in module.parameters()]
+        history.backward(mse, *batch, delay=delay)
+        assert versions == [parameter._version for parameter in module.parameters()]
+        for one in delays:
+            old = copies[max(len(copies) - 1 - one, 0)]
+            found = torch.autograd.grad(mse(old, *batch) / len(delays), list(old.parameters()))
+            torch.autograd.backward(list(plain.parameters()), found)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    close(module.state_dict(), plain.state_dict())
+
+
+def test_gradients_add_up_and_reach_only_what_they_would():
+    module = Lambda(lambda m, x: m.net(x), net=mlp(), spare=nn.Linear(1, 1))
+    module.net[0].bias.requires_grad_(False)
+    plain, history = copy.deepcopy(module), hl.History(module, 2, select=["net.0", "spare"])
+    history.push()
+    for batch in regression_batches(2):
+        history.backward(mse, *batch)
+        mse(plain, *batch).backward()
+    close(*([p.grad for p in m.parameters()] for m in (module, plain)))
+
+
+def test_the_ring_and_what_it_hands_out():
+    module, history = counting(pushes=2)
+    assert (len(history), values(history.stack())) == (2, [0, 1])
+    module, history = counting()
+    given = [history.stack(), history.sample(3, replacement=False)]
+    state = history.state_dict()
+    for _ in range(3):
+        history.push()
+    assert values(given[0]) == sorted(values(given[1])) == [2, 3, 4]
+    assert state["sets.weight"].flatten().tolist() == [2, 3, 4]
+    assert hl.Target(module)(history.stack(), torch.ones(1)).flatten().tolist() == [4] * 3
+
+
+def test_samples_follow_their_generator():
+    _, history = counting()
+    state = torch.get_rng_state()
+    draws = [history.sample(50, generator=torch.Generator().manual_seed(s)) for s in (1, 1, 2)]
+    assert values(draws[0]) == values(draws[1]) != values(draws[2])
+    assert set(values(draws[0])) == {2, 3, 4} and torch.get_rng_state().equal(state)
+
+
+def test_a_smaller_dtype_and_another_device():
+    module = mlp(nn.BatchNorm1d(4))
+    history = hl.History(module, 2, dtype=torch.bfloat16)
+    history.push()
+    assert history.state_dict()["sets.0.weight"].dtype == torch.bfloat16
+    close(history.stack()["0.weight"][0], module[0].weight.bfloat16().double(), **exactly)
+    assert history.backward(mse, *regression_batches(1)[0]).dtype == torch.float64
+    assert hl.History(module, 2, device="meta").state_dict()["sets.0.weight"].is_meta
+
+
+@pytest.mark.parametrize(("size", "expected"), [(3, [3, 4, 9]), (2, [4, 9]), (5, [2, 3, 4, 9])])
+def test_a_state_dict_goes_on_where_it_left_off(size, expected):
+    file = io.BytesIO()
+    torch.save(counting()[1].state_dict(), file)
+    module, history = counting(size, pushes=1)
+    history.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    nn.init.constant_(module.weight, 9)
+    history.push()
+    assert values(history.stack()) == expected
+
+
+def test_a_state_dict_of_version_1():
+    _, history = counting()
+    history.load_state_dict(
+        {"version": torch.tensor(1), "sets.weight": torch.tensor([[[7.0]], [[8.0]]])}
+    )
+    assert values(history.stack()) == [7, 8]
+
+
+def test_bad_input():
+    batch = torch.ones(1), torch.ones(1)
+    module, empty = counting(pushes=0)
+    for call in (empty.stack, lambda: empty.sample(1), lambda: empty.backward(mse, *batch)):
+        with pytest.raises(ValueError, match="is empty"):
+            call()
+    module, history = counting()
+    for call, message in [
+        (lambda: history.backward(mse, *batch, delay=3), "needs a History of size 4"),
+        (lambda: history.backward(mse, *batch, delay=-1), "at least 0"),
+        (lambda: history.backward(mse, *batch, delay=0.5), "must be an int"),
+        (lambda: history.sample(4, replacement=False), "only 3"),
+        (lambda: history.load_state_dict(module.state_dict()), "not the state dict of a History"),
+        (lambda: history.load_state_dict({"version": torch.tensor(2)}), "Upgrade"),
+        (
+            lambda: history.load_state_dict(hl.History(nn.Linear(2, 1, False), 1).state_dict()),
+            "shape",
+        ),
+        (lambda: hl.History(module, 2, dtype=torch.int8), "floating-point"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+    assert values(history.stack()) == [2, 3, 4] and module.weight.grad is None
+    module.weight = nn.Parameter(torch.ones(2, 1))
+    for call in (history.push, history.stack, lambda: history.backward(mse, *batch)):
+        with pytest.raises(ValueError, match="changed shape"):
+            call()
