@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine.losses import LossFn, check_function
 from hyperloss._engine.target import Target
 from hyperloss._errors import check_count, listing
 from hyperloss._inventory import Inventory
@@ -114,22 +114,16 @@ class History:
         Returns:
             A `[K]` tensor with the loss at each delay, detached.
         """
+        check_function(loss_fn, "loss_fn")
         delays, inventory = self._read_delays(delay), self._inventory()
         stale = self._take(delays, list(self._target.layout.shapes))
-        buffers = {
-            n: b.detach().expand(len(delays), *b.shape).clone()
-            for n, b in inventory.buffers.items()
-        }
         with torch.enable_grad():
             sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
-            losses = self._target.loss(sets | buffers, loss_fn, *batch, **kwargs)
+            losses, written = self._target._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
             losses.mean().backward()
         with torch.no_grad():
-            for name, rows in buffers.items():
-                # A mean of equal values may round, so only what differs is averaged.
-                same = not rows.is_floating_point() or len(rows) == 1
-                new = rows[0] if same else rows[0].where((rows == rows[0]).all(0), rows.mean(0))
-                inventory.buffers[name].copy_(new)
+            for name, rows in written.items():
+                inventory.buffers[name].copy_(rows.mean(0) if rows.is_floating_point() else rows[0])
         return losses.detach()
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -84,3 +84,41 @@ def test_checkpoint_is_bypassed_only_inside(reentrant):
     with _internals.checkpoints_bypassed():
         assert calls() == 1
     assert calls() == 2
+
+
+def test_ordinary_tensors():
+    found = []
+    torch.vmap(lambda t: found.append(_internals.is_ordinary(t)) or t)(torch.ones(2))
+    found += map(_internals.is_ordinary, (torch.ones(2), torch.ones(2).to_sparse()))
+    assert found == [False, True, False]
+
+
+def test_stepping_below_transforms():
+    def inside(tensor):
+        with _internals.below_transforms():
+            assert not _internals.transformed()
+        return tensor + _internals.current_level()
+
+    assert torch.vmap(inside)(torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_hollow_tensor_has_a_shape():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+    with _internals.ignoring_subclasses():
+        assert _internals.hollow(Hollow, (2**40, 3), torch.ones(1)).shape == (2**40, 3)
+
+
+def test_recording_is_a_dispatch_mode():
+    graph = _internals.record(lambda t: t + _internals.operators_are_watched(), torch.zeros(1))
+    assert graph(torch.ones(1)) == 2 and not _internals.operators_are_watched()
+
+
+def test_onednn_and_a_layers_convolution():
+    a, b, layer = torch.randn(2, 3).float(), torch.randn(4, 3).float(), torch.nn.Conv1d(2, 1, 1)
+    if torch.backends.mkldnn.is_available():
+        torch.testing.assert_close(_internals.onednn_linear(a, b), a @ b.T)
+    assert _internals.convolution_of(layer)(a.double(), *layer.parameters()).equal(
+        layer(a.double())
+    )

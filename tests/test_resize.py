@@ -158,6 +158,15 @@ def tokens():
     return used(module, torch.ones(1, 3, dtype=torch.long))
 
 
+def beside_pixels():
+    def forward(m, x):
+        return m.head(
+            torch.cat([x.flatten(1), m.conv(x).tanh().flatten(1), torch.ones(len(x), 1)], dim=1)
+        )
+
+    return Lambda(forward, conv=nn.Conv2d(1, 4, 2), head=nn.Linear(26, 2))
+
+
 def encoder():
     return nn.TransformerEncoderLayer(4, 2, 6, dropout=0.0, batch_first=True)
 
@@ -172,6 +181,8 @@ NETWORKS = {
     "residual": (residual, (4, 3, 4, 4), "outer"),
     "flatten": (models.lenet5, (2, 1, 28, 28), "3"),
     "concatenation": (lambda: concatenating(3, 4, 5, dim=-1), (5, 3), "fc1"),
+    "sequence concatenation": (lambda: concatenating(3, 4, 5, dim=2), (2, 5, 3), "fc1"),
+    "flattened concatenation": (beside_pixels, (5, 1, 3, 3), "conv"),
     "tokens": (tokens, None, "table"),
     "feed-forward": (encoder, (2, 3, 4), "linear1"),
 }

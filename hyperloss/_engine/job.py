@@ -65,8 +65,12 @@ class Job:
                 # The caller's buffers are copied because they are overwritten when the call ends,
                 # and backward may need the values that it began with.
                 self.stacked[key] = value.clone() if key in sets.buffers else value
-        for name, form in self.compact.items():
-            self.stacked |= {_part(name, field): part for field, part in form.parts().items()}
+        self.parts = {
+            _part(name, field): part
+            for name, form in self.compact.items()
+            for field, part in form.parts().items()
+        }
+        self.stacked |= self.parts
         self.stacked |= {_argument(i): value for i, value in self.arguments.per_set.items()}
         self.device = inventory.parameters[next(iter(layout.shapes))].device
         self.opening: Opening = ()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
+from hyperloss._compact import Compact
 from hyperloss._engine.closures import cell_values
 from hyperloss._engine.job import Job
 from hyperloss._engine.losses import Supervised
@@ -25,8 +26,8 @@ def signature(job: Job) -> tuple[Any, ...]:
     return (
         job.is_loss,
         _of(job.fn),
-        tuple([(key, _of_tensor(value, skip=1)) for key, value in job.stacked.items()]),
-        tuple([_of_tensor(form.base) for form in job.compact.values()]),
+        tuple([(k, _of_tensor(v, skip=1)) for k, v in job.stacked.items() if k not in job.parts]),
+        tuple([(name, _of_compact(form)) for name, form in job.compact.items()]),
         len(job.opening),
         arguments.node,
         tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
@@ -37,6 +38,12 @@ def signature(job: Job) -> tuple[Any, ...]:
         _internals.transformed(),
         _internals.transforms(),
     )
+
+
+def _of_compact(form: Compact) -> Hashable:
+    """Sizes count only roughly, since no two sparse masks keep the same number of entries."""
+    parts = [(p.shape[1:].numel().bit_length(), p.requires_grad) for p in form.parts().values()]
+    return _of_tensor(form.base), *parts
 
 
 def _of_tensor(tensor: Tensor, skip: int = 0) -> Hashable:

@@ -11,6 +11,7 @@ from hyperloss._engine.draws import Seed
 from hyperloss._engine.job import Job
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
 from hyperloss._engine.runner import Runner
+from hyperloss._engine.tiling import Outcome
 from hyperloss._errors import check_choice
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
@@ -78,7 +79,7 @@ class Target:
 
     def __call__(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output for each set: every tensor in it gains a leading K axis."""
-        return self._evaluate(sets, _forward, args, kwargs, is_loss=False)
+        return self._evaluate(sets, _forward, args, kwargs, is_loss=False)[0]
 
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
@@ -89,12 +90,12 @@ class Target:
         it under `torch.no_grad()`, because gradients may be computed ahead of time.
         """
         check_function(loss_fn, "loss_fn")
-        return self._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+        return self._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)[0]
 
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
         check_function(fn, "fn")
-        return self._evaluate(sets, fn, args, kwargs, is_loss=False)
+        return self._evaluate(sets, fn, args, kwargs, is_loss=False)[0]
 
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
         """How a call would run, and why.
@@ -145,7 +146,7 @@ class Target:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_loss: bool,
-    ) -> Any:
+    ) -> Outcome:
         if torch.compiler.is_dynamo_compiling():
             # Not a decorator, which would import the compiler for every user.
             return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
@@ -153,7 +154,7 @@ class Target:
         job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
         result, buffers = self._runner.evaluate(job)
         checked.write_back(buffers)
-        return result
+        return result, buffers
 
 
 def check_target(target: object, caller: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hyperloss._errors import check_count, listing
 from hyperloss._inventory import Inventory, copy_module
-from hyperloss._masks import check_finite, check_masks, spread
+from hyperloss._masks import check_finite, check_masks, pruned_names, spread
 from hyperloss._resize import check, layers, masked
 from hyperloss._resize.edit import Edit, addition, carried, removal
 from hyperloss._resize.example import Example
@@ -34,6 +34,8 @@ class Draft:
 
     def follow(self, mask: Mapping[str, Tensor]) -> None:
         inventory = Inventory(self.module)
+        if pruned_names(inventory):
+            raise ValueError("The module has a mask applied. Call `pruning.make_permanent` first.")
         named = resolve_names(mask, inventory, "mask")
         check_masks(named, inventory, stacked=False)
         check_finite(named)
@@ -109,7 +111,7 @@ def _others(root: Place, index: Any, size: int) -> set[int]:
         index = sorted(index) if isinstance(index, set | tuple) else index
         left_out[index.cpu() if isinstance(index, Tensor) else index] = False
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"What {root.name!r} keeps is not an index of its {size} units: {error}"
-        ) from None
+        what = "keep_inputs" if root == INPUT else f"keep[{root.name!r}]"
+        fix = " To choose pixels, flatten example_input." if root == INPUT else ""
+        raise ValueError(f"{what} is not an index of its {size} units: {error}.{fix}") from None
     return set(left_out.nonzero()[:, 0].tolist())

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hyperloss._inventory import copy_module
 from hyperloss._resize.example import Example
@@ -15,28 +16,63 @@ INPUT, OUTPUT = Place("<input>", "out"), Place("<output>", "out")
 Links = dict[Place, list[tuple[int, int]]]
 
 
-class _Entry(nn.Module):
-    """Stands for the input, which torch-pruning would otherwise leave out of its graph."""
+class _Marker(nn.Module):
+    """Passes a tensor on, and tells torch-pruning how many units it has."""
 
-    def __init__(self, num_features: int) -> None:
-        super().__init__()
-        self.num_features = num_features
+    num_features = 0
 
     def forward(self, features: Tensor) -> Tensor:
-        return features.detach().requires_grad_().clone()
+        return (
+            features.clone()
+            if features.requires_grad
+            else features.detach().requires_grad_().clone()
+        )
+
+
+class _Concatenations(TorchFunctionMode):
+    """Recasts `cat` so that torch-pruning reads it rightly.
+
+    It infers the width of each piece from the layer before, which is wrong after flattening. And it
+    takes only axes 1 and -1 for features.
+    """
+
+    def __init__(self, markers: nn.ModuleList) -> None:
+        super().__init__()
+        self.markers, self.used = markers, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in (torch.cat, torch.concat, torch.concatenate) or not args or "out" in kwargs:
+            return func(*args, **kwargs)
+        pieces, axis = args[0], [*args[1:], *kwargs.values(), 0][0]
+        axis = -1 if axis == pieces[0].ndim - 1 else axis
+        flat = axis == -1 and all(p.ndim == 2 and p.is_floating_point() for p in pieces)
+        return torch.cat([self._marked(piece) for piece in pieces] if flat else pieces, axis)
+
+    def _marked(self, piece: Tensor) -> Tensor:
+        if self.used == len(self.markers):
+            self.markers.append(_Marker())
+        marker: Any = self.markers[self.used]
+        marker.num_features, self.used = piece.shape[1], self.used + 1
+        return marker(piece)
 
 
 class _Probe(nn.Module):
+    """The module with a marker on its input, which the graph would otherwise leave out."""
+
     def __init__(self, module: nn.Module, example: Example) -> None:
         super().__init__()
-        self.module, self.example, features = module, example, example.features
-        self.entry = _Entry(0 if features is None else features.shape[example.axis])
+        self.module, self.example = module, example
+        self.entry, self.markers = _Marker(), nn.ModuleList()
+        self.forward()  # The markers must exist before the tracing starts.
 
     def forward(self) -> list[Tensor]:
         example = self.example
         if example.features is not None:
-            example = example.holding(self.entry(example.features))
-        return [result.clone() for result in example.run(self.module) if result.requires_grad]
+            self.entry.num_features = example.features.shape[example.axis]
+            example = example.holding(self.entry(example.features.detach()))
+        with _Concatenations(self.markers):
+            return [result.clone() for result in example.run(self.module) if result.requires_grad]
 
 
 class Graph:
@@ -67,7 +103,7 @@ class Graph:
                 self._probe,
                 (),
                 forward_fn=lambda probe, _: probe(),
-                customized_pruners={_Entry: PassThrough(), nn.RMSNorm: PassThrough()},
+                customized_pruners={_Marker: PassThrough(), nn.RMSNorm: PassThrough()},
                 verbose=False,
             )
         self._output = torch_pruning.ops.OPTYPE.OUTPUT

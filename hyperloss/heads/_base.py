@@ -49,6 +49,8 @@ class Head(nn.Module):
                 f"A head gives real numbers, so leave {listing(others)} out of `select`."
             )
         self.layout = Layout(target.module, [inventory.parameters[name] for name in names])
+        dtypes = {name: inventory.parameters[name].dtype for name in names}
+        self._narrow = {name: dtype for name, dtype in dtypes.items() if dtype.itemsize < 4}
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, P={self.layout.size}"
@@ -64,6 +66,11 @@ class Head(nn.Module):
             )
         return features
 
+    def _as_sets(self, pieces: Sequence[Tensor]) -> dict[str, Tensor]:
+        named = zip(self.layout.shapes.items(), pieces, strict=True)
+        sets = {name: piece.reshape(len(piece), *shape) for (name, shape), piece in named}
+        return sets | {name: sets[name].to(dtype) for name, dtype in self._narrow.items()}
+
 
 class Anchor(nn.Module):
     """Turns outputs `[*, P]` into values around a start. Both buffers are in the state dict."""
@@ -73,7 +80,8 @@ class Anchor(nn.Module):
 
     def __init__(self, starts: Sequence[Tensor], scales: Sequence[float]) -> None:
         super().__init__()
-        dtype = reduce(torch.promote_types, (start.dtype for start in starts))
+        # In half precision, most of Adam's steps would be rounded away.
+        dtype = reduce(torch.promote_types, (start.dtype for start in starts), torch.float32)
         self.sizes = [start.numel() for start in starts]
         self.register_buffer("start", torch.cat([s.detach().flatten().to(dtype) for s in starts]))
         self.register_buffer("scales", self.start.new_tensor(scales))
@@ -95,11 +103,6 @@ class Anchor(nn.Module):
 def anchor_of(inventory: Inventory, layout: Layout) -> Anchor:
     starts = [inventory.parameters[name] for name in layout.shapes]
     return Anchor(starts, [scale_of(inventory, name) for name in layout.shapes])
-
-
-def as_sets(layout: Layout, pieces: Sequence[Tensor]) -> dict[str, Tensor]:
-    named = zip(layout.shapes.items(), pieces, strict=True)
-    return {name: piece.reshape(len(piece), *shape) for (name, shape), piece in named}
 
 
 def scale_of(inventory: Inventory, name: str) -> float:
@@ -132,6 +135,7 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(like.new_zeros(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
+        features = features.to(self.weight.dtype)
         return F.linear(features * self.gain, self.weight, self.bias * (_SPEED / 2))
 
     def extra_repr(self) -> str:

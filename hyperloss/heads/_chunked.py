@@ -9,7 +9,7 @@ from hyperloss._engine.target import Target
 from hyperloss._errors import check_count
 from hyperloss._inventory import Inventory
 from hyperloss._selection import Selection
-from hyperloss.heads._base import Head, Projection, anchor_of, as_sets
+from hyperloss.heads._base import Head, Projection, anchor_of
 
 # By default the head has about this share of the parameters that it gives.
 _SHARE = 1 / 6
@@ -74,7 +74,7 @@ class Chunked(Head):
         gain, shift = self.condition(self._checked(features))[:, None].chunk(2, -1)
         hidden = (_GAIN * self.embeddings + shift).tanh() * gain
         outputs = self.projection(hidden).flatten(1)[:, : self.layout.size]
-        return as_sets(self.layout, self.anchor(outputs))
+        return self._as_sets(self.anchor(outputs))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {len(self.embeddings)} chunks of {self.chunk_size}"

@@ -10,7 +10,7 @@ from hyperloss._engine.target import Target
 from hyperloss._errors import check_choice, check_positive
 from hyperloss._inventory import Inventory
 from hyperloss._selection import Selection
-from hyperloss.heads._base import Head, Projection, anchor_of, as_sets
+from hyperloss.heads._base import Head, Projection, anchor_of
 from hyperloss.heads._layers import fans
 
 
@@ -55,7 +55,7 @@ class Dense(Head):
             self._hyperfan(inventory, share, init == "hyperfan_in")
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        return as_sets(self.layout, self.anchor(self.projection(self._checked(features))))
+        return self._as_sets(self.anchor(self.projection(self._checked(features))))
 
     @torch.no_grad()
     def _hyperfan(self, inventory: Inventory, share: float, inward: bool) -> None:

@@ -108,6 +108,13 @@ def test_a_tensor_from_numpy_is_not_frozen_into_the_graph(graphs):
     close(target(sets, x), before + 1)
 
 
+def test_one_set_of_code_that_cannot_be_batched(graphs):
+    module = Lambda(lambda m, x: m.fc(x) * m.fc.bias[0].item(), fc=nn.Linear(3, 2))
+    sets, x = random_sets(module, 1), torch.randn(3)
+    with pytest.warns(hl.BatchingWarning, match="fails under vmap"):
+        compare(make_target("compile", module), lambda t: t(sets, x), list(sets.values()))
+
+
 def test_autocast(graphs):
     module = mlp().float()
     sets, x, found = {n: v.float() for n, v in random_sets(module).items()}, torch.randn(6, 3), []

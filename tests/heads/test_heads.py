@@ -158,6 +158,14 @@ def test_state_dicts_of_the_first_release_give_the_same_sets(name):
     )
 
 
+@pytest.mark.parametrize("name", ["Dense", "Chunked", "LowRank"])
+def test_a_half_precision_target_gets_a_float32_head(name):
+    target = hl.Target(mlp().bfloat16())
+    head, ones = HEADS[name](target, 3), torch.ones(2, 3, dtype=torch.bfloat16)
+    target(head(ones), ones).sum().backward()
+    assert {parameter.grad.dtype for parameter in head.parameters()} == {torch.float32}
+
+
 def test_heads_for_different_parts():
     module = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 2))
     target, features, ids = hl.Target(module), torch.randn(3, 4), torch.arange(5)

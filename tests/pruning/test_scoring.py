@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
+from hyperloss._engine import runner
 from hyperloss.pruning import score_masks
 from tests.helpers import close, dot, finite_difference, mlp, mse, regression_batches, snapshot
 
@@ -178,3 +181,18 @@ def test_bad_input(change, message):
     arguments = {"masks": random_masks(mlp()), "batches": regression_batches(2), "optimizer": SGD}
     with pytest.raises((TypeError, ValueError), match=message):
         score_masks(mlp(), loss_fn=mse, **(arguments | change))
+
+
+def test_plans_last_between_calls_but_not_beyond_the_module(monkeypatch):
+    made, make_plan = [], runner.make_plan
+    monkeypatch.setattr(runner, "make_plan", lambda *args: made.append(1) or make_plan(*args))
+    module, counts = mlp(), []
+    for _ in range(2):
+        masks = {"0.weight": torch.rand(3, 4, 3) < 0.5}
+        hl.pruning.score_masks(module, masks, mse, regression_batches(2), hl.optim.SGD(0.1))
+        counts.append(len(made))
+    assert counts[0] == counts[1] > 0
+    alive = weakref.ref(module)
+    del module
+    gc.collect()
+    assert alive() is None

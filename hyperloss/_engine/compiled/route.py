@@ -56,7 +56,9 @@ class _Call:
         self.tiles = [range(start, min(start + self.size, job.count)) for start in starts]
         try:
             self.mark = fingerprint.take(self.job, plan)
-        except RuntimeError as error:  # The general path will name the cause.
+        except NotCompilable:
+            raise
+        except Exception as error:  # The general path will name the cause.
             raise NotCompilable("it fails under vmap") from error
         self.key = (signature(job), self.mark.key, self.size)
         if self.key not in cache and len(cache) >= _MOST_VARIANTS:

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -23,7 +24,7 @@ constexpr int LANES = 4, ROWS = 4, COLUMNS = 2;
 #endif
 constexpr int BLOCK = 64;
 
-typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 // These mirror the structures in kernel.py. Strides count elements, and are 0 for what sets share.
@@ -56,8 +57,13 @@ struct Problem {
     float* losses;
 };
 
+// The first is for a Buffer, which is aligned. The second reads the caller's memory, which is not.
 inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
-inline Vec at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
+inline Vec at(const float* p) {
+    Vec v;
+    std::memcpy(&v, p, sizeof v);
+    return v;
+}
 inline Vec all(float value) { return value - Vec{}; }
 inline Vec magnitude(Vec x) { return (Vec)((Ints)x & 0x7fffffff); }
 inline Vec with_sign(Vec x, Vec of) { return (Vec)((Ints)x | ((Ints)of & INT32_MIN)); }
@@ -505,7 +511,8 @@ extern "C" void batched_product(Matrices a, Matrices b, float* c, int64_t count,
             float* const corner = c + k * height * width + first;
             float* const ends = edge;  // Takes each row's last vector, if that would overrun it.
             auto finish = [=](int64_t m, int64_t n, Vec sum) {
-                at(n + LANES <= columns ? corner + m * width + n : ends + m * LANES) = sum;
+                float* to = n + LANES <= columns ? corner + m * width + n : ends + m * LANES;
+                std::memcpy(to, &sum, sizeof sum);
             };
             Product{a.data + k * a.next, a.row, a.column, panel, height, depth,
                     padded(columns),     finish}
