@@ -158,6 +158,11 @@ def operators_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_recording() -> bool:
+    """Whether this code runs inside `record`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def record(fn: Callable[..., Any], *args: Any) -> torch.fx.GraphModule:
     """Run `fn`, and return the operators that really ran, below autograd and vmap."""
     from torch.fx.experimental.proxy_tensor import make_fx  # It takes a second to import.

@@ -111,8 +111,11 @@ def test_a_hollow_tensor_has_a_shape():
 
 
 def test_recording_is_a_dispatch_mode():
-    graph = _internals.record(lambda t: t + _internals.operators_are_watched(), torch.zeros(1))
-    assert graph(torch.ones(1)) == 2 and not _internals.operators_are_watched()
+    graph = _internals.record(
+        lambda t: t + _internals.operators_are_watched() + _internals.is_recording(), torch.zeros(1)
+    )
+    assert graph(torch.ones(1)) == 3
+    assert not _internals.operators_are_watched() and not _internals.is_recording()
 
 
 def test_onednn_and_a_layers_convolution():

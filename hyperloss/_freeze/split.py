@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _internals
+from hyperloss._layers import CONVOLUTIONS
 
 TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Split(NamedTuple):
@@ -124,7 +124,7 @@ class FrozenLayer(Frozen):
 
 @cache
 def frozen_class(cls: Any) -> Any:
-    stock = any(cls.forward is layer.forward for layer in (nn.Linear, *_CONVOLUTIONS))
+    stock = any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS))
     return type(cls.__name__, (FrozenLayer if stock else Frozen, cls), {})
 
 

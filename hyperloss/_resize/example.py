@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._engine import structure
-from hyperloss._resize.layers import CONVOLUTIONS, TRANSPOSED
+from hyperloss._layers import CONVOLUTIONS, TRANSPOSED
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from hyperloss import _internals
+from hyperloss._layers import CONVOLUTIONS, TRANSPOSED, output_axis
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 WEIGHTED = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)
 MIXING = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # Each output depends on other units too.
 _PER_UNIT = (_internals.RunningNorm, nn.PReLU)
@@ -40,7 +39,7 @@ def axes(module: nn.Module, place: Place) -> dict[str, int]:
     if isinstance(layer, nn.Embedding):
         own = {"weight": 1}
     elif mixes_inputs(layer):
-        outputs = int(isinstance(layer, TRANSPOSED))
+        outputs = output_axis(layer)
         own = {"weight": outputs, "bias": 0} if place.side == "out" else {"weight": 1 - outputs}
     elif isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
         own = {}

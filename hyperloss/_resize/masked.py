@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperloss._layers import TRANSPOSED, output_axis
 from hyperloss._resize.check import channel_axis, layer_values
 from hyperloss._resize.example import Example
 from hyperloss._resize.graph import INPUT, OUTPUT, Graph, Links
-from hyperloss._resize.layers import MIXING, TRANSPOSED, Place, axes, mixes_inputs
+from hyperloss._resize.layers import MIXING, Place, axes, mixes_inputs
 
 
 def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
@@ -45,7 +46,7 @@ def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
 
 def _rows(layer: Any) -> Tensor:
     """The weight as `[outputs, inputs, ...]`."""
-    return layer.weight.transpose(0, 1) if isinstance(layer, TRANSPOSED) else layer.weight
+    return layer.weight.transpose(0, output_axis(layer))
 
 
 def _zero_rows(layer: nn.Module) -> set[int]:

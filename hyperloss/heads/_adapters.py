@@ -12,8 +12,8 @@ from hyperloss import _storage
 from hyperloss._engine.target import Target
 from hyperloss._export import own_factors, read_by_name, read_index
 from hyperloss._inventory import Inventory, unwrapped
+from hyperloss._layers import CONVOLUTIONS, is_conv1d
 from hyperloss._sets import SetsLike
-from hyperloss.heads._layers import CONVOLUTIONS, is_conv1d
 
 
 def save_adapter(

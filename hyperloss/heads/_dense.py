@@ -11,7 +11,7 @@ from hyperloss._errors import check_choice, check_positive
 from hyperloss._inventory import Inventory
 from hyperloss._selection import Selection
 from hyperloss.heads._base import Head, Projection, anchor_of
-from hyperloss.heads._layers import fans
+from hyperloss.heads._weights import fans
 
 
 class Dense(Head):

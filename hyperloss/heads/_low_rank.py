@@ -12,7 +12,7 @@ from hyperloss._low_rank import low_rank, unchanged
 from hyperloss._selection import Selection
 from hyperloss._sets import check_current
 from hyperloss.heads._base import Anchor, Head, Projection, scale_of
-from hyperloss.heads._layers import takes_low_rank
+from hyperloss.heads._weights import takes_low_rank
 
 
 class LowRank(Head):

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyperloss._inventory import Inventory
+from hyperloss._layers import output_axis
 from hyperloss._masks import Mask
 
 
@@ -71,7 +72,7 @@ class NOfM(Pattern):
         if not 0 < n <= m:
             raise ValueError(f'pattern="{n}:{m}" keeps N of every M, so it needs 0 < N <= M.')
         self.n, self.m = n, m
-        self.axes = {name: 1 - _unit_axis(inventory, name) for name in names}
+        self.axes = {name: 1 - output_axis(inventory.owners[name]) for name in names}
         for name, axis in self.axes.items():
             if (inputs := inventory.parameters[name].shape[axis]) % m:
                 raise ValueError(
@@ -101,7 +102,7 @@ class Units(Pattern):
 
     def __init__(self, inventory: Inventory, names: list[str]) -> None:
         self.inventory = inventory
-        self.axes = {name: _unit_axis(inventory, name) for name in names}
+        self.axes = {name: output_axis(inventory.owners[name]) for name in names}
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
         units = score.movedim(self.axes[name], -1)
@@ -123,13 +124,6 @@ class Units(Pattern):
             ):
                 completed[bias] = units
         return completed
-
-
-def _unit_axis(inventory: Inventory, name: str) -> int:
-    """The axis of a weight that counts its outputs."""
-    owner = inventory.owners[name]
-    transposed = isinstance(owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d)
-    return int(transposed or type(owner).__name__ == "Conv1D")  # Hugging Face's GPT-2 layer.
 
 
 def make_pattern(pattern: str, inventory: Inventory, names: list[str]) -> Pattern:

@@ -8,6 +8,7 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss._engine.compiled import capture, route
+from hyperloss._engine.rules import product
 from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
 
 
@@ -38,6 +39,19 @@ def test_with_the_real_compiler():
     assert "compile:  to be tried" in target.explain(sets, mse, x, y)
     compare(target, lambda target: target.loss(sets, mse, x, y), list(sets.values()))
     assert "compile:  done" in target.explain(sets, mse, x, y)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the kernel needs a compiler")
+def test_a_graph_holds_the_kernels_product(graphs, monkeypatch):
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(product, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(product, "_mkl_is_slow", lambda: True)
+    module = nn.Linear(9, 8)
+    target = make_target("compile", module)
+    for _ in range(2):
+        sets, x = random_sets(module), hl.PerSet(torch.randn(3, 10, 9))
+        close(target(sets, x), hl.Target(module, backend="loop")(sets, x), rtol=1e-5, atol=1e-5)
+    assert "hyperloss.bmm" in graphs[0].code
 
 
 def test_new_data_draws_and_closures_reuse_the_graph(graphs):

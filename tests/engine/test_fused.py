@@ -220,6 +220,15 @@ def test_outputs_and_their_jacobian(count):
     agree(*found, 1e-5)
 
 
+def test_outputs_may_be_changed_in_place():
+    module, x, found = chain([3, 8, 2], ["tanh", "none"]), torch.randn(20, 3), []
+    sets = torch.randn(3, hl.Layout(module).size, requires_grad=True)
+    for backend in ("auto", "loop"):
+        outputs = hl.Target(module, backend=backend)(sets, x).mul_(2)
+        found.append(torch.autograd.grad(outputs.square().sum(), sets))
+    agree(*found, 1e-5)
+
+
 def test_data_that_changes_before_backward_is_an_error():
     module, x = chain([3, 8, 2], ["tanh", "none"]), torch.randn(20, 3)
     outputs = hl.Target(module)(torch.randn(3, hl.Layout(module).size, requires_grad=True), x)

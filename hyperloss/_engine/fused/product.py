@@ -1,6 +1,8 @@
 """The kernel's matrix product, for batches of small and medium matrices."""
 
 import ctypes
+from collections.abc import Callable
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -33,3 +35,11 @@ def bmm(a: Tensor, b: Tensor) -> Tensor:
         *map(ctypes.c_int64, sizes),
     )
     return result
+
+
+@cache
+def bmm_operator() -> Callable[[Tensor, Tensor], Tensor]:
+    """`bmm` as an operator of torch's, which a recorded graph can hold."""
+    operator = torch.library.custom_op("hyperloss::bmm", bmm, mutates_args=())
+    operator.register_fake(lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
+    return operator

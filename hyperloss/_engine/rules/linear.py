@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperloss import _internals
 from hyperloss._autocast import autocast_to, lowered
 from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.product import product
@@ -23,7 +24,8 @@ def linear(
         return op(input, weight, bias)
     rows = mode.stacked(input)
     if weights is None:
-        if rows is None or mode.varies(bias) or not rows.is_contiguous() or not rows.numel():
+        plain = _internals.is_ordinary(weight) and not mode.varies(bias)
+        if rows is None or not (plain and rows.is_contiguous()):
             return op(input, weight, bias)
         result = product(rows.flatten(0, -2), weight.T, bias)
         return mode.unstacked(result.unflatten(0, rows.shape[:-1]))

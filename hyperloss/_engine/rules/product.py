@@ -49,10 +49,12 @@ def faster_way(a: Tensor, b: Tensor) -> Multiply | None:
         cheap = a.is_contiguous() or b.shape[1] >= _FEWEST_COLUMNS_TO_COPY
         return _by_onednn if cheap and torch.backends.mkldnn.enabled else None
     suits = min(a.shape[1], b.shape[2]) >= _NARROWEST and a.shape[2] <= _DEEPEST
-    # A dispatch mode, such as the recorder of `backend="compile"`, would not see the kernel.
-    seen = _internals.operators_are_watched()
-    busy = len(a) >= torch.get_num_threads()
-    return kernel.bmm if suits and busy and not seen and kernel.is_available() else None
+    if not (suits and len(a) >= torch.get_num_threads() and kernel.is_available()):
+        return None
+    if _internals.is_recording():
+        return kernel.bmm_operator()
+    # A dispatch mode, such as a FLOP counter, would not know the kernel.
+    return None if _internals.operators_are_watched() else kernel.bmm
 
 
 def _by_onednn(a: Tensor, b: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
 """Recognising the parameters of linear and convolutional layers."""
 
-import sys
 from typing import NamedTuple
 
 from torch import nn
 
 from hyperloss._inventory import Inventory
-
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+from hyperloss._layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
 
 
 class Fans(NamedTuple):
@@ -17,18 +14,12 @@ class Fans(NamedTuple):
     biased: bool
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """Whether this is Hugging Face's Conv1D: a linear layer whose weight is `[in, out]`."""
-    utilities = sys.modules.get("transformers.pytorch_utils")
-    return utilities is not None and isinstance(module, utilities.Conv1D)
-
-
 def fans(inventory: Inventory, name: str) -> Fans | None:
     """Of the layer whose weight or bias this is. None for any other parameter."""
     owner, parameter = inventory.owners[name], inventory.parameters[name]
     if isinstance(owner, nn.MultiheadAttention):
         prefix = "in_proj_"
-    elif isinstance(owner, (nn.Linear, *CONVOLUTIONS, *_TRANSPOSED)) or is_conv1d(owner):
+    elif isinstance(owner, (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)) or is_conv1d(owner):
         prefix = ""
     else:
         return None
@@ -36,8 +27,8 @@ def fans(inventory: Inventory, name: str) -> Fans | None:
     if weight is None or not weight.numel() or not (parameter is weight or parameter is bias):
         return None
     sides = weight[0].numel(), weight[:, 0].numel() // getattr(owner, "groups", 1)
-    turned = isinstance(owner, _TRANSPOSED) or is_conv1d(owner)
-    return Fans(sides[turned], sides[not turned], bias is not None)
+    turned = output_axis(owner)
+    return Fans(sides[turned], sides[1 - turned], bias is not None)
 
 
 def takes_low_rank(inventory: Inventory, name: str) -> bool:
@@ -45,7 +36,7 @@ def takes_low_rank(inventory: Inventory, name: str) -> bool:
     owner = inventory.owners[name]
     if fans(inventory, name) is None or inventory.parameters[name].ndim < 2:
         return False
-    if isinstance(owner, _TRANSPOSED) or getattr(owner, "groups", 1) != 1:
+    if isinstance(owner, TRANSPOSED) or getattr(owner, "groups", 1) != 1:
         return False
     weight = inventory.parameters[name]
     tables = (m for m in inventory.modules.values() if isinstance(m, nn.Embedding))
