@@ -48,7 +48,7 @@ def freezing(device: str, seconds: float, width: int = 2048) -> None:
     start = models.mlp(*[width] * 4).to(device)
     x, y = torch.randn(2, 128, width, device=device)
 
-    def stepper(part: object = None) -> measure.Contender:
+    def stepper(part: object = None, onednn: bool = True) -> measure.Contender:
         module = copy.deepcopy(start)
         if part is not None:
             hl.freeze(module, {f"{i}.weight": part for i in (0, 2, 4)})
@@ -56,7 +56,8 @@ def freezing(device: str, seconds: float, width: int = 2048) -> None:
 
         def step() -> list[Tensor]:
             optimizer.zero_grad()
-            F.mse_loss(module(x), y).backward()
+            with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
+                F.mse_loss(module(x), y).backward()
             optimizer.step()
             return []
 
@@ -72,6 +73,7 @@ def freezing(device: str, seconds: float, width: int = 2048) -> None:
                 torch.rand(width, width) < share,
             ]
             contenders = {str(i): stepper(part) for i, part in enumerate([None, *parts])}
+            contenders["same products"] = stepper(parts[0], onednn=False)
             plain, *others = measure.times(contenders, device, seconds / 3).values()
             yield [f"{share:.0%}", plain, *(f"{plain / ms:.2f}x" for ms in others)]
 
@@ -82,6 +84,7 @@ def freezing(device: str, seconds: float, width: int = 2048) -> None:
         "scattered rows",
         "scattered columns",
         "entries",
+        "first rows, no oneDNN",
     ]
     measure.print_table("An AdamW step on three 2048-wide layers, batch 128", header, rows())
 

@@ -184,6 +184,7 @@ NN: Any = torch._C._nn
 PACK_SEQUENCE = torch._pack_padded_sequence
 PAD_SEQUENCE = torch._pad_packed_sequence
 WEIGHT_NORM = torch._weight_norm
+VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 

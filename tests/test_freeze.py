@@ -114,6 +114,19 @@ def test_the_frozen_gradient_is_never_computed(make, part):
     assert flops(hl.freeze(make(), {"weight": part})) * 30 == flops(make()) * 21
 
 
+@pytest.mark.parametrize("part", [slice(0, 200), (ALL, slice(0, None, 2))])
+def test_a_large_float32_layer(part):
+    """It may take another library's products."""
+    plain, x = nn.Linear(256, 400), torch.randn(2, 64, 256, requires_grad=True)
+    frozen = hl.freeze(copy.deepcopy(plain).float(), {"weight": part})
+    found, expected = (
+        [y, *torch.autograd.grad(y.sin().sum(), [x, *m.parameters()])]
+        for m, y in ((frozen, frozen(x.float())), (plain, plain(x)))
+    )
+    expected[2] = expected[2][~mask_of(plain.weight, part)].view_as(found[2])
+    close(found, expected, rtol=0, atol=1e-3, check_dtype=False)
+
+
 @each_part
 def test_checkpoints_move_both_ways(part):
     frozen, plain, x = hl.freeze(mlp(), {"0.weight": part, "0.bias": 1}), mlp(), torch.randn(3)

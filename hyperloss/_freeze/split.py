@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _internals
+from hyperloss._engine.products import shared_linear
 from hyperloss._layers import CONVOLUTIONS
 
 TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
@@ -39,7 +40,7 @@ class Split(NamedTuple):
         joined = torch.cat(
             [trainable, frozen] if self.frozen == "last" else [frozen, trainable], axis
         )
-        return joined.index_select(axis, order) if self.frozen == "scattered" else joined
+        return _picked(joined, axis, order) if self.frozen == "scattered" else joined
 
 
 class Frozen(nn.Module):
@@ -102,7 +103,7 @@ class FrozenLayer(Frozen):
         if split is None or not usual or not self.weight_trainable.numel():
             return super().forward(input)
         frozen, trainable, bias = self.weight_frozen, self.weight_trainable, self.bias
-        run = F.linear if frozen.ndim == 2 else _internals.convolution_of(self)
+        run = _linear if frozen.ndim == 2 else _internals.convolution_of(self)
         axis, count = 1 - frozen.ndim, frozen.shape[split.axis or 0]
         if split.axis == 0:
             biases = (None, None) if bias is None else self._parts(bias, -1, count)
@@ -118,8 +119,19 @@ class FrozenLayer(Frozen):
         place, rest = self._splits["weight"].frozen, values.shape[axis] - count
         if place == "last":
             return values.split([rest, count], axis)[::-1]
-        ordered = values if place == "first" else values.index_select(axis, self.weight_sources)
+        ordered = values if place == "first" else _picked(values, axis, self.weight_sources)
         return ordered.split([count, rest], axis)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = shared_linear(input, weight, bias)
+    return F.linear(input, weight, bias) if result is None else result
+
+
+def _picked(values: Tensor, axis: int, indices: Tensor) -> Tensor:
+    if axis == -1 and values.ndim > 1:  # There, `index_select` is several times as slow.
+        return values.gather(-1, indices.long().expand_as(values))
+    return values.index_select(axis, indices)
 
 
 @cache

@@ -24,7 +24,7 @@ UNCOMPILED = {
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
     if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
-        monkeypatch.setattr(capture, "compile_graph", lambda graph: graph)
+        monkeypatch.setattr(capture, "compile_graph", lambda graph, *_: graph)
     trial = Trial(case)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "This call runs uncompiled")

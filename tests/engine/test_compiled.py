@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
+from hyperloss._engine import products
 from hyperloss._engine.compiled import capture, route
-from hyperloss._engine.rules import product
 from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
 
 
@@ -16,7 +16,7 @@ from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
 def graphs(monkeypatch):
     """The recorded graphs, which run as they are. Compiling one takes seconds."""
     found = []
-    monkeypatch.setattr(capture, "compile_graph", lambda graph: found.append(graph) or graph)
+    monkeypatch.setattr(capture, "compile_graph", lambda graph, *_: found.append(graph) or graph)
     return found
 
 
@@ -44,8 +44,8 @@ def test_with_the_real_compiler():
 @pytest.mark.skipif(not shutil.which("g++"), reason="the kernel needs a compiler")
 def test_a_graph_holds_the_kernels_product(graphs, monkeypatch):
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(product, "_FEWEST_PRODUCTS", 1)
-    monkeypatch.setattr(product, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
     module = nn.Linear(9, 8)
     target = make_target("compile", module)
     for _ in range(2):
@@ -140,7 +140,7 @@ def test_autocast(graphs):
 
 
 def test_a_compiler_that_fails_gives_a_warning_and_the_right_result(monkeypatch):
-    def broken(graph):
+    def broken(*_):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(capture, "compile_graph", broken)

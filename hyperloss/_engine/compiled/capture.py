@@ -77,10 +77,11 @@ class Program:
             return [t.detach() for t in kept], list(gradients)
 
         inputs = [t.detach().requires_grad_(t.requires_grad and recording) for t in originals]
+        arguments = inputs, list(noise), [tensor.clone() for tensor in incoming]
         with _internals.saving_unseen():
-            graph = _internals.record(tile, inputs, list(noise), [t.clone() for t in incoming])
+            graph = _internals.record(tile, *arguments)
         _check_inputs(graph, originals, mark.foreign)
-        self._run = compile_graph(graph)
+        self._run = compile_graph(graph, *arguments)
         self._device = job.device
 
     def __call__(
@@ -97,7 +98,16 @@ class Program:
         return Tile(size, leaves, node, {name: next(remaining) for name in buffers})
 
 
-def compile_graph(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+def compile_graph(graph: torch.fx.GraphModule, *arguments: list[Tensor]) -> Callable[..., Any]:
+    # The compiler picks strides of its own, for which a recorded `view` may not exist. `reshape`
+    # always does, and means the same once nothing in the graph writes in place.
+    plain = [[tensor.detach() for tensor in tensors] for tensors in arguments]
+    with torch.no_grad(), autocast_to(plain[0][0].device, None):
+        graph = _internals.record(torch.func.functionalize(graph), *plain)
+    for node in graph.graph.nodes:
+        if node.target in _internals.VIEWS:
+            node.target = torch.ops.aten.reshape.default
+    graph.recompile()
     return torch.compile(graph, dynamic=False)
 
 

@@ -167,5 +167,4 @@ class _Call:
 def _why(error: Exception) -> str:
     if "tracing tensor" in str(error):
         return "it reads a tensor's value in Python"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"torch could not compile or run it ({first_line})"
+    return f"torch could not compile or run it ({' '.join(str(error).split())[:200]})"

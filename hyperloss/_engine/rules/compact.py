@@ -50,7 +50,8 @@ def _low_rank(mode: Mode, input: Tensor, held: Factors, bias: Tensor | None) -> 
         output = shared + F.linear(hidden, held.left)
     else:  # One pass over the outputs instead of two.
         rows = mode.for_each(hidden, len(lefts)).reshape(len(lefts), -1, hidden.shape[-1])
-        summed = torch.baddbmm(results.reshape(len(lefts), -1, shared.shape[-1]), rows, lefts.mT)
+        add: Op = Tensor.baddbmm if torch.is_grad_enabled() else Tensor.baddbmm_
+        summed = add(results.reshape(len(lefts), -1, shared.shape[-1]), rows, lefts.mT)
         output = mode.unstacked(summed.view(results.shape))
     return output + bias.to(output.dtype) if own_bias and bias is not None else output
 

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss import _internals
 from hyperloss._autocast import autocast_to, lowered
 from hyperloss._engine.mode import Mode, rule
-from hyperloss._engine.rules.product import product
+from hyperloss._engine.products import product, shared_linear
 
 
 @rule(F.linear)
@@ -24,11 +23,8 @@ def linear(
         return op(input, weight, bias)
     rows = mode.stacked(input)
     if weights is None:
-        plain = _internals.is_ordinary(weight) and not mode.varies(bias)
-        if rows is None or not (plain and rows.is_contiguous()):
-            return op(input, weight, bias)
-        result = product(rows.flatten(0, -2), weight.T, bias)
-        return mode.unstacked(result.unflatten(0, rows.shape[:-1]))
+        result = None if rows is None else shared_linear(rows, weight, bias)
+        return op(input, weight, bias) if result is None else mode.unstacked(result)
 
     count = len(weights)
     biases = None if bias is None else mode.for_each(bias, count)

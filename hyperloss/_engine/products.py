@@ -29,7 +29,7 @@ Multiply = Callable[[Tensor, Tensor], Tensor]
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """`addend + a @ b`, of two matrices or two equal batches of them, outside vmap's wrappers."""
-    if (multiply := faster_way(a, b)) is None:
+    if (multiply := _faster_way(a, b)) is None:
         if addend is None:
             return a @ b
         return (torch.addmm if a.ndim == 2 else torch.baddbmm)(addend, a, b)
@@ -38,12 +38,25 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
         return result if addend is None else result.add_(addend)
 
 
-def faster_way(a: Tensor, b: Tensor) -> Multiply | None:
+def shared_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """`F.linear` of tensors that are not batched, or None unless there is a faster way."""
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if torch.compiler.is_compiling() or not all(map(_is_plain, tensors)):
+        return None
+    if input.ndim < 2 or _faster_way(rows := input.flatten(0, -2), weight.T) is None:
+        return None
+    result = product(rows, weight.T, bias)
+    return result if input.ndim == 2 else result.unflatten(0, input.shape[:-1])
+
+
+def _faster_way(a: Tensor, b: Tensor) -> Multiply | None:
     if a.numel() * b.shape[-1] < _FEWEST_PRODUCTS or not _mkl_is_slow():
         return None
     fits = a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     plain = fits and _is_plain(a) and _is_plain(b) and _internals.only_vmap()
-    if not plain or autocast_dtype(a.device) is not None:
+    # A dispatch mode, such as a FLOP counter, would know neither way.
+    watched = _internals.operators_are_watched() and not _internals.is_recording()
+    if not plain or watched or autocast_dtype(a.device) is not None:
         return None
     if a.ndim == 2:
         cheap = a.is_contiguous() or b.shape[1] >= _FEWEST_COLUMNS_TO_COPY
@@ -51,10 +64,7 @@ def faster_way(a: Tensor, b: Tensor) -> Multiply | None:
     suits = min(a.shape[1], b.shape[2]) >= _NARROWEST and a.shape[2] <= _DEEPEST
     if not (suits and len(a) >= torch.get_num_threads() and kernel.is_available()):
         return None
-    if _internals.is_recording():
-        return kernel.bmm_operator()
-    # A dispatch mode, such as a FLOP counter, would not know the kernel.
-    return None if _internals.operators_are_watched() else kernel.bmm
+    return kernel.bmm_operator() if _internals.is_recording() else kernel.bmm
 
 
 def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
