@@ -1,6 +1,10 @@
 PYTHON ?= python3
-BIN := .venv/bin
-ENV := .venv/.installed
+# `make test TORCH=2.11.0` runs in an environment of its own.
+USUAL_TORCH := 2.13.0
+TORCH ?= $(USUAL_TORCH)
+VENV := .venv$(if $(filter $(USUAL_TORCH),$(TORCH)),,-$(TORCH))
+BIN := $(VENV)/bin
+ENV := $(VENV)/.installed
 
 .PHONY: demo test lint bench
 
@@ -20,7 +24,7 @@ bench: $(ENV)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(ENV): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" torch==$(TORCH)
 	touch $@

@@ -28,6 +28,7 @@ start = nn.Sequential(nn.Flatten(), *layers, nn.Linear(512, 10))
 
 figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
 for name in ("full size", "shrunk"):
+    torch.manual_seed(1)  # Both see the same batches.
     model, curve = copy.deepcopy(start), []
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)

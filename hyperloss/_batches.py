@@ -1,13 +1,15 @@
 """Reading batches from whatever users keep them in."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperloss._digest import Digest, digest
 from hyperloss._engine import structure
+from hyperloss._ranks import Ranks
 
 Batch = tuple[Any, ...]  # The arguments of `loss_fn` after the model.
 
@@ -27,15 +29,56 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches)
 
 
-class Stream:
-    """As many batches as are asked for, from a loader that is read again whenever it runs out."""
+def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
+    """Their leaves, by label."""
+    flat = (structure.flatten(batch)[0] for batch in batches)
+    return {
+        f"item {j} of batch {i}": v for i, items in enumerate(flat) for j, v in enumerate(items)
+    }
 
-    def __init__(self, loader: Any, device: torch.device) -> None:
-        self._device = device
+
+class Stream:
+    """As many batches as are asked for, from a loader that is read again whenever it runs out.
+
+    Args:
+        ranks: All of them must read the same batches.
+    """
+
+    def __init__(self, loader: Any, device: torch.device, ranks: Ranks) -> None:
+        self._device, self._ranks = device, ranks
         self._batches = _endless(loader)
+        self._last: list[Batch] = []
+        self.taken = 0
+        # The loader shares torch's generator with the search. This has the state in which it found
+        # it at a batch, wherever it drew and others had drawn before it. That is enough to replay.
+        self.jumps: dict[int, Tensor] = {}
+        self._left: Tensor | None = None
 
     def take(self, count: int) -> list[Batch]:
-        return [_moved(batch, self._device) for batch in islice(self._batches, count)]
+        batches = [self._next() for _ in range(count)]
+        self._ranks.agree("the loader", self.last)
+        return [_moved(batch, self._device) for batch in batches]
+
+    def last(self) -> Digest:
+        """Of the batch that was read last."""
+        return digest(describe_batches(self._last))
+
+    def replay(self, taken: int, jumps: Mapping[int, Tensor]) -> None:
+        """Read on to where an earlier stream over the same loader was."""
+        while self.taken < taken:
+            if self.taken in jumps:
+                torch.set_rng_state(jumps[self.taken])
+            self._next()
+
+    def _next(self) -> Batch:
+        before = torch.get_rng_state()
+        self._last = [next(self._batches)]
+        if not torch.equal(before, after := torch.get_rng_state()):
+            if self._left is None or not torch.equal(before, self._left):
+                self.jumps[self.taken] = before
+            self._left = after
+        self.taken += 1
+        return self._last[0]
 
 
 def _endless(loader: Iterable[Any]) -> Iterator[Batch]:

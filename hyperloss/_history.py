@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperloss._engine.losses import LossFn, check_function
+from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
 from hyperloss._errors import check_count, listing
 from hyperloss._inventory import Inventory
@@ -114,7 +114,6 @@ class History:
         Returns:
             A `[K]` tensor with the loss at each delay, detached.
         """
-        check_function(loss_fn, "loss_fn")
         delays, inventory = self._read_delays(delay), self._inventory()
         stale = self._take(delays, list(self._target.layout.shapes))
         with torch.enable_grad():

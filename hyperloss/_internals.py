@@ -132,6 +132,20 @@ def may_overwrite_saved(grad: Tensor) -> bool:
     return not (transformed() or _functorch.is_legacy_batchedtensor(grad))
 
 
+@contextmanager
+def hooks_suspended(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Take gradients in `leaves` without running what `register_hook` gave them."""
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+    contents = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, contents, strict=True):
+            table.update(hooks)
+
+
 def saving_unseen() -> AbstractContextManager[object]:
     """Hide a short-lived graph from any saved-tensor hooks, such as a `checkpoint` around us."""
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from hyperloss import _internals
+from hyperloss._holder import Holder
 
 
 class Slot(NamedTuple):
@@ -25,6 +26,8 @@ class Inventory:
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"Expected a torch.nn.Module, but got {type(module).__name__}.")
+        if isinstance(module, Holder):
+            raise TypeError("Expected the module itself, but got a Target. Pass `target.module`.")
         self.root = module
         self.modules: dict[int, nn.Module] = {}
         self.parameters: dict[str, Tensor] = {}
@@ -32,16 +35,20 @@ class Inventory:
         self.aliases: dict[str, str] = {}
         self.names: dict[int, str] = {}  # By the tensor's id.
         self.owners: dict[str, nn.Module] = {}  # The first module that holds each tensor.
-        self.slots: list[Slot] = []
-        self._visit(module, "", "", ())
+        self._places: dict[tuple[int, str], Slot] = {}
+        self._visit(module, "", "", (), set())
+        self.slots = list(self._places.values())
         self.tensors = self.parameters | self.buffers
 
-    def _visit(self, module: nn.Module, path: str, plain: str, above: tuple[int, ...]) -> None:
-        first_visit = id(module) not in self.modules
+    def _visit(
+        self, module: nn.Module, path: str, plain: str, above: tuple[int, ...], withheld: set[int]
+    ) -> None:
         self.modules[id(module)] = module
+        if isinstance(module, Holder):
+            withheld = withheld | module._withheld()
         for own, found in (module._parameters, self.parameters), (module._buffers, self.buffers):
             for attribute, tensor in own.items():
-                if tensor is None:
+                if tensor is None or id(tensor) in withheld:
                     continue
                 name = self.names.get(id(tensor))
                 if name is None:
@@ -49,15 +56,14 @@ class Inventory:
                     found[name] = _initialised(name, tensor)
                     self.owners[name] = module
                 self.aliases[plain + attribute] = self.aliases[path + attribute] = name
-                if first_visit:
-                    self.slots.append(Slot(path + attribute, name))
+                self._places.setdefault((id(module), attribute), Slot(path + attribute, name))
 
         above = (*above, id(module))
         wrapped = _internals.wrapped_child(module)
         for attribute, child in module._modules.items():
             if child is not None and id(child) not in above:
                 step = "" if attribute == wrapped else f"{attribute}."
-                self._visit(child, f"{path}{attribute}.", plain + step, above)
+                self._visit(child, f"{path}{attribute}.", plain + step, above, withheld)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -29,13 +29,18 @@ def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
     return safetensors.torch.save(own, metadata)
 
 
-def write(data: bytes, path: PathLike) -> None:
-    """Write the whole file, or leave `path` as it was."""
+def check_destination(path: PathLike) -> Path:
     destination = Path(path).expanduser().resolve()
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
     if destination.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    return destination
+
+
+def write(data: bytes, path: PathLike) -> None:
+    """Write the whole file, or leave `path` as it was."""
+    destination = check_destination(path)
     temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:

@@ -90,14 +90,18 @@ def _read_masks(masks: MasksLike, target: Target, count: int) -> dict[str, Tenso
     return named
 
 
-def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
-    check_function(loss_fn, "loss_fn")
+def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         kind = type(optimizer)
         raise TypeError(
             "optimizer must come from `hyperloss.optim`, as in `hyperloss.optim.SGD(lr=0.1)`, "
             f"but got {kind.__module__}.{kind.__name__}."
         )
+
+
+def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
+    check_function(loss_fn, "loss_fn")
+    check_optimizer(optimizer)
     if torch.is_inference_mode_enabled():
         raise RuntimeError(
             "Training steps need gradients, which `inference_mode` forbids. Use `torch.no_grad()`."
@@ -121,7 +125,6 @@ class Unrolling:
         gating: Whether their gradients are multiplied by the masks too, by the masks as constants,
             or by nothing.
         fixed: The selected parameters that are not trained.
-        rows: Which of the sets that `optimizer` has values for these are, and how many it has.
     """
 
     def __init__(
@@ -135,7 +138,6 @@ class Unrolling:
         first_order: bool,
         checkpoint: bool,
         fixed: Collection[str] = (),
-        rows: tuple[slice, int] | None = None,
         gating: Literal["masks", "constants", "none"] = "masks",
     ) -> None:
         check_training(loss_fn, optimizer)
@@ -157,7 +159,6 @@ class Unrolling:
                 self.gates[name] = gate if gating == "masks" else gate.detach()
         first = next(iter(self.start.values()))
         self.count = len(first)
-        self.rows = rows or (slice(None), self.count)
         self.exact = torch.is_grad_enabled() and not first_order
         self.recomputer = Recomputer(first.device) if checkpoint and self.exact else None
         self.steps = 0
@@ -201,8 +202,7 @@ class Unrolling:
         return self.target._job(self.inventory, sets, self.loss_fn, batch, {}, True, seed)
 
     def step(self, batch: Batch, seed: Seed) -> None:
-        rows, total = self.rows
-        optimizer = self.optimizer._at(self.steps, total)._map(lambda v: v[rows] if v.ndim else v)
+        optimizer = self.optimizer._at(self.steps, self.count)
         if _internals.transformed():
             self.now = self._update(self.now, optimizer, *self._transformed_gradients(batch, seed))
         else:

@@ -58,13 +58,32 @@ class Optimizer:
     def _at(self, step: int, count: int) -> Self:
         """This optimiser at one step of its schedule, checked against the number of sets."""
         now = replace(self, lr=self.lr(step)) if callable(self.lr) else self
-        for name, value in now._values():
+        now._check_count(count)
+        return now
+
+    def _check_count(self, count: int) -> None:
+        for name, value in self._values():
             if isinstance(value, Tensor) and value.shape not in ((), (count,)):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} has shape {list(value.shape)}, but expected "
                     f"a scalar or one value for each set, [{count}]."
                 )
-        return now
+
+    def _for_rows(self, rows: slice, count: int) -> Self:
+        """This optimiser for some of `count` sets."""
+
+        def pick(value: Any) -> Any:
+            return value[rows] if isinstance(value, Tensor) and value.ndim else value
+
+        self._check_count(count)
+        new = self._map(pick)
+        if callable(self.lr):
+            vars(new)["lr"] = lambda step: pick(self._at(step, count).lr)
+        return new
+
+    def _described(self) -> dict[str, Any]:
+        values = {f"the optimizer's {name}": value for name, value in vars(self).items()}
+        return {"the optimizer": type(self).__name__, **values}
 
     def _step(
         self, weight: Tensor, gradient: Tensor, state: _State, gate: Tensor | None

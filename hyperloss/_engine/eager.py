@@ -7,7 +7,7 @@ That needs a closed graph: one that ends at per-set tensors only, and is linear 
 gradient. A shared tensor that wants a gradient, a hook or a custom `autograd.Function` opens it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -46,15 +46,16 @@ def has_custom_backward(nodes: Iterable[Any]) -> bool:
     return any(isinstance(node, BackwardCFunction) and not is_own(node) for node in nodes)
 
 
-def graph(*tensors: Tensor, until: Collection[Any] = ()) -> set[Any]:
-    """The autograd nodes behind `tensors`, short of those in `until`."""
-    pending, seen = [tensor.grad_fn for tensor in tensors], set()
+def graph(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:
+    """The autograd nodes behind `tensors`, short of those in `until`, in a repeatable order."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen: dict[Any, None] = {}
     while pending:
         node = pending.pop()
         if node is not None and node not in seen and node not in until:
-            seen.add(node)
+            seen[node] = None
             pending += [parent for parent, _ in node.next_functions]
-    return seen
+    return seen.keys()
 
 
 def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:

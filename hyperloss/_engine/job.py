@@ -51,6 +51,7 @@ class Job:
         self.blueprint = Blueprint(inventory)
         self.layout = layout
         self.count = sets.count
+        self.first = 0  # Where its sets begin among those of the call, which decides their draws.
         self.fn = fn
         self.arguments = Arguments(args, kwargs, sets.count)
         self.is_loss = is_loss
@@ -92,6 +93,18 @@ class Job:
         rest.opening, rest.stacked = opening, self.stacked | {KNOWN: known}
         return rest
 
+    def part(self, rows: slice, stacked: dict[str, Tensor], arguments: list[Any]) -> "Job":
+        """This job for some of its sets, given their `stacked` and the arguments' leaves."""
+        part = copy.copy(self)
+        part.first, part.count, part.stacked = rows.start, rows.stop - rows.start, stacked
+        part.arguments = copy.copy(self.arguments)
+        part.arguments.leaves = arguments
+        return part
+
+    def draws(self, sets: range, anchor: Tensor | None = None, trial: bool = False) -> Draws:
+        places = range(self.first + sets.start, self.first + sets.stop)
+        return Draws(self.seed, self.randomness, places, anchor, trial)
+
     def run_tile(
         self,
         stacked: Mapping[str, Tensor],
@@ -123,7 +136,7 @@ class Job:
 
         def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
             own = dict(zip(named, values, strict=True))
-            draws = Draws(self.seed, self.randomness, sets, anchor, trial)
+            draws = self.draws(sets, anchor, trial)
             draws.supplied = None if noise is None else iter(noise)
             guard = Guard(private, outer if anchor is None else anchor)
             found.extend(self._evaluate(own, guard, draws, trace))

@@ -6,15 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hyperloss._engine import report
+from hyperloss import _internals
+from hyperloss._engine import report, sharding
 from hyperloss._engine.draws import Seed
 from hyperloss._engine.job import Job
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
 from hyperloss._engine.runner import Runner
 from hyperloss._engine.tiling import Outcome
 from hyperloss._errors import check_choice
+from hyperloss._holder import Holder
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
+from hyperloss._ranks import Distributed, Ranks, check_distributed
 from hyperloss._selection import Selection
 from hyperloss._sets import Sets, SetsLike, read_sets
 
@@ -22,7 +25,7 @@ Randomness = Literal["different", "same", "error"]
 Backend = Literal["auto", "vmap", "loop", "compile"]
 
 
-class Target:
+class Target(Holder):
     """One unmodified module, evaluated at K parameter sets at once.
 
     Values, gradients and second derivatives are those of K separate copies of the module. The
@@ -31,6 +34,9 @@ class Target:
 
     Sets are a flat `[K, P]` tensor, a dict of name to `[K, *shape]`, or a list of K dicts. Buffers
     among them are per set, and are updated in place wherever the module would update its own.
+
+    A Target is a module itself. As part of a larger one, it passes `to`, `train` and `state_dict`
+    on to `module`, and lists the shared parameters as its own, but not those that sets replace.
 
     >>> target = Target(nn.Linear(2, 1))
     >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -49,6 +55,8 @@ class Target:
             `memory_limit`. "loop" always goes set by set. "compile" is as "auto", with each tile
             compiled by `torch.compile`, which takes seconds to minutes at the first call.
         memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
+        distributed: True, or a process group, makes `loss` split the sets over the ranks. All must
+            then make the same calls with the same values, and each gets the whole result.
     """
 
     def __init__(
@@ -59,25 +67,24 @@ class Target:
         randomness: Randomness = "different",
         backend: Backend = "auto",
         memory_limit: float | str | None = None,
+        distributed: Distributed = False,
     ) -> None:
+        super().__init__()
         check_choice("randomness", randomness, ("different", "same", "error"))
         check_choice("backend", backend, ("auto", "vmap", "loop", "compile"))
-        self._module = module
+        check_distributed(distributed)
         self._layout = Layout(module, select)
+        self.module, self.training = module, module.training
         self._randomness = randomness
         self._runner = Runner(backend, report.parse_bytes(memory_limit))
-
-    @property
-    def module(self) -> nn.Module:
-        """The module that is evaluated."""
-        return self._module
+        self._distributed = _Uncopied(distributed)
 
     @property
     def layout(self) -> Layout:
         """The names and shapes that make up a set, and their order in a flat one."""
         return self._layout
 
-    def __call__(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output for each set: every tensor in it gains a leading K axis."""
         return self._evaluate(sets, _forward, args, kwargs, is_loss=False)[0]
 
@@ -89,12 +96,10 @@ class Target:
         loss from the module's outputs, and needs less memory. If you will not call backward, run
         it under `torch.no_grad()`, because gradients may be computed ahead of time.
         """
-        check_function(loss_fn, "loss_fn")
         return self._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)[0]
 
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
-        check_function(fn, "fn")
         return self._evaluate(sets, fn, args, kwargs, is_loss=False)[0]
 
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
@@ -114,17 +119,23 @@ class Target:
         except NotAScalar:
             job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
             plan = self._runner.plan(job)
-        return report.describe(job, plan, self._runner.compiling(job, plan))
+        text = report.describe(job, plan, self._runner.compiling(job, plan))
+        split = job.is_loss and self._distributed.value is not False
+        return text + "\n  ranks:    each runs its share of the sets in this way" * split
 
     def __repr__(self) -> str:
         return (
-            f"Target({type(self._module).__name__}, P={self._layout.size}, "
+            f"Target({type(self.module).__name__}, P={self._layout.size}, "
             f"randomness={self._randomness!r}, backend={self._runner.backend!r}, "
             f"memory_limit={self._runner.limit})"
         )
 
+    def _replaced(self) -> list[Tensor]:
+        parameters = Inventory(self.module).parameters
+        return [parameters[name] for name in self._layout.shapes if name in parameters]
+
     def _read(self, sets: SetsLike) -> tuple[Inventory, Sets]:
-        inventory = Inventory(self._module)
+        inventory = Inventory(self.module)
         return inventory, read_sets(sets, self._layout, inventory)
 
     def _job(
@@ -150,11 +161,33 @@ class Target:
         if torch.compiler.is_dynamo_compiling():
             # Not a decorator, which would import the compiler for every user.
             return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
-        inventory, checked = self._read(sets)
-        job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
-        result, buffers = self._runner.evaluate(job)
+        # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
+        split = is_loss and not _internals.transformed() and self._distributed.value
+        with Ranks(split, self.module).together() as ranks:
+            check_function(fn, "loss_fn" if is_loss else "fn")
+            inventory, checked = self._read(sets)
+            job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
+            if ranks.size == 1:
+                result, buffers = self._runner.evaluate(job)
+            else:
+                result, buffers = sharding.evaluate(job, self._runner, ranks)
         checked.write_back(buffers)
         return result, buffers
+
+
+class _Uncopied:
+    """A process group cannot be copied, so the copies of a Target share it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Distributed) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Uncopied, (self.value,)
+
+    def __deepcopy__(self, memo: Any) -> "_Uncopied":
+        return self
 
 
 def check_target(target: object, caller: str) -> None:

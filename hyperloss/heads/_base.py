@@ -49,8 +49,13 @@ class Head(nn.Module):
                 f"A head gives real numbers, so leave {listing(others)} out of `select`."
             )
         self.layout = Layout(target.module, [inventory.parameters[name] for name in names])
-        dtypes = {name: inventory.parameters[name].dtype for name in names}
-        self._narrow = {name: dtype for name, dtype in dtypes.items() if dtype.itemsize < 4}
+        # Values for half-precision parameters are cast to the dtype of an empty buffer, which
+        # follows `to` as they do.
+        self._narrow: dict[str, str] = {}
+        for name in names:
+            if (parameter := inventory.parameters[name]).dtype.itemsize < 4:
+                like = self._narrow[name] = str(parameter.dtype).replace("torch.", "_like_")
+                self.register_buffer(like, parameter.new_empty(0), persistent=False)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, P={self.layout.size}"
@@ -69,7 +74,7 @@ class Head(nn.Module):
     def _as_sets(self, pieces: Sequence[Tensor]) -> dict[str, Tensor]:
         named = zip(self.layout.shapes.items(), pieces, strict=True)
         sets = {name: piece.reshape(len(piece), *shape) for (name, shape), piece in named}
-        return sets | {name: sets[name].to(dtype) for name, dtype in self._narrow.items()}
+        return sets | {n: sets[n].to(getattr(self, like).dtype) for n, like in self._narrow.items()}
 
 
 class Anchor(nn.Module):

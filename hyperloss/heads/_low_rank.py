@@ -35,12 +35,15 @@ class LowRank(Head):
         select: The part of the Target's parameters to give, as for `Target`. None is all of them.
     """
 
+    target: Target
+
     def __init__(
         self, target: Target, in_features: int, rank: int = 8, *, select: Selection = None
     ) -> None:
         super().__init__(target, in_features, select)
         check_count("rank", rank, 1)
-        self.target, self.rank = target, int(rank)
+        self.rank = int(rank)
+        vars(self)["target"] = target  # Not as a child, or the state dict would hold its module.
         inventory = Inventory(target.module)
         self._ranks: dict[str, int] = {}
         starts, scales = [], []

@@ -13,7 +13,7 @@ from hyperloss._engine.target import Target
 from hyperloss._inventory import copy_module
 from hyperloss._masks import Mask
 from hyperloss._unroll import differentiate
-from hyperloss.pruning._problem import Problem
+from hyperloss.pruning._problem import Method, Problem
 
 Score = Callable[[Mask], Mask]
 
@@ -27,13 +27,23 @@ class Criterion(NamedTuple):
     uses_loss: bool = True
 
 
+class ByCriterion(Method):
+    def __init__(self, criterion: Criterion, problem: Problem) -> None:
+        super().__init__(criterion.regrow)
+        self._score = criterion.prepare(problem)
+
+    def score(self, masks: Mask) -> Mask:
+        return self._score(masks)
+
+
 def _magnitude(problem: Problem) -> Score:
     weights = problem.scorer.weights
     return lambda masks: {name: weights[name].abs().expand_as(m) for name, m in masks.items()}
 
 
 def _random(problem: Problem) -> Score:
-    noise = {n: torch.rand(m.shape, device=m.device) for n, m in problem.allowed.items()}
+    # Only the CPU's generator is shared between ranks and kept in a checkpoint.
+    noise = {n: torch.rand(m.shape, device="cpu").to(m.device) for n, m in problem.allowed.items()}
     return lambda masks: {name: noise[name].expand_as(mask) for name, mask in masks.items()}
 
 

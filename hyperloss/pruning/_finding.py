@@ -1,6 +1,7 @@
 """`find_mask`: from a module and some data to a mask."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, cast
 
@@ -8,19 +9,23 @@ import torch
 from torch import nn
 
 from hyperloss._batches import Stream
+from hyperloss._digest import digest
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
 from hyperloss._errors import check_count, listing, suggestion
 from hyperloss._inventory import Inventory
-from hyperloss._masks import maskable, pruned_names
+from hyperloss._masks import Mask, maskable, pruned_names
 from hyperloss._progress import progress_bar
+from hyperloss._ranks import Distributed, Ranks
 from hyperloss._selection import Selection, select_names
-from hyperloss._unroll import check_training
+from hyperloss._storage import PathLike
+from hyperloss._unroll import check_optimizer, check_training
 from hyperloss.optim import SGD, Optimizer
-from hyperloss.pruning._criteria import CRITERIA
+from hyperloss.pruning._checkpoint import Checkpoint
+from hyperloss.pruning._criteria import CRITERIA, ByCriterion
 from hyperloss.pruning._patterns import NOfM, Pattern, make_pattern
 from hyperloss.pruning._problem import Problem
-from hyperloss.pruning._scoring import Scorer
+from hyperloss.pruning._scoring import Scorer, describe
 from hyperloss.pruning._search import search
 
 _SEARCH_ROUNDS = 60
@@ -43,8 +48,10 @@ def find_mask(
     population: int = 4,
     trial_steps: int = 100,
     seed: int | None = None,
+    checkpoint_path: PathLike | None = None,
     backend: Backend = "auto",
     memory_limit: float | str | None = None,
+    distributed: Distributed = False,
     progress: bool = True,
 ) -> Any:
     """Find which weights of `module` to keep, for training from its present weights.
@@ -79,61 +86,89 @@ def find_mask(
         trial_steps: For how many steps "search" trains candidates to judge them.
         seed: Makes the result repeatable, a DataLoader's shuffling included, and leaves torch's
             random state as it was.
+        checkpoint_path: A file to save to after every round. If it exists, the same call goes on
+            from there, to the mask that it would have found without the interruption.
         backend: As for `Target`.
         memory_limit: As for `score_masks`.
+        distributed: True, or a process group, splits the candidates over the ranks. Methods other
+            than "search" have one candidate for each sparsity.
         progress: Whether to show a progress bar once the work has lasted two seconds.
     """
-    if method != "search" and method not in CRITERIA:
-        raise ValueError(
-            f"There is no method {method!r}. {suggestion(method, ['search', *CRITERIA])}"
-        )
-    criterion = CRITERIA.get(method)
-    if rounds is None:
-        rounds = criterion.rounds if criterion else _SEARCH_ROUNDS
-    check_count("rounds", rounds, 1)
-    check_count("steps", steps, 0)
-    check_count("population", population, 1)
-    check_count("trial_steps", trial_steps, 0)
-    if optimizer is None:
-        optimizer = SGD(0.1) if criterion else SGD(0.05, momentum=0.9)
-    loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
-    if criterion is None or criterion.uses_loss:
-        check_training(loss_fn, optimizer)
+    with Ranks(distributed, module).together() as ranks:
+        if method != "search" and method not in CRITERIA:
+            raise ValueError(
+                f"There is no method {method!r}. {suggestion(method, ['search', *CRITERIA])}"
+            )
+        criterion = CRITERIA.get(method)
+        if rounds is None:
+            rounds = criterion.rounds if criterion else _SEARCH_ROUNDS
+        check_count("rounds", rounds, 1)
+        check_count("steps", steps, 0)
+        check_count("population", population, 1)
+        check_count("trial_steps", trial_steps, 0)
+        if optimizer is None:
+            optimizer = SGD(0.1) if criterion else SGD(0.05, momentum=0.9)
+        loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
+        check_optimizer(optimizer)
+        if criterion is None or criterion.uses_loss:
+            check_training(loss_fn, optimizer)
 
-    inventory = maskable(module)
-    names = _prunable(inventory, select, exclude, keep_last=pattern == "units")
-    shape = make_pattern(pattern, inventory, names)
-    sparsities, several = _read_sparsities(sparsity, shape)
+        inventory = maskable(module)
+        names = _prunable(inventory, select, exclude, keep_last=pattern == "units")
+        shape = make_pattern(pattern, inventory, names)
+        sparsities, several = _read_sparsities(sparsity, shape)
+        device = inventory.parameters[names[0]].device
+        scorer = Scorer(module, names, loss_fn, backend, memory_limit)
+        stream = Stream(loader, device, ranks)
+        count = len(sparsities) * (1 if criterion else population)
+        settings: dict[str, Any] = {"method": method, "sparsity": sparsities, "pattern": pattern}
+        settings |= {"rounds": rounds, "steps": steps, "population": population}
+        settings |= {"trial_steps": trial_steps, "seed": seed, "the selection": names}
+        job = digest(settings | describe(inventory, optimizer))
+        ranks.agree("find_mask", lambda: job)
+
+        with (
+            _seeded(seed, device),
+            torch.enable_grad(),
+            progress_bar(method, rounds, progress and ranks.rank == 0) as bar,
+        ):
+            saved = (
+                None if checkpoint_path is None else Checkpoint(checkpoint_path, job, stream, ranks)
+            )
+            own, allowed = optimizer._for_rows(ranks.rows(count), count), _allowed(inventory, names)
+            problem = Problem(scorer, stream, shape, allowed, own, steps, rounds, bar, ranks, saved)
+            if criterion is None:
+                found = search(problem, sparsities, population, trial_steps)
+            else:
+                kept = problem.prune(sparsities, ByCriterion(criterion, problem))
+                found = ranks.gather(kept, count)
+
     earlier = pruned_names(inventory)
-    allowed = {
-        name: inventory.tensors[inventory.aliases[f"{earlier[name]}_mask"]] != 0
-        if name in earlier
-        else torch.ones_like(inventory.parameters[name], dtype=torch.bool)
-        for name in names
-    }
-    device = inventory.parameters[names[0]].device
-    scorer = Scorer(module, names, loss_fn, backend, memory_limit)
-    stream = Stream(loader, device)
-
-    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-    with (
-        torch.random.fork_rng(devices, enabled=seed is not None),
-        torch.enable_grad(),
-        progress_bar(method, rounds, progress) as bar,
-    ):
-        if seed is not None:
-            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
-        problem = Problem(scorer, stream, shape, allowed, optimizer, steps, rounds, bar)
-        if criterion is None:
-            found = search(problem, sparsities, population, trial_steps)
-        else:
-            found = problem.prune(sparsities, criterion.prepare(problem), criterion.regrow)
-
     masks = [
         shape.complete({n: found[n][k].clone() for n in names}) for k in range(len(sparsities))
     ]
     masks = [{earlier.get(name, name): kept for name, kept in mask.items()} for mask in masks]
     return masks if several else masks[0]
+
+
+@contextmanager
+def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
+    with torch.random.fork_rng(devices, enabled=seed is not None):
+        if seed is not None:
+            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+        yield
+
+
+def _allowed(inventory: Inventory, names: list[str]) -> Mask:
+    """The entries that are not pruned already."""
+    earlier = pruned_names(inventory)
+    return {
+        name: inventory.tensors[inventory.aliases[f"{earlier[name]}_mask"]] != 0
+        if name in earlier
+        else torch.ones_like(inventory.parameters[name], dtype=torch.bool)
+        for name in names
+    }
 
 
 def _prunable(

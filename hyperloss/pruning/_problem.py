@@ -1,15 +1,18 @@
 """What every method of finding a mask works on, and the pruning loop that they share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hyperloss._batches import Stream
 from hyperloss._errors import warn
 from hyperloss._masks import Mask
+from hyperloss._ranks import Ranks
 from hyperloss.optim import Optimizer
+from hyperloss.pruning._checkpoint import Checkpoint, State
 from hyperloss.pruning._patterns import Pattern
 from hyperloss.pruning._scoring import Scorer
 
@@ -24,40 +27,61 @@ class Problem:
     steps: int  # Of each meta-gradient.
     rounds: int
     bar: Any
+    ranks: Ranks
+    checkpoint: Checkpoint | None
 
-    def prune(
-        self,
-        sparsities: Sequence[float],
-        score: Callable[[Mask], Mask],
-        regrow: bool,
-        after_round: Callable[[int, Mask], Mask] = lambda _, masks: masks,
-    ) -> Mask:
+    def prune(self, sparsities: Sequence[float], method: "Method") -> Mask:
         """Take K masks from dense to their sparsities, along density ** (round / rounds).
 
-        Args:
-            sparsities: K of them.
-            score: Gives the weights' `[K, ...]` scores under the current masks.
-            regrow: Whether a pruned weight may return.
-            after_round: May replace the masks, given the number of rounds done.
+        Each rank holds its own rows of the masks throughout, and returns those.
         """
-        masks = {n: kept.expand(len(sparsities), *kept.shape) for n, kept in self.allowed.items()}
-        for done in range(1, self.rounds + 1):
-            scores = score(masks)
+        count = len(sparsities)
+        own = sparsities[self.ranks.rows(count)]
+        masks = {name: kept.expand(len(own), *kept.shape) for name, kept in self.allowed.items()}
+        state = State(0, {"masks": masks, **method.candidates}, method.common)
+        if self.checkpoint:
+            state = self.checkpoint.resume(state, count, self.scorer.inventory.tensors)
+        method.candidates, method.common = state.candidates, state.common
+        masks = method.candidates.pop("masks")
+        self.bar.update(state.done)
+
+        for done in range(state.done + 1, self.rounds + 1):
+            scores = method.score(masks)
             _check_finite(scores)
             if done == self.rounds:
                 _check_signal(scores)
-            eligible = self.allowed if regrow else masks
+            eligible = self.allowed if method.regrow else masks
             scores = {name: scores[name].masked_fill(~eligible[name], -torch.inf) for name in masks}
             chosen = [
                 self.pattern.choose(
                     {name: score[k] for name, score in scores.items()},
                     final if done == self.rounds else 1 - (1 - final) ** (done / self.rounds),
                 )
-                for k, final in enumerate(sparsities)
+                for k, final in enumerate(own)
             ]
             masks = {n: torch.stack([mask[n] for mask in chosen]) & self.allowed[n] for n in masks}
-            masks = after_round(done, masks)
+            masks = method.after_round(done, masks)
+            if self.checkpoint:
+                state = State(done, {"masks": masks, **method.candidates}, method.common)
+                self.checkpoint.save(state, count)
             self.bar.update()
+        return masks
+
+
+class Method:
+    """How weights are scored in each round. `regrow` says whether a pruned one may return."""
+
+    def __init__(self, regrow: bool) -> None:
+        self.regrow = regrow
+        # What a method carries from round to round, as in `State`.
+        self.candidates: dict[str, Mask] = {}
+        self.common: dict[str, Tensor] = {}
+
+    def score(self, masks: Mask) -> Mask:
+        """The weights' `[rows, ...]` scores under the current masks. Higher means keep."""
+        raise NotImplementedError
+
+    def after_round(self, done: int, masks: Mask) -> Mask:
         return masks
 
 

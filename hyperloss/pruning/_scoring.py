@@ -8,15 +8,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hyperloss._batches import Batch, read_batches
+from hyperloss._batches import Batch, describe_batches, read_batches
+from hyperloss._digest import digest
 from hyperloss._engine import structure
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.draws import Seed
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend, Target
 from hyperloss._errors import check_choice, listing, warn
+from hyperloss._inventory import Inventory
 from hyperloss._masks import Mask, MasksLike, maskable, read_masks, spread
 from hyperloss._progress import progress_bar
+from hyperloss._ranks import Distributed, Ranks
 from hyperloss._unroll import Unrolling, check_training, differentiate
 from hyperloss.optim import Optimizer
 
@@ -84,6 +87,7 @@ def score_masks(
     checkpoint: bool = False,
     backend: Backend = "auto",
     memory_limit: float | str | None = None,
+    distributed: Distributed = False,
     progress: bool = True,
 ) -> Scores:
     """Train the module briefly under each of K masks; report the losses and their meta-gradients.
@@ -117,23 +121,33 @@ def score_masks(
         checkpoint: Keep the activations of only one step, as for `unroll`.
         backend: As for `Target`.
         memory_limit: A bound on the working memory, beside the masks and the results.
+        distributed: True, or a process group, splits the candidates over the ranks. Each gets all
+            the results, so with `gradients=False` only K numbers travel.
         progress: Whether to show a progress bar once the work has lasted two seconds.
     """
-    check_choice("masking", masking, ("every_step", "first_step"))
-    check_training(loss_fn, optimizer)
-    inventory = maskable(module)
-    named, _ = read_masks(masks, inventory)
-    scorer = Scorer(module, named, loss_fn, backend, memory_limit)
-    scores = scorer.score(
-        named,
-        _read_all(batches),
-        optimizer,
-        every_step=masking == "every_step",
-        first_order=first_order,
-        gradients=gradients,
-        checkpoint=checkpoint,
-        progress=progress,
-    )
+    with Ranks(distributed, module).together() as ranks:
+        check_choice("masking", masking, ("every_step", "first_step"))
+        check_training(loss_fn, optimizer)
+        inventory = maskable(module)
+        named, count = read_masks(masks, inventory)
+        scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
+        job: dict[str, Any] = {f"the mask for {name!r}": mask for name, mask in named.items()}
+        job |= {"masking": masking, "first_order": first_order, "gradients": gradients}
+        job |= describe(inventory, optimizer)
+        ranks.agree("score_masks", lambda: digest(job | describe_batches(data)))
+        rows = ranks.rows(count)
+        own = scorer.score(
+            {name: mask[rows] for name, mask in named.items()},
+            data,
+            optimizer._for_rows(rows, count),
+            every_step=masking == "every_step",
+            first_order=first_order,
+            gradients=gradients,
+            checkpoint=checkpoint,
+            progress=progress and ranks.rank == 0,
+        )
+        losses = ranks.gather({"losses": own.losses}, count)["losses"]
+        scores = Scores(losses, own.gradients and ranks.gather(own.gradients, count))
     if scores.diverged.any():
         diverged = scores.diverged.nonzero()[:, 0].tolist()
         warn(
@@ -147,6 +161,12 @@ def score_masks(
     return Scores(
         scores.losses, {name: scores.gradients[inventory.aliases[name]] for name in given}
     )
+
+
+def describe(inventory: Inventory, optimizer: Optimizer) -> dict[str, Any]:
+    """What training starts from, for a `digest`."""
+    tensors = {f"the module's {name!r}": tensor for name, tensor in inventory.tensors.items()}
+    return tensors | {"train mode": inventory.root.training} | optimizer._described()
 
 
 def _read_all(batches: Iterable[Any]) -> list[Batch]:
@@ -198,12 +218,11 @@ class Scorer:
         every_step: bool = True,
         first_order: bool = False,
         checkpoint: bool = False,
-        rows: tuple[slice, int] | None = None,
     ) -> Unrolling:
         """From the module's weights, unless `[K, ...]` others are given."""
         start = weights or self._repeated(masks)
         gating: Any = "constants" if every_step else "none"
-        options = (masks, first_order, checkpoint, self.fixed, rows, gating)
+        options = (masks, first_order, checkpoint, self.fixed, gating)
         return Unrolling(self.target, self.inventory, start, self.loss_fn, optimizer, *options)
 
     def score(
@@ -235,12 +254,11 @@ class Scorer:
                     copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
                 run = self.train(
                     copies,
-                    optimizer,
+                    optimizer._for_rows(rows, count),
                     weights and {name: weight[rows] for name, weight in weights.items()},
                     every_step=every_step,
                     first_order=first_order,
                     checkpoint=checkpoint,
-                    rows=(rows, count),
                 )
                 for batch, seed in zip(batches[:-1], seeds, strict=False):
                     run.step(batch, seed)

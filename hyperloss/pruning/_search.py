@@ -10,6 +10,7 @@ run from there, without meta-gradients. The worse half then takes over from the 
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch import Tensor
 from hyperloss._engine.draws import Seed
 from hyperloss._masks import Mask
 from hyperloss._unroll import Unrolling
-from hyperloss.pruning._problem import Problem
+from hyperloss.pruning._problem import Method, Problem
 from hyperloss.pruning._scoring import Scores
 
 _TRAINING_STEPS = 10  # In each round.
@@ -31,34 +32,41 @@ def search(
     problem: Problem, sparsities: Sequence[float], population: int, trial_steps: int
 ) -> Mask:
     """The best mask found for each sparsity, as name -> `[len(sparsities), ...]`."""
-    state = _Search(problem, len(sparsities), population, trial_steps)
+    method = _Search(problem, len(sparsities), population, trial_steps)
     goals = [sparsity for sparsity in sparsities for _ in range(population)]
     with torch.no_grad():
-        return problem.prune(goals, state.propose, regrow=True, after_round=state.select)
+        masks = problem.prune(goals, method)
+    return problem.ranks.fetch(masks, len(goals), method.common["winners"].tolist())
 
 
-class _Search:
-    """`groups` populations, one for each sparsity, laid end to end along K."""
+class _Search(Method):
+    """`groups` populations, one for each sparsity, laid end to end along K.
+
+    A rank trains its own candidates. Only their losses travel, and the state of the winners.
+    """
 
     def __init__(self, problem: Problem, groups: int, population: int, trial_steps: int) -> None:
+        super().__init__(regrow=True)
         self.problem = problem
         self.population = population
         self.trial_steps = trial_steps
         self.count = groups * population
-        self.weights = {
-            n: w.expand(self.count, *w.shape) for n, w in problem.scorer.weights.items()
-        }
-        self.saliency: Mask = {}
+        self.rows = problem.ranks.rows(self.count)
+        own, start = self.rows.stop - self.rows.start, problem.scorer.weights
+        weights = {name: weight.expand(own, *weight.shape) for name, weight in start.items()}
+        self.candidates = {"weights": weights, "saliency": {}}
         # For each candidate: a power of the weights' magnitude, then a log gain for each layer.
-        self.preferences = _SPREAD * torch.randn(self.count, 1 + len(problem.allowed), device="cpu")
-        self.preferences[::population] = 0
+        preferences = _SPREAD * torch.randn(self.count, 1 + len(problem.allowed), device="cpu")
+        preferences[::population] = 0
+        winners = torch.arange(0, self.count, population, device="cpu")
+        self.common = {"preferences": preferences, "winners": winners}
 
-    def propose(self, masks: Mask) -> Mask:
-        problem = self.problem
-        trained = self._train(masks, _TRAINING_STEPS, self.weights).sets()
+    def score(self, masks: Mask) -> Mask:
+        problem, weights, means = self.problem, *self.candidates.values()
+        trained = self._train(masks, _TRAINING_STEPS, weights).sets()
         for name, mask in masks.items():
             # A pruned weight keeps its last value, with which it competes to return.
-            trained[name] = torch.where(mask, trained[name], self.weights[name])
+            trained[name] = torch.where(mask, trained[name], weights[name])
         batches = problem.stream.take(problem.steps + 1)
         saliency = problem.scorer.score(masks, batches, problem.optimizer, trained).saliency
         assert saliency is not None
@@ -67,44 +75,52 @@ class _Search:
         assert isinstance(total, Tensor)
         # A candidate that has diverged sits the round out.
         healthy = total.isfinite()
-        if not healthy.any():
+        if not problem.ranks.anywhere("a round of the search", [bool(healthy.any())])[0]:
             return saliency  # The loop reports it.
         total = total.clamp(min=torch.finfo(total.dtype).tiny)
         for name, value in trained.items():
-            self.weights[name] = _where(healthy, value, self.weights.get(name, value))
+            weights[name] = _where(healthy, value, weights.get(name, value))
         for name, value in saliency.items():
-            before = self.saliency.get(name, value.new_zeros(()))
+            before = means.get(name, value.new_zeros(()))
             share = value / _per_set(total, value)
-            self.saliency[name] = _where(healthy, _MEMORY * before + (1 - _MEMORY) * share, before)
+            means[name] = _where(healthy, _MEMORY * before + (1 - _MEMORY) * share, before)
 
-        power, *gains = self.preferences.T
+        power, *gains = self.common["preferences"][self.rows].T
         return {
             name: value
             * _per_set(gain.exp(), value)
-            * self.weights[name].abs() ** _per_set(power.abs(), value)
-            for (name, value), gain in zip(self.saliency.items(), gains, strict=True)
+            * weights[name].abs() ** _per_set(power.abs(), value)
+            for (name, value), gain in zip(means.items(), gains, strict=True)
         }
 
-    def select(self, done: int, masks: Mask) -> Mask:
+    def after_round(self, done: int, masks: Mask) -> Mask:
         rounds, size = self.problem.rounds, self.population
         due = done == rounds or done in [round(share * rounds) for share in _SELECTIONS]
         if not due or size == 1:
             return masks
         run = self._train(masks, self.trial_steps, None)
         batches = self.problem.stream.take(_JUDGING_BATCHES)
-        losses = torch.stack([run.losses(batch, Seed()) for batch in batches]).mean(0).cpu()
+        losses = torch.stack([run.losses(batch, Seed()) for batch in batches]).mean(0)
+        losses = self.problem.ranks.gather({"losses": losses}, self.count)["losses"].cpu()
         ranked = torch.stack([Scores(group, None).ranking for group in losses.split(size)])
         ranked += torch.arange(0, self.count, size, device="cpu")[:, None]
+        self.common["winners"] = ranked[:, 0]
         if done == rounds:
-            return {name: mask[ranked[:, 0]] for name, mask in masks.items()}
+            return masks
 
         better, worse = ranked[:, : size // 2].flatten(), ranked[:, -(size // 2) :].flatten()
-        parents = torch.arange(self.count, device="cpu").index_put((worse,), better)
-        self.preferences = self.preferences[parents]
-        self.preferences[worse] += _SPREAD * torch.randn_like(self.preferences[worse])
-        self.weights = {name: value[parents] for name, value in self.weights.items()}
-        self.saliency = {name: value[parents] for name, value in self.saliency.items()}
-        return {name: mask[parents] for name, mask in masks.items()}
+        preferences = self.common["preferences"]
+        preferences[worse] = preferences[better] + _SPREAD * torch.randn_like(preferences[worse])
+        take_over = partial(self._take_over, better.tolist(), worse.tolist())
+        self.candidates = {kind: take_over(table) for kind, table in self.candidates.items()}
+        return take_over(masks)
+
+    def _take_over(self, better: list[int], worse: list[int], own: Mask) -> Mask:
+        """This rank's rows, with each of the worse candidates' replaced by a better one's."""
+        fetched = self.problem.ranks.fetch(own, self.count, better)
+        rows = range(self.count)[self.rows]
+        order = [len(rows) + worse.index(k) if k in worse else i for i, k in enumerate(rows)]
+        return {name: torch.cat([value, fetched[name]])[order] for name, value in own.items()}
 
     def _train(self, masks: Mask, steps: int, weights: Mask | None) -> Unrolling:
         run = self.problem.scorer.train(masks, self.problem.optimizer, weights)

@@ -112,6 +112,17 @@ def test_a_python_number_that_changes_is_never_stale(graphs, monkeypatch):
         check()
 
 
+def test_a_number_that_changes_before_backward(graphs):
+    module, settings = mlp(), {"gain": 2.0}
+    sets, x, found = random_sets(module), torch.randn(6, 3), []
+    for way in ("compile", "loop"):
+        settings["gain"] = 2.0
+        outputs = make_target(way, module).map(sets, lambda model: settings["gain"] * model(x))
+        settings["gain"] = 3.0
+        found.append(torch.autograd.grad(outputs.sum(), list(sets.values())))
+    close(*found)
+
+
 def test_a_tensor_from_numpy_is_not_frozen_into_the_graph(graphs):
     shift = np.zeros(2)
     module = Lambda(lambda m, x: m.fc(x) + torch.from_numpy(shift.copy()), fc=nn.Linear(3, 2))

@@ -6,13 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import autocast_dtype, autocast_to
 from hyperloss._engine import eager, outputs, tiling
 from hyperloss._engine.attach import Gradients, attach
 from hyperloss._engine.compiled import fingerprint
 from hyperloss._engine.compiled.capture import Kind, Program, Swap
 from hyperloss._engine.compiled.fingerprint import NotCompilable
-from hyperloss._engine.draws import Draws
 from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.plan import Plan
@@ -49,7 +47,6 @@ class _Call:
         self.job, self.plan, self.cache = job.for_later(), plan, cache
         self.job.compiling = True
         self.own = unflattened(job.stacked, job.layout)
-        self.autocast = autocast_dtype(job.device)
         # One graph serves every tile, so they are made alike, and the last is padded.
         self.size = -(-job.count // len(plan.tiles(job.count)))
         starts = range(0, job.count, self.size)
@@ -82,6 +79,11 @@ class _Call:
         whole = outputs.merge(tiles)
         places = [i for i, leaf in enumerate(whole.leaves) if isinstance(leaf, Tensor)]
         live = [i for i, flag in zip(places, program.differentiable, strict=True) if flag]
+        if live and "backward" not in self.cache[self.key]:
+            # By the time of backward, Python state that the code reads may have moved on.
+            first = self.tiles[0]
+            incoming = [torch.zeros_like(whole.leaves[i][: len(first)]) for i in live]
+            self._run("backward", self._rows(first), first, incoming)
         if live:
             inputs = [*self.own.values(), *self.mark.shared]
             # An input that the results do not depend on must get no gradient, not even a zero.
@@ -98,10 +100,8 @@ class _Call:
         totals: list[Tensor | None] = [None] * (len(own) + len(self.mark.shared))
         for sets in self.tiles:
             rows = slice(sets.start, sets.stop)
-            with torch.enable_grad(), autocast_to(self.job.device, self.autocast):
-                program, _, found = self._run(
-                    "backward", self._rows(sets), sets, [g[rows] for g in incoming]
-                )
+            own_rows, slopes = self._rows(sets), [g[rows] for g in incoming]
+            program, _, found = self._run("backward", own_rows, sets, slopes)
             for i, gradient in zip(program.used, found, strict=True):
                 total = totals[i]
                 if i < len(own):
@@ -139,7 +139,7 @@ class _Call:
 
         own = eager.as_leaves({name: padded(rows) for name, rows in own.items()})
         incoming = [padded(rows, zeros=True) for rows in incoming]
-        draws = Draws(job.seed, job.randomness, range(sets.start, sets.stop + extra), None, False)
+        draws = job.draws(range(sets.start, sets.stop + extra))
         noise = [draws.draw(request) for request in self.mark.requests]
         programs = self.cache[self.key]
         assert not isinstance(programs, str)
@@ -151,7 +151,7 @@ class _Call:
                 )
             tensors, gradients = programs[kind]([*own.values(), *self.mark.shared], noise, incoming)
         except Exception as error:
-            if kind == "backward":
+            if kind == "backward" and not fresh:
                 raise
             reason = str(error) if isinstance(error, NotCompilable) else _why(error)
             if fresh:

@@ -1,0 +1,185 @@
+"""Losses whose sets are split over ranks.
+
+Every rank holds the whole job, computes its own rows, and ends with all K losses. Those hang from
+one autograd node, behind which the rank's graph is hidden. Its backward differentiates that graph,
+gathers the gradients of per-set tensors and adds up those of shared ones. So outside the node,
+every rank does just what one process would. The backward is such a node too, for any order.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _internals
+from hyperloss._digest import Digest, digest
+from hyperloss._engine import eager
+from hyperloss._engine.job import Job
+from hyperloss._engine.plan import Plan
+from hyperloss._engine.runner import Runner
+from hyperloss._engine.tiling import Outcome
+from hyperloss._ranks import Ranks
+from hyperloss._sets import FLAT
+
+
+class _Link(NamedTuple):
+    """A tensor that all ranks hold alike, and what stands for it in this rank's graph."""
+
+    whole: Tensor
+    own: Tensor | None
+    per_set: bool  # Whether `own` is some rows of it. For a result, it is otherwise a summand.
+
+
+def evaluate(job: Job, runner: Runner, ranks: Ranks) -> Outcome:
+    ranks.agree("Target.loss", partial(_describe, job))
+    part, inputs = _detached(job, ranks.rows(job.count))
+    losses, buffers = runner.evaluate(part)
+
+    inputs += [_Link(t, t, False) for t in job.inventory.tensors.values() if t.is_leaf]
+    strays = _leaves_behind(losses, inputs)
+    given = [name for name in job.inventory.buffers if name in job.stacked]
+    flags = [bool(strays), *(name in buffers for name in given)]
+    any_strays, *written = ranks.anywhere("the losses", flags)
+    if any_strays:
+        closed_over = _closed_over(job, runner, strays, inputs)
+        labels = {f"closed-over tensor {i}": tensor for i, tensor in enumerate(closed_over)}
+        ranks.agree("Target.loss", partial(digest, labels))
+        inputs += [_Link(tensor, tensor, False) for tensor in closed_over]
+
+    now = part.stacked | buffers
+    changed = {name: now[name] for name, flag in zip(given, written, strict=True) if flag}
+    (whole,) = _join(ranks, job.count, [_Link(losses, losses, True)], inputs)
+    return whole, ranks.gather(changed, job.count) if changed else {}
+
+
+def _describe(job: Job) -> Digest:
+    module = {name: t for name, t in job.inventory.tensors.items() if name not in job.layout.shapes}
+    module |= {name: form.base for name, form in job.compact.items()}
+    values: dict[str, Any] = {"K": job.count, "randomness": job.randomness}
+    values |= {f"the module's {name!r}": t for name, t in module.items() if name not in job.stacked}
+    values |= {f"argument {i}": leaf for i, leaf in enumerate(job.arguments.leaves)}
+    values |= {"sets" if key == FLAT else f"sets[{key!r}]": t for key, t in job.stacked.items()}
+    values["train mode"] = job.inventory.root.training
+    values["recording gradients"] = torch.is_grad_enabled()
+    return digest(values)
+
+
+def _detached(job: Job, rows: slice) -> tuple[Job, list[_Link]]:
+    """The job for some rows, with new leaves for its sets and arguments."""
+    stacked = eager.as_leaves({key: value[rows] for key, value in job.stacked.items()})
+    links = [_Link(job.stacked[key], leaf, True) for key, leaf in stacked.items()]
+    shared = {
+        id(leaf): _Link(leaf, leaf.detach().requires_grad_(), False)
+        for i, leaf in enumerate(job.arguments.leaves)
+        if isinstance(leaf, Tensor) and leaf.requires_grad and i not in job.arguments.per_set
+    }
+    leaves = [shared[id(leaf)].own if id(leaf) in shared else leaf for leaf in job.arguments.leaves]
+    return job.part(rows, stacked, leaves), [*links, *shared.values()]
+
+
+def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
+    """The leaves that backward would reach, apart from the `known` ones, by id."""
+    found = {id(n.variable): n.variable for n in eager.graph(losses) if hasattr(n, "variable")}
+    for link in known:
+        found.pop(id(link.own), None)
+    return found
+
+
+def _closed_over(
+    job: Job, runner: Runner, strays: dict[int, Tensor], known: Sequence[_Link]
+) -> list[Tensor]:
+    """The leaves that the code reaches by itself, in an order on which all ranks agree.
+
+    That is their order for the first set, run alone. It runs twice, to tell them from leaves that
+    the code makes anew each time, as a physics-informed loss does.
+    """
+    first, own = _detached(job, slice(0, 1))
+
+    def trial(plan: Plan) -> dict[int, Tensor]:
+        tile = first.run_tile(first.stacked, range(1), plan.private, batched=False, trial=True)
+        return _leaves_behind(tile.leaves[0], [*known, *own])
+
+    once, again = runner.run(first, trial), runner.run(first, trial)
+    if once.keys() == again.keys() and strays.keys() - once.keys():
+        raise ValueError(
+            "loss_fn closes over a tensor that wants a gradient, and uses it for some sets only, "
+            "so the ranks cannot add that gradient up. Pass the tensor as an argument."
+        )
+    return [tensor for key, tensor in once.items() if key in again]
+
+
+def _join(
+    ranks: Ranks, count: int, results: Sequence[_Link], inputs: Sequence[_Link]
+) -> Sequence[Tensor | None]:
+    """The results of all ranks, as a function of the inputs. Their `whole` gives only a shape."""
+    if not ranks.share(count):
+        results = [link._replace(own=None) for link in results]
+    found = [link.own for link in results]
+    flags = [t is not None for t in found] + [t is not None and t.requires_grad for t in found]
+    flags = ranks.anywhere("joining results", flags)
+    present, live = flags[: len(found)], flags[len(found) :]
+
+    rows = ranks.rows(count)
+    parts: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
+    for i, (like, own, per_set) in enumerate(results):
+        if present[i]:
+            shape = (rows.stop - rows.start, *like.shape[1:]) if per_set else like.shape
+            parts[per_set][str(i)] = like.new_zeros(shape) if own is None else own.to_dense()
+    joined = ranks.gather(parts[True], count) | ranks.add(parts[False])
+    values = [joined.get(str(i)) for i in range(len(results))]
+    inputs = [link for link in inputs if link.whole.requires_grad]
+    if not (inputs and any(live)):
+        return values
+    route = (ranks, count, values, live, results, inputs)
+    return _Sharded.apply(route, *(link.whole for link in inputs))
+
+
+class _Sharded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Any, *wholes: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.ranks, ctx.count, values, live, results, inputs = route
+        ctx.per_set = [link.per_set for link in results], [link.per_set for link in inputs]
+        # Saving the results keeps this rank's graph for as long as autograd would keep its own.
+        ctx.save_for_backward(*wholes, *(link.own for link in (*inputs, *results)))
+        ctx.set_materialize_grads(False)
+        values = [None if value is None else value.detach() for value in values]
+        constant = [v for v, flag in zip(values, live, strict=True) if v is not None and not flag]
+        ctx.mark_non_differentiable(*constant)
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        with ctx.ranks.together():
+            return None, *_backward(ctx, incoming)
+
+
+def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    ranks, count, saved = ctx.ranks, ctx.count, ctx.saved_tensors
+    size = len(ctx.per_set[1])
+    inputs = list(map(_Link, saved[:size], saved[size : 2 * size], ctx.per_set[1]))
+    if not all(g is None or _internals.is_ordinary(g) for g in incoming):
+        raise ValueError("A distributed loss takes no batched gradients. Go without `vectorize`.")
+    labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(incoming)}
+    ranks.agree("backward", partial(digest, labels))
+
+    graph = torch.is_grad_enabled()
+    results, slopes, more = [], [], []
+    for result, gradient, per_set in zip(saved[2 * size :], incoming, ctx.per_set[0], strict=True):
+        if gradient is not None:
+            slope = gradient[ranks.rows(count)] if per_set else gradient
+            slope = slope.detach().requires_grad_(graph and gradient.requires_grad)
+            more.append(_Link(gradient, slope, per_set))
+            if result is not None and result.requires_grad:
+                results.append(result)
+                slopes.append(slope)
+
+    found: Sequence[Tensor | None] = [None] * size
+    if results:
+        leaves = saved[size : 2 * size]
+        # The hooks will see the total. Part of the graph may be the caller's, so none is freed.
+        with _internals.hooks_suspended(leaves):
+            found = torch.autograd.grad(results, leaves, slopes, True, graph, allow_unused=True)
+    gradients = [link._replace(own=g) for link, g in zip(inputs, found, strict=True)]
+    return _join(ranks, count, gradients, [*inputs, *more])

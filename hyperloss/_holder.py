@@ -1,0 +1,41 @@
+"""A module that holds another, some of whose parameters are not there to be trained."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Holder(nn.Module):
+    """`to`, `train` and `state_dict` reach all of `module`, but `parameters()` leaves some out.
+
+    An optimiser has no use for a parameter that the sets stand in for, and DDP would wait for its
+    gradient. Both find parameters through `named_modules`, so that is where they are left out.
+    """
+
+    module: nn.Module
+
+    def _replaced(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _withheld(self) -> set[int]:
+        """Frozen ones stay listed. They trouble nobody, and DDP then copies them to every rank."""
+        return {id(parameter) for parameter in self._replaced() if parameter.requires_grad}
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        withheld = self._withheld()
+        # With a copy of the memo, a parent that also holds `module` itself still lists all of it.
+        for name, module in super().named_modules(set(memo or ()), prefix, remove_duplicate):
+            rest = {key: p for key, p in module._parameters.items() if id(p) not in withheld}
+            yield name, module if len(rest) == len(module._parameters) else _Rest(module, rest)
+
+
+class _Rest(nn.Module):
+    """What is listed in place of a layer: its buffers, its children, and some of its parameters."""
+
+    def __init__(self, layer: nn.Module, parameters: dict[str, Any]) -> None:
+        super().__init__()
+        vars(self).update(_parameters=parameters, _buffers=layer._buffers, _modules=layer._modules)
+        self.training = layer.training

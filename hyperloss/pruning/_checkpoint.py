@@ -1,0 +1,105 @@
+"""The file from which an interrupted `find_mask` goes on."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _storage
+from hyperloss._batches import Stream
+from hyperloss._digest import Digest, difference
+from hyperloss._errors import warn
+from hyperloss._masks import Mask
+from hyperloss._ranks import Ranks
+
+_VERSION = 1
+
+
+class State(NamedTuple):
+    """All that one round hands to the next."""
+
+    done: int  # Rounds.
+    candidates: dict[str, Mask]  # Tables of `[rows, ...]` tensors, for this rank's candidates.
+    common: dict[str, Tensor]  # On the CPU, and the same on all ranks.
+
+
+class Checkpoint:
+    """Holds all candidates, so any number of ranks can go on from it. Rank 0 writes it.
+
+    Make it before anything draws: it puts torch's generator back to where the first run began.
+
+    Args:
+        path: The file. If it exists, it must be from the same job.
+        job: What the result depends on.
+    """
+
+    def __init__(self, path: _storage.PathLike, job: Digest, stream: Stream, ranks: Ranks) -> None:
+        self.path, self.job, self.stream, self.ranks = path, job, stream, ranks
+        self.stored: dict[str, Tensor] = {}
+        if Path(path).expanduser().exists():
+            self.stored = _storage.load(path, "search", _VERSION)
+            saved = _decode(self.stored["job"])
+            if found := difference(saved, job, "in the file", "in this call"):
+                raise ValueError(
+                    f"{path} is from another search: {found}. Resume with the same arguments and "
+                    "starting weights, or give another checkpoint_path."
+                )
+            torch.set_rng_state(self.stored["random/start"])
+        elif ranks.rank == 0:
+            _storage.check_destination(path)
+        self.start = torch.get_rng_state()
+        if len(set(ranks.exchange("resuming", int(self.stored.get("done", 0))))) > 1:
+            raise ValueError(f"{path} is not the same on all ranks. Put it on a shared disk.")
+
+    def resume(self, state: State, count: int, like: Mapping[str, Tensor]) -> State:
+        """The saved state, on the devices of `like`, or else the given one.
+
+        The stream is read up to where it was.
+        """
+        stored, self.stored = self.stored, {}
+        if not stored:
+            return state
+        jumps = {int(key): value for key, value in _table(stored, "stream").items()}
+        self.stream.replay(int(stored["batches"]), jumps)
+        if found := difference(_decode(stored["batch"]), self.stream.last(), "then", "now"):
+            warn(
+                f"The loader does not repeat the batches of the interrupted run ({found}). The "
+                "search goes on, but may end at another mask. Seed the loader's own generator.",
+                RuntimeWarning,
+            )
+        torch.set_rng_state(stored["random/now"])
+        rows = self.ranks.rows(count)
+        candidates = {
+            kind: {name: t[rows].to(like[name].device) for name, t in _table(stored, kind).items()}
+            for kind in state.candidates
+        }
+        return State(int(stored["done"]), candidates, _table(stored, "common"))
+
+    def save(self, state: State, count: int) -> None:
+        tables = {kind: self.ranks.gather(own, count) for kind, own in state.candidates.items()}
+        if self.ranks.rank:
+            return
+        tables["common"] = state.common
+        tables["random"] = {"start": self.start, "now": torch.get_rng_state()}
+        tables["stream"] = {str(place): value for place, value in self.stream.jumps.items()}
+        tensors = {f"{kind}/{n}": t for kind, table in tables.items() for n, t in table.items()}
+        tensors |= {"job": _encode(self.job), "batch": _encode(self.stream.last())}
+        numbers = {"done": state.done, "batches": self.stream.taken}
+        tensors |= {key: torch.tensor(value, device="cpu") for key, value in numbers.items()}
+        _storage.save(tensors, self.path, "search", _VERSION)
+
+
+def _table(stored: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
+    prefix = f"{kind}/"
+    return {key.removeprefix(prefix): t for key, t in stored.items() if key.startswith(prefix)}
+
+
+def _encode(digest: Digest) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(digest).encode()), dtype=torch.uint8)
+
+
+def _decode(text: Tensor) -> Digest:
+    return json.loads(bytes(text.tolist()))

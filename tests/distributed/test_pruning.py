@@ -1,0 +1,124 @@
+"""Scoring and finding masks over several ranks. Functions without `test_` run on every rank."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import hyperloss as hl
+from tests.distributed.test_loss import same_as_alone
+from tests.helpers import mlp, mse, regression_batches
+from tests.pruning.test_resuming import SEARCH, Interrupted, problem, stopping
+
+
+def scoring(count, options):
+    def run(distributed):
+        module = mlp(nn.BatchNorm1d(4), nn.Dropout(0.3))
+        masks = {"0.weight": torch.rand(count, 4, 3) < 0.6, "4.weight": torch.rand(count, 2, 1)}
+        rates = torch.linspace(0.01, 0.1, count)
+        optimizer = hl.optim.SGD(lambda step: rates / (1 + step), momentum=9 * rates)
+        scores = hl.pruning.score_masks(
+            module, masks, mse, regression_batches(4), optimizer, distributed=distributed, **options
+        )
+        return scores.losses, scores.gradients, scores.best
+
+    same_as_alone(run)
+
+
+@pytest.mark.parametrize(
+    ("count", "options"), [(7, {}), (1, {}), (2, {"first_order": True}), (5, {"gradients": False})]
+)
+def test_scores_are_those_of_one_process(world, count, options):
+    world.run(scoring, count, options)
+
+
+def finding(sparsity, options):
+    def run(distributed):
+        module, loader = problem()
+        return hl.pruning.find_mask(
+            module, mse, loader, sparsity, distributed=distributed, **(SEARCH | options)
+        )
+
+    same_as_alone(run)
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "options"),
+    [
+        ([0.5, 0.8], {}),
+        (0.7, {"population": 2, "seed": 3}),
+        ([0.3, 0.5, 0.8], {"method": "prospr"}),
+        (0.5, {"method": "random"}),
+    ],
+)
+def test_masks_are_those_of_one_process(world, sparsity, options):
+    world.run(finding, sparsity, options)
+
+
+def bytes_sent():
+    module, sizes = nn.Linear(300, 300), []
+    masks, batches = (
+        {"weight": torch.rand(6, 300, 300) < 0.5},
+        [torch.randn(2, 4, 300).unbind()] * 2,
+    )
+    for gradients in (False, True):
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as sent:
+            hl.pruning.score_masks(
+                module,
+                masks,
+                mse,
+                batches,
+                hl.optim.SGD(0.1),
+                gradients=gradients,
+                distributed=True,
+            )
+        sizes.append(sum(call.args[1].nbytes for call in sent.call_args_list))
+    return sizes
+
+
+def test_gradients_travel_only_when_asked_for(two):
+    for without, with_them in two.run(bytes_sent):
+        assert without < 10_000 and with_them - without > 3 * 300 * 300 * 8
+
+
+def go_wrong(fault):
+    odd = fault if dist.get_rank() == 1 else None
+    module, loader = problem()
+    if fault == "masks":
+        masks = {"0.weight": torch.ones(3 + bool(odd), 8, 3)}
+        hl.pruning.score_masks(module, masks, mse, loader, hl.optim.SGD(0.1), distributed=True)
+    if odd == "loader":
+        loader = regression_batches(5, 8)
+    if odd == "midway":
+        loader = stopping(loader, 30)
+    sparsity = 0.6 if odd == "sparsity" else 0.5
+    hl.pruning.find_mask(module, mse, loader, sparsity, distributed=True, **SEARCH)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("masks", "the mask for '0.weight' is [3, 8, 3]"),
+        ("loader", "disagree in the loader"),
+        ("sparsity", "sparsity is [0.5] on rank 0, but [0.6] on rank 1"),
+        ("midway", "stopped on purpose"),
+    ],
+)
+def test_a_fault_on_one_rank_is_an_error_on_all(three, fault, message):
+    assert all(message in str(error) for error in three.errors(go_wrong, fault))
+
+
+def search(path, stop=None, distributed=True):
+    module, loader = problem()
+    loader = stopping(loader, stop) if stop else loader
+    options = SEARCH | {"checkpoint_path": path, "distributed": distributed}
+    mask = hl.pruning.find_mask(module, mse, loader, 0.7, **options)
+    return {name: kept.tolist() for name, kept in mask.items()}
+
+
+def test_a_search_resumes_on_another_number_of_ranks(two, three, tmp_path):
+    path = tmp_path / "search.safetensors"
+    assert all(isinstance(error, Interrupted) for error in two.errors(search, path, 60))
+    assert three.run(search, path) == [two.run(search, None, None, False)[0]] * 3

@@ -1,0 +1,55 @@
+"""Real processes in a Gloo group on loopback, which run whatever function a test hands them."""
+
+import multiprocessing
+import os
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import hyperloss as hl
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class World:
+    def __init__(self, size, folder, timeout=120):
+        context = multiprocessing.get_context("spawn")
+        self.pools = [ProcessPoolExecutor(1, context) for _ in range(size)]
+        store = (folder / "store").as_uri()
+        joins = [p.submit(_join, store, r, size, timeout) for r, p in enumerate(self.pools)]
+        for join in joins:
+            join.result(120)
+
+    def start(self, fn, *args):
+        return [pool.submit(_seeded, fn, *args) for pool in self.pools]
+
+    def run(self, fn, *args):
+        """What `fn(*args)` returns on each rank."""
+        return [future.result(180) for future in self.start(fn, *args)]
+
+    def errors(self, fn, *args):
+        """What it raises on each rank."""
+        return [future.exception(180) for future in self.start(fn, *args)]
+
+    def close(self):
+        for pool in self.pools:
+            for process in list((pool._processes or {}).values()):
+                process.kill()
+            pool.shutdown()
+
+
+def _join(store, rank, size, timeout):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", hl.BatchingWarning)
+    dist.init_process_group("gloo", store, timedelta(seconds=timeout), size, rank)
+
+
+def _seeded(fn, *args):
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    return fn(*args)
