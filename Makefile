@@ -19,6 +19,7 @@ lint: $(ENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(ENV)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,7 @@
 """Shared by the tests and the doctests."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,17 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="where tests make their modules and tensors, such as cuda")
+
+
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_the_device(request):
     torch.manual_seed(0)
+    # Doctests print their tensors, and with them any device but the CPU.
+    stays = request.node.get_closest_marker("cpu_only") or isinstance(
+        request.node, pytest.DoctestItem
+    )
+    device = None if stays else request.config.getoption("device")
+    with torch.device(device) if device else nullcontext():
+        yield

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import layers, losses, scoring
+from benchmarks import layers, losses, scoring, sharding, soak
 
 PARTS = ["losses", "paths", "overhead", "scaling", "memory", "scoring", "unroll", "ranking"]
-PARTS += ["low-rank", "freezing", "shrinking"]
+PARTS += ["low-rank", "freezing", "shrinking", "sharding", "soak"]
 
 
 def main() -> None:
@@ -43,6 +43,8 @@ def main() -> None:
         "low-rank": lambda: layers.low_rank(device, seconds),
         "freezing": lambda: layers.freezing(device, seconds),
         "shrinking": lambda: layers.shrinking(device, seconds),
+        "sharding": lambda: sharding.speed(device, seconds),
+        "soak": lambda: soak.memory(device),
     }
     results = {part: runs[part]() for part in options.parts}
     if options.chart:

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
 from benchmarks import measure, models
-from hyperloss._engine.fused import build
+from hyperloss._engine.native import build
 
 
 class Workload(NamedTuple):

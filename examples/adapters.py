@@ -18,6 +18,7 @@ parser.add_argument("--quick", action="store_true", help="only check that it run
 parser.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
 )
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
@@ -26,7 +27,8 @@ steps, length, judged = (1, 8, 1) if options.quick else (300, 64, 64)
 model = AutoModelForCausalLM.from_pretrained(options.model).eval().requires_grad_(False)
 kinds, train, test = texts.load(AutoTokenizer.from_pretrained(options.model), length)
 test = [pieces[torch.linspace(0, len(pieces) - 1, judged).long()] for pieces in test]
-target = hl.Target(model, "*.h.*")  # The transformer's blocks.
+train, test = ([pieces.to(options.device) for pieces in split] for split in (train, test))
+target = hl.Target(model, "*.h.*").to(options.device)  # The transformer's blocks.
 
 
 def next_token_loss(model, tokens):
@@ -38,6 +40,7 @@ def fit(name, conditions):
     """`conditions` has, for each kind of text, which adapter it gets."""
     torch.manual_seed(0)
     hypernetwork = nn.Sequential(nn.Embedding(len(kinds), 8), hl.heads.LowRank(target, 8, rank=4))
+    hypernetwork, conditions = hypernetwork.to(options.device), conditions.to(options.device)
     optimizer = torch.optim.Adam(hypernetwork.parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in trange(steps, desc=name):
@@ -66,7 +69,7 @@ figure, axis = plt.subplots(figsize=(7, 3.5), layout="constrained")
 for place, (name, losses) in enumerate(results.items()):
     each = ", ".join(f"{kind} {loss:.2f}" for kind, loss in zip(kinds, losses, strict=True))
     print(f"{name}: held-out loss {losses.mean():.3f} ({each})")
-    axis.bar(torch.arange(len(kinds)) + 0.27 * (place - 1), losses, 0.27, label=name)
+    axis.bar(torch.arange(len(kinds)) + 0.27 * (place - 1), losses.cpu(), 0.27, label=name)
 axis.set_xticks(range(len(kinds)), kinds)
 axis.set_ylabel("held-out loss, nats a token")
 figure.legend(loc="outside upper center", ncols=3)

@@ -16,16 +16,17 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 parser.add_argument("--validation", action="store_true", help="judge on held-out training images")
 parser.add_argument("--beta", type=float, default=0.1, help="the weight of the regulariser")
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-steps, tasks = 5 if options.quick else 1000, torch.arange(5)
+steps, tasks = 5 if options.quick else 1000, torch.arange(5, device=options.device)
 torch.manual_seed(options.seed)
 
-train, test = fashion_mnist.load(options.data_dir)
+train, test = fashion_mnist.load(options.data_dir, options.device)
 if options.validation:
     train, test = [part[:50_000] for part in train], [part[50_000:] for part in train]
 train, test = ([(x[y // 2 == t], y[y // 2 == t] % 2) for t in tasks] for x, y in (train, test))
@@ -33,7 +34,7 @@ loss_fn = hl.supervised(F.cross_entropy)
 network = nn.Sequential(
     *(nn.Flatten(), nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU()),
     nn.Linear(100, 2),
-)
+).to(options.device)
 
 
 def learn(task, model, loss_of, name):
@@ -55,7 +56,7 @@ def accuracies(models):
 
 target = hl.Target(network)
 hypernetwork = nn.Sequential(nn.Embedding(len(tasks), 16), hl.heads.Chunked(target, 16))
-tuned = copy.deepcopy(network)
+hypernetwork, tuned = hypernetwork.to(options.device), copy.deepcopy(network)
 history = {"hypernetwork": [], "fine-tuning": []}
 for task in range(len(tasks)):
     with torch.no_grad():
@@ -75,12 +76,14 @@ size = sum(parameter.numel() for parameter in hypernetwork.parameters())
 print(f"The hypernetwork trains {size:,} parameters; the network has {target.layout.size:,}.")
 figure, axes = plt.subplots(1, 2, figsize=(9, 3.5), sharey=True, layout="constrained")
 for axis, (name, rows) in zip(axes, history.items(), strict=True):
-    table = torch.stack(rows)  # [tasks learned, task tested]
+    table = torch.stack(rows).cpu()  # [tasks learned, task tested]
     forgotten = (table.diagonal() - table[-1])[:-1].mean()
     print(f"{name}: mean accuracy {table[-1].mean():.2f}%, {forgotten:.2f} points forgotten")
     for task in range(len(tasks)):
-        axis.plot(tasks[task:] + 1, table[task:, task], "o-", label=f"task {task + 1}")
-    axis.set(title=name, xlabel="tasks learned", xticks=tasks + 1)
+        axis.plot(
+            range(task + 1, len(tasks) + 1), table[task:, task], "o-", label=f"task {task + 1}"
+        )
+    axis.set(title=name, xlabel="tasks learned", xticks=range(1, len(tasks) + 1))
 axes[0].set_ylabel("held-out accuracy, %")
 axes[0].legend()
 figure.savefig(options.output_dir / "continual.png")

@@ -16,19 +16,20 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 steps, members = 5 if options.quick else 10_000, 8
 torch.manual_seed(0)
 
-(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir)
+(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 loss_fn = hl.supervised(F.cross_entropy)
 
 
 def network():
     layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
-    return nn.Sequential(nn.Flatten(), *layers)
+    return nn.Sequential(nn.Flatten(), *layers).to(options.device)
 
 
 def train(name, parameters, loss_of, shape):
@@ -46,7 +47,7 @@ def train(name, parameters, loss_of, shape):
 
 def judge(probabilities):
     accuracy = 100 * (probabilities.argmax(-1) == y_test).float().mean()
-    return accuracy, F.nll_loss(probabilities.log(), y_test)
+    return accuracy.item(), F.nll_loss(probabilities.log(), y_test).item()
 
 
 single = network()

@@ -20,14 +20,14 @@ SHA256 = {
 }
 
 
-def load(data_dir=None):
+def load(data_dir=None, device="cpu"):
     """(train images, labels), (test images, labels). Images are `[N, 1, 28, 28]`, standardised.
 
     The files come from `data_dir` if given, else from Debian's package, else from a download.
     """
     if data_dir is None:
         data_dir = DEBIAN_DIR if DEBIAN_DIR.is_dir() else _download(CACHE_DIR)
-    train_x, train_y, test_x, test_y = (_read(Path(data_dir), name) for name in SHA256)
+    train_x, train_y, test_x, test_y = (_read(Path(data_dir), name).to(device) for name in SHA256)
     train_x, test_x = (x[16:].view(-1, 1, 28, 28).float() for x in (train_x, test_x))
     mean, std = train_x.mean(), train_x.std()
     return ((train_x - mean) / std, train_y[8:].long()), ((test_x - mean) / std, test_y[8:].long())

@@ -16,19 +16,20 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 epochs, effort = (1, {"rounds": 2, "trial_steps": 2}) if options.quick else (5, {})
 torch.manual_seed(0)
 
-train, (x_test, y_test) = fashion_mnist.load(options.data_dir)
+train, (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 loader = DataLoader(TensorDataset(*train), batch_size=256, shuffle=True)
 loss_fn = hl.supervised(F.cross_entropy)
 start = nn.Sequential(
     *(nn.Flatten(), nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU()),
     nn.Linear(100, 10),
-)
+).to(options.device)
 for layer in start[1::2]:
     nn.init.kaiming_normal_(layer.weight)
 

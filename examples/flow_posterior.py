@@ -21,16 +21,19 @@ import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 steps = 10 if options.quick else 1500
 torch.manual_seed(0)
 
 split = train_test_split(*load_breast_cancer(return_X_y=True), test_size=0.5, random_state=0)
-x, x_test, y, y_test = (torch.tensor(part, dtype=torch.float32) for part in split)
+x, x_test, y, y_test = (
+    torch.tensor(part, dtype=torch.float32, device=options.device) for part in split
+)
 x, x_test = ((part - x.mean(0)) / x.std(0) for part in (x, x_test))
 
-target = hl.Target(nn.Sequential(nn.Linear(x.shape[1], 1), nn.Flatten(0)))
+target = hl.Target(nn.Sequential(nn.Linear(x.shape[1], 1), nn.Flatten(0))).to(options.device)
 prior = torch.distributions.Normal(0.0, 1.0)
 loss_fn = hl.supervised(nn.BCEWithLogitsLoss(reduction="sum"))
 
@@ -56,7 +59,7 @@ def minimise(name, objective, parameters, lr):
 
 # Inverted, an autoregressive flow samples in one pass.
 masked = zuko.flows.MAF(target.layout.size, transforms=2, hidden_features=[64])
-flow = zuko.flows.Flow(masked.transform.inv, masked.base)
+flow = zuko.flows.Flow(masked.transform.inv, masked.base).to(options.device)
 
 
 def free_energy():
@@ -65,7 +68,7 @@ def free_energy():
 
 
 history = minimise("flow", free_energy, flow.parameters(), 3e-3)
-point = torch.zeros(1, target.layout.size, requires_grad=True)
+point = torch.zeros(1, target.layout.size, device=options.device, requires_grad=True)
 minimise("point estimate", lambda: energy(point).sum(), [point], 3e-2)
 
 with torch.no_grad():
@@ -77,11 +80,12 @@ with torch.no_grad():
         accuracy = (log_likelihood > math.log(0.5)).float().mean()
         print(f"{name:16}{accuracy:17.1%}{log_likelihood.mean():16.4f}")
 
+samples, point = samples.cpu(), point.detach().cpu()
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
 left.semilogy(history)
 left.set(xlabel="step", ylabel="negative ELBO", title="Training the flow")
 right.errorbar(range(samples.shape[1]), samples.mean(0), samples.std(0), fmt="o", label="flow")
-right.plot(point.detach()[0], "x", label="point estimate", zorder=3)
+right.plot(point[0], "x", label="point estimate", zorder=3)
 right.set(xlabel="parameter", ylabel="mean ± standard deviation", title="The posterior")
 right.legend(loc="upper left")
 options.output_dir.mkdir(parents=True, exist_ok=True)

@@ -15,14 +15,15 @@ import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 steps = 5 if options.quick else 500
 torch.manual_seed(0)
 
-x, y = map(torch.tensor, load_digits(return_X_y=True))
-x, held_out = x.float() / 8 - 1, torch.rand(len(x)) < 0.3
+x, y = (torch.tensor(part, device=options.device) for part in load_digits(return_X_y=True))
+x, held_out = x.float() / 8 - 1, torch.rand(len(x)).to(options.device) < 0.3
 
 
 def logits(model, task, rows):
@@ -43,7 +44,7 @@ def train(model, optimizer, task, name):
     return torch.tensor(curve)
 
 
-first = nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 5))
+first = nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 5)).to(options.device)
 first_optimizer = torch.optim.AdamW(first.parameters(), 0.01, weight_decay=0.1)
 before = train(first, first_optimizer, 0, "digits 0 to 4")[-1, 0]
 print(f"before: {before:.1f}% on the first digits")

@@ -16,12 +16,13 @@ import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 torch.manual_seed(0)
 
 model = nn.Sequential(nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 1))
-target, loss_fn = hl.Target(model), hl.supervised(F.mse_loss)
+target, loss_fn = hl.Target(model).to(options.device), hl.supervised(F.mse_loss)
 
 
 def tasks(count):
@@ -31,7 +32,8 @@ def tasks(count):
         10 * torch.rand(count, 10, 1) - 5,
         torch.linspace(-5, 5, 50).expand(count, 50)[..., None],
     )
-    return [(hl.PerSet(x), hl.PerSet(amplitude * torch.sin(x + phase))) for x in inputs]
+    pairs = [(x, amplitude * torch.sin(x + phase)) for x in inputs]
+    return [[hl.PerSet(part.to(options.device)) for part in pair] for pair in pairs]
 
 
 def adapt(start, log_lr, support, steps=3):
@@ -41,7 +43,7 @@ def adapt(start, log_lr, support, steps=3):
 
 def meta_train(name, steps):
     start = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
-    log_lr = torch.tensor(0.005).log().requires_grad_()
+    log_lr = torch.tensor(0.005, device=options.device).log().requires_grad_()
     optimizer = torch.optim.Adam([start, log_lr], 3e-3)
     for _ in trange(5 if options.quick else 2000, desc=name):
         support, query = tasks(25)
@@ -58,15 +60,15 @@ learned = {"MAML": meta_train("MAML", steps=3), "pretrained": meta_train("pretra
 support, query = tasks(1000)
 figure, axes = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
 for k, ax in enumerate(axes):
-    ax.plot(query[0].value[k], query[1].value[k], "k--", label="true wave")
-    ax.plot(support[0].value[k], support[1].value[k], "ko", label="10 examples")
+    ax.plot(*(part.value[k].cpu() for part in query), "k--", label="true wave")
+    ax.plot(*(part.value[k].cpu() for part in support), "ko", label="10 examples")
 with torch.no_grad():
     for name, (start, log_lr) in learned.items():
         sets = adapt(start, log_lr, support)
         errors = target.loss(sets, loss_fn, *query)
         print(f"{name}: mean squared error {errors.mean():.2f} after 3 steps on 1,000 new waves")
         for ax, x, fit in zip(axes, query[0].value, target(sets, query[0]), strict=False):
-            ax.plot(x, fit, label=name)
+            ax.plot(x.cpu(), fit.cpu(), label=name)
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
 options.output_dir.mkdir(parents=True, exist_ok=True)
 figure.savefig(options.output_dir / "maml.png")

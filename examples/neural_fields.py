@@ -16,13 +16,14 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 steps, held_out, code = (10, 100, 32) if options.quick else (6000, 10_000, 32)
 torch.manual_seed(0)
 
-(train, _), (test, _) = fashion_mnist.load(options.data_dir)
+(train, _), (test, _) = fashion_mnist.load(options.data_dir, options.device)
 low, high = train.min(), train.max()
 train, test = ((images.flatten(1) - low) / (high - low) for images in (train, test[:held_out]))
 
@@ -44,7 +45,7 @@ class Siren(nn.Module):
 
 
 def grid(side):
-    centres = (torch.arange(side) + 0.5) / side * 2 - 1
+    centres = (torch.arange(side, device=options.device) + 0.5) / side * 2 - 1
     return torch.cartesian_prod(centres, centres)
 
 
@@ -53,6 +54,7 @@ hypernetwork = nn.Sequential(
     *(nn.Linear(784, 512), nn.GELU(), nn.Linear(512, code)),
     *(nn.Linear(code, 256), nn.GELU(), nn.LayerNorm(256), hl.heads.Dense(target, 256)),
 )
+nn.ModuleList([hypernetwork, target]).to(options.device)
 optimizer = torch.optim.Adam(hypernetwork.parameters(), 1e-3, fused=True)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 for _ in trange(steps, desc="training"):
@@ -80,7 +82,7 @@ figure, axes = plt.subplots(len(rows), 8, figsize=(10, 5), layout="constrained")
 for row, (name, images) in zip(axes, rows.items(), strict=True):
     row[0].set_ylabel(name)
     for axis, image in zip(row, images, strict=False):
-        axis.imshow(image.view(math.isqrt(len(image)), -1), cmap="gray", vmin=0, vmax=1)
+        axis.imshow(image.cpu().view(math.isqrt(len(image)), -1), cmap="gray", vmin=0, vmax=1)
         axis.set(xticks=[], yticks=[])
 figure.savefig(options.output_dir / "neural_fields.png")
 print(f"Saved neural_fields.png in {options.output_dir}")

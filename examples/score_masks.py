@@ -15,12 +15,13 @@ import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 torch.manual_seed(0)
 
 split = train_test_split(*load_digits(return_X_y=True), test_size=0.3, random_state=0)
-x, x_test, y, y_test = map(torch.tensor, split)
+x, x_test, y, y_test = (torch.tensor(part, device=options.device) for part in split)
 x, x_test = ((part.float() - 5) / 6 for part in (x, x_test))
 
 
@@ -28,7 +29,7 @@ def batches(count):
     return [(x[rows], y[rows]) for rows in torch.randint(len(x), (count, 128))]
 
 
-model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to(options.device)
 loss_fn = hl.supervised(F.cross_entropy)
 optimizer = hl.optim.SGD(0.2, momentum=0.9)
 
@@ -46,19 +47,19 @@ with torch.no_grad():
     for _ in trange(2 if options.quick else 60, desc="training"):
         sets = hl.unroll(target, sets, loss_fn, batches(50), optimizer, masks=masks)
         history.append((target(sets, x_test).argmax(-1) == y_test).float().mean(1))
-history = torch.stack(history).T
+history = torch.stack(history).T.cpu()
 
 print(f"\n{'':7}candidate  loss after 40 steps  held-out accuracy")
 for (name, index), accuracy in zip(picked.items(), history[:, -1], strict=True):
     print(f"{name:7}{index:9}{scores.losses[index]:21.3f}{accuracy:19.1%}")
 
 figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
-left.plot(scores.losses[scores.ranking], "o")
+left.plot(scores.losses[scores.ranking].cpu(), "o")
 left.set(xlabel="candidate, by rank", ylabel="loss after 40 steps", title="Scores")
 middle.plot(range(50, 50 * history.shape[1] + 1, 50), 100 * history.T, label=list(picked))
 middle.set(xlabel="step", ylabel="held-out accuracy (%)", title="Training")
 middle.legend()
-figure.colorbar(right.imshow(scores.saliency["0.weight"].mean((0, 1)).view(8, 8)))
+figure.colorbar(right.imshow(scores.saliency["0.weight"].mean((0, 1)).view(8, 8).cpu()))
 right.set(title="Mean |meta-gradient| of each pixel", xticks=[], yticks=[])
 options.output_dir.mkdir(parents=True, exist_ok=True)
 figure.savefig(options.output_dir / "score_masks.png")

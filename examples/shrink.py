@@ -16,20 +16,21 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 epochs, shrinking, size = 8, (2, 3, 4), 512 if options.quick else 60_000
 torch.manual_seed(0)
 
-(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir)
+(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 layers = [m for n in (784, 512) for m in (nn.Linear(n, 512), nn.BatchNorm1d(512), nn.ReLU())]
 start = nn.Sequential(nn.Flatten(), *layers, nn.Linear(512, 10))
 
 figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
 for name in ("full size", "shrunk"):
     torch.manual_seed(1)  # Both see the same batches.
-    model, curve = copy.deepcopy(start), []
+    model, curve = copy.deepcopy(start).to(options.device), []
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for epoch in trange(epochs, desc=name):

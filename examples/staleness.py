@@ -16,19 +16,20 @@ import hyperloss as hl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
 steps, delays = (5, [0, 2]) if options.quick else (2000, [0, 1, 2, 4, 8, 16, 32])
 torch.manual_seed(0)
 
-(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir)
+(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 start = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 loss_fn, batches = hl.supervised(F.cross_entropy), torch.randint(len(x), (steps, 128))
 
 
 def accuracy_with(delay, momentum):
-    model = copy.deepcopy(start)
+    model = copy.deepcopy(start).to(options.device)
     # Both settings take steps of the same length in the long run.
     optimizer = torch.optim.SGD(model.parameters(), 0.1 * (1 - momentum), momentum)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)

@@ -58,7 +58,7 @@ def save_sets(target: Target, sets: SetsLike, path: _storage.PathLike) -> None:
     _storage.save(tensors, path, "sets", _VERSION)
 
 
-def load_sets(target: Target, path: _storage.PathLike) -> dict[str, Tensor]:
+def load_sets(path: _storage.PathLike, target: Target) -> dict[str, Tensor]:
     """Read what `save_sets` wrote, check that it fits `target`, and put it on the module's devices.
 
     Floating-point values take the module's dtype. Low-rank sets come back factored, as changes to

@@ -36,6 +36,12 @@ class _Rest(nn.Module):
     """What is listed in place of a layer: its buffers, its children, and some of its parameters."""
 
     def __init__(self, layer: nn.Module, parameters: dict[str, Any]) -> None:
-        super().__init__()
-        vars(self).update(_parameters=parameters, _buffers=layer._buffers, _modules=layer._modules)
-        self.training = layer.training
+        vars(self).update(vars(layer), _parameters=parameters, _layer=layer)
+
+    @property
+    def training(self) -> bool:
+        return vars(self)["_layer"].training
+
+    @training.setter
+    def training(self, mode: bool) -> None:  # Lightning restores modes through `named_modules`.
+        vars(self)["_layer"].training = mode

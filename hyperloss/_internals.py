@@ -9,6 +9,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -120,6 +122,32 @@ def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
 
 def ignoring_subclasses() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+# Entering torch's Python wrappers
+
+
+def enter(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the body of a function in `torch.nn`, past its own check for function modes."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    return _unchecked(func)(*args, **kwargs)  # For torch 2.11.
+
+
+@cache
+def _unchecked(func: FunctionType) -> FunctionType:
+    """A copy of `func`, with globals in which the check finds nothing."""
+    checks = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+    overrides = SimpleNamespace(**vars(torch.overrides) | checks)
+    names = func.__globals__ | checks
+    if func.__module__ == "torch.nn.init":  # It spells the check out in full.
+        names["torch"] = SimpleNamespace(**vars(torch) | {"overrides": overrides})
+    # The pooling functions choose between two others, which hold the check.
+    held = [cell.cell_contents for cell in func.__closure__ or ()]
+    cells = tuple(CellType(_unchecked(v) if isinstance(v, FunctionType) else v) for v in held)
+    copy = FunctionType(func.__code__, names, func.__name__, func.__defaults__, cells)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
 
 
 # Autograd and memory
@@ -238,10 +266,17 @@ def convolution_of(layer: Any) -> Callable[..., Tensor]:
 
 
 def rename_parameter(owner: nn.Module, old: str, new: str) -> None:
-    """In its place. At the end, it would reorder flat sets and new optimisers."""
-    entries = [(new if name == old else name, value) for name, value in owner._parameters.items()]
-    owner._parameters.clear()
-    owner._parameters.update(entries)
+    with renaming(owner, old, new):
+        owner._parameters[new] = owner._parameters.pop(old)
+
+
+@contextmanager
+def renaming(owner: nn.Module, old: str, new: str) -> Iterator[None]:
+    """Keep the parameter in its place. At the end, it would reorder flat sets and optimisers."""
+    order = [new if name == old else name for name in owner._parameters]
+    yield
+    for name in order:
+        owner._parameters[name] = owner._parameters.pop(name)
 
 
 def pre_hooks(module: nn.Module) -> dict[int, Any]:

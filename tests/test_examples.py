@@ -9,8 +9,10 @@ import torch
 
 from benchmarks import losses, measure, models, scoring
 from examples import fashion_mnist
+from tests.distributed.world import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 needs_data = pytest.mark.skipif(
     not fashion_mnist.DEBIAN_DIR.is_dir(), reason="needs Debian's dataset-fashion-mnist"
 )
@@ -24,6 +26,7 @@ needs_data = pytest.mark.skipif(
         ("examples/maml.py", "maml.png"),
         ("examples/grow_and_freeze.py", "grow_and_freeze.png"),
         ("examples/adapters.py", "adapters.png"),
+        (f"{TORCHRUN} examples/distributed.py", "distributed.png"),
         *(
             pytest.param(f"examples/{name}.py", f"{name}.png", marks=needs_data)
             for name in (
@@ -42,8 +45,10 @@ needs_data = pytest.mark.skipif(
         ),
     ],
 )
-def test_quick_run(command, plot, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_quick_run(command, plot, tmp_path, monkeypatch, pytestconfig):
+    for name, value in {"OMP_NUM_THREADS": "1", **LOOPBACK}.items():
+        monkeypatch.setenv(name, value)
+    command += f" --device {pytestconfig.getoption('device') or 'cpu'}"
     arguments = [sys.executable, *command.split(), "--quick", "--output-dir", tmp_path]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     if "adapters" in command and "couldn't connect to" in done.stderr:

@@ -61,26 +61,26 @@ def test_every_form_comes_back_as_a_dict(tmp_path):
     whole, rows = hl.stack([module] * 2), [module.state_dict()] * 2
     for form, expected in (sets, sets), (target.layout.flatten(sets), sets), (rows, whole):
         hl.save_sets(target, form, path)
-        close(hl.load_sets(target, path), expected, rtol=0, atol=0)
+        close(hl.load_sets(path, target), expected, rtol=0, atol=0)
     module.float()
-    assert {v.dtype for v in hl.load_sets(target, path).values()} == {torch.float32, torch.int64}
+    assert {v.dtype for v in hl.load_sets(path, target).values()} == {torch.float32, torch.int64}
 
 
 def test_low_rank_sets_are_stored_as_factors(tmp_path):
     target, path = hl.Target(nn.Linear(200, 300)), tmp_path / "sets.safetensors"
     sets = hl.heads.LowRank(target, 3, rank=2)(torch.randn(4, 3))
     hl.save_sets(target, sets, path)
-    loaded, x = hl.load_sets(target, path), torch.randn(200)
+    loaded, x = hl.load_sets(path, target), torch.randn(200)
     assert path.stat().st_size < target.module.weight.nbytes / 10
     assert "factored: 'weight'" in target.explain(loaded, x)
     close(target(loaded, x), target(sets, x))
     with pytest.raises(ValueError, match="do not multiply"):
-        hl.load_sets(hl.Target(nn.Linear(200, 301)), path)
+        hl.load_sets(path, hl.Target(nn.Linear(200, 301)))
 
 
 def test_a_file_of_version_1():
     module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False), nn.Linear(2, 1))
-    sets = hl.load_sets(hl.Target(module, ["0", "2.bias"]), FIXTURE)
+    sets = hl.load_sets(FIXTURE, hl.Target(module, ["0", "2.bias"]))
     close(sets["0.weight"][0], module[0].weight + torch.tensor([[3.0, 4.0], [6.0, 8.0]]))
     close(sets["0.bias"][0], module[0].bias)
     assert (sets["2.bias"].tolist(), sets["1.num_batches_tracked"].tolist()) == ([[0.5]], [7])
@@ -95,7 +95,7 @@ def test_files_that_do_not_fit(tmp_path):
         hl.save_sets(target, {"0.bias": torch.ones(1, 4)}, path)
     assert path.read_bytes() == whole
     with pytest.raises(ValueError, match=r"does not fit.*no parameter"):
-        hl.load_sets(hl.Target(nn.Linear(3, 4)), path)
+        hl.load_sets(path, hl.Target(nn.Linear(3, 4)))
     with pytest.raises(ValueError, match="not a hyperloss mask"):
         hl.pruning.load_mask(path)
     for write, message in [
@@ -105,4 +105,4 @@ def test_files_that_do_not_fit(tmp_path):
     ]:
         write()
         with pytest.raises(ValueError, match=message):
-            hl.load_sets(target, path)
+            hl.load_sets(path, target)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from hyperloss import _internals
 from hyperloss._engine.answers import Answers
@@ -97,7 +97,7 @@ class Mode(TorchFunctionMode):
             replacement = None
         if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return _internals.enter(func, types, args, kwargs)
 
         if self.answers and (answer := self.answers.next(func)) is not None:
             return answer

@@ -15,7 +15,7 @@ from torch import Tensor
 from hyperloss import _internals
 from hyperloss._autocast import autocast_dtype
 from hyperloss._engine.attach import mark_own
-from hyperloss._engine.fused import product as kernel
+from hyperloss._engine.native import product as kernel
 
 # Fewer multiplications do not make up for the call.
 _FEWEST_PRODUCTS = 2**22

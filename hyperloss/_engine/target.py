@@ -45,7 +45,7 @@ class Target(Holder):
             [15.]])
 
     Args:
-        module: The module to evaluate.
+        module: The module to evaluate, which is then `target.module`.
         select: Which parameters make up a set: a name glob, module type, submodule, parameter or
             `predicate(name, parameter)`, or a list of these. None is every parameter.
         randomness: Whether dropout and other draws are "different" for each set, the "same" for
@@ -85,7 +85,7 @@ class Target(Holder):
         return self._layout
 
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's output for each set: every tensor in it gains a leading K axis."""
+        """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluate(sets, _forward, args, kwargs, is_loss=False)[0]
 
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:

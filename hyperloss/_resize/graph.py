@@ -83,7 +83,7 @@ class Graph:
             import torch_pruning
         except ImportError as error:
             raise ImportError(
-                'resize needs torch-pruning. Install it with `pip install "hyperloss[resize]"`.'
+                'resize needs the `resize` extra: `pip install "torch-pruning>=1.6,<2"`.'
             ) from error
 
         class PassThrough(torch_pruning.BasePruningFunc):

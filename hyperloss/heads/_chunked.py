@@ -71,6 +71,7 @@ class Chunked(Head):
         self.projection = Projection(hidden, self.chunk_size, like)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """From `[K, F]` to name -> `[K, *shape]`."""
         gain, shift = self.condition(self._checked(features))[:, None].chunk(2, -1)
         hidden = (_GAIN * self.embeddings + shift).tanh() * gain
         outputs = self.projection(hidden).flatten(1)[:, : self.layout.size]

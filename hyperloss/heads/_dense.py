@@ -55,6 +55,7 @@ class Dense(Head):
             self._hyperfan(inventory, share, init == "hyperfan_in")
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """From `[K, F]` to name -> `[K, *shape]`."""
         return self._as_sets(self.anchor(self.projection(self._checked(features))))
 
     @torch.no_grad()

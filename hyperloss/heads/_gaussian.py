@@ -51,6 +51,7 @@ class Gaussian(Head):
         self.projection = Projection(in_features, 2 * self.layout.size, self.anchor.start)
 
     def forward(self, features: Tensor | None = None) -> Independent:
+        """From nothing or `[K, F]` to a distribution with event shape `[P]`."""
         bare = features is None and not self.in_features
         features = self.anchor.start.new_empty(0) if bare else self._checked(features)
         shift, log_spread = self.projection(features).chunk(2, -1)

@@ -66,6 +66,7 @@ class LowRank(Head):
         self.projection = Projection(in_features, len(self.anchor.start), self.anchor.start)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """From `[K, F]` to name -> `[K, *shape]`."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.forward)(features)
         inventory, count = Inventory(self.target.module), len(self._checked(features))

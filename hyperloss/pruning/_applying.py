@@ -48,9 +48,8 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
             with torch.no_grad():
                 owner.get_buffer(f"{before}_mask").mul_(kept)
         else:
-            order = list(owner._parameters)
-            prune.custom_from_mask(owner, attribute, kept)
-            _restore_order(owner, order, attribute, f"{attribute}_orig")
+            with _internals.renaming(owner, attribute, f"{attribute}_orig"):
+                prune.custom_from_mask(owner, attribute, kept)
     if _refresh not in _internals.pre_hooks(module).values():
         module.register_forward_pre_hook(_refresh)
     _refresh(module, ())
@@ -64,9 +63,8 @@ def make_permanent(module: nn.Module) -> nn.Module:
     """
     for owner in maskable(module).modules.values():
         for attribute, _ in list(_pruned(owner)):
-            order = list(owner._parameters)
-            prune.remove(owner, attribute)
-            _restore_order(owner, order, f"{attribute}_orig", attribute)
+            with _internals.renaming(owner, f"{attribute}_orig", attribute):
+                prune.remove(owner, attribute)
         hooks = _internals.pre_hooks(owner)
         for key in [key for key, hook in hooks.items() if hook is _refresh]:
             del hooks[key]
@@ -88,10 +86,3 @@ def _refresh(module: nn.Module, args: Any) -> None:
     for owner in module.modules():
         for _, hook in _pruned(owner):
             hook(owner, ())
-
-
-def _restore_order(owner: nn.Module, order: list[str], old: str, new: str) -> None:
-    """torch moves a renamed parameter to the end, which would reorder flat sets and optimisers."""
-    for attribute in order:
-        attribute = new if attribute == old else attribute
-        owner._parameters[attribute] = owner._parameters.pop(attribute)

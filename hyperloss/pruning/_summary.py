@@ -52,7 +52,9 @@ class Summary:
             try:
                 import matplotlib.pyplot as plt
             except ImportError as error:
-                raise ImportError("Plots need matplotlib: `pip install matplotlib`.") from error
+                raise ImportError(
+                    "This needs the `plot` extra: `pip install matplotlib`."
+                ) from error
             ax = plt.subplots(figsize=(7, 1.2 + 0.3 * len(self.kept)), layout="constrained")[1]
         shares = [100 * (1 - _sparsity(kept, self.total[n])) for n, kept in self.kept.items()]
         bars = ax.barh(list(self.kept), shares)

@@ -380,7 +380,8 @@ for power in (1, 2):
     add(family, weighted, (4, 3), integers(3, 4), name=f"MultiMarginLoss-{power}", twice=False)
 labels = partial(torch.tensor, [[2, 0, -1, 1], [1, -1, 0, 0], [-1, 0, 0, 0], [0, 1, 2, 3]])
 add(family, layer("MultiLabelMarginLoss"), (4, 4), labels, twice=False)
-add(family, layer("LinearCrossEntropyLoss", 3, 5), (4, 3), integers(5, 4))
+if hasattr(nn, "LinearCrossEntropyLoss"):
+    add(family, layer("LinearCrossEntropyLoss", 3, 5), (4, 3), integers(5, 4))
 add(
     family,
     layer("AdaptiveLogSoftmaxWithLoss", 8, 6, [2, 4], div_value=2.0),

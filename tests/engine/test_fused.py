@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.fused import build, product, route
+from hyperloss._engine.fused import route
+from hyperloss._engine.native import build, product
 from tests.conformance.case import agree
 from tests.helpers import Lambda, mse
 

@@ -104,7 +104,7 @@ def test_a_file_from_another_job_is_refused_and_kept(tmp_path):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="rounds is 1 in the file, but 2 in this call"):
         find(path, rounds=2)
-    with pytest.raises(ValueError, match="'0.weight' has other values"):
+    with pytest.raises(ValueError, match="weight' has other values"):
         module, loader = problem()
         hl.pruning.find_mask(
             module, mse, loader, 0.7, checkpoint_path=path, **SEARCH | {"rounds": 1}

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss._engine.fused import build
 from hyperloss._engine.fused.chain import ACTIVATIONS, CRITERIA, Chain, NotAChain, Source
+from hyperloss._engine.native import build
 
 
 class _Operand(ctypes.Structure):

@@ -10,10 +10,10 @@ from hyperloss import _internals
 from hyperloss._autocast import autocast_to
 from hyperloss._engine import eager
 from hyperloss._engine.attach import Gradients, attach, scaled
-from hyperloss._engine.fused import build
 from hyperloss._engine.fused.chain import Chain, NotAChain, new_trace, recognise
 from hyperloss._engine.fused.kernel import Kernel
 from hyperloss._engine.job import Job
+from hyperloss._engine.native import build
 from hyperloss._engine.trace import Trace
 from hyperloss._sets import FLAT, unflattened
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from hyperloss._engine.fused import build
+from hyperloss._engine.native import build
 
 
 class _Matrices(ctypes.Structure):

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from tests import api
+
+PROMISED = json.loads(api.RECORD.read_text())
+
+
+def test_every_promised_call_still_works():
+    assert not api.breaks(PROMISED, api.signatures())
+
+
+def test_the_record_and_the_reference_are_current():
+    assert api.signatures() == PROMISED, "Run `python -m tests.api`."
+    assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run `python -m tests.api`."
+
+
+A, B, C = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only c=2"
+
+
+@pytest.mark.parametrize(
+    ("new", "breaks"),
+    [
+        ([A, B, "positional_or_keyword d=0", "keyword_only e=0", C], False),
+        ([A, B], True),
+        ([B, A, C], True),
+        ([A, "positional_or_keyword b=5", C], True),
+        ([A, "keyword_only b=1", C], True),
+        ([A, B, C, "keyword_only d"], True),
+    ],
+)
+def test_what_counts_as_a_break(new, breaks):
+    assert bool(api.breaks({"f": [A, B, C]}, {"f": new})) == breaks
