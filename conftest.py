@@ -7,12 +7,19 @@ import pytest
 import torch
 from hypothesis import settings
 
+import hyperloss
+
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def usual_imports(doctest_namespace):
+    doctest_namespace.update(torch=torch, nn=torch.nn, F=torch.nn.functional, hl=hyperloss)
 
 
 def pytest_addoption(parser):

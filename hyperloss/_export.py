@@ -23,8 +23,9 @@ def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Mo
 
     The copy shares no memory with the sets or the module, and no gradient flows back from it.
 
-    >>> target = Target(nn.Linear(2, 1))
-    >>> to_module(target, torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]), 1).state_dict()["bias"]
+    >>> target = hl.Target(nn.Linear(2, 1))
+    >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+    >>> hl.to_module(target, sets, 1).state_dict()["bias"]
     tensor([6.])
 
     Args:

@@ -19,9 +19,8 @@ _VERSION = 1
 class History:
     """A ring of copies of the module's last `size` sets, with its buffers.
 
-    >>> import hyperloss as hl
     >>> module = nn.Linear(1, 1, bias=False)
-    >>> history = History(module, size=2)
+    >>> history = hl.History(module, size=2)
     >>> for value in (1.0, 2.0, 3.0):
     ...     _ = nn.init.constant_(module.weight, value)
     ...     history.push()

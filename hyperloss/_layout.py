@@ -17,7 +17,7 @@ class Layout:
     The order is that of `named_parameters()`, as in `parameters_to_vector`. Tied weights appear
     once, under their first name.
 
-    >>> layout = Layout(nn.Linear(2, 1))
+    >>> layout = hl.Layout(nn.Linear(2, 1))
     >>> layout.size
     3
     >>> layout.unflatten(torch.tensor([[1.0, 2.0, 3.0]]))

@@ -248,7 +248,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
 
     The tensors are copies, and new leaves: give those that require gradients to an optimiser.
 
-    >>> sets = stack(nn.Linear(2, 1) for _ in range(3))
+    >>> sets = hl.stack(nn.Linear(2, 1) for _ in range(3))
     >>> sets["weight"].shape
     torch.Size([3, 1, 2])
 

@@ -46,11 +46,11 @@ def unroll(
     shared parameters, batches and hyper-parameters. Under `torch.no_grad()` this is plain training
     of K models, in constant memory. `sets` is left as it is; its buffers come back updated.
 
-    >>> import hyperloss as hl
-    >>> target = hl.Target(torch.nn.Linear(1, 1, bias=False))
-    >>> loss_fn = hl.supervised(torch.nn.functional.mse_loss)
+    >>> target = hl.Target(nn.Linear(1, 1, bias=False))
+    >>> loss_fn = hl.supervised(F.mse_loss)
     >>> batch = (torch.ones(1), torch.ones(1))
-    >>> unroll(target, torch.zeros(2, 1), loss_fn, [batch], hl.optim.SGD(torch.tensor([0.1, 0.5])))
+    >>> optimizer = hl.optim.SGD(lr=torch.tensor([0.1, 0.5]))
+    >>> hl.unroll(target, torch.zeros(2, 1), loss_fn, [batch], optimizer)
     {'weight': tensor([[[0.2000]],
     <BLANKLINE>
             [[1.0000]]])}

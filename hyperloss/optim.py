@@ -99,7 +99,7 @@ class Optimizer:
 class SGD(Optimizer):
     """Stochastic gradient descent, as `torch.optim.SGD`.
 
-    >>> sweep = SGD(lr=torch.logspace(-3, 0, 8), momentum=0.9)  # For 8 sets.
+    >>> sweep = hl.optim.SGD(lr=torch.logspace(-3, 0, 8), momentum=0.9)  # For 8 sets.
     """
 
     momentum: _Value = 0.0

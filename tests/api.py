@@ -93,7 +93,12 @@ def _entry(level, name, value):
 
 
 def reference():
-    parts = ["# API reference\n\nMade from the docstrings by `python -m tests.api`."]
+    parts = [
+        "# API reference",
+        "Made from the docstrings by `python -m tests.api`. The examples assume these imports:",
+        "```python\nimport torch, torch.nn.functional as F, hyperloss as hl\n"
+        "from torch import nn\n```",
+    ]
     for prefix, package in PACKAGES.items():
         parts.append(f"## {prefix}\n\n{_markdown(package.__doc__)}")
         for name, value in exported(prefix).items():

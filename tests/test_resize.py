@@ -343,5 +343,5 @@ def test_a_checkpoint_of_another_class_is_refused():
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_pruning", None)
-    with pytest.raises(ImportError, match=r"hyperloss\[resize\]"):
+    with pytest.raises(ImportError, match=r"pip install .torch-pruning"):
         hl.resize(mlp(), torch.ones(1, 3), keep={"0": [0]})

@@ -13,8 +13,7 @@ class PerSet:
     `value` is a tensor, or any nesting of tensors that all lead with K. A `PerSet` may stand
     anywhere in the positional or keyword arguments.
 
-    >>> import torch, hyperloss as hl
-    >>> target = hl.Target(torch.nn.Linear(2, 1))
+    >>> target = hl.Target(nn.Linear(2, 1))
     >>> target(torch.ones(3, 3), hl.PerSet(torch.ones(3, 5, 2))).shape
     torch.Size([3, 5, 1])
     """

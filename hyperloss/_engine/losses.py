@@ -29,8 +29,7 @@ class Supervised:
 def supervised(criterion: Callable[[Any, Any], Tensor]) -> LossFn:
     """The `loss_fn(model, x, y)` that returns `criterion(model(x), y)`.
 
-    >>> import torch.nn.functional as F
-    >>> loss_fn = supervised(F.cross_entropy)
+    >>> loss_fn = hl.supervised(F.cross_entropy)
     """
     if isinstance(criterion, type) or not callable(criterion):
         raise TypeError(

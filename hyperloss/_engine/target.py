@@ -38,7 +38,7 @@ class Target(Holder):
     A Target is a module itself. As part of a larger one, it passes `to`, `train` and `state_dict`
     on to `module`, and lists the shared parameters as its own, but not those that sets replace.
 
-    >>> target = Target(nn.Linear(2, 1))
+    >>> target = hl.Target(nn.Linear(2, 1))
     >>> sets = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
     >>> target(sets, torch.ones(2))
     tensor([[ 6.],
@@ -87,6 +87,9 @@ class Target(Holder):
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluate(sets, _forward, args, kwargs, is_loss=False)[0]
+
+    # As `loss` and `map` do, it passes over hooks on the Target. Those on the module do run.
+    __call__ = forward
 
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.

@@ -23,7 +23,7 @@ def freeze(
     the state dict still give the whole tensor. If whole rows or whole columns of a Linear or
     ungrouped Conv are frozen, their gradient is never computed.
 
-    >>> layer = freeze(nn.Linear(4, 10), {"weight": slice(0, 8)})
+    >>> layer = hl.freeze(nn.Linear(4, 10), {"weight": slice(0, 8)})
     >>> layer.weight.shape, layer.weight_trainable.shape
     (torch.Size([10, 4]), torch.Size([2, 4]))
 

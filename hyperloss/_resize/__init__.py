@@ -37,7 +37,7 @@ def resize(
     resize is refused, nothing has changed. It needs the `resize` extra.
 
     >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    >>> resize(module, torch.ones(1, 4), keep={"0": [0, 2, 5]}, keep_inputs=[1, 3])
+    >>> hl.resize(module, torch.ones(1, 4), keep={"0": [0, 2, 5]}, keep_inputs=[1, 3])
     tensor([1, 3])
     >>> module[0].weight.shape, module[2].weight.shape
     (torch.Size([3, 2]), torch.Size([2, 3]))
@@ -92,7 +92,7 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
 
     Each tensor takes the shape that it has in the checkpoint. Make the optimiser afterwards.
 
-    >>> load_resized(nn.Linear(4, 8), nn.Linear(2, 3).state_dict())
+    >>> hl.load_resized(nn.Linear(4, 8), nn.Linear(2, 3).state_dict())
     Linear(in_features=2, out_features=3, bias=True)
     """
     inventory, own = Inventory(module), module.state_dict()

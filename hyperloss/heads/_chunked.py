@@ -23,9 +23,8 @@ class Chunked(Head):
     It has about `hidden * (chunk_size + P / chunk_size + 2 F)` parameters, and holds the target's
     own P values as a buffer. The first sets are close to those. See von Oswald et al. 2020.
 
-    >>> import hyperloss as hl
     >>> target = hl.Target(nn.Linear(784, 300))
-    >>> head = Chunked(target, in_features=8)
+    >>> head = hl.heads.Chunked(target, in_features=8)
     >>> target.layout.size // sum(parameter.numel() for parameter in head.parameters())
     6
 

@@ -18,7 +18,7 @@ def output_penalty(
     Add a multiple of it to the loss of a new task (von Oswald et al. 2020). With no earlier task it
     is 0. No gradient reaches `stored`, and low-rank sets stay factored.
 
-    >>> output_penalty(torch.tensor([[1.0, 2.0], [0.0, 0.0]]), torch.zeros(2, 2))
+    >>> hl.heads.output_penalty(torch.tensor([[1.0, 2.0], [0.0, 0.0]]), torch.zeros(2, 2))
     tensor(2.5000)
 
     Args:

@@ -17,8 +17,7 @@ from hyperloss.heads._weights import fans
 class Dense(Head):
     """A linear map from features `[K, F]` to K sets. It has (F + 1) P parameters.
 
-    >>> import hyperloss as hl
-    >>> head = Dense(hl.Target(torch.nn.Linear(3, 2)), in_features=8)
+    >>> head = hl.heads.Dense(hl.Target(nn.Linear(3, 2)), in_features=8)
     >>> head(torch.randn(5, 8))["weight"].shape
     torch.Size([5, 2, 3])
 

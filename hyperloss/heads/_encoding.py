@@ -14,7 +14,7 @@ class MagnitudeInvariant(nn.Module):
     al. 2023). The other half of their method, learning a change to fixed weights, is what every
     head does by default.
 
-    >>> MagnitudeInvariant(low=0, high=10)(torch.tensor([[0.0], [5.0]]))
+    >>> hl.heads.MagnitudeInvariant(low=0, high=10)(torch.tensor([[0.0], [5.0]]))
     tensor([[1.0000, 0.0000],
             [0.7071, 0.7071]])
 

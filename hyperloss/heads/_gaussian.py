@@ -19,8 +19,7 @@ class Gaussian(Head):
     Without features it is one distribution, of which `rsample((K,))` gives K sets. With features
     `[K, F]` it has batch shape `[K]`, and `rsample()` gives a set for each row.
 
-    >>> import hyperloss as hl
-    >>> head = Gaussian(hl.Target(torch.nn.Linear(3, 2)))
+    >>> head = hl.heads.Gaussian(hl.Target(nn.Linear(3, 2)))
     >>> posterior = head()
     >>> posterior.rsample((5,)).shape
     torch.Size([5, 8])

@@ -23,9 +23,8 @@ class LowRank(Head):
     Both kinds are read live and get gradients as usual, so freeze the module to keep it as it is.
     The first sets are close to the module. See Hu et al. 2021.
 
-    >>> import hyperloss as hl
-    >>> target = hl.Target(torch.nn.Linear(768, 3072).requires_grad_(False))
-    >>> LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
+    >>> target = hl.Target(nn.Linear(768, 3072).requires_grad_(False))
+    >>> hl.heads.LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
     LowRankTensor(shape=[32, 3072, 768], rank=8)
 
     Args:

@@ -19,7 +19,7 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
     of a parameter `weight_orig` and a buffer `weight_mask`. The parameter is the same object as
     before, so an existing optimiser keeps working. A second mask adds to what is pruned.
 
-    >>> module = apply_mask(nn.Linear(2, 1), {"weight": torch.tensor([[True, False]])})
+    >>> module = hl.pruning.apply_mask(nn.Linear(2, 1), {"weight": torch.tensor([[True, False]])})
     >>> module.weight[0, 1].item() == 0
     True
     """

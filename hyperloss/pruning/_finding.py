@@ -59,7 +59,7 @@ def find_mask(
     Returns name -> bool tensor, True to keep; for a list of sparsities, a list of such masks. The
     module is not changed: pass the result to `apply_mask`.
 
-    >>> mask = find_mask(nn.Linear(10, 10), None, None, 0.9, method="magnitude")
+    >>> mask = hl.pruning.find_mask(nn.Linear(10, 10), None, None, 0.9, method="magnitude")
     >>> int(mask["weight"].sum())
     10
 

@@ -97,13 +97,12 @@ def score_masks(
     all-ones mask the saliency is that of ProsPr (Alizadeh et al. 2022, arXiv:2202.08132), and with
     a single batch that of SNIP. The module is not changed.
 
-    >>> import hyperloss as hl
     >>> module = nn.Linear(2, 1, bias=False)
     >>> masks = {"weight": torch.tensor([[[True, False]], [[False, True]]])}
     >>> x = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     >>> batches = [(x, 3 * x[:, 1:])] * 6  # Only the second input matters.
     >>> loss_fn = hl.supervised(nn.MSELoss())
-    >>> score_masks(module, masks, loss_fn, batches, hl.optim.SGD(0.2)).best
+    >>> hl.pruning.score_masks(module, masks, loss_fn, batches, hl.optim.SGD(0.2)).best
     1
 
     Args:

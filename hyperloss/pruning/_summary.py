@@ -72,8 +72,7 @@ def _sparsity(kept: int, total: int) -> float:
 def summarize(mask: Mapping[str, Tensor]) -> Summary:
     """Count what `mask` keeps of each parameter.
 
-    >>> import torch
-    >>> summarize({"fc.weight": torch.eye(4, dtype=torch.bool)})
+    >>> hl.pruning.summarize({"fc.weight": torch.eye(4, dtype=torch.bool)})
     parameter  kept  total  sparsity
     fc.weight     4     16    75.00%
     all           4     16    75.00%

@@ -81,6 +81,10 @@ def test_under_the_users_transforms(case):
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 @cases(lambda case: case.batches and not case.random)
 def test_without_gradients(case, context):
+    with context():
+        inner = case.family == "Derivatives inside the model"
+        if inner and not torch.func.grad(torch.sin)(torch.zeros(())):
+            pytest.skip("In this torch, `torch.func.grad` itself gives zeros under inference_mode.")
     trial = trial_of(case)
     expected, expected_buffers = trial.expected_values
     buffers = trial.buffers()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import wraps
 from unittest import mock
 
 import pytest
@@ -52,12 +53,20 @@ def test_a_distributed_target_under_ddp(two):
     two.run(both_ways)
 
 
-def as_if_launched():
-    names = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": 2}
-    names |= {"LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    return mock.patch.dict(os.environ, {name: str(value) for name, value in names.items()})
+def as_if_launched(fn):
+    """With the variables that torchrun sets. The group is already there, so none is dialled."""
+
+    @wraps(fn)
+    def launched(*args):
+        names = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": 2}
+        names |= {"LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+        with mock.patch.dict(os.environ, {name: str(value) for name, value in names.items()}):
+            fn(*args)
+
+    return launched
 
 
+@as_if_launched
 def with_accelerate(folder, precision):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
@@ -67,8 +76,7 @@ def with_accelerate(folder, precision):
     alone = copy.deepcopy(model)
     train(alone, batches, torch.optim.SGD(alone.parameters(), 0.01, 0.9))
     AcceleratorState._reset_state(reset_partial_state=True)
-    with as_if_launched():
-        accelerator = Accelerator(cpu=True, mixed_precision=precision)
+    accelerator = Accelerator(cpu=True, mixed_precision=precision)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01, 0.9))
     assert isinstance(model, DistributedDataParallel)
 
@@ -93,6 +101,7 @@ def test_accelerate(two, precision, tmp_path):
     two.run(with_accelerate, tmp_path, precision)
 
 
+@as_if_launched
 def with_lightning(folder, precision):
     import lightning
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -113,16 +122,20 @@ def with_lightning(folder, precision):
             return torch.optim.SGD(self.parameters(), 0.01, 0.9)
 
     def fit(module, epochs, **options):
-        quiet = {"logger": False, "enable_progress_bar": False}
-        with as_if_launched():
-            trainer = lightning.Trainer(
-                **{"accelerator": "cpu", "devices": 2, "strategy": "ddp", "precision": precision},
-                **{"max_epochs": epochs, "enable_checkpointing": False, **quiet},
-                use_distributed_sampler=False,
-                plugins=[TorchElasticEnvironment()],
-            )
-            loader = torch.utils.data.DataLoader(own_part(batches), batch_size=None)
-            trainer.fit(module, loader, loader, **options)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            plugins=[TorchElasticEnvironment()],
+            precision=precision,
+            max_epochs=epochs,
+            use_distributed_sampler=False,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+        loader = torch.utils.data.DataLoader(own_part(batches), batch_size=None)
+        trainer.fit(module, loader, loader, **options)
         assert all(layer.training for layer in module.model.target.module.modules())
         return trainer
 
