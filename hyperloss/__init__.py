@@ -13,6 +13,8 @@ from hyperloss._resize import load_resized, resize
 from hyperloss._sets import stack
 from hyperloss._unroll import unroll
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BatchingError",
     "BatchingWarning",
