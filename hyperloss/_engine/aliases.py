@@ -13,8 +13,8 @@ from hyperloss import _internals
 from hyperloss._engine.fallback import Unbatchable
 
 _UNWRITTEN = (
-    "it reads a shared tensor after filling it with random values in place",
-    "Go on with the tensor that the random operation returns.",
+    "it writes values that differ between sets into a shared tensor, and reads that again",
+    "Go on with what the write returns, as `a += b` does, or start from `h.new_zeros(...)`.",
 )
 _COPIED = (
     "it writes to a reshaped tensor in place, and reads the result through another view",

@@ -42,6 +42,7 @@ _KNOWN = {
     "dynamic shape": _DYNAMIC_SHAPE,
     "inplace arithmetic": _SHARED_WRITE,
     "extra_args": _SHARED_WRITE,
+    "doesn't match the broadcast shape": _SHARED_WRITE,
     "out= ": ("it passes `out=`", "Use the value that the operation returns."),
     "requires_grad_()": _INNER_AUTOGRAD,
     "does not require grad": _INNER_AUTOGRAD,

@@ -197,8 +197,9 @@ class Job:
             trace.inputs, trace.result, trace.draws = guard.lent, result, draws.requests
 
         leaves, node = outputs.split(as_scalar(result) if self.is_loss else result)
-        guard.aliases.check(leaf for leaf in leaves if isinstance(leaf, Tensor))
-        return leaves, node, self._buffers(state, assigned, own, guard)
+        buffers = self._buffers(state, assigned, own, guard)
+        guard.aliases.check(tensors_in([*leaves, *buffers.values()]))
+        return leaves, node, buffers
 
     def _assemble(self, name: str, own: dict[str, Tensor], guard: Guard) -> Tensor:
         """A compact weight stays in parts, unless the code is known to need it whole."""

@@ -214,6 +214,20 @@ add(
     transforms=False,
 )
 
+
+def roll_out(h, x):
+    alive, total, state = torch.ones(5, dtype=torch.bool), torch.zeros(5, 3), x + 1
+    for step in range(3):
+        state *= h.cos()
+        state -= step * h
+        alive &= state[:, 0] > -1
+        total += alive[:, None].to(x) * state
+    return total.div_(2 + h.square()).add_(h, alpha=0.5)
+
+
+# A single copy could not do this inside a vmap of the user's either.
+after_linear(family, "accumulators", roll_out, transforms=False)
+
 family = "Derivatives inside the model"
 
 
@@ -363,6 +377,13 @@ def fill_then_read(h, x):
     return h * noise
 
 
+def add_through_alias(h, x):
+    total = x + 1
+    row = total[0]
+    total += h
+    return row * total
+
+
 def write_through_view(h, x):
     h.view(-1)[:2] *= 3
     return h
@@ -392,7 +413,7 @@ unbatched("assignment", assign)
 unbatched(
     "index_add_", lambda h, x: torch.zeros(2, 3).index_add_(0, torch.tensor([0, 1, 0, 0, 1]), h)
 )
-unbatched("adds-to-shared", lambda h, x: (x + 1).add_(h))
+unbatched("adds-through-an-alias", add_through_alias)
 unbatched(
     "channels-last", lambda h, x: h.expand(2, 2, 5, 3).contiguous(memory_format=torch.channels_last)
 )

@@ -83,3 +83,16 @@ def test_an_inner_call_that_writes_to_the_outer_models_buffer():
     module = Lambda(forward, sets=nn.Parameter(torch.ones(2, 2)), total=torch.ones(1))
     close(hl.Target(module, backend="loop")(torch.full((3, 4), 5.0)), torch.full((3, 2, 1), 5.0))
     assert module.total == 1
+
+
+def test_a_counter_that_differs_between_sets_is_not_left_unwritten():
+    def forward(model, x):
+        model.active.add_((model.fc(x) > 0).sum())
+        return model.fc(x)
+
+    modules, x = [Lambda(forward, fc=nn.Linear(3, 4)) for _ in range(3)], torch.randn(6, 3)
+    for module in modules:
+        module.register_buffer("active", torch.tensor(0))
+    sets = hl.stack(modules)
+    hl.Target(modules[0])(sets, x)
+    assert sets["active"].tolist() == [int((module.fc(x) > 0).sum()) for module in modules]

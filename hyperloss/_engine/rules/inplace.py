@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hyperloss import _internals
@@ -10,6 +11,8 @@ from hyperloss._engine.mode import Mode, rule
 
 _NAMES = ("addcdiv", "addcmul", "clamp", "clip", "index_copy", "lerp", "scatter", "tril", "triu")
 _OUT_OF_PLACE = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _NAMES}
+_ACCUMULATING = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
+_ACCUMULATING |= {getattr(Tensor, f"__i{n}__"): getattr(Tensor, f"__{n}__") for n in ("and", "or")}
 
 
 @rule(*_OUT_OF_PLACE)
@@ -20,3 +23,17 @@ def write(
         return op(tensor, *args, **kwargs)
     # The clone is for backward, which may need the values that are overwritten.
     return tensor.copy_(_OUT_OF_PLACE[op](tensor.clone(), *args, **kwargs))
+
+
+@rule(*_ACCUMULATING)
+def accumulate(
+    mode: Mode, op: Callable[..., Tensor], tensor: Tensor, other: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`total += f(w)`, where `total` is so far the same for all sets."""
+    spreads = isinstance(other, Tensor) and mode.varies(other) and not mode.varies(tensor)
+    # Without gradients, a write in place keeps the tensor's history, which a new one would lack.
+    if spreads and (torch.is_grad_enabled() or not _internals.requires_grad(tensor)):
+        value = _ACCUMULATING[op](tensor, other, *args, **kwargs)
+        if value.shape == tensor.shape and torch.can_cast(value.dtype, tensor.dtype):
+            return mode.overwrite(tensor, value.to(tensor.dtype))
+    return op(tensor, other, *args, **kwargs)
