@@ -302,7 +302,9 @@ _installed = False
 
 def _install_checkpoint_switch() -> None:
     module: Any = torch.utils.checkpoint
-    stock_generator = module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" if hasattr(module, f"{name}_impl") else ""  # In newer releases.
+    stock_generator = getattr(module, name)
     stock_apply = module.CheckpointFunction.apply
 
     def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -316,7 +318,7 @@ def _install_checkpoint_switch() -> None:
             return function(*args)
         return stock_apply(function, preserve_rng, *args)
 
-    module._checkpoint_without_reentrant_generator = generator
+    setattr(module, name, generator)
     module.CheckpointFunction.apply = staticmethod(apply)
 
 

@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,7 +13,9 @@ import hyperloss as hl
 from hyperloss._engine.runner import Runner
 
 WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
+CAN_SCRIPT = hasattr(torch.jit, "script")
 
+needs_script = pytest.mark.skipif(not CAN_SCRIPT, reason="this torch has no TorchScript")
 close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
 

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hyperloss import _internals
 
+pytestmark = pytest.mark.cpu_only
+
 
 def test_transform_stack():
     seen = []

@@ -9,6 +9,8 @@ from hyperloss._engine.fused import route
 from tests.conformance.case import Trial, agree, curvature, gradient
 from tests.conformance.catalogue import CASES
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.batches], ids=str)
 def test_against_the_loop(case, monkeypatch):

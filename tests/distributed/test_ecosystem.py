@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.engine.test_as_a_module import HEADS, Hypernetwork, tasks, train
 from tests.helpers import close
 
+pytestmark = pytest.mark.cpu_only
+
 
 def own_part(batches):
     return [[part.chunk(dist.get_world_size())[dist.get_rank()] for part in b] for b in batches]

@@ -17,6 +17,8 @@ import hyperloss as hl
 from tests.distributed.world import World
 from tests.helpers import WAYS, Lambda, close, make_target, mlp, mse, random_sets
 
+pytestmark = pytest.mark.cpu_only
+
 
 def every_gradient(count, way):
     """To the third order, in a first model, shared weights, inputs and closed-over tensors."""

@@ -12,6 +12,8 @@ from tests.distributed.test_loss import same_as_alone
 from tests.helpers import mlp, mse, regression_batches
 from tests.pruning.test_resuming import SEARCH, Interrupted, problem, stopping
 
+pytestmark = pytest.mark.cpu_only
+
 
 def scoring(count, options):
     def run(distributed):

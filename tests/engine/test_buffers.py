@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, copies_of, mlp, mse, regression_batches
+from tests.helpers import Lambda, close, copies_of, mlp, mse, needs_script, regression_batches
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -65,6 +65,7 @@ def test_a_write_that_the_plan_did_not_see(target_of):
     assert module.total == 1
 
 
+@needs_script
 def test_scripted_batch_norm_updates_only_the_sets():
     module, x = torch.jit.script(mlp(nn.BatchNorm1d(4))), torch.randn(5, 3)
     sets = hl.stack([module, module])

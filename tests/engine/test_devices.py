@@ -8,6 +8,8 @@ import hyperloss as hl
 from benchmarks import models
 from hyperloss._engine import allocator
 
+pytestmark = pytest.mark.cpu_only
+
 LOSS = hl.supervised(F.cross_entropy)
 
 

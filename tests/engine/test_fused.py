@@ -18,9 +18,8 @@ from hyperloss._engine.native import build, product
 from tests.conformance.case import agree
 from tests.helpers import Lambda, mse
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
-)
+BUILDS = sys.platform == "linux" and shutil.which("g++")
+pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(not BUILDS, reason="needs Linux and g++")]
 
 ACTIVATIONS = {
     "none": lambda h: h,

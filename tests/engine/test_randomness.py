@@ -6,7 +6,7 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss._engine.draws import Draws
-from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
+from tests.helpers import Lambda, close, make_target, mlp, mse, needs_script, random_sets
 
 
 def sampler(fn):
@@ -92,6 +92,7 @@ def test_the_users_own_generator_is_used_in_turn():
     close(found, torch.rand(3, 2, generator=torch.Generator().manual_seed(3)))
 
 
+@needs_script
 def test_dropout_in_a_scripted_module_obeys_randomness():
     module, x = torch.jit.script(mlp(nn.Dropout())), torch.randn(9, 3)
     sets = hl.stack([module] * 3)

@@ -12,6 +12,8 @@ from hyperloss import _unroll
 from hyperloss._engine.rules import compact
 from tests.helpers import Lambda, close, make_target, mlp, mse, regression_batches
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture(autouse=True)
 def products(monkeypatch):

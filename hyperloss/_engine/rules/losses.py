@@ -147,11 +147,11 @@ def ctc(
             log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
         )
     count = len(stacked)
-    lengths = torch.as_tensor(target_lengths)
-    rest = [
-        mode.for_each(torch.as_tensor(v), count).flatten(0, 1)
-        for v in (targets, input_lengths, lengths)
-    ]
+    given = (targets, input_lengths, target_lengths)
+    *others, lengths = (
+        v if isinstance(v, Tensor) else torch.tensor(v, device="cpu") for v in given
+    )
+    rest = [mode.for_each(value, count).flatten(0, 1) for value in (*others, lengths)]
     folded = op(rearrange(stacked, "k t n c -> t (k n) c"), *rest, blank, _NONE, zero_infinity)
     losses = mode.unstacked(folded.view(count, -1))
     return _reduce(
