@@ -9,12 +9,12 @@ import torch
 from benchmarks import layers, losses, scoring, sharding, soak
 
 PARTS = ["losses", "paths", "overhead", "scaling", "memory", "scoring", "unroll", "ranking"]
-PARTS += ["low-rank", "freezing", "shrinking", "sharding", "soak"]
+PARTS += ["low-rank", "freezing", "shrinking", "sharding"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "soak"], default=PARTS)
     parser.add_argument(
         "--workloads", nargs="+", choices=losses.WORKLOADS, default=[*losses.WORKLOADS]
     )

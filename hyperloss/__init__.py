@@ -10,7 +10,7 @@ from hyperloss._freeze import freeze, unfreeze
 from hyperloss._history import History
 from hyperloss._layout import Layout
 from hyperloss._resize import load_resized, resize
-from hyperloss._sets import stack
+from hyperloss._stack import stack
 from hyperloss._unroll import unroll
 
 __version__ = "0.1.0"

@@ -1,6 +1,6 @@
 """Reading and checking the three forms in which users give K parameter sets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -14,7 +14,6 @@ from hyperloss._compact import Compact
 from hyperloss._errors import listing, suggestion
 from hyperloss._inventory import Inventory
 from hyperloss._layout import Layout
-from hyperloss._selection import Selection
 
 SetsLike = Tensor | Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
 
@@ -241,36 +240,3 @@ def _check_kind(what: str, value: Tensor, dtype: torch.dtype, device: torch.devi
             f"{what} has dtype {value.dtype}, but the module has {dtype}. "
             f"Convert it with `.to({dtype})`, or convert the module."
         )
-
-
-def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, Tensor]:
-    """Sets from K modules of one architecture, buffers included.
-
-    The tensors are copies, and new leaves: give those that require gradients to an optimiser.
-
-    >>> sets = hl.stack(nn.Linear(2, 1) for _ in range(3))
-    >>> sets["weight"].shape
-    torch.Size([3, 1, 2])
-
-    Args:
-        modules: The K modules.
-        select: Which parameters to take, as for `Target`. None is all of them.
-    """
-    if isinstance(modules, nn.Module) and not isinstance(modules, nn.ModuleList):
-        raise TypeError("stack takes a list of modules, but got one module. Pass `[module]`.")
-    modules = list(modules)
-    if not modules:
-        raise ValueError("stack needs at least one module.")
-    first, *others = (Inventory(module) for module in modules)
-    for k, other in enumerate(others, start=1):
-        for name in first.tensors | other.tensors:
-            a, b = (
-                describe(i.tensors[name]) if name in i.tensors else "nothing"
-                for i in (first, other)
-            )
-            if a != b:
-                raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
-    selected = Layout(modules[0], select).shapes
-    parameters, buffers = torch.func.stack_module_state(modules)
-    named = {first.aliases[path]: value for path, value in (parameters | buffers).items()}
-    return {n: value for n, value in named.items() if n in selected or n in first.buffers}

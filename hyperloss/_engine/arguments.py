@@ -21,7 +21,8 @@ class PerSet:
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
-        if not any(isinstance(leaf, Tensor) for leaf in structure.flatten(value)[0]):
+        leaves = [value] if isinstance(value, Tensor) else structure.flatten(value)[0]
+        if not any(isinstance(leaf, Tensor) for leaf in leaves):
             raise TypeError(
                 f"PerSet needs a tensor with a leading K axis, but got {type(value).__name__}. "
                 "Convert it with `torch.as_tensor`."

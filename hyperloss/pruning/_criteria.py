@@ -12,7 +12,7 @@ from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
 from hyperloss._inventory import copy_module
 from hyperloss._masks import Mask
-from hyperloss._unroll import differentiate
+from hyperloss._training import differentiate
 from hyperloss.pruning._problem import Method, Problem
 
 Score = Callable[[Mask], Mask]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any, cast
 
@@ -19,13 +20,13 @@ from hyperloss._progress import progress_bar
 from hyperloss._ranks import Distributed, Ranks
 from hyperloss._selection import Selection, select_names
 from hyperloss._storage import PathLike
-from hyperloss._unroll import check_optimizer, check_training
+from hyperloss._training import check_optimizer, check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint
 from hyperloss.pruning._criteria import CRITERIA, ByCriterion
 from hyperloss.pruning._patterns import NOfM, Pattern, make_pattern
 from hyperloss.pruning._problem import Problem
-from hyperloss.pruning._scoring import Scorer, describe
+from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._search import search
 
 _SEARCH_ROUNDS = 60
@@ -124,17 +125,17 @@ def find_mask(
         settings: dict[str, Any] = {"method": method, "sparsity": sparsities, "pattern": pattern}
         settings |= {"rounds": rounds, "steps": steps, "population": population}
         settings |= {"trial_steps": trial_steps, "seed": seed, "the selection": names}
-        job = digest(settings | describe(inventory, optimizer))
-        ranks.agree("find_mask", lambda: job)
+        job = partial(digest, settings | describe(inventory, optimizer))
+        ranks.agree("find_mask", job)
 
         with (
             _seeded(seed, device),
             torch.enable_grad(),
             progress_bar(method, rounds, progress and ranks.rank == 0) as bar,
         ):
-            saved = (
-                None if checkpoint_path is None else Checkpoint(checkpoint_path, job, stream, ranks)
-            )
+            saved = None
+            if checkpoint_path is not None:
+                saved = Checkpoint(checkpoint_path, job(), stream, ranks)
             own, allowed = optimizer._for_rows(ranks.rows(count), count), _allowed(inventory, names)
             problem = Problem(scorer, stream, shape, allowed, own, steps, rounds, bar, ranks, saved)
             if criterion is None:

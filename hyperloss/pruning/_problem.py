@@ -14,7 +14,7 @@ from hyperloss._ranks import Ranks
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, State
 from hyperloss.pruning._patterns import Pattern
-from hyperloss.pruning._scoring import Scorer
+from hyperloss.pruning._scorer import Scorer
 
 
 @dataclass(frozen=True)

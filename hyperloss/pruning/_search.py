@@ -17,9 +17,9 @@ from torch import Tensor
 
 from hyperloss._engine.draws import Seed
 from hyperloss._masks import Mask
-from hyperloss._unroll import Unrolling
+from hyperloss._training import Unrolling
 from hyperloss.pruning._problem import Method, Problem
-from hyperloss.pruning._scoring import Scores
+from hyperloss.pruning._scores import Scores
 
 _TRAINING_STEPS = 10  # In each round.
 _MEMORY = 0.8  # Of the running mean of saliency, which a few batches measure noisily.

@@ -163,3 +163,19 @@ def test_nothing_piles_up_as_batch_sizes_change(name):
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < 35
+
+
+def test_a_module_that_holds_a_target_can_be_a_target():
+    models, batch = [Hypernetwork() for _ in range(3)], tasks()
+    sets = hl.stack(models)
+    losses = hl.Target(models[0])(sets, *batch)
+    close(losses, torch.stack([model(*batch) for model in models]))
+    losses.sum().backward()
+    models[2](*batch).backward()
+    for name, parameter in models[2].named_parameters():
+        close(sets[name].grad[2], parameter.grad)
+
+
+def test_inside_a_compiled_parent():
+    model, batch = Hypernetwork(), tasks()
+    close(torch.compile(model, backend="eager")(*batch), model(*batch))

@@ -1,0 +1,149 @@
+"""Training candidates in tiles, for `score_masks` and for every method of finding a mask."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperloss._batches import Batch
+from hyperloss._engine.draws import Seed
+from hyperloss._engine.losses import LossFn
+from hyperloss._engine.target import Backend, Target
+from hyperloss._inventory import Inventory
+from hyperloss._masks import Mask, maskable, spread
+from hyperloss._progress import progress_bar
+from hyperloss._training import Unrolling, differentiate
+from hyperloss.optim import Optimizer
+from hyperloss.pruning._scores import Scores
+
+# Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
+_DEFAULT_BYTES = 2**30
+# An exact step keeps its forward and backward, which is about this many times a plain call's bytes.
+_STEP_FACTOR = 3
+# The most copies of the weights that a step holds at once, with gradients, gates and Adam's state.
+_COPIES = 14
+
+
+class Scorer:
+    """Scores masks over the named parameters of one module."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        masked: Iterable[str],
+        loss_fn: LossFn,
+        backend: Backend,
+        memory_limit: float | str | None,
+    ) -> None:
+        self.inventory = maskable(module)
+        self.loss_fn = loss_fn
+        parameters = self.inventory.parameters
+        self.fixed = {name for name in masked if not parameters[name].requires_grad}
+        chosen = {n: p for n, p in parameters.items() if p.requires_grad or n in self.fixed}
+        self.weights = {name: parameter.detach() for name, parameter in chosen.items()}
+        self.target = Target(
+            module,
+            list(chosen.values()),
+            randomness="same",
+            backend=backend,
+            memory_limit=memory_limit,
+        )
+        self.target._runner = self.target._runner.kept_for(module)
+
+    def start(self, masks: Mask) -> Mask:
+        """Sets of the module's weights, masked."""
+        sets = self._repeated(masks)
+        return sets | {n: sets[n] * spread(mask, self.weights[n]) for n, mask in masks.items()}
+
+    def train(
+        self,
+        masks: Mask,
+        optimizer: Optimizer,
+        weights: Mask | None = None,
+        *,
+        every_step: bool = True,
+        first_order: bool = False,
+        checkpoint: bool = False,
+    ) -> Unrolling:
+        """From the module's weights, unless `[K, ...]` others are given."""
+        start = weights or self._repeated(masks)
+        gating: Any = "constants" if every_step else "none"
+        options = (masks, first_order, checkpoint, self.fixed, gating)
+        return Unrolling(self.target, self.inventory, start, self.loss_fn, optimizer, *options)
+
+    def score(
+        self,
+        masks: Mask,
+        batches: list[Batch],
+        optimizer: Optimizer,
+        weights: Mask | None = None,
+        *,
+        every_step: bool = True,
+        first_order: bool = False,
+        gradients: bool = True,
+        checkpoint: bool = False,
+        progress: bool = False,
+    ) -> Scores:
+        """Each tile of candidates takes all its steps, and its meta-gradient, before the next."""
+        count = len(next(iter(masks.values())))
+        seeds = [Seed() for _ in batches]
+        kept = 0 if first_order or not gradients else len(batches) - 1
+        losses = []
+        found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
+        with torch.set_grad_enabled(gradients):
+            tiles = self._tiles(masks, batches[0], optimizer, kept, checkpoint, every_step)
+        bar = progress_bar("scoring", len(tiles) * len(batches), progress)
+        with bar, torch.set_grad_enabled(gradients):
+            for rows in tiles:
+                copies = {name: mask[rows].detach() for name, mask in masks.items()}
+                if gradients:
+                    copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
+                run = self.train(
+                    copies,
+                    optimizer._for_rows(rows, count),
+                    weights and {name: weight[rows] for name, weight in weights.items()},
+                    every_step=every_step,
+                    first_order=first_order,
+                    checkpoint=checkpoint,
+                )
+                for batch, seed in zip(batches[:-1], seeds, strict=False):
+                    run.step(batch, seed)
+                    bar.update()
+                loss = run.losses(batches[-1], seeds[-1])
+                slopes = differentiate(loss, copies if gradients else {})
+                for name, home in found.items():
+                    home[rows] = slopes.get(name, 0)
+                losses.append(loss.detach())
+                bar.update()
+        return Scores(torch.cat(losses), found if gradients else None)
+
+    def _repeated(self, masks: Mask) -> Mask:
+        count = len(next(iter(masks.values())))
+        return {name: w.expand(count, *w.shape) for name, w in self.weights.items()}
+
+    def _tiles(
+        self,
+        masks: Mask,
+        batch: Batch,
+        optimizer: Optimizer,
+        steps: int,
+        checkpoint: bool,
+        every_step: bool,
+    ) -> list[slice]:
+        """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
+        count = len(next(iter(masks.values())))
+        first = {name: mask[:2].detach() for name, mask in masks.items()}
+        plan = self.train(first, optimizer, every_step=every_step).plan(batch)
+        own = sum(weight.nbytes for weight in self.weights.values())
+        live = min(steps, 1) if checkpoint else steps
+        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (steps + 1) * own
+        size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
+        return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
+
+
+def describe(inventory: Inventory, optimizer: Optimizer) -> dict[str, Any]:
+    """What training starts from, for a `digest`."""
+    tensors = {f"the module's {name!r}": tensor for name, tensor in inventory.tensors.items()}
+    return tensors | {"train mode": inventory.root.training} | optimizer._described()

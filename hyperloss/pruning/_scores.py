@@ -1,0 +1,52 @@
+"""What scoring gives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hyperloss._masks import Mask
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores:
+    """What `score_masks` found for K candidates.
+
+    Attributes:
+        losses: `[K]`, each candidate's loss on the last batch, after its steps.
+        gradients: name -> `[K, ...]`, the signed derivative of that loss in the mask. None with
+            `gradients=False`.
+    """
+
+    losses: Tensor
+    gradients: Mask | None
+
+    @cached_property
+    def saliency(self) -> Mask | None:
+        """The absolute value of `gradients`."""
+        if self.gradients is None:
+            return None
+        return {name: gradient.abs() for name, gradient in self.gradients.items()}
+
+    @property
+    def diverged(self) -> Tensor:
+        """`[K]`, True where the loss is not finite."""
+        return ~self.losses.isfinite()
+
+    @property
+    def ranking(self) -> Tensor:
+        """The candidates' indices from best to worst, with those that diverged last."""
+        return self.losses.masked_fill(self.diverged, torch.inf).argsort(stable=True)
+
+    @property
+    def best(self) -> int:
+        """The index of the lowest finite loss."""
+        if self.diverged.all():
+            raise ValueError("Every candidate diverged, so none is best. Lower the learning rate.")
+        return int(self.ranking[0])
+
+    def __repr__(self) -> str:
+        count, diverged = len(self.losses), int(self.diverged.sum())
+        best = "" if diverged == count else f", best={self.best} at {self.losses[self.best]:.4g}"
+        return f"Scores({count} candidates{best}, {diverged} diverged)"
