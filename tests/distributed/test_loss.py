@@ -60,12 +60,12 @@ def test_every_way_of_running(two, way):
     two.run(every_gradient, 7, way)
 
 
-def same_as_alone(run):
+def same_as_alone(run, **tolerances):
     found = []
     for distributed in (True, False):
         torch.manual_seed(1)
         found.append((run(distributed), torch.rand(())))
-    close(*found)
+    close(*found, **tolerances)
 
 
 def dropout_and_buffers(count, randomness):
@@ -164,6 +164,23 @@ def autograd_habits():
 
 def test_hooks_unused_parameters_and_retained_graphs(world):
     world.run(autograd_habits)
+
+
+def in_context(name):
+    def run(distributed):
+        target = hl.Target(mlp(nn.Dropout()).float(), "0", distributed=distributed)
+        sets = torch.randn(5, 16).float().requires_grad_()
+        batch = torch.randn(6, 3).float(), torch.randn(6, 2).float()
+        with torch.inference_mode() if name == "inference" else torch.autocast("cpu"):
+            losses = target.loss(sets, mse, *batch)
+        return losses, losses.requires_grad and torch.autograd.grad(losses.sum(), sets)
+
+    same_as_alone(run, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["inference", "autocast"])
+def test_under_inference_mode_and_autocast(two, name):
+    two.run(in_context, name)
 
 
 def sets_seen():
