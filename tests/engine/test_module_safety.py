@@ -16,6 +16,7 @@ from tests.helpers import Lambda, close, copies_of, mlp, mse, random_sets, snaps
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("calls_before", [0, 1, 2])
+@pytest.mark.cpu_only  # A default device is a function mode too.
 def test_a_failure_leaves_the_module_and_torch_as_they_were(target_of, error, calls_before):
     calls = []
 
