@@ -58,10 +58,14 @@ def graph(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:
     return seen.keys()
 
 
+def leaves_of(nodes: Iterable[Any]) -> dict[int, Tensor]:
+    """The tensors that a backward pass through `nodes` would reach, by id."""
+    return {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
+
+
 def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
     """Whether a backward pass through `nodes` would reach no tensor but `leaves`."""
-    own = {id(leaf) for leaf in leaves}
-    return all(id(node.variable) in own for node in nodes if hasattr(node, "variable"))
+    return leaves_of(nodes).keys() <= {id(leaf) for leaf in leaves}
 
 
 def blank_gradients(

@@ -81,7 +81,7 @@ def _detached(job: Job, rows: slice) -> tuple[Job, list[_Link]]:
 
 def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
     """The leaves that backward would reach, apart from the `known` ones, by id."""
-    found = {id(n.variable): n.variable for n in eager.graph(losses) if hasattr(n, "variable")}
+    found = eager.leaves_of(eager.graph(losses))
     for link in known:
         found.pop(id(link.own), None)
     return found

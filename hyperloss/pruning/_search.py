@@ -62,7 +62,8 @@ class _Search(Method):
         self.common = {"preferences": preferences, "winners": winners}
 
     def score(self, masks: Mask) -> Mask:
-        problem, weights, means = self.problem, *self.candidates.values()
+        problem = self.problem
+        weights, means = self.candidates["weights"], self.candidates["saliency"]
         trained = self._train(masks, _TRAINING_STEPS, weights).sets()
         for name, mask in masks.items():
             # A pruned weight keeps its last value, with which it competes to return.

@@ -65,7 +65,7 @@ class Program:
             wanted = {i: t for i, t in enumerate(inputs) if t.requires_grad}
             live = [result for result in results if result.requires_grad]
             reached = eager.graph(*live)
-            ends = {id(getattr(node, "variable", None)) for node in reached} | set(map(id, live))
+            ends = eager.leaves_of(reached).keys() | set(map(id, live))
             self.used = [i for i, tensor in wanted.items() if id(tensor) in ends]
             gradients: Sequence[Tensor] = ()
             if kind != "forward":
