@@ -4,6 +4,7 @@ import os
 import warnings
 
 import pytest
+from torch.distributions import Distribution
 
 from hyperloss._engine.compiled import capture
 from tests.conformance import checks
@@ -23,6 +24,8 @@ UNCOMPILED = {
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
+    # Any earlier `torch.compile` in this process has turned validation off.
+    monkeypatch.setattr(Distribution, "_validate_args", True)
     if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
         monkeypatch.setattr(capture, "compile_graph", lambda graph, *_: graph)
     trial = Trial(case)
