@@ -1,0 +1,75 @@
+"""Our objects as users put them into their own `torch.save` files, and how to use each.
+
+`python -m tests.saved.objects PATH` saves them, with their results, as this checkout has them.
+"""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hyperloss as hl
+
+SHAPE = (4, 3)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2)).eval()
+
+
+def make():
+    x = torch.randn(SHAPE)
+    target = hl.Target(mlp(), memory_limit="1GB")
+    sets = torch.randn(2, target.layout.size)
+    target(sets, x)  # A Target that has been used.
+    history = hl.History(mlp(), 2)
+    history.push()
+    frozen, masked, resized = mlp(), mlp(), mlp()
+    hl.freeze(frozen, {"0.weight": [0, 2], "3.weight": torch.rand(2, 6) < 0.5})
+    masks = {"0.weight": torch.rand(2, 6, 3) < 0.5}
+    hl.pruning.apply_mask(masked, {"0.weight": masks["0.weight"][0]})
+    hl.resize(resized, x, keep={"0": [0, 2, 5]})
+    loss_fn, optimizer = hl.supervised(F.mse_loss), hl.optim.Adam(0.1)
+    batches = [(x, x[:, :2])] * 2
+    return {
+        "x": x,
+        "sets": sets,
+        "target": target,
+        "layout": hl.Layout(mlp(), "0"),
+        "loss_fn": loss_fn,
+        "per_set": hl.PerSet(torch.randn(2, *SHAPE)),
+        "optimizer": optimizer,
+        "scores": hl.pruning.score_masks(mlp(), masks, loss_fn, batches, optimizer),
+        "history": history,
+        "heads": [
+            hl.heads.Dense(target, 3),
+            hl.heads.Chunked(target, 3, chunk_size=8),
+            hl.heads.LowRank(target, 3, rank=1),
+            hl.heads.MagnitudeInvariant(),
+        ],
+        "gaussian": hl.heads.Gaussian(target),
+        "modules": [frozen, masked, resized],
+    }
+
+
+def use(saved):
+    x, sets, target, loss_fn = (saved[key] for key in ("x", "sets", "target", "loss_fn"))
+    emitted = [head(x) for head in saved["heads"]]
+    with torch.no_grad():
+        return [
+            target.loss(sets, loss_fn, saved["per_set"], x[:, :2]),
+            hl.unroll(target, sets, loss_fn, [(x, x[:, :2])] * 2, saved["optimizer"]),
+            saved["layout"].unflatten(sets[:, :24]),
+            saved["scores"].saliency,
+            saved["history"].backward(loss_fn, x, x[:, :2]),
+            [{n: 1 * v for n, v in e.items()} if isinstance(e, dict) else 1 * e for e in emitted],
+            saved["gaussian"]().mean.detach(),
+            [module(x) for module in saved["modules"]],
+        ]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    objects = make()
+    torch.save({"objects": objects, "results": use(objects)}, sys.argv[1])

@@ -1,0 +1,27 @@
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.saved import objects
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(autouse=True)
+def float32(float64):
+    torch.set_default_dtype(torch.float32)
+
+
+def test_a_torch_save_file_of_the_first_release_opens_whole():
+    saved = torch.load(Path(__file__).with_name("objects-0.1.0.pt"), weights_only=False)
+    torch.testing.assert_close(objects.use(saved["objects"]), saved["results"])
+
+
+def test_objects_that_have_been_used_can_be_saved_again():
+    made, file = objects.make(), io.BytesIO()
+    results = objects.use(made)
+    torch.save(made, file)
+    file.seek(0)
+    torch.testing.assert_close(objects.use(torch.load(file, weights_only=False)), results)
