@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import layers, losses, scoring, sharding, soak
+from benchmarks import jobs, layers, losses, scoring, sharding, soak, waiting
 
-PARTS = ["losses", "paths", "overhead", "scaling", "memory", "scoring", "unroll", "ranking"]
-PARTS += ["low-rank", "freezing", "shrinking", "sharding"]
+PARTS = ["jobs", "waiting", "losses", "paths", "overhead", "scaling", "memory", "scoring"]
+PARTS += ["unroll", "ranking", "low-rank", "freezing", "shrinking", "sharding"]
 
 
 def main() -> None:
@@ -18,18 +18,23 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=losses.WORKLOADS, default=[*losses.WORKLOADS]
     )
+    parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=[*jobs.JOBS])
     parser.add_argument("--seconds", type=float, default=15, help="of timing for each workload")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--no-peers", action="store_true", help="skip torch.compile, JAX and higher, which are slow"
     )
-    parser.add_argument("--chart", type=Path, help="where to draw losses, scoring and scaling")
+    parser.add_argument(
+        "--chart", type=Path, help="where to draw jobs, losses, scoring and scaling"
+    )
     options = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
 
     names, device, seconds = options.workloads, options.device, options.seconds
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32")
     runs = {
+        "jobs": lambda: jobs.speed(options.jobs, device, seconds, not options.no_peers),
+        "waiting": lambda: waiting.report(options.jobs, device),
         "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
         "paths": lambda: losses.other_paths(
             [n for n in names if n in losses.CHAINS], device, seconds
@@ -51,7 +56,8 @@ def main() -> None:
         from benchmarks import chart
 
         masks = {f"masks: {name}": result for name, result in results.get("scoring", {}).items()}
-        chart.draw(results.get("losses", {}) | masks, results.get("scaling", {}), options.chart)
+        workloads = results.get("losses", {}) | masks
+        chart.draw(results.get("jobs", {}), workloads, results.get("scaling", {}), options.chart)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,12 @@ def apply(m, weights, x):
             return jax.nn.relu(x)
         case nn.Tanh():
             return jnp.tanh(x)
+        case nn.Sigmoid():
+            return jax.nn.sigmoid(x)
+        case nn.GELU():
+            return jax.nn.gelu(x, approximate=m.approximate == "tanh")
+        case models.Residual():
+            return x + apply(m.branch, weights, x)
         case nn.Flatten():
             return jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
         case nn.Conv2d():

@@ -95,7 +95,9 @@ def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> No
     (first, reference), *others = ((name, run()) for name, run in contenders.items())
     for name, results in others:
         for result, expected in zip(results, reference, strict=True):
-            error = float((result - expected).norm() / expected.norm())
+            if not isinstance(result, Tensor):  # A JAX array, converted here to go untimed.
+                result = torch.from_dlpack(result).to(expected.device)
+            error = float((result - expected).norm() / expected.norm().clamp(min=1e-30))
             if result.shape != expected.shape or not error <= tolerance:
                 raise AssertionError(f"{name} differs from {first} by {error:.1e}.")
 
@@ -112,15 +114,16 @@ def times(contenders: dict[str, Contender], device: str, seconds: float) -> dict
         rounds += 1
         for name, run in contenders.items():
             gc.collect()
-            _time(run, device)
-            turn = [_time(run, device)]
+            time_once(run, device)
+            turn = [time_once(run, device)]
             while sum(turn) < 0.1:
-                turn.append(_time(run, device))
+                turn.append(time_once(run, device))
             samples[name] += turn
     return {name: 1e3 * statistics.median(values) for name, values in samples.items()}
 
 
-def _time(run: Contender, device: str) -> float:
+def time_once(run: Contender, device: str) -> float:
+    """Seconds for one call."""
     start = time.perf_counter()
     run()
     if device != "cpu":
@@ -158,4 +161,6 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 def _cell(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
+    if abs(value) < 0.2:
+        return f"{value:.3f}"
     return f"{value:,.0f}" if value >= 20 else f"{value:.{1 if value >= 2 else 2}f}"

@@ -10,6 +10,22 @@ def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, width), nn.GELU("tanh"), nn.Linear(width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def residual_mlp(inputs: int, width: int, outputs: int, blocks: int) -> nn.Sequential:
+    body = [Residual(width) for _ in range(blocks)]
+    return nn.Sequential(nn.Linear(inputs, width), *body, nn.Linear(width, outputs))
+
+
 def lenet300() -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), *mlp(784, 300, 100, 10))
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import losses, measure, models, scoring
+import hyperloss as hl
+from benchmarks import jobs, losses, measure, models, scoring
 from examples import fashion_mnist
 from tests.distributed.world import LOOPBACK
 
@@ -66,6 +67,13 @@ def test_benchmark_contenders_agree():
     measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
     with pytest.raises(AssertionError, match="b differs from a"):
         measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
+
+
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_every_version_of_a_benchmark_job_agrees(name):
+    step = jobs.make(name, "cpu")
+    ours = {"hyperloss": lambda: step.hyperloss(hl.Target(step.module))}
+    measure.check_equal(step.vmapped() | step.looped() | ours, jobs.TOLERANCES[name])
 
 
 @pytest.fixture

@@ -1,0 +1,123 @@
+"""Nine whole jobs on dense networks, beside the fastest of several hand-written versions."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import hessian, vmap
+
+import hyperloss as hl
+from benchmarks import measure, models, steps
+
+
+def gaussian_likelihood(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    mean, log_std = model(x).unbind(-1)
+    return (0.5 * ((y - mean) / log_std.exp()).square() + log_std).mean()
+
+
+def poisson(model: nn.Module, points: Tensor, source: Tensor) -> Tensor:
+    laplacian = vmap(lambda point: hessian(model)(point)[0].trace())(points)
+    return (laplacian - source).square().mean()
+
+
+def _small_call() -> steps.Step:
+    module = nn.Sequential(nn.Linear(2, 1), nn.Sigmoid())
+    batch = torch.randn(100, 2), torch.rand(100, 1).round()
+    return steps.LossAndGradient(module, 32, hl.supervised(F.binary_cross_entropy), batch)
+
+
+def _policy() -> steps.Step:
+    module = models.mlp(8, 32, 32, 2, activation=nn.Tanh)
+    return steps.Inference(module, 128, None, [hl.PerSet(torch.randn(128, 8))])
+
+
+def _likelihood() -> steps.Step:
+    batch = torch.randn(100, 10), torch.randn(100)
+    return steps.LossAndGradient(models.mlp(10, 64, 2), 128, gaussian_likelihood, batch)
+
+
+def _residual() -> steps.Step:
+    module = models.residual_mlp(8, 64, 1, blocks=2)
+    batch = hl.PerSet(torch.randn(32, 512, 8)), hl.PerSet(torch.randn(32, 512, 1))
+    return steps.LargeLossAndGradient(module, 32, hl.supervised(F.mse_loss), batch)
+
+
+def _physics() -> steps.Step:
+    batch = torch.rand(256, 2), hl.PerSet(torch.linspace(-1, 1, 32))
+    return steps.Poisson(models.mlp(2, 32, 32, 1, activation=nn.Tanh), 32, poisson, batch)
+
+
+def _maml() -> steps.Step:
+    x = 10 * torch.rand(2, 32, 10, 1) - 5
+    y = (0.1 + 4.9 * torch.rand(32, 1, 1)) * torch.sin(x + torch.pi * torch.rand(32, 1, 1))
+    return steps.MetaLearning(models.mlp(1, 48, 48, 1), 5, *zip(x, y, strict=True))
+
+
+def _meta_field() -> steps.Step:
+    x = 2 * torch.rand(2, 16, 512, 2) - 1
+    y = torch.sin(x @ (3 * torch.randn(16, 2, 1)))
+    module = models.mlp(2, 64, 64, 64, 1, activation=nn.Tanh)
+    return steps.MetaLearning(module, 3, *zip(x, y, strict=True))
+
+
+def _masks() -> steps.Step:
+    batches = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(4)]
+    return steps.MaskScoring(models.mlp(64, 32, 32, 10), 256, batches)
+
+
+def _ensemble() -> steps.Step:
+    batches = [(torch.randn(64, 16), torch.randint(4, (64,))) for _ in range(20)]
+    return steps.EnsembleTraining(models.mlp(16, 64, 64, 4), 64, batches)
+
+
+JOBS: dict[str, Callable[[], steps.Step]] = {
+    "small-call": _small_call,
+    "policy": _policy,
+    "likelihood": _likelihood,
+    "residual": _residual,
+    "physics": _physics,
+    "maml": _maml,
+    "meta-field": _meta_field,
+    "masks": _masks,
+    "ensemble": _ensemble,
+}
+# A ReLU that rounds the other way in one step changes all the later ones.
+TOLERANCES = dict.fromkeys(JOBS, 2e-3) | {"maml": 1e-2, "masks": 1e-2, "ensemble": 1e-2}
+
+
+def make(name: str, device: str) -> steps.Step:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return JOBS[name]()
+
+
+def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
+    results, executors, versions = {}, {}, {}
+    for name in names:
+        step = make(name, device)
+        vmapped = step.vmapped()
+        measure.check_equal(vmapped, TOLERANCES[name])
+        ms = measure.times(vmapped, device, seconds / 5)
+        versions[name] = min(ms, key=ms.__getitem__)
+
+        contenders = step.looped() | {"vmap": vmapped[versions[name]]}
+        if peers and find_spec("jax"):
+            from benchmarks import jobs_in_jax
+
+            contenders |= measure.working(jobs_in_jax.contenders(name, step))
+        target = hl.Target(step.module)
+        contenders["hyperloss"] = partial(step.hyperloss, target)
+        results[name] = measure.compare(contenders, device, seconds, TOLERANCES[name])
+        executors[name] = _executor(step.explain(target))
+    measure.print_results("Whole jobs", results, executor=executors, fastest_vmap=versions)
+    return results
+
+
+def _executor(explanation: str) -> str:
+    """The first few words of the `runs:` line."""
+    found = re.search(r"runs:\s*([^,;:(\n]+)", explanation)
+    return " ".join(found[1].split()[:7]) if found else "-"

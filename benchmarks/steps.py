@@ -1,0 +1,359 @@
+"""Kinds of whole step, each written through hyperloss and in several ways with `torch.func`.
+
+Sets are dicts, which spares the hand-written versions a split and a concatenation. Where flat sets
+could make up for that with fewer optimiser updates, one hand-written version flattens them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call, grad, grad_and_value, vmap
+
+import hyperloss as hl
+from benchmarks.measure import Contender
+
+Weights = dict[str, Tensor]
+LossFn = Callable[..., Tensor]
+
+
+class Step(ABC):
+    """A module, K sets near its own weights, and what one timed call does with them."""
+
+    def __init__(
+        self, module: nn.Module, count: int, loss_fn: LossFn | None, batch: Sequence[object]
+    ) -> None:
+        self.module, self.count, self.loss_fn, self.batch = module, count, loss_fn, batch
+        self.weights = {name: p.detach() for name, p in module.named_parameters()}
+        self.sets = {
+            name: (w + 0.01 * torch.randn(count, *w.shape, device=w.device)).requires_grad_()
+            for name, w in self.weights.items()
+        }
+        self.tensors = [part.value if isinstance(part, hl.PerSet) else part for part in batch]
+        self.in_dims = tuple(0 if isinstance(part, hl.PerSet) else None for part in batch)
+
+    @abstractmethod
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        """The step through the public API, with default options."""
+
+    @abstractmethod
+    def vmapped(self) -> dict[str, Contender]:
+        """The hand-written versions that batch over sets, by a short description."""
+
+    def looped(self) -> dict[str, Contender]:
+        """The hand-written loop over sets, if it could compete."""
+        return {}
+
+    def explain(self, target: hl.Target) -> str:
+        function = [self.loss_fn] if self.loss_fn else []
+        return str(target.explain(self.sets, *function, *self.batch))
+
+    def loss(self, weights: Weights, *batch: Tensor) -> Tensor:
+        return self.loss_fn(lambda x: self.forward(weights, x), *batch)
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        # No job ties weights, and the search for ties is a good part of a small call.
+        return functional_call(self.module, weights, (x,), tie_weights=False)
+
+    def unflatten(self, flat: Tensor) -> Weights:
+        pieces = flat.split([w.numel() for w in self.weights.values()])
+        return {n: p.view(w.shape) for (n, w), p in zip(self.weights.items(), pieces, strict=True)}
+
+
+def _with_gradients(losses: Tensor, leaves: Weights) -> list[Tensor]:
+    gradients = torch.autograd.grad(losses.sum(), [*leaves.values()], materialize_grads=True)
+    return [losses.detach(), *gradients]
+
+
+def _detached(weights: Weights) -> Weights:
+    return {name: w.detach() for name, w in weights.items()}
+
+
+def _gradients_with_graph(losses: Tensor, sets: Weights) -> Weights:
+    gradients = torch.autograd.grad(losses.sum(), [*sets.values()], create_graph=True)
+    return dict(zip(sets, gradients, strict=True))
+
+
+class Inference(Step):
+    """The outputs of every set, under `no_grad`."""
+
+    @torch.no_grad()
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        return [target(self.sets, *self.batch)]
+
+    @torch.no_grad()
+    def explain(self, target: hl.Target) -> str:
+        return super().explain(target)
+
+    def vmapped(self) -> dict[str, Contender]:
+        forward = vmap(self.forward, (0, *self.in_dims))
+        return {"vmap": torch.no_grad()(lambda: [forward(self.sets, *self.tensors)])}
+
+
+class LossAndGradient(Step):
+    """The K losses, and the gradient of their sum in the sets."""
+
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        return _with_gradients(target.loss(self.sets, self.loss_fn, *self.batch), self.sets)
+
+    def vmapped(self) -> dict[str, Contender]:
+        constants = _detached(self.sets)
+
+        def vmap_grad() -> list[Tensor]:
+            batched = vmap(grad_and_value(self.loss), (0, *self.in_dims))
+            gradients, losses = batched(constants, *self.tensors)
+            return [losses, *gradients.values()]
+
+        return {"vmap, backward": partial(self.vmap_backward, self.loss), "vmap(grad)": vmap_grad}
+
+    def vmap_backward(self, loss: LossFn) -> list[Tensor]:
+        return _with_gradients(vmap(loss, (0, *self.in_dims))(self.sets, *self.tensors), self.sets)
+
+
+class LargeLossAndGradient(LossAndGradient):
+    """As above, with enough work in each set for a loop to compete."""
+
+    def looped(self) -> dict[str, Contender]:
+        def loop() -> list[Tensor]:
+            rows = []
+            for k in range(self.count):
+                weights = {name: w.detach()[k].requires_grad_() for name, w in self.sets.items()}
+                pairs = zip(self.tensors, self.in_dims, strict=True)
+                batch = [tensor if dim is None else tensor[k] for tensor, dim in pairs]
+                rows.append(_with_gradients(self.loss(weights, *batch), weights))
+            return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+        return {"loop": loop}
+
+
+class Poisson(LossAndGradient):
+    """A physics-informed loss. The hand-written versions also try cheaper forms of the Laplacian.
+
+    These use the fact that the output at one point does not depend on the other points.
+    """
+
+    def vmapped(self) -> dict[str, Contender]:
+        return super().vmapped() | {
+            "jvp of grad": partial(self.vmap_backward, self.forward_over_reverse),
+            "jvp of jvp": partial(self.vmap_backward, self.forward_over_forward),
+            "vmap, autograd.grad twice": self.reverse_over_reverse,
+        }
+
+    def forward_over_reverse(self, weights: Weights, points: Tensor, source: Tensor) -> Tensor:
+        gradient = grad(lambda points: self.forward(weights, points).sum())
+
+        def along(axis: Tensor) -> Tensor:
+            return torch.func.jvp(gradient, (points,), (axis.expand_as(points),))[1] @ axis
+
+        return (vmap(along)(self.axes()).sum(0) - source).square().mean()
+
+    def forward_over_forward(self, weights: Weights, points: Tensor, source: Tensor) -> Tensor:
+        def along(axis: Tensor) -> Tensor:
+            def derivative(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+                return lambda x: torch.func.jvp(function, (x,), (axis.expand_as(x),))[1]
+
+            return derivative(derivative(partial(self.forward, weights)))(points)
+
+        return (vmap(along)(self.axes()).sum(0) - source).square().mean()
+
+    def reverse_over_reverse(self) -> list[Tensor]:
+        points, sources = self.tensors
+        points = points.repeat(self.count, 1, 1).requires_grad_()
+
+        def gradient(values: Tensor) -> Tensor:
+            return torch.autograd.grad(values.sum(), points, create_graph=True)[0]
+
+        first = gradient(vmap(self.forward)(self.sets, points)).unbind(-1)
+        laplacian = sum(gradient(values)[..., axis] for axis, values in enumerate(first))
+        return _with_gradients((laplacian - sources[:, None]).square().mean(1), self.sets)
+
+    def axes(self) -> Tensor:
+        points = self.tensors[0]
+        return torch.eye(points.shape[1], device=points.device)
+
+
+class MetaLearning(Step):
+    """SGD steps on K tasks from shared weights, then the query losses and their exact gradient."""
+
+    lr = 0.01
+
+    def __init__(
+        self, module: nn.Module, steps: int, support: Sequence[Tensor], query: Sequence[Tensor]
+    ) -> None:
+        batch = [hl.PerSet(part) for part in support]
+        super().__init__(module, len(support[0]), hl.supervised(F.mse_loss), batch)
+        self.steps, self.support, self.query = steps, support, query
+        self.start = {name: w.clone().requires_grad_() for name, w in self.weights.items()}
+
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        batches, optimizer = [self.batch] * self.steps, hl.optim.SGD(self.lr)
+        sets = hl.unroll(target, self.expanded(), self.loss_fn, batches, optimizer)
+        losses = target.loss(sets, self.loss_fn, *map(hl.PerSet, self.query))
+        return _with_gradients(losses, self.start)
+
+    def vmapped(self) -> dict[str, Contender]:
+        def with_backward(task_loss: LossFn) -> list[Tensor]:
+            losses = vmap(task_loss, (None, 0, 0))(self.start, self.support, self.query)
+            return _with_gradients(losses, self.start)
+
+        return {
+            "vmap(grad), backward": partial(with_backward, self.task_loss),
+            "vmap(grad), backward, flat": partial(with_backward, self.flat_task_loss),
+            "vmap, autograd.grad": self.vmap_autograd,
+        }
+
+    def looped(self) -> dict[str, Contender]:
+        def loop() -> list[Tensor]:
+            losses, totals = [], [torch.zeros_like(w) for w in self.start.values()]
+            for k in range(self.count):
+                weights, support = self.start, [part[k] for part in self.support]
+                for _ in range(self.steps):
+                    gradients = _gradients_with_graph(self.loss(weights, *support), weights)
+                    weights = self.updated(weights, gradients)
+                loss = self.loss(weights, *(part[k] for part in self.query))
+                loss, *gradients = _with_gradients(loss, self.start)
+                losses.append(loss)
+                for total, gradient in zip(totals, gradients, strict=True):
+                    total += gradient
+            return [torch.stack(losses), *totals]
+
+        # With few samples a task, the loop is ten times behind or more.
+        return {"loop": loop} if self.support[0].shape[1] > 100 else {}
+
+    def expanded(self) -> Weights:
+        return {name: w.expand(self.count, *w.shape) for name, w in self.start.items()}
+
+    def updated(self, weights: Weights, gradients: Weights) -> Weights:
+        return {name: w.add(gradients[name], alpha=-self.lr) for name, w in weights.items()}
+
+    def task_loss(self, weights: Weights, support: list[Tensor], query: list[Tensor]) -> Tensor:
+        for _ in range(self.steps):
+            weights = self.updated(weights, grad(self.loss)(weights, *support))
+        return self.loss(weights, *query)
+
+    def flat_task_loss(self, start: Weights, support: list[Tensor], query: list[Tensor]) -> Tensor:
+        flat = torch.cat([w.flatten() for w in start.values()])
+        gradient = grad(lambda flat: self.loss(self.unflatten(flat), *support))
+        for _ in range(self.steps):
+            flat = flat.add(gradient(flat), alpha=-self.lr)
+        return self.loss(self.unflatten(flat), *query)
+
+    def vmap_autograd(self) -> list[Tensor]:
+        sets, losses = self.expanded(), vmap(self.loss)
+        for _ in range(self.steps):
+            sets = self.updated(sets, _gradients_with_graph(losses(sets, *self.support), sets))
+        return _with_gradients(losses(sets, *self.query), self.start)
+
+
+class MaskScoring(Step):
+    """SGD steps under K random masks, then the last losses and their exact meta-gradient."""
+
+    lr = 0.1
+
+    def __init__(self, module: nn.Module, count: int, batches: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__(module, count, hl.supervised(F.cross_entropy), batches[0])
+        self.batches = batches
+        self.masks = {n: torch.rand_like(w) < 0.5 for n, w in self.sets.items() if w.ndim > 2}
+
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        scores = hl.pruning.score_masks(
+            self.module, self.masks, self.loss_fn, self.batches, hl.optim.SGD(self.lr)
+        )
+        return [scores.losses, *scores.gradients.values()]
+
+    def vmapped(self) -> dict[str, Contender]:
+        def vmap_grad() -> list[Tensor]:
+            masks = {name: mask.float() for name, mask in self.masks.items()}
+            gradients, losses = vmap(grad_and_value(self.mask_loss))(masks)
+            return [losses, *gradients.values()]
+
+        def vmap_backward() -> list[Tensor]:
+            masks = self.mask_leaves()
+            return _with_gradients(vmap(self.mask_loss)(masks), masks)
+
+        return {
+            "vmap(grad(grad))": vmap_grad,
+            "vmap(grad), backward": vmap_backward,
+            "vmap, autograd.grad": self.vmap_autograd,
+        }
+
+    def mask_leaves(self) -> Weights:
+        return {name: mask.float().requires_grad_() for name, mask in self.masks.items()}
+
+    def masked(self, masks: Weights) -> Weights:
+        return {name: self.weights[name] * mask for name, mask in masks.items()}
+
+    def updated(self, weights: Weights, gradients: Weights, masks: Weights) -> Weights:
+        return {
+            name: w.addcmul(gradients[name], masks[name].detach(), value=-self.lr)
+            if name in masks
+            else w.add(gradients[name], alpha=-self.lr)
+            for name, w in weights.items()
+        }
+
+    def mask_loss(self, masks: Weights) -> Tensor:
+        weights = self.weights | self.masked(masks)
+        for batch in self.batches[:-1]:
+            weights = self.updated(weights, grad(self.loss)(weights, *batch), masks)
+        return self.loss(weights, *self.batches[-1])
+
+    def vmap_autograd(self) -> list[Tensor]:
+        masks, losses = self.mask_leaves(), vmap(self.loss, (0, None, None))
+        sets = {n: w.expand(self.count, *w.shape).requires_grad_() for n, w in self.weights.items()}
+        sets |= self.masked(masks)
+        for batch in self.batches[:-1]:
+            sets = self.updated(sets, _gradients_with_graph(losses(sets, *batch), sets), masks)
+        return _with_gradients(losses(sets, *self.batches[-1]), masks)
+
+
+class EnsembleTraining(Step):
+    """The K sets after one Adam step on each batch."""
+
+    lr = 1e-3
+
+    def __init__(self, module: nn.Module, count: int, batches: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__(module, count, hl.supervised(F.cross_entropy), batches[0])
+        self.batches = batches
+
+    @torch.no_grad()
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        sets = hl.unroll(target, self.sets, self.loss_fn, self.batches, hl.optim.Adam(self.lr))
+        return [*sets.values()]
+
+    def vmapped(self) -> dict[str, Contender]:
+        return {
+            "vmap, backward, fused Adam": self.vmap_backward,
+            "vmap, backward, fused Adam, flat": self.flat_vmap_backward,
+            "vmap(grad), fused Adam": self.vmap_grad,
+        }
+
+    def train(self, leaves: list[Tensor], losses: LossFn) -> None:
+        optimizer = torch.optim.Adam(leaves, self.lr, fused=True)
+        for batch in self.batches:
+            optimizer.zero_grad()
+            losses(*batch).sum().backward()
+            optimizer.step()
+
+    def vmap_backward(self) -> list[Tensor]:
+        sets = {name: w.detach().clone().requires_grad_() for name, w in self.sets.items()}
+        self.train([*sets.values()], partial(vmap(self.loss, (0, None, None)), sets))
+        return [w.detach() for w in sets.values()]
+
+    def flat_vmap_backward(self) -> list[Tensor]:
+        flat = torch.cat([w.detach().flatten(1) for w in self.sets.values()], 1).requires_grad_()
+        losses = vmap(lambda row, x, y: self.loss(self.unflatten(row), x, y), (0, None, None))
+        self.train([flat], partial(losses, flat))
+        return [*vmap(self.unflatten)(flat.detach()).values()]
+
+    def vmap_grad(self) -> list[Tensor]:
+        sets = {name: w.detach().clone() for name, w in self.sets.items()}
+        optimizer = torch.optim.Adam(sets.values(), self.lr, fused=True)
+        for batch in self.batches:
+            for name, gradient in vmap(grad(self.loss), (0, None, None))(sets, *batch).items():
+                # Fused Adam reads the gradient in the parameter's memory order.
+                sets[name].grad = gradient.contiguous()
+            optimizer.step()
+        return [*sets.values()]
