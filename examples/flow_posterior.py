@@ -9,12 +9,14 @@ import math
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import timing
 import torch
 import torch.nn.functional as F
 import zuko
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 from torch import nn
+from torch.func import functional_call, vmap
 from tqdm import trange
 
 import hyperloss as hl
@@ -91,3 +93,27 @@ right.legend(loc="upper left")
 options.output_dir.mkdir(parents=True, exist_ok=True)
 figure.savefig(options.output_dir / "flow_posterior.png")
 print(f"Saved {options.output_dir / 'flow_posterior.png'}")
+
+# The speed of one step's losses and their gradient, beside the same job in plain torch.func.
+sets = flow().sample((256,)).requires_grad_()
+
+
+def plain_loss(flat):
+    weight, bias = flat.split([x.shape[1], 1])
+    weights = {"0.weight": weight[None], "0.bias": bias}
+    return loss_fn(lambda x: functional_call(target.module, weights, x), x, y)
+
+
+def with_gradient(losses):
+    return losses, torch.autograd.grad(losses.sum(), sets)
+
+
+timing.compare(
+    "The losses of 256 sets and their gradient",
+    ours=lambda: with_gradient(target.loss(sets, loss_fn, x, y)),
+    plain=lambda: with_gradient(vmap(plain_loss)(sets)),
+    explanation=target.explain(sets, loss_fn, x, y),
+    rounds=1 if options.quick else 9,
+    rtol=1e-4,
+    atol=1e-3,
+)

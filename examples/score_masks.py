@@ -1,14 +1,17 @@
 """Score 32 pruning masks in one call, then train the best and the worst, on 8x8 digits."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import timing
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
+from torch.func import functional_call, vmap
 from tqdm import trange
 
 import hyperloss as hl
@@ -35,7 +38,8 @@ optimizer = hl.optim.SGD(0.2, momentum=0.9)
 
 # Each candidate keeps 8% of the weights, picked at random.
 candidates = [hl.pruning.find_mask(model, None, None, 0.92, "random") for _ in range(32)]
-scores = hl.pruning.score_masks(model, candidates, loss_fn, batches(41), optimizer)
+scoring_batches = batches(41)
+scores = hl.pruning.score_masks(model, candidates, loss_fn, scoring_batches, optimizer)
 picked = {"best": scores.best, "worst": int(scores.ranking[-1])}
 
 # The two are trained together, as two sets.
@@ -64,3 +68,43 @@ right.set(title="Mean |meta-gradient| of each pixel", xticks=[], yticks=[])
 options.output_dir.mkdir(parents=True, exist_ok=True)
 figure.savefig(options.output_dir / "score_masks.png")
 print(f"Saved {options.output_dir / 'score_masks.png'}")
+
+# The speed of the scoring call, beside the same job in plain torch.func.
+stacked = {name: torch.stack([mask[name] for mask in candidates]) for name in candidates[0]}
+
+
+@partial(vmap, in_dims=(0, None, None))
+def plain_losses(weights, x, y):
+    return F.cross_entropy(functional_call(model, weights, x), y)
+
+
+def plain_scores():
+    gates = {name: mask.float().requires_grad_() for name, mask in stacked.items()}
+    weights = {name: p.expand(32, *p.shape) for name, p in model.named_parameters()}
+    weights |= {name: weights[name].detach() * gate for name, gate in gates.items()}
+    velocity = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    for batch in scoring_batches[:-1]:
+        total = plain_losses(weights, *batch).sum()
+        gradients = torch.autograd.grad(total, [*weights.values()], create_graph=True)
+        for name, gradient in zip(weights, gradients, strict=True):
+            gradient = gradient * gates[name].detach() if name in gates else gradient
+            velocity[name] = gradient.add(velocity[name], alpha=0.9)
+            weights[name] = weights[name].add(velocity[name], alpha=-0.2)
+    losses = plain_losses(weights, *scoring_batches[-1])
+    return losses, torch.autograd.grad(losses.sum(), [*gates.values()])
+
+
+def our_scores():
+    scores = hl.pruning.score_masks(model, stacked, loss_fn, scoring_batches, optimizer)
+    return scores.losses, [scores.gradients[name] for name in stacked]
+
+
+timing.compare(
+    "Scoring 32 masks by 40 steps, with the exact meta-gradient",
+    ours=our_scores,
+    plain=plain_scores,
+    explanation=target.explain(hl.stack([model] * 32), loss_fn, *scoring_batches[0]),
+    rounds=1 if options.quick else 5,
+    rtol=1e-3,
+    atol=2e-4,  # A ReLU that rounds the other way in one step changes all the later ones.
+)
