@@ -1,17 +1,22 @@
 """Evaluate one unmodified `nn.Module` at K parameter sets at once, differentiably."""
 
-from hyperloss import heads, optim, pruning
+from hyperloss import (
+    _compatibility,  # noqa: F401
+    heads,
+    optim,
+    pruning,
+)
+from hyperloss._core.errors import BatchingError, BatchingWarning
+from hyperloss._core.layout import Layout
+from hyperloss._editing.freeze import freeze, unfreeze
+from hyperloss._editing.resize import load_resized, resize
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
-from hyperloss._errors import BatchingError, BatchingWarning
 from hyperloss._export import load_sets, save_sets, to_module
-from hyperloss._freeze import freeze, unfreeze
-from hyperloss._history import History
-from hyperloss._layout import Layout
-from hyperloss._resize import load_resized, resize
 from hyperloss._stack import stack
-from hyperloss._unroll import unroll
+from hyperloss._training.history import History
+from hyperloss._training.unroll import unroll
 
 __version__ = "0.1.0"
 

@@ -6,12 +6,12 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _storage
-from hyperloss._compact import Factors
+from hyperloss._core.compact import Factors
+from hyperloss._core.inventory import Inventory, copy_module, unwrapped
+from hyperloss._core.low_rank import LowRankTensor, low_rank
+from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._engine.target import Target, check_target
-from hyperloss._inventory import Inventory, copy_module, unwrapped
-from hyperloss._low_rank import LowRankTensor, low_rank
-from hyperloss._sets import SetsLike, unflattened
+from hyperloss._io import storage
 
 _VERSION = 1
 # A low-rank weight is stored as two tensors, whose names end so.
@@ -43,7 +43,7 @@ def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Mo
     return twin
 
 
-def save_sets(target: Target, sets: SetsLike, path: _storage.PathLike) -> None:
+def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:
     """Write `sets` as a safetensors file. If that fails, `path` is left as it was.
 
     Low-rank sets are stored as their factors, without the module's weights that they change.
@@ -56,17 +56,17 @@ def save_sets(target: Target, sets: SetsLike, path: _storage.PathLike) -> None:
             tensors |= {name + _LEFT: factors.left, name + _RIGHT: factors.right}
         else:
             tensors[name] = value
-    _storage.save(tensors, path, "sets", _VERSION)
+    storage.save(tensors, path, "sets", _VERSION)
 
 
-def load_sets(path: _storage.PathLike, target: Target) -> dict[str, Tensor]:
+def load_sets(path: storage.PathLike, target: Target) -> dict[str, Tensor]:
     """Read what `save_sets` wrote, check that it fits `target`, and put it on the module's devices.
 
     Floating-point values take the module's dtype. Low-rank sets come back factored, as changes to
     the weights that the module has now.
     """
     check_target(target, "load_sets")
-    stored, inventory = _storage.load(path, "sets", _VERSION), Inventory(target.module)
+    stored, inventory = storage.load(path, "sets", _VERSION), Inventory(target.module)
     try:
         names = dict.fromkeys(key.removesuffix(_LEFT).removesuffix(_RIGHT) for key in stored)
         sets = {name: _restore(name, stored, inventory) for name in names}

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from hyperloss._inventory import Inventory
-from hyperloss._layout import Layout
-from hyperloss._selection import Selection
-from hyperloss._sets import describe
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layout import Layout
+from hyperloss._core.selection import Selection
+from hyperloss._core.sets import describe
 
 
 def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, Tensor]:

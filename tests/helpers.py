@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.runner import Runner
+from hyperloss._engine.planner import Planner
 
 WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
 CAN_SCRIPT = hasattr(torch.jit, "script")
@@ -20,7 +20,7 @@ close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
 
 
-class SmallTiles(Runner):
+class SmallTiles(Planner):
     """Two sets a tile, which the planner would choose only for a much larger model."""
 
     def __init__(self, recompute=False, backend="auto"):

@@ -8,7 +8,7 @@ from torch.func import grad, vmap
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-from hyperloss import _internals
+from hyperloss import _torch
 
 pytestmark = pytest.mark.cpu_only
 
@@ -17,29 +17,29 @@ def test_transform_stack():
     seen = []
 
     def look(x):
-        seen.append((_internals.transforms(), _internals.current_level(), _internals.only_vmap()))
+        seen.append((_torch.transforms(), _torch.current_level(), _torch.only_vmap()))
         return x.sum()
 
     vmap(look)(torch.ones(3, 2))
     vmap(grad(look))(torch.ones(3, 2))
     assert seen == [((("vmap", 3),), 1, True), ((("vmap", 3), ("grad", 1)), 2, False)]
-    assert not _internals.transformed()
+    assert not _torch.transformed()
     with forward_ad.dual_level():
-        assert _internals.transformed()
+        assert _torch.transformed()
 
 
 def test_batched_tensors():
     whole, shared = torch.randn(2, 3, requires_grad=True), torch.ones(1)
 
     def look(x):
-        assert _internals.is_batched(x, 1)
-        assert not _internals.is_batched(shared)
-        assert _internals.requires_grad(x)
-        assert _internals.unbatch(shared, 1) is None
-        assert _internals.memory_key(x) == _internals.memory_key(whole.data[0])
-        with _internals.untransformed():
+        assert _torch.is_batched(x, 1)
+        assert not _torch.is_batched(shared)
+        assert _torch.requires_grad(x)
+        assert _torch.unbatch(shared, 1) is None
+        assert _torch.memory_key(x) == _torch.memory_key(whole.data[0])
+        with _torch.untransformed():
             assert torch.rand(()).item() < 1  # vmap itself would refuse to draw.
-        return _internals.rebatch(_internals.unbatch(x, 1).flip(0), 1)
+        return _torch.rebatch(_torch.unbatch(x, 1).flip(0), 1)
 
     assert torch.equal(vmap(look, in_dims=1)(whole), whole.T.flip(0))
 
@@ -48,15 +48,15 @@ def test_pinned_keys_are_not_reused():
     pins, keys = [], set()
     for _ in range(20):
         tensor = torch.ones(4)
-        pins.append(_internals.pin(tensor))
-        keys.add(_internals.memory_key(tensor))
+        pins.append(_torch.pin(tensor))
+        keys.add(_torch.memory_key(tensor))
     assert len(keys) == 20
 
 
 def test_may_overwrite_saved():
     seen, x = [], torch.ones((), requires_grad=True)
     y = x * 2
-    y.register_hook(lambda g: seen.append(_internals.may_overwrite_saved(g)))
+    y.register_hook(lambda g: seen.append(_torch.may_overwrite_saved(g)))
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [False, True]
@@ -64,15 +64,13 @@ def test_may_overwrite_saved():
 
 def test_module_tables():
     module = nn.Linear(2, 2)
-    assert {"_forward_hooks", "_backward_hooks"} < set(_internals.HOOK_TABLES)
-    assert hasattr(module, _internals.COMPILED_CALL)
+    assert {"_forward_hooks", "_backward_hooks"} < set(_torch.HOOK_TABLES)
+    assert hasattr(module, _torch.COMPILED_CALL)
     prune.identity(module, "bias")
-    assert [_internals.pruned_attribute(h) for h in _internals.pre_hooks(module).values()] == [
-        "bias"
-    ]
+    assert [_torch.pruned_attribute(h) for h in _torch.pre_hooks(module).values()] == ["bias"]
     with parametrize.cached():
-        assert _internals.parametrizations_are_cached()
-    assert getattr(torch.compile(module), _internals.wrapped_child(torch.compile(module))) is module
+        assert _torch.parametrizations_are_cached()
+    assert getattr(torch.compile(module), _torch.wrapped_child(torch.compile(module))) is module
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -83,23 +81,23 @@ def test_checkpoint_is_bypassed_only_inside(reentrant):
         assert torch.equal(x.grad, x.cos())
         return len(seen)
 
-    with _internals.checkpoints_bypassed():
+    with _torch.checkpoints_bypassed():
         assert calls() == 1
     assert calls() == 2
 
 
 def test_ordinary_tensors():
     found = []
-    torch.vmap(lambda t: found.append(_internals.is_ordinary(t)) or t)(torch.ones(2))
-    found += map(_internals.is_ordinary, (torch.ones(2), torch.ones(2).to_sparse()))
+    torch.vmap(lambda t: found.append(_torch.is_ordinary(t)) or t)(torch.ones(2))
+    found += map(_torch.is_ordinary, (torch.ones(2), torch.ones(2).to_sparse()))
     assert found == [False, True, False]
 
 
 def test_stepping_below_transforms():
     def inside(tensor):
-        with _internals.below_transforms():
-            assert not _internals.transformed()
-        return tensor + _internals.current_level()
+        with _torch.below_transforms():
+            assert not _torch.transformed()
+        return tensor + _torch.current_level()
 
     assert torch.vmap(inside)(torch.zeros(2)).tolist() == [1, 1]
 
@@ -108,22 +106,20 @@ def test_a_hollow_tensor_has_a_shape():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
 
-    with _internals.ignoring_subclasses():
-        assert _internals.hollow(Hollow, (2**40, 3), torch.ones(1)).shape == (2**40, 3)
+    with _torch.ignoring_subclasses():
+        assert _torch.hollow(Hollow, (2**40, 3), torch.ones(1)).shape == (2**40, 3)
 
 
 def test_recording_is_a_dispatch_mode():
-    graph = _internals.record(
-        lambda t: t + _internals.operators_are_watched() + _internals.is_recording(), torch.zeros(1)
+    graph = _torch.record(
+        lambda t: t + _torch.operators_are_watched() + _torch.is_recording(), torch.zeros(1)
     )
     assert graph(torch.ones(1)) == 3
-    assert not _internals.operators_are_watched() and not _internals.is_recording()
+    assert not _torch.operators_are_watched() and not _torch.is_recording()
 
 
 def test_onednn_and_a_layers_convolution():
     a, b, layer = torch.randn(2, 3).float(), torch.randn(4, 3).float(), torch.nn.Conv1d(2, 1, 1)
     if torch.backends.mkldnn.is_available():
-        torch.testing.assert_close(_internals.onednn_linear(a, b), a @ b.T)
-    assert _internals.convolution_of(layer)(a.double(), *layer.parameters()).equal(
-        layer(a.double())
-    )
+        torch.testing.assert_close(_torch.onednn_linear(a, b), a @ b.T)
+    assert _torch.convolution_of(layer)(a.double(), *layer.parameters()).equal(layer(a.double()))

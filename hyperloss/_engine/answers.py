@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss._engine.placeholder import Placeholder
+from hyperloss._engine.sandbox.placeholder import Placeholder
 
 # The key of that result among a job's stacked tensors.
 KNOWN = "<known>"

@@ -4,7 +4,7 @@ import os
 import traceback
 from dataclasses import dataclass
 
-from hyperloss._errors import PACKAGE_DIR, TORCH_DIR
+from hyperloss._core.errors import PACKAGE_DIR, TORCH_DIR
 
 
 class Unbatchable(RuntimeError):

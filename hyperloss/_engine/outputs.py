@@ -12,7 +12,7 @@ from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
 from hyperloss._engine import structure
-from hyperloss._engine.closures import cell_values
+from hyperloss._engine.sandbox.closures import cell_values
 
 
 class Tile(NamedTuple):

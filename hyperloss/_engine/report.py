@@ -5,11 +5,11 @@ from numbers import Real
 
 import torch
 
-from hyperloss._engine import tiling
+from hyperloss._core.errors import listing
+from hyperloss._engine.call import Job
+from hyperloss._engine.executors import tiled
+from hyperloss._engine.executors.tile_plan import Plan
 from hyperloss._engine.fused import route
-from hyperloss._engine.job import Job
-from hyperloss._engine.plan import Plan
-from hyperloss._errors import listing
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{infix}b": base**power
@@ -72,7 +72,7 @@ def describe(job: Job, plan: Plan, compiling: str | None) -> str:
         title,
         f"  runs:     {how} ({reason})",
         f"  memory:   up to {format_bytes(plan.set_bytes)} a set{shared}",
-        _backward(tiling.choose_strategy(job, plan)),
+        _backward(tiled.choose_strategy(job, plan)),
     ]
     if compiling:
         lines.append(f"  compile:  {compiling}")

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._digest import Digest, digest
-from hyperloss._engine import eager
-from hyperloss._engine.job import Job
-from hyperloss._engine.plan import Plan
-from hyperloss._engine.runner import Runner
-from hyperloss._engine.tiling import Outcome
-from hyperloss._ranks import Ranks
-from hyperloss._sets import FLAT
+from hyperloss import _torch
+from hyperloss._core.sets import FLAT
+from hyperloss._distributed.digest import Digest, digest
+from hyperloss._distributed.ranks import Ranks
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.call import Job
+from hyperloss._engine.executors.tile_plan import Plan
+from hyperloss._engine.executors.tiled import Outcome
+from hyperloss._engine.planner import Planner
 
 
 class _Link(NamedTuple):
@@ -32,7 +32,7 @@ class _Link(NamedTuple):
     per_set: bool  # Whether `own` is some rows of it. For a result, it is otherwise a summand.
 
 
-def evaluate(job: Job, runner: Runner, ranks: Ranks) -> Outcome:
+def evaluate(job: Job, runner: Planner, ranks: Ranks) -> Outcome:
     ranks.agree("Target.loss", partial(_describe, job))
     part, inputs = _detached(job, ranks.rows(job.count))
     losses, buffers = runner.evaluate(part)
@@ -68,7 +68,7 @@ def _describe(job: Job) -> Digest:
 
 def _detached(job: Job, rows: slice) -> tuple[Job, list[_Link]]:
     """The job for some rows, with new leaves for its sets and arguments."""
-    stacked = eager.as_leaves({key: value[rows] for key, value in job.stacked.items()})
+    stacked = per_tile.as_leaves({key: value[rows] for key, value in job.stacked.items()})
     links = [_Link(job.stacked[key], leaf, True) for key, leaf in stacked.items()]
     shared = {
         id(leaf): _Link(leaf, leaf.detach().requires_grad_(), False)
@@ -81,14 +81,14 @@ def _detached(job: Job, rows: slice) -> tuple[Job, list[_Link]]:
 
 def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
     """The leaves that backward would reach, apart from the `known` ones, by id."""
-    found = eager.leaves_of(eager.graph(losses))
+    found = per_tile.leaves_of(per_tile.graph(losses))
     for link in known:
         found.pop(id(link.own), None)
     return found
 
 
 def _closed_over(
-    job: Job, runner: Runner, strays: dict[int, Tensor], known: Sequence[_Link]
+    job: Job, runner: Planner, strays: dict[int, Tensor], known: Sequence[_Link]
 ) -> list[Tensor]:
     """The leaves that the code reaches by itself, in an order on which all ranks agree.
 
@@ -159,7 +159,7 @@ def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | 
     ranks, count, saved = ctx.ranks, ctx.count, ctx.saved_tensors
     size = len(ctx.per_set[1])
     inputs = list(map(_Link, saved[:size], saved[size : 2 * size], ctx.per_set[1]))
-    if not all(g is None or _internals.is_ordinary(g) for g in incoming):
+    if not all(g is None or _torch.is_ordinary(g) for g in incoming):
         raise ValueError("A distributed loss takes no batched gradients. Go without `vectorize`.")
     labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(incoming)}
     ranks.agree("backward", partial(digest, labels))
@@ -179,7 +179,7 @@ def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | 
     if results:
         leaves = saved[size : 2 * size]
         # The hooks will see the total. Part of the graph may be the caller's, so none is freed.
-        with _internals.hooks_suspended(leaves):
+        with _torch.hooks_suspended(leaves):
             found = torch.autograd.grad(results, leaves, slopes, True, graph, allow_unused=True)
     gradients = [link._replace(own=g) for link, g in zip(inputs, found, strict=True)]
     return _join(ranks, count, gradients, [*inputs, *more])

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._autocast import autocast_dtype
-from hyperloss._compact import Compact
-from hyperloss._engine.closures import cell_values
-from hyperloss._engine.job import Job
+from hyperloss import _torch
+from hyperloss._core.compact import Compact
+from hyperloss._engine.call import Job
 from hyperloss._engine.losses import Supervised
+from hyperloss._engine.sandbox.closures import cell_values
+from hyperloss._torch.autocast import autocast_dtype
 
 
 def signature(job: Job) -> tuple[Any, ...]:
@@ -35,8 +35,8 @@ def signature(job: Job) -> tuple[Any, ...]:
         tuple([(type(m), m.training) for m in job.inventory.modules.values()]),
         torch.is_grad_enabled(),
         autocast_dtype(job.device),
-        _internals.transformed(),
-        _internals.transforms(),
+        _torch.transformed(),
+        _torch.transforms(),
     )
 
 

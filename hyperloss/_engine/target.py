@@ -6,20 +6,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _internals
+from hyperloss import _torch
+from hyperloss._core.errors import check_choice
+from hyperloss._core.holder import Holder
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layout import Layout
+from hyperloss._core.selection import Selection
+from hyperloss._core.sets import Sets, SetsLike, read_sets
+from hyperloss._distributed.ranks import Distributed, Ranks, check_distributed
 from hyperloss._engine import report, sharding
-from hyperloss._engine.draws import Seed
-from hyperloss._engine.job import Job
+from hyperloss._engine.call import Job
+from hyperloss._engine.executors.tiled import Outcome
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
-from hyperloss._engine.runner import Runner
-from hyperloss._engine.tiling import Outcome
-from hyperloss._errors import check_choice
-from hyperloss._holder import Holder
-from hyperloss._inventory import Inventory
-from hyperloss._layout import Layout
-from hyperloss._ranks import Distributed, Ranks, check_distributed
-from hyperloss._selection import Selection
-from hyperloss._sets import Sets, SetsLike, read_sets
+from hyperloss._engine.planner import Planner
+from hyperloss._engine.sandbox.draws import Seed
 
 Randomness = Literal["different", "same", "error"]
 Backend = Literal["auto", "vmap", "loop", "compile"]
@@ -76,7 +76,7 @@ class Target(Holder):
         self._layout = Layout(module, select)
         self.module, self.training = module, module.training
         self._randomness = randomness
-        self._runner = Runner(backend, report.parse_bytes(memory_limit))
+        self._runner = Planner(backend, report.parse_bytes(memory_limit))
         self._distributed = _Uncopied(distributed)
 
     @property
@@ -165,7 +165,7 @@ class Target(Holder):
             # Not a decorator, which would import the compiler for every user.
             return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
-        split = is_loss and not _internals.transformed() and self._distributed.value
+        split = is_loss and not _torch.transformed() and self._distributed.value
         with Ranks(split, self.module).together() as ranks:
             check_function(fn, "loss_fn" if is_loss else "fn")
             inventory, checked = self._read(sets)

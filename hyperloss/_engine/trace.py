@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import autocast_dtype
-from hyperloss._engine.draws import Request
+from hyperloss._engine.sandbox.draws import Request
+from hyperloss._torch.autocast import autocast_dtype
 
 
 class Call(NamedTuple):

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _storage
+from hyperloss._core.inventory import Inventory, unwrapped
+from hyperloss._core.layers import CONVOLUTIONS, is_conv1d
+from hyperloss._core.sets import SetsLike
 from hyperloss._engine.target import Target
 from hyperloss._export import own_factors, read_by_name, read_index
-from hyperloss._inventory import Inventory, unwrapped
-from hyperloss._layers import CONVOLUTIONS, is_conv1d
-from hyperloss._sets import SetsLike
+from hyperloss._io import storage
 
 
 def save_adapter(
-    target: Target, sets: SetsLike, folder: _storage.PathLike, index: int | None = None
+    target: Target, sets: SetsLike, folder: storage.PathLike, index: int | None = None
 ) -> None:
     """Write one set of a `LowRank` head as a LoRA adapter.
 
@@ -68,10 +68,10 @@ def save_adapter(
         "base_model_name_or_path": getattr(modules[""], "name_or_path", None) or None,
         "inference_mode": True,
     }
-    data, path = _storage.encode(tensors, {"format": "pt"}), Path(folder).expanduser()
+    data, path = storage.encode(tensors, {"format": "pt"}), Path(folder).expanduser()
     path.mkdir(parents=True, exist_ok=True)
-    _storage.write(data, path / "adapter_model.safetensors")
-    _storage.write(json.dumps(config, indent=2).encode(), path / "adapter_config.json")
+    storage.write(data, path / "adapter_model.safetensors")
+    storage.write(json.dumps(config, indent=2).encode(), path / "adapter_config.json")
 
 
 def _layers(inventory: Inventory, name: str) -> list[str]:

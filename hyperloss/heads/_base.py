@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyperloss._core.errors import check_count, listing
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layout import Layout
+from hyperloss._core.selection import Selection, select_names
 from hyperloss._engine.target import Target, check_target
-from hyperloss._errors import check_count, listing
-from hyperloss._inventory import Inventory
-from hyperloss._layout import Layout
-from hyperloss._selection import Selection, select_names
 
 # How far the first sets lie from the target's own, in scales, for features of unit variance. Were
 # it 0, the first gradient of the body would be 0 too.

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core.errors import check_count
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.selection import Selection
 from hyperloss._engine.target import Target
-from hyperloss._errors import check_count
-from hyperloss._inventory import Inventory
-from hyperloss._selection import Selection
 from hyperloss.heads._base import Head, Projection, anchor_of
 
 # By default the head has about this share of the parameters that it gives.

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import autocast_to
-from hyperloss._errors import listing
-from hyperloss._low_rank import LowRankTensor
+from hyperloss._core.errors import listing
+from hyperloss._core.low_rank import LowRankTensor
+from hyperloss._torch.autocast import autocast_to
 
 
 def output_penalty(

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hyperloss._core.errors import check_choice, check_positive
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.selection import Selection
 from hyperloss._engine.target import Target
-from hyperloss._errors import check_choice, check_positive
-from hyperloss._inventory import Inventory
-from hyperloss._selection import Selection
 from hyperloss.heads._base import Head, Projection, anchor_of
 from hyperloss.heads._weights import fans
 

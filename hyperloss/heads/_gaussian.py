@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Independent, Normal
 
+from hyperloss._core.errors import check_positive
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.selection import Selection
 from hyperloss._engine.target import Target
-from hyperloss._errors import check_positive
-from hyperloss._inventory import Inventory
-from hyperloss._selection import Selection
 from hyperloss.heads._base import Head, Projection, anchor_of
 
 

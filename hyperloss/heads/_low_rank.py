@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from hyperloss._core.errors import check_count, listing
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.low_rank import low_rank, unchanged
+from hyperloss._core.selection import Selection
+from hyperloss._core.sets import check_current
 from hyperloss._engine.target import Target
-from hyperloss._errors import check_count, listing
-from hyperloss._inventory import Inventory
-from hyperloss._low_rank import low_rank, unchanged
-from hyperloss._selection import Selection
-from hyperloss._sets import check_current
 from hyperloss.heads._base import Anchor, Head, Projection, scale_of
 from hyperloss.heads._weights import takes_low_rank
 

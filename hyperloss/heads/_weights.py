@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from hyperloss._inventory import Inventory
-from hyperloss._layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
 
 
 class Fans(NamedTuple):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from hyperloss import _internals
-from hyperloss._masks import check_finite, check_masks, maskable, spread
-from hyperloss._sets import resolve_names
+from hyperloss import _torch
+from hyperloss._core.masks import check_finite, check_masks, maskable, spread
+from hyperloss._core.sets import resolve_names
 
 
 def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
@@ -48,9 +48,9 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
             with torch.no_grad():
                 owner.get_buffer(f"{before}_mask").mul_(kept)
         else:
-            with _internals.renaming(owner, attribute, f"{attribute}_orig"):
+            with _torch.renaming(owner, attribute, f"{attribute}_orig"):
                 prune.custom_from_mask(owner, attribute, kept)
-    if _refresh not in _internals.pre_hooks(module).values():
+    if _refresh not in _torch.pre_hooks(module).values():
         module.register_forward_pre_hook(_refresh)
     _refresh(module, ())
     return module
@@ -63,18 +63,18 @@ def make_permanent(module: nn.Module) -> nn.Module:
     """
     for owner in maskable(module).modules.values():
         for attribute, _ in list(_pruned(owner)):
-            with _internals.renaming(owner, f"{attribute}_orig", attribute):
+            with _torch.renaming(owner, f"{attribute}_orig", attribute):
                 prune.remove(owner, attribute)
-        hooks = _internals.pre_hooks(owner)
+        hooks = _torch.pre_hooks(owner)
         for key in [key for key, hook in hooks.items() if hook is _refresh]:
             del hooks[key]
     return module
 
 
 def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:
-    for hook in _internals.pre_hooks(owner).values():
+    for hook in _torch.pre_hooks(owner).values():
         if isinstance(hook, prune.BasePruningMethod):
-            yield _internals.pruned_attribute(hook), hook
+            yield _torch.pruned_attribute(hook), hook
 
 
 def _refresh(module: nn.Module, args: Any) -> None:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss import _storage
-from hyperloss._batches import Stream
-from hyperloss._digest import Digest, difference
-from hyperloss._errors import warn
-from hyperloss._masks import Mask
-from hyperloss._ranks import Ranks
+from hyperloss._core.errors import warn
+from hyperloss._core.masks import Mask
+from hyperloss._distributed.digest import Digest, difference
+from hyperloss._distributed.ranks import Ranks
+from hyperloss._io import storage
+from hyperloss._training.batches import Stream
 
 _VERSION = 1
 
@@ -36,11 +36,11 @@ class Checkpoint:
         job: What the result depends on.
     """
 
-    def __init__(self, path: _storage.PathLike, job: Digest, stream: Stream, ranks: Ranks) -> None:
+    def __init__(self, path: storage.PathLike, job: Digest, stream: Stream, ranks: Ranks) -> None:
         self.path, self.job, self.stream, self.ranks = path, job, stream, ranks
         self.stored: dict[str, Tensor] = {}
         if Path(path).expanduser().exists():
-            self.stored = _storage.load(path, "search", _VERSION)
+            self.stored = storage.load(path, "search", _VERSION)
             saved = _decode(self.stored["job"])
             if found := difference(saved, job, "in the file", "in this call"):
                 raise ValueError(
@@ -49,7 +49,7 @@ class Checkpoint:
                 )
             torch.set_rng_state(self.stored["random/start"])
         elif ranks.rank == 0:
-            _storage.check_destination(path)
+            storage.check_destination(path)
         self.start = torch.get_rng_state()
         if len(set(ranks.exchange("resuming", int(self.stored.get("done", 0))))) > 1:
             raise ValueError(f"{path} is not the same on all ranks. Put it on a shared disk.")
@@ -89,7 +89,7 @@ class Checkpoint:
         tensors |= {"job": _encode(self.job), "batch": _encode(self.stream.last())}
         numbers = {"done": state.done, "batches": self.stream.taken}
         tensors |= {key: torch.tensor(value, device="cpu") for key, value in numbers.items()}
-        _storage.save(tensors, self.path, "search", _VERSION)
+        storage.save(tensors, self.path, "search", _VERSION)
 
 
 def _table(stored: dict[str, Tensor], kind: str) -> dict[str, Tensor]:

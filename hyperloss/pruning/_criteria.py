@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core.inventory import copy_module
+from hyperloss._core.masks import Mask
 from hyperloss._engine import structure
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
-from hyperloss._inventory import copy_module
-from hyperloss._masks import Mask
-from hyperloss._training import differentiate
+from hyperloss._training.unrolling import differentiate
 from hyperloss.pruning._problem import Method, Problem
 
 Score = Callable[[Mask], Mask]

@@ -4,25 +4,25 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from hyperloss import _storage
-from hyperloss._masks import Mask, check_masks, check_plain, maskable
-from hyperloss._sets import resolve_names
+from hyperloss._core.masks import Mask, check_masks, check_plain, maskable
+from hyperloss._core.sets import resolve_names
+from hyperloss._io import storage
 
 _VERSION = 1
 
 
-def save_mask(mask: Mapping[str, Tensor], path: _storage.PathLike) -> None:
+def save_mask(mask: Mapping[str, Tensor], path: storage.PathLike) -> None:
     """Write `mask` as a safetensors file. If that fails, `path` is left as it was."""
     check_plain(mask)
-    _storage.save(mask, path, "mask", _VERSION)
+    storage.save(mask, path, "mask", _VERSION)
 
 
-def load_mask(path: _storage.PathLike, module: nn.Module | None = None) -> Mask:
+def load_mask(path: storage.PathLike, module: nn.Module | None = None) -> Mask:
     """Read a mask that `save_mask` wrote.
 
     Given `module`, check that the mask fits it, and put the mask on its devices.
     """
-    mask = _storage.load(path, "mask", _VERSION)
+    mask = storage.load(path, "mask", _VERSION)
     if module is None:
         return mask
     inventory = maskable(module)

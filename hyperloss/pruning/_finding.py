@@ -9,18 +9,18 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from hyperloss._batches import Stream
-from hyperloss._digest import digest
+from hyperloss._core.errors import check_count, listing, suggestion
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.masks import Mask, maskable, pruned_names
+from hyperloss._core.selection import Selection, select_names
+from hyperloss._distributed.digest import digest
+from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
-from hyperloss._errors import check_count, listing, suggestion
-from hyperloss._inventory import Inventory
-from hyperloss._masks import Mask, maskable, pruned_names
-from hyperloss._progress import progress_bar
-from hyperloss._ranks import Distributed, Ranks
-from hyperloss._selection import Selection, select_names
-from hyperloss._storage import PathLike
-from hyperloss._training import check_optimizer, check_training
+from hyperloss._io.progress import progress_bar
+from hyperloss._io.storage import PathLike
+from hyperloss._training.batches import Stream
+from hyperloss._training.unrolling import check_optimizer, check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint
 from hyperloss.pruning._criteria import CRITERIA, ByCriterion

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hyperloss._inventory import Inventory
-from hyperloss._layers import output_axis
-from hyperloss._masks import Mask
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import output_axis
+from hyperloss._core.masks import Mask
 
 
 def keep_top(scores: Tensor, count: int) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._batches import Stream
-from hyperloss._errors import warn
-from hyperloss._masks import Mask
-from hyperloss._ranks import Ranks
+from hyperloss._core.errors import warn
+from hyperloss._core.masks import Mask
+from hyperloss._distributed.ranks import Ranks
+from hyperloss._training.batches import Stream
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, State
 from hyperloss.pruning._patterns import Pattern

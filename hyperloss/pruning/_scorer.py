@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperloss._batches import Batch
-from hyperloss._engine.draws import Seed
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.masks import Mask, maskable, spread
 from hyperloss._engine.losses import LossFn
+from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.target import Backend, Target
-from hyperloss._inventory import Inventory
-from hyperloss._masks import Mask, maskable, spread
-from hyperloss._progress import progress_bar
-from hyperloss._training import Unrolling, differentiate
+from hyperloss._io.progress import progress_bar
+from hyperloss._training.batches import Batch
+from hyperloss._training.unrolling import Unrolling, differentiate
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scores import Scores
 

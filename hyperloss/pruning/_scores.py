@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hyperloss._masks import Mask
+from hyperloss._core.masks import Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)

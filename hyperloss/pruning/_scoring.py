@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from torch import nn
 
-from hyperloss._batches import Batch, describe_batches, read_batches
-from hyperloss._digest import digest
+from hyperloss._core.errors import check_choice, listing, warn
+from hyperloss._core.masks import MasksLike, maskable, read_masks
+from hyperloss._distributed.digest import digest
+from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import structure
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
-from hyperloss._errors import check_choice, listing, warn
-from hyperloss._masks import MasksLike, maskable, read_masks
-from hyperloss._ranks import Distributed, Ranks
-from hyperloss._training import check_training
+from hyperloss._training.batches import Batch, describe_batches, read_batches
+from hyperloss._training.unrolling import check_training
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._scores import Scores

@@ -15,9 +15,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperloss._engine.draws import Seed
-from hyperloss._masks import Mask
-from hyperloss._training import Unrolling
+from hyperloss._core.masks import Mask
+from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._training.unrolling import Unrolling
 from hyperloss.pruning._problem import Method, Problem
 from hyperloss.pruning._scores import Scores
 

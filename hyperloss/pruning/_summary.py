@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hyperloss._masks import check_plain
+from hyperloss._core.masks import check_plain
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hyperloss as hl
-from hyperloss._engine import products
+from hyperloss._engine.devices import matmul
 from hyperloss._engine.fused import route
 from tests.conformance.case import Trial, agree, curvature, gradient
 from tests.conformance.catalogue import CASES
@@ -18,8 +18,8 @@ def test_against_the_loop(case, monkeypatch):
     for name in ("_FEWEST_PRODUCTS", "_FEWEST_SAMPLES"):
         monkeypatch.setattr(route, name, 1)
     for name in ("_FEWEST_PRODUCTS", "_FEWEST_COLUMNS_TO_COPY", "_NARROWEST"):
-        monkeypatch.setattr(products, name, 1)
-    monkeypatch.setattr(products, "_mkl_is_slow", torch.backends.mkldnn.is_available)
+        monkeypatch.setattr(matmul, name, 1)
+    monkeypatch.setattr(matmul, "_mkl_is_slow", torch.backends.mkldnn.is_available)
     trial, found = Trial(case), []
     for backend in ("auto", "loop"):
         target, leaves = hl.Target(trial.module, backend=backend), trial.leaves()

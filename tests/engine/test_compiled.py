@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine import products
 from hyperloss._engine.compiled import capture, route
+from hyperloss._engine.devices import matmul
 from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
 
 
@@ -44,8 +44,8 @@ def test_with_the_real_compiler():
 @pytest.mark.skipif(not shutil.which("g++"), reason="the kernel needs a compiler")
 def test_a_graph_holds_the_kernels_product(graphs, monkeypatch):
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 1)
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(matmul, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: True)
     module = nn.Linear(9, 8)
     target = make_target("compile", module)
     for _ in range(2):

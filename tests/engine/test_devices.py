@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import hyperloss as hl
 from benchmarks import models
-from hyperloss._engine import allocator
+from hyperloss._engine.devices import memory
 
 pytestmark = pytest.mark.cpu_only
 
@@ -28,7 +28,7 @@ def test_no_cpu_cache_size_applies():
 def test_tiles_fill_the_free_memory(monkeypatch):
     sizes = []
     for room in (2**30, 2**31):
-        monkeypatch.setattr(allocator, "room_on", lambda device, room=room: room)
+        monkeypatch.setattr(memory, "room_on", lambda device, room=room: room)
         target, sets, *batch = call()
         text = target.explain(sets, LOSS, *batch)
         assert "sized to the device's free memory" in text
@@ -42,7 +42,7 @@ def test_tiles_fill_the_free_memory(monkeypatch):
     [(models.lenet5, (64, 1, 28, 28)), (lambda: models.cnn(batch_norm=True), (8, 3, 32, 32))],
 )
 def test_training_reads_no_value_on_the_host(make, shape, room, monkeypatch):
-    monkeypatch.setattr(allocator, "room_on", lambda device: room)
+    monkeypatch.setattr(memory, "room_on", lambda device: room)
     target, sets, *batch = call(make, shape)
     target.loss(sets, LOSS, *batch).sum().backward()
     trained = hl.unroll(target, sets[:4], LOSS, [batch], hl.optim.Adam())

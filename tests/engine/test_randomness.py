@@ -5,7 +5,7 @@ from scipy import stats
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.draws import Draws
+from hyperloss._engine.sandbox.draws import Draws
 from tests.helpers import Lambda, close, make_target, mlp, mse, needs_script, random_sets
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
-from hyperloss._engine import runner
+from hyperloss._engine import planner
 from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets, regression_batches
 
 LIMIT = 4_000_000
@@ -103,8 +103,8 @@ def test_a_closure_that_only_a_later_set_uses():
 
 @pytest.fixture
 def plans_made(monkeypatch):
-    made, make_plan = [], runner.make_plan
-    monkeypatch.setattr(runner, "make_plan", lambda *args: made.append(1) or make_plan(*args))
+    made, make_plan = [], planner.make_plan
+    monkeypatch.setattr(planner, "make_plan", lambda *args: made.append(1) or make_plan(*args))
     return made
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss import _training
 from hyperloss._engine.rules import compact
+from hyperloss._training import unrolling
 from tests.helpers import Lambda, close, make_target, mlp, mse, regression_batches
 
 pytestmark = pytest.mark.cpu_only
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.cpu_only
 @pytest.fixture(autouse=True)
 def products(monkeypatch):
     """Sends every mask down the sparse path, and lists the sparse products that run."""
-    monkeypatch.setattr(_training, "_SMALLEST_SPARSE", 1)
-    monkeypatch.setattr(_training, "_DENSEST_SPARSE", 1)
+    monkeypatch.setattr(unrolling, "_SMALLEST_SPARSE", 1)
+    monkeypatch.setattr(unrolling, "_DENSEST_SPARSE", 1)
     calls, sparse = [], compact._sparse
     monkeypatch.setattr(compact, "_sparse", lambda *args: calls.append(1) or sparse(*args))
     return calls

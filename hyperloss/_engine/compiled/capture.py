@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperloss import _internals
-from hyperloss._autocast import autocast_dtype, autocast_to
-from hyperloss._engine import eager
+from hyperloss import _torch
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.call import Job
 from hyperloss._engine.compiled.fingerprint import Fingerprint, NotCompilable
-from hyperloss._engine.guard import tensors_in
-from hyperloss._engine.job import Job
 from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._torch.autocast import autocast_dtype, autocast_to
 
 # The tile alone; with the gradient of each loss; or with a gradient that is pulled back through it.
 Kind = Literal["forward", "loss", "backward"]
@@ -64,8 +64,8 @@ class Program:
             self._shape = leaves, done.node, list(done.buffers)
             wanted = {i: t for i, t in enumerate(inputs) if t.requires_grad}
             live = [result for result in results if result.requires_grad]
-            reached = eager.graph(*live)
-            ends = eager.leaves_of(reached).keys() | set(map(id, live))
+            reached = per_tile.graph(*live)
+            ends = per_tile.leaves_of(reached).keys() | set(map(id, live))
             self.used = [i for i, tensor in wanted.items() if id(tensor) in ends]
             gradients: Sequence[Tensor] = ()
             if kind != "forward":
@@ -78,8 +78,8 @@ class Program:
 
         inputs = [t.detach().requires_grad_(t.requires_grad and recording) for t in originals]
         arguments = inputs, list(noise), [tensor.clone() for tensor in incoming]
-        with _internals.saving_unseen():
-            graph = _internals.record(tile, *arguments)
+        with _torch.saving_unseen():
+            graph = _torch.record(tile, *arguments)
         _check_inputs(graph, originals, mark.foreign)
         self._run = compile_graph(graph, *arguments)
         self._device = job.device
@@ -103,9 +103,9 @@ def compile_graph(graph: torch.fx.GraphModule, *arguments: list[Tensor]) -> Call
     # always does, and means the same once nothing in the graph writes in place.
     plain = [[tensor.detach() for tensor in tensors] for tensors in arguments]
     with torch.no_grad(), autocast_to(plain[0][0].device, None):
-        graph = _internals.record(torch.func.functionalize(graph), *plain)
+        graph = _torch.record(torch.func.functionalize(graph), *plain)
     for node in graph.graph.nodes:
-        if node.target in _internals.VIEWS:
+        if node.target in _torch.VIEWS:
             node.target = torch.ops.aten.reshape.default
     graph.recompile()
     return torch.compile(graph, dynamic=False)
@@ -113,9 +113,9 @@ def compile_graph(graph: torch.fx.GraphModule, *arguments: list[Tensor]) -> Call
 
 def _check_inputs(graph: torch.fx.GraphModule, inputs: Sequence[Tensor], foreign: int) -> None:
     """The graph must not hold as a constant anything that may differ at the next call."""
-    memory = {_internals.memory_key(tensor) for tensor in inputs}
+    memory = {_torch.memory_key(tensor) for tensor in inputs}
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     slots = graph.graph.find_nodes(op="placeholder")[len(inputs) - foreign : len(inputs)]
-    held = any(_internals.memory_key(tensor) in memory for tensor in tensors_in(constants))
+    held = any(_torch.memory_key(tensor) in memory for tensor in tensors_in(constants))
     if held or not all(slot.users for slot in slots):
         raise NotCompilable("it gets a tensor by a route that cannot be followed, such as NumPy")

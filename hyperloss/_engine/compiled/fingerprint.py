@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _internals
-from hyperloss._engine import eager, structure
-from hyperloss._engine.draws import Request
-from hyperloss._engine.guard import tensors_in
-from hyperloss._engine.job import Job
-from hyperloss._engine.plan import Plan
+from hyperloss import _torch
+from hyperloss._core.sets import unflattened
+from hyperloss._engine import structure
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.call import Job
+from hyperloss._engine.executors.tile_plan import Plan
+from hyperloss._engine.sandbox.draws import Request
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.trace import Trace
-from hyperloss._sets import unflattened
 
 _CONSTANTS = (*structure.ATOMS, Number, Enum, torch.layout, torch.memory_format, type(...), type)
 
@@ -36,13 +37,13 @@ class Fingerprint(NamedTuple):
 
 
 def take(job: Job, plan: Plan) -> Fingerprint:
-    if _internals.transformed():
+    if _torch.transformed():
         raise NotCompilable("it runs under a torch.func transform")
     if job.blueprint.scripts or job.compact:
         raise NotCompilable("it has TorchScript modules, or low-rank or sparse weights")
-    first = eager.as_leaves({n: v[:1] for n, v in unflattened(job.stacked, job.layout).items()})
+    first = per_tile.as_leaves({n: v[:1] for n, v in unflattened(job.stacked, job.layout).items()})
     trace = Trace(job.device)
-    with _internals.saving_unseen():
+    with _torch.saving_unseen():
         tile = job.run_tile(first, range(1), plan.private, batched=True, trial=True, trace=trace)
     requests = [request for request in trace.draws if request is not None]
     if len(requests) < len(trace.draws):
@@ -58,11 +59,11 @@ def take(job: Job, plan: Plan) -> Fingerprint:
     shared = {id(t): t for t in known if isinstance(t, Tensor)}
     foreign = {id(t): t for t in describer.foreign if id(t) not in shared}
     tensors = [*shared.values(), *foreign.values()]
-    if not all(map(_internals.is_ordinary, [*tensors, *first.values()])):
+    if not all(map(_torch.is_ordinary, [*tensors, *first.values()])):
         raise NotCompilable("it reads a sparse tensor, or a subclass")
     # The output of a custom function may look foreign. Then `capture` finds that it goes unused.
-    nodes = eager.graph(*tensors_in(tile.leaves), until=[t.grad_fn for t in tensors])
-    if not job.pure or eager.has_custom_backward(nodes):
+    nodes = per_tile.graph(*tensors_in(tile.leaves), until=[t.grad_fn for t in tensors])
+    if not job.pure or per_tile.has_custom_backward(nodes):
         raise NotCompilable("it has a backward of its own, which may read any Python state")
     positions = {id(t): i for i, t in enumerate(tensors)}
     found = tuple(positions[id(t)] for t in (*known, *describer.foreign) if isinstance(t, Tensor))
@@ -76,7 +77,7 @@ class _Describer:
 
     def __init__(self, trace: Trace) -> None:
         self.numbers: dict[int, Hashable] = {
-            id(_internals.physical(tensor)): label for label, tensor in trace.inputs
+            id(_torch.physical(tensor)): label for label, tensor in trace.inputs
         }
         self.foreign: list[Tensor] = []
 
@@ -85,7 +86,7 @@ class _Describer:
 
     def value(self, value: Any, made: bool = False) -> Any:
         if isinstance(value, Tensor):
-            plain = _internals.physical(value)
+            plain = _torch.physical(value)
             if id(plain) not in self.numbers:
                 self.numbers[id(plain)] = len(self.numbers)
                 self.foreign += [] if made else [plain]

@@ -6,17 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperloss._engine import eager, outputs, tiling
-from hyperloss._engine.attach import Gradients, attach
+from hyperloss._core.sets import unflattened
+from hyperloss._engine import outputs
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.backward.attach import Gradients, attach
+from hyperloss._engine.backward.recompute import Replay
+from hyperloss._engine.call import Job
 from hyperloss._engine.compiled import fingerprint
 from hyperloss._engine.compiled.capture import Kind, Program, Swap
 from hyperloss._engine.compiled.fingerprint import NotCompilable
-from hyperloss._engine.job import Job
+from hyperloss._engine.executors import tiled
+from hyperloss._engine.executors.tile_plan import Plan
 from hyperloss._engine.outputs import Tile
-from hyperloss._engine.plan import Plan
-from hyperloss._engine.recompute import Replay
 from hyperloss._engine.signature import signature
-from hyperloss._sets import unflattened
 
 # More kinds of call than this mean that some number in the code changes at every step.
 _MOST_VARIANTS = 16
@@ -25,12 +27,12 @@ _MOST_VARIANTS = 16
 Cache = dict[Hashable, dict[Kind, Program] | str]
 
 
-def run(job: Job, plan: Plan, cache: Cache) -> tiling.Outcome:
+def run(job: Job, plan: Plan, cache: Cache) -> tiled.Outcome:
     """Raises `NotCompilable` if the general path has to run instead."""
     call = _Call(job, plan, cache)
     closed = plan.eager and not any(tensor.requires_grad for tensor in call.mark.shared)
     if closed and torch.is_grad_enabled():
-        return tiling.run_eagerly(job, plan, call.tiles, call.step, exact=False)
+        return tiled.run_eagerly(job, plan, call.tiles, call.step, exact=False)
     return call.forward()
 
 
@@ -71,7 +73,7 @@ class _Call:
         names = [list(leaves)[i] for i in program.used]
         return program.tile(len(sets), tensors), dict(zip(names, gradients, strict=True))
 
-    def forward(self) -> tiling.Outcome:
+    def forward(self) -> tiled.Outcome:
         tiles = []
         for sets in self.tiles:
             program, tensors, _ = self._run("forward", self._rows(sets), sets)
@@ -118,13 +120,13 @@ class _Call:
         def general() -> list[Tensor]:
             stacked = dict(zip(self.own, inputs, strict=False))
             with Swap(self.mark.shared, inputs[len(stacked) :]):
-                leaves = outputs.merge(tiling.run_tiles(self.job, self.plan, stacked)).leaves
+                leaves = outputs.merge(tiled.run_tiles(self.job, self.plan, stacked)).leaves
             return [leaves[i] for i in live]
 
         return replay.again(general)
 
     def _rows(self, sets: range) -> dict[str, Tensor]:
-        return eager.as_leaves({name: v[sets.start : sets.stop] for name, v in self.own.items()})
+        return per_tile.as_leaves({name: v[sets.start : sets.stop] for name, v in self.own.items()})
 
     def _run(
         self, kind: Kind, own: dict[str, Tensor], sets: range, incoming: Sequence[Tensor] = ()
@@ -137,7 +139,7 @@ class _Call:
             filler = torch.zeros_like(rows[-1:]) if zeros else rows[-1:]
             return torch.cat([rows, *[filler] * extra]) if extra else rows.contiguous()
 
-        own = eager.as_leaves({name: padded(rows) for name, rows in own.items()})
+        own = per_tile.as_leaves({name: padded(rows) for name, rows in own.items()})
         incoming = [padded(rows, zeros=True) for rows in incoming]
         draws = job.draws(range(sets.start, sets.stop + extra))
         noise = [draws.draw(request) for request in self.mark.requests]

@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss import _internals
+from hyperloss import _torch
+from hyperloss._core.operations import writes_first_argument
 from hyperloss._engine.answers import Opening, Step
-from hyperloss._engine.guard import tensors_in
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.trace import Call, Trace
-from hyperloss._operations import writes_first_argument
 
 # In the order of the enums in dense.cpp.
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "sin")
 CRITERIA = ("", "mse_loss", "cross_entropy_loss", "binary_cross_entropy_with_logits")
 
-_NN = _internals.NN
+_NN = _torch.NN
 _ACTIVATIONS: dict[Any, str] = {
     getattr(owner, name + end): name
     for name in ACTIVATIONS[1:]
@@ -122,7 +122,7 @@ class _Reader:
         self.labels = {key: label for key, (label, _) in inputs.items()}
         self.reshaped: dict[int, Source] = {}
         # The memory of all that differs between sets. Views that no call made are caught by it.
-        self.varying = {_internals.memory_key(tensor) for _, tensor in inputs.values()}
+        self.varying = {_torch.memory_key(tensor) for _, tensor in inputs.values()}
         self.current: Any = None  # The value that flows down the chain.
         self.values: list[Tensor] = []  # All those up to the last layer's.
         self.steps: list[tuple[Any, Tensor | None]] = []  # And the calls, with any such value.
@@ -136,7 +136,7 @@ class _Reader:
             self._passed.append((call.op, None))
             return
         self.current = call.result
-        self.varying.add(_internals.memory_key(call.result))
+        self.varying.add(_torch.memory_key(call.result))
         if not self.chain.criterion:
             self.steps += [*self._passed, (call.op, call.result)]
             self.values.append(call.result)
@@ -174,7 +174,7 @@ class _Reader:
         return True
 
     def _varies(self, tensor: Tensor) -> bool:
-        return _internals.memory_key(tensor) in self.varying
+        return _torch.memory_key(tensor) in self.varying
 
     def _source(self, tensor: Tensor) -> Source:
         if id(tensor) in self.labels:

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._autocast import autocast_to
-from hyperloss._engine import eager
-from hyperloss._engine.attach import Gradients, attach, scaled
+from hyperloss import _torch
+from hyperloss._core.sets import FLAT, unflattened
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.backward.attach import Gradients, attach, scaled
+from hyperloss._engine.call import Job
 from hyperloss._engine.fused.chain import Chain, NotAChain, new_trace, recognise
 from hyperloss._engine.fused.kernel import Kernel
-from hyperloss._engine.job import Job
 from hyperloss._engine.native import build
 from hyperloss._engine.trace import Trace
-from hyperloss._sets import FLAT, unflattened
+from hyperloss._torch.autocast import autocast_to
 
 # Past this, a block's activations leave the second-level cache.
 _WIDEST = 1024
@@ -61,7 +61,7 @@ def run(
     """The job's result and buffers. `evaluate` runs whatever follows the chain."""
     # The first set is traced on every call. A plan does not know of a changed frequency, say.
     trace, first = new_trace(), {key: value[:1] for key, value in job.stacked.items()}
-    with _internals.saving_unseen():
+    with _torch.saving_unseen():
         job.run_tile(first, range(1), private, batched=False, trial=True, trace=trace)
     chain = _read_chain(job, trace)
     del trace
@@ -77,8 +77,8 @@ def _differentiable(job: Job, chain: Chain) -> Tensor:
     wanted = [key for key, value in stacked.items() if key in keys and value.requires_grad]
 
     def blank() -> tuple[list[Tensor], dict[str, Tensor]]:
-        whole, homes = eager.blank_gradients({key: stacked[key] for key in wanted}, layout)
-        return list(eager.keep_used(whole, homes, used).values()), homes
+        whole, homes = per_tile.blank_gradients({key: stacked[key] for key in wanted}, layout)
+        return list(per_tile.keep_used(whole, homes, used).values()), homes
 
     with torch.no_grad():
         kernel = Kernel(chain, unflattened(stacked, layout), count)
@@ -108,9 +108,9 @@ def _differentiable(job: Job, chain: Chain) -> Tensor:
 
 def _read_chain(job: Job, trace: Trace) -> Chain:
     """The chain that the traced set ran. Raises `NotAChain` unless the kernel gives its result."""
-    if job.device.type != "cpu" or _internals.transformed() or torch.is_autocast_enabled("cpu"):
+    if job.device.type != "cpu" or _torch.transformed() or torch.is_autocast_enabled("cpu"):
         raise NotAChain("it runs on the CPU only, outside autocast and torch.func")
-    if _internals.has_hooks(job.inventory.modules.values()) or job.blueprint.scripts:
+    if _torch.has_hooks(job.inventory.modules.values()) or job.blueprint.scripts:
         raise NotAChain("the module has hooks or TorchScript")
     if job.compact:
         raise NotAChain("some weights are low-rank or sparse")
@@ -127,7 +127,7 @@ def _read_chain(job: Job, trace: Trace) -> Chain:
     for position, source in enumerate(sources):
         tensor = given[source] if isinstance(source, str) else source
         classes = source is chain.y and chain.criterion == "cross_entropy_loss"
-        plain = _internals.is_ordinary(tensor) and tensor.is_cpu
+        plain = _torch.is_ordinary(tensor) and tensor.is_cpu
         if not plain or not (classes or tensor.dtype == torch.float32):
             raise NotAChain("it takes dense float32 tensors only")
         own = isinstance(source, str) and position < len(weights)

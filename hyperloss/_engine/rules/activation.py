@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.convolution import last_folded, unfold
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 
 @rule(torch.relu, Tensor.relu, torch.relu_, Tensor.relu_)

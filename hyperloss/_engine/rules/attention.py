@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperloss import _internals
-from hyperloss._autocast import autocast_to, lowered
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.rules.linear import matmul
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import autocast_to, lowered
 
 
 def adapt(module: nn.Module) -> None:
@@ -37,7 +37,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not (dropout_p or torch.is_grad_enabled() or _internals.transformed()):
+    if not (dropout_p or torch.is_grad_enabled() or _torch.transformed()):
         return op(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     dtype = lowered(query).dtype

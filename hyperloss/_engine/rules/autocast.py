@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._autocast import lowered
-from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import lowered
 
 _PRODUCTS = ("addmm", "addbmm", "baddbmm", "mm", "bmm", "matmul", "prelu")
 _CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv1d", "conv3d")

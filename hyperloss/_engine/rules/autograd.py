@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
+from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
-from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.values import caller
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 _TENSOR: Any = Tensor
 
@@ -17,7 +17,7 @@ _TENSOR: Any = Tensor
 @rule(_TENSOR.requires_grad.__get__)
 def requires_grad(mode: Mode, op: Callable[..., bool], tensor: Tensor) -> bool:
     """Under vmap this reads False, which would silently skip the code that it guards."""
-    return _internals.requires_grad(tensor)
+    return _torch.requires_grad(tensor)
 
 
 @rule(Tensor.requires_grad_)
@@ -25,7 +25,7 @@ def set_requires_grad(
     mode: Mode, op: Callable[..., Tensor], tensor: Tensor, requires_grad: bool = True
 ) -> Tensor:
     # Hugging Face models set it only so that the checkpointing which is skipped here has an input.
-    if _internals.requires_grad(tensor) == requires_grad or caller()[0].startswith("transformers."):
+    if _torch.requires_grad(tensor) == requires_grad or caller()[0].startswith("transformers."):
         return tensor
     return op(tensor, requires_grad)
 
@@ -35,7 +35,7 @@ def watch_gradient(
     mode: Mode, op: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """A hook must see the gradient of one set, as large as it really is."""
-    if _internals.requires_grad(tensor):
+    if _torch.requires_grad(tensor):
         mode.pure = False
         if mode.level:
             raise Unbatchable(

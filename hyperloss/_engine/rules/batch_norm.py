@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._engine.attach import by_autograd, mark_own
+from hyperloss import _torch
+from hyperloss._engine.backward.attach import by_autograd, mark_own
 
 _PIXELS = (0, 2, 3)
 
@@ -25,7 +25,7 @@ def normalize(
     """The output, and each channel's mean and unbiased variance."""
     weight = images.new_ones(images.shape[1]) if weight is None else weight.contiguous()
     bias = images.new_zeros(images.shape[1]) if bias is None else bias.contiguous()
-    with _internals.below_transforms():
+    with _torch.below_transforms():
         return _Forward.apply(images, weight, bias, eps)
 
 
@@ -44,7 +44,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         g, (x, weight, *statistics) = incoming[0], ctx.saved_tensors
-        if not _internals.is_ordinary(g):
+        if not _torch.is_ordinary(g):
             return *_by_formula([g, x, weight], ctx.eps), None
         return *_Backward.apply(g, x, weight, *statistics, ctx.eps), None
 
@@ -62,7 +62,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         g, x, weight, mean, r, g_along_n = ctx.saved_tensors
-        if torch.is_grad_enabled() or not all(map(_internals.is_ordinary, incoming)):
+        if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, incoming)):
             again = partial(_by_formula, eps=ctx.eps)
             found = by_autograd(again, [g, x, weight], ctx.needs_input_grad[:3], incoming)
             return *found, None, None, None

@@ -7,8 +7,8 @@ way to trade time for memory here: it recomputes whole tiles.
 
 from contextlib import AbstractContextManager
 
-from hyperloss import _internals
+from hyperloss import _torch
 
 
 def bypassed() -> AbstractContextManager[None]:
-    return _internals.checkpoints_bypassed()
+    return _torch.checkpoints_bypassed()

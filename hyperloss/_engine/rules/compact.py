@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hyperloss import _internals
-from hyperloss._compact import Factors, Sparse
-from hyperloss._engine.attach import mark_own
-from hyperloss._engine.mode import Mode, compact_rule
+from hyperloss import _torch
+from hyperloss._core.compact import Factors, Sparse
+from hyperloss._engine.backward.attach import mark_own
 from hyperloss._engine.rules import convolution
 from hyperloss._engine.rules.linear import linear as dense_linear
+from hyperloss._engine.sandbox.mode import Mode, compact_rule
 
 Op = Callable[..., Tensor]
 
@@ -88,7 +88,7 @@ def _sparse(mode: Mode, input: Tensor, held: Sparse, bias: Tensor | None) -> Ten
     tile = Sparse(held.base, *parts)  # type: ignore[arg-type]
     own = mode.stacked(input)
     rows = input.reshape(1, -1, width) if own is None else own.reshape(len(own), -1, width)
-    with _internals.below_transforms():
+    with _torch.below_transforms():
         result = _SparseProduct.apply(tile.values, rows.mT.reshape(len(rows) * width, -1), tile)
     if bias is not None:
         biases = mode.for_each(bias, len(tile.values)) if mode.level else bias

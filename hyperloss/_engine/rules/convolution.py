@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._autocast import lowered
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import lowered
 
 
 class Folded(NamedTuple):
@@ -30,7 +30,7 @@ class Folded(NamedTuple):
 def last_folded(mode: Mode, input: Tensor) -> Folded | None:
     known = mode.folded
     fits = known is not None and known.seen is input and known.strides == input.stride()
-    return known if fits and _internals.current_level() == 1 else None
+    return known if fits and _torch.current_level() == 1 else None
 
 
 def fold(mode: Mode, input: Tensor) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 _SELU_LIMIT = 1.7580993408473766  # SELU tends to minus this, which is what alpha dropout sets.
 _KINDS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

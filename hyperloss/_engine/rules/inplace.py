@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 _NAMES = ("addcdiv", "addcmul", "clamp", "clip", "index_copy", "lerp", "scatter", "tril", "triu")
 _OUT_OF_PLACE = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _NAMES}
@@ -19,7 +19,7 @@ _ACCUMULATING |= {getattr(Tensor, f"__i{n}__"): getattr(Tensor, f"__{n}__") for 
 def write(
     mode: Mode, op: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if not _internals.is_batched(tensor):
+    if not _torch.is_batched(tensor):
         return op(tensor, *args, **kwargs)
     # The clone is for backward, which may need the values that are overwritten.
     return tensor.copy_(_OUT_OF_PLACE[op](tensor.clone(), *args, **kwargs))
@@ -32,7 +32,7 @@ def accumulate(
     """`total += f(w)`, where `total` is so far the same for all sets."""
     spreads = isinstance(other, Tensor) and mode.varies(other) and not mode.varies(tensor)
     # Without gradients, a write in place keeps the tensor's history, which a new one would lack.
-    if spreads and (torch.is_grad_enabled() or not _internals.requires_grad(tensor)):
+    if spreads and (torch.is_grad_enabled() or not _torch.requires_grad(tensor)):
         value = _ACCUMULATING[op](tensor, other, *args, **kwargs)
         if value.shape == tensor.shape and torch.can_cast(value.dtype, tensor.dtype):
             return mode.overwrite(tensor, value.to(tensor.dtype))

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss._autocast import autocast_to, lowered
-from hyperloss._engine.mode import Mode, rule
-from hyperloss._engine.products import product, shared_linear
+from hyperloss._engine.devices.matmul import product, shared_linear
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import autocast_to, lowered
 
 
 @rule(F.linear)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
@@ -19,15 +19,15 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
-@rule(_internals.NN.mse_loss, _internals.NN.huber_loss, _internals.NN.smooth_l1_loss)
+@rule(_torch.NN.mse_loss, _torch.NN.huber_loss, _torch.NN.smooth_l1_loss)
 def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
     """torch's rule breaks under further transforms unless both operands are batched alike."""
-    if _internals.current_level() > 1 or not _internals.only_vmap():
+    if _torch.current_level() > 1 or not _torch.only_vmap():
         input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
     return op(input, target, *args)
 
 
-@rule(_internals.NN.cross_entropy_loss)
+@rule(_torch.NN.cross_entropy_loss)
 def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: Any) -> Tensor:
     """Logits from the linear rule lie as `[K, classes, batch]`, where a softmax vectorises best."""
     logits = mode.stacked(input) if input.ndim == 2 and input.numel() else None
@@ -58,7 +58,7 @@ def kl_div(
     return _reduce(torch.xlogy(target, target) - target * input, reduction)
 
 
-@rule(_internals.NN.soft_margin_loss)
+@rule(_torch.NN.soft_margin_loss)
 def soft_margin(mode: Mode, op: Op, input: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _reduce((-target * input).exp().log1p(), reduction)
 
@@ -95,7 +95,7 @@ def triplet_margin(
     return _reduce((margin + near - far).clamp(min=0), reduction)
 
 
-@rule(_internals.NN.multi_margin_loss, always=True)
+@rule(_torch.NN.multi_margin_loss, always=True)
 def multi_margin(
     mode: Mode,
     op: Op,
@@ -116,7 +116,7 @@ def multi_margin(
     return _reduce(losses.reshape(target.shape), reduction)
 
 
-@rule(_internals.NN.multilabel_margin_loss, always=True)
+@rule(_torch.NN.multilabel_margin_loss, always=True)
 def multilabel_margin(mode: Mode, op: Op, input: Tensor, target: Tensor, reduction: int) -> Tensor:
     if input.shape != target.shape:
         return op(input, target, reduction)  # Raises.

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _internals
-from hyperloss._autocast import autocast_dtype
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
 from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import autocast_dtype
 
 
 class _Cumulative(NamedTuple):
@@ -27,8 +27,8 @@ class _Cumulative(NamedTuple):
 
 
 def adapt(module: nn.Module) -> None:
-    cumulative = isinstance(module, _internals.BatchNorm) and module.momentum is None
-    if cumulative and _internals.transformed():
+    cumulative = isinstance(module, _torch.BatchNorm) and module.momentum is None
+    if cumulative and _torch.transformed():
         vars(module)["momentum"] = _Cumulative(module)
 
 
@@ -62,13 +62,13 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    if _internals.only_vmap() and (images := fold(mode, input)) is not None:
+    if _torch.only_vmap() and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
         weights, biases = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
         groups = _centre_pixel(images).unflatten(1, (count * num_groups, -1))
         shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
         return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
-    if _internals.only_vmap() or input.shape[1] % num_groups:
+    if _torch.only_vmap() or input.shape[1] % num_groups:
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
     output = _standardize(groups, range(2, groups.ndim), eps)[0].flatten(1, 2)
@@ -177,11 +177,11 @@ def _batch_norm_folded(
 
 
 def _is_plain(mode: Mode) -> bool:
-    return not (_internals.transformed() or mode.differentiates)
+    return not (_torch.transformed() or mode.differentiates)
 
 
 def _kernel_will_do(mode: Mode) -> bool:
-    return _internals.only_vmap() and not mode.differentiates
+    return _torch.only_vmap() and not mode.differentiates
 
 
 def _centre_pixel(images: Tensor) -> Tensor:

@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
 from hyperloss._engine.rules.convolution import fold, last_folded, unfold
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 # These have no batching rule. Each maps to the number of its spatial axes.
 _UNSUPPORTED = {
-    _internals.NN.fractional_max_pool2d: 2,
-    _internals.NN.fractional_max_pool3d: 3,
-    _internals.NN.max_unpool2d: 2,
-    _internals.NN.max_unpool3d: 3,
+    _torch.NN.fractional_max_pool2d: 2,
+    _torch.NN.fractional_max_pool3d: 3,
+    _torch.NN.max_unpool2d: 2,
+    _torch.NN.max_unpool3d: 3,
 }
 
 

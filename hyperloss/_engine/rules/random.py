@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
+from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
-from hyperloss._engine.mode import Mode, Rule, rule
+from hyperloss._engine.sandbox.mode import Mode, Rule, rule
 
 Op = Callable[..., Tensor]
 
@@ -100,12 +100,12 @@ def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tenso
 
 @_sampler(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial)
 @_sampler(torch.normal, torch.poisson, torch.binomial, torch.randint, torch.randperm)
-@_sampler(*_internals.DIFFERENTIABLE_SAMPLERS)
+@_sampler(*_torch.DIFFERENTIABLE_SAMPLERS)
 def from_values(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     """Samplers whose distribution may depend on tensors, and so on the set."""
     given = dict(enumerate(args)) | kwargs
     tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
-    if op not in _internals.DIFFERENTIABLE_SAMPLERS:
+    if op not in _torch.DIFFERENTIABLE_SAMPLERS:
         tensors = {key: value.detach() for key, value in tensors.items()}
 
     def sample(*values: Tensor, generator: torch.Generator) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _internals
-from hyperloss._autocast import lowered
+from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
-from hyperloss._engine.mode import Mode, rule
 from hyperloss._engine.rules.dropout import drop
+from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import lowered
 
 State = tuple[Tensor, ...]  # (h,) or (h, c).
 
@@ -107,7 +107,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         hx, parameters, biased, depth, p, train, bidirectional, batch_first = args
     p = p if train and depth > 1 else 0.0
     # The native kernels draw their own dropout, and cuDNN's has no second derivative.
-    if not p and not _internals.transformed() and input.device.type == "cpu":
+    if not p and not _torch.transformed() and input.device.type == "cpu":
         return op(input, *args)
 
     if packed:
@@ -133,7 +133,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
     return rows, *(torch.stack(part) for part in zip(*final, strict=True))
 
 
-@rule(_internals.PACK_SEQUENCE)
+@rule(_torch.PACK_SEQUENCE)
 def pack(
     mode: Mode, op: Any, input: Tensor, lengths: Tensor, batch_first: bool
 ) -> tuple[Tensor, Tensor]:
@@ -143,13 +143,13 @@ def pack(
             "it packs sequences whose lengths differ between sets",
             "Share the lengths, or run the padded sequences and mask the outputs.",
         )
-    with _internals.untransformed():
+    with _torch.untransformed():
         positions = torch.arange(input.shape[:2].numel(), device=input.device).view(input.shape[:2])
-        rows, batch_sizes = op(positions, _internals.physical(lengths), batch_first)
+        rows, batch_sizes = op(positions, _torch.physical(lengths), batch_first)
     return input.flatten(0, 1).index_select(0, rows), batch_sizes
 
 
-@rule(_internals.PAD_SEQUENCE)
+@rule(_torch.PAD_SEQUENCE)
 def pad(
     mode: Mode,
     op: Any,
@@ -160,9 +160,9 @@ def pad(
     total_length: int,
 ) -> tuple[Tensor, Tensor]:
     """As in `pack`. Padding points to one more row, which holds its value."""
-    with _internals.untransformed():
+    with _torch.untransformed():
         positions = torch.arange(len(data), device=data.device)
-        sizes = _internals.physical(batch_sizes)
+        sizes = _torch.physical(batch_sizes)
         rows, lengths = op(positions, sizes, batch_first, len(data), total_length)
     return torch.cat([data, torch.full_like(data[:1], padding_value)])[rows], lengths
 
@@ -218,8 +218,8 @@ def _group(parameters: Sequence[Tensor], count: int, biased: bool) -> list[_Weig
 
 
 def _as_list(sizes: Tensor) -> list[int]:
-    with _internals.untransformed():
-        return _internals.physical(sizes).tolist()
+    with _torch.untransformed():
+        return _torch.physical(sizes).tolist()
 
 
 def _as_state(hx: Tensor | Sequence[Tensor]) -> State:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss import _internals
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 _LIBRARIES = ("torch.", "transformers.")
 
@@ -39,12 +39,12 @@ def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     module, function = caller()
     if not module.startswith(_LIBRARIES) or tensor.numel() != 1:
         return op(tensor)
-    batched = _internals.is_batched(tensor)
+    batched = _torch.is_batched(tensor)
     if op is Tensor.__bool__ and function in _MASK_SHORTCUTS and (batched or mode.compiling):
         return False
     if batched:
-        with _internals.untransformed():
-            values = _internals.physical(tensor).detach().reshape(-1)
+        with _torch.untransformed():
+            values = _torch.physical(tensor).detach().reshape(-1)
             if torch.equal(values, values[:1].expand_as(values)):
                 return op(values[0])
     return op(tensor)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._engine.mode import Mode, rule
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 _MAY_COPY: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 

@@ -10,8 +10,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from hyperloss import _internals
-from hyperloss._engine.mode import Mode, rule
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode, rule
 
 
 def adapt(module: nn.Module) -> None:
@@ -19,14 +19,14 @@ def adapt(module: nn.Module) -> None:
 
     A hook runs only when its layer is called, but a parent or a loss may read the weight without.
     """
-    for hook in _internals.pre_hooks(module).values():
+    for hook in _torch.pre_hooks(module).values():
         if isinstance(hook, WeightNorm | BasePruningMethod):
             hook(module, ())
         elif isinstance(hook, SpectralNorm):
             setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
 
 
-@rule(_internals.WEIGHT_NORM, always=True)
+@rule(_torch.WEIGHT_NORM, always=True)
 def weight_norm(
     mode: Mode, op: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0
 ) -> Tensor:

@@ -1,0 +1,1 @@
+"""Sets, layouts, selection, factored weights and errors: what every feature builds on."""

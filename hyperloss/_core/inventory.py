@@ -1,0 +1,88 @@
+"""What a module holds right now, under the names that users give."""
+
+import copy
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from hyperloss import _torch
+from hyperloss._core.holder import Holder
+
+
+class Slot(NamedTuple):
+    """One (module, attribute) place that holds a parameter or buffer."""
+
+    path: str  # The attribute path from the root, through any wrappers.
+    name: str  # The tensor's name. Tied slots have the same one.
+
+
+class Inventory:
+    """One walk over a module.
+
+    A tensor's name is its first in `named_parameters()` or `named_buffers()`, less the prefixes
+    that compiled and data-parallel wrappers add. Every other spelling is an alias of that name.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Expected a torch.nn.Module, but got {type(module).__name__}.")
+        if isinstance(module, Holder):
+            raise TypeError("Expected the module itself, but got a Target. Pass `target.module`.")
+        self.root = module
+        self.modules: dict[int, nn.Module] = {}
+        self.parameters: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self.aliases: dict[str, str] = {}
+        self.names: dict[int, str] = {}  # By the tensor's id.
+        self.owners: dict[str, nn.Module] = {}  # The first module that holds each tensor.
+        self._places: dict[tuple[int, str], Slot] = {}
+        self._visit(module, "", "", (), set())
+        self.slots = list(self._places.values())
+        self.tensors = self.parameters | self.buffers
+
+    def _visit(
+        self, module: nn.Module, path: str, plain: str, above: tuple[int, ...], withheld: set[int]
+    ) -> None:
+        self.modules[id(module)] = module
+        if isinstance(module, Holder):
+            withheld = withheld | module._withheld()
+        for own, found in (module._parameters, self.parameters), (module._buffers, self.buffers):
+            for attribute, tensor in own.items():
+                if tensor is None or id(tensor) in withheld:
+                    continue
+                name = self.names.get(id(tensor))
+                if name is None:
+                    name = self.names[id(tensor)] = plain + attribute
+                    found[name] = _initialised(name, tensor)
+                    self.owners[name] = module
+                self.aliases[plain + attribute] = self.aliases[path + attribute] = name
+                self._places.setdefault((id(module), attribute), Slot(path + attribute, name))
+
+        above = (*above, id(module))
+        wrapped = _torch.wrapped_child(module)
+        for attribute, child in module._modules.items():
+            if child is not None and id(child) not in above:
+                step = "" if attribute == wrapped else f"{attribute}."
+                self._visit(child, f"{path}{attribute}.", plain + step, above, withheld)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any compiled and data-parallel wrappers."""
+    while wrapped := _torch.wrapped_child(module):
+        module = getattr(module, wrapped)
+    return module
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module whose hooks keep computed weights, which `deepcopy` refuses."""
+    cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
+    return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
+
+
+def _initialised(name: str, tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"{name!r} belongs to a lazy module and has no shape yet. "
+            "Call the module once on an example input, then try again."
+        )
+    return tensor

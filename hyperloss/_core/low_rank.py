@@ -1,0 +1,101 @@
+"""A tensor that is held as factors, for low-rank sets."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.compact import Factors
+from hyperloss._core.operations import METADATA, writes_first_argument
+
+_NATIVE = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")]
+)
+
+
+def low_rank(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The `[K, *base.shape]` tensor `base + left @ right`, without building it."""
+    factors = Factors(base, left.to(base.dtype), right.to(base.dtype))
+    if _torch.transformed():  # torch.func cannot wrap the subclass.
+        return factors.dense()
+    tensor = _Assemble.apply(*factors)
+    tensor.factors = factors
+    return tensor
+
+
+def unchanged(base: Tensor, count: int) -> Tensor:
+    """`base` for each of `count` sets, which the engine shares between them."""
+    empty = base.new_empty(count, 0, 0)
+    return low_rank(base, empty, empty)
+
+
+class LowRankTensor(Tensor):
+    """The engine computes with its `factors`. For any other use it is built, differentiably.
+
+    `detach`, `clone` and picking several sets keep it factored. It cannot be changed in place.
+    """
+
+    factors: Factors
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LowRankTensor(shape={list(self.shape)}, rank={self.factors.rank})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in METADATA or func in _NATIVE:
+            with _torch.ignoring_subclasses():
+                return func(*args, **(kwargs or {}))
+        first = args[0] if args else None
+        if isinstance(first, cls) and not kwargs:
+            base, left, right = first.factors
+            if func is Tensor.detach:
+                return low_rank(base.detach(), left.detach(), right.detach())
+            if func is Tensor.clone:
+                return low_rank(base, left.clone(), right.clone())
+            if func is Tensor.__getitem__ and _picks_sets(rows := args[1]):
+                picked = Factors(base, left[rows], right[rows])
+                return low_rank(*picked) if picked.left.ndim == 3 else picked.dense()
+        name = getattr(func, "__name__", "")
+        writes = isinstance(first, cls) and writes_first_argument(func)
+        if (writes and name not in ("numpy", "__array__")) or isinstance(
+            (kwargs or {}).get("out"), cls
+        ):
+            raise TypeError(
+                f"A low-rank set is held as factors, so `{name}` cannot change it in place. "
+                "Use an operation that gives a new tensor, such as `+`."
+            )
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return func(*_built(args), **{key: _built(value) for key, value in (kwargs or {}).items()})
+
+
+def _picks_sets(index: Any) -> bool:
+    if isinstance(index, Tensor):
+        return index.ndim <= 1
+    return type(index) in (int, slice) or (type(index) is list and set(map(type, index)) == {int})
+
+
+def _built(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_built, value))
+    return value.factors.dense() if isinstance(value, LowRankTensor) else value
+
+
+class _Assemble(torch.autograd.Function):
+    """A real node in the graph, so that code which takes the tensor as it is gets gradients too."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, left: Tensor, right: Tensor) -> LowRankTensor:
+        ctx.save_for_backward(left, right)
+        return _torch.hollow(LowRankTensor, (len(left), *base.shape), base)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (left, right) = incoming, ctx.saved_tensors
+        if not left.shape[-1]:
+            return gradient.sum(0), None, None
+        matrices = gradient.flatten(2)
+        return gradient.sum(0), matrices @ right.mT, left.mT @ matrices

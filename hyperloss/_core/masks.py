@@ -1,0 +1,95 @@
+"""Reading and checking masks: for each of some parameters, which entries are kept."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.errors import listing
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.sets import common_count, read_named
+
+Mask = dict[str, Tensor]
+MasksLike = Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
+
+_EMPTY = "The mask is empty. It needs an entry for at least one parameter."
+
+
+def pruned_names(inventory: Inventory) -> dict[str, str]:
+    """For each parameter that `torch.nn.utils.prune` has renamed, the name that it had before."""
+    return {
+        alias: alias.removesuffix("_orig")
+        for alias in inventory.aliases
+        if alias.endswith("_orig") and alias.removesuffix("orig") + "mask" in inventory.aliases
+    }
+
+
+def maskable(module: nn.Module) -> Inventory:
+    """The module's inventory, in which pruned parameters also answer to their earlier names."""
+    inventory = Inventory(module)
+    for alias, before in pruned_names(inventory).items():
+        inventory.aliases[before] = inventory.aliases[alias]
+    return inventory
+
+
+def read_masks(masks: MasksLike, inventory: Inventory) -> tuple[Mask, int]:
+    """K checked masks, as name -> `[K, ...]`, and K."""
+    named, _ = read_named(masks, inventory, "masks")
+    check_masks(named, inventory, stacked=True)
+    return named, common_count(named, "masks")
+
+
+def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
+    if not named:
+        raise ValueError(_EMPTY)
+    if buffers := [name for name in named if name not in inventory.parameters]:
+        raise ValueError(f"Only parameters can be masked, but {listing(buffers)} is a buffer.")
+    for name, mask in named.items():
+        shape = inventory.parameters[name].shape
+        own = mask.shape[stacked:]
+        if mask.ndim != len(shape) + stacked or not all(map(_divides, own, shape)):
+            if stacked and mask.shape == shape:
+                fix = "The K axis is missing: for one mask, pass `[mask]`."
+            elif not stacked and mask.shape[1:] == shape:
+                fix = "It has a K axis: pick one mask, as in `{n: m[k] for n, m in masks.items()}`."
+            else:
+                fix = "Is it for another model? An axis may be shorter only by a whole factor."
+            expected = ", ".join(["K"] * stacked + [str(size) for size in shape])
+            raise ValueError(
+                f"The mask for {name!r} has shape {list(mask.shape)}, "
+                f"but expected [{expected}]. {fix}"
+            )
+        if mask.is_complex():
+            raise TypeError(f"The mask for {name!r} has dtype {mask.dtype}. Use bool or float.")
+
+
+def _divides(own: int, size: int) -> bool:
+    return own == size or (0 < own < size and size % own == 0)
+
+
+def spread(mask: Tensor, like: Tensor) -> Tensor:
+    """A mask that broadcasts against `like`. An entry of a short axis covers a block of entries."""
+    for axis in range(-like.ndim, 0):
+        if mask.shape[axis] not in (1, like.shape[axis]):
+            mask = mask.repeat_interleave(like.shape[axis] // mask.shape[axis], axis)
+    return mask.to(like.device, like.dtype)
+
+
+def check_finite(named: Mask) -> None:
+    for name, mask in named.items():
+        if mask.is_floating_point() and not torch.isfinite(mask).all():
+            raise ValueError(f"The mask for {name!r} holds NaN or infinity.")
+
+
+def check_plain(mask: object) -> None:
+    """Check a mask for which there is no module to compare with."""
+    if not isinstance(mask, Mapping):
+        raise TypeError(f"mask must be a dict of name to tensor, but got {type(mask).__name__}.")
+    if not mask:
+        raise ValueError(_EMPTY)
+    for name, value in mask.items():
+        if not isinstance(name, str) or not isinstance(value, Tensor):
+            raise TypeError(
+                f"mask must be a dict of name to tensor, "
+                f"but maps {name!r} to {type(value).__name__}."
+            )

@@ -1,0 +1,242 @@
+"""Reading and checking the three forms in which users give K parameter sets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss import _torch
+from hyperloss._core.compact import Compact
+from hyperloss._core.errors import listing, suggestion
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.layout import Layout
+from hyperloss._torch.autocast import autocast_dtype
+
+SetsLike = Tensor | Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
+
+# The key of flat sets. They stay whole until a tile runs, so their gradient is never split up
+# and joined again.
+FLAT = "<flat>"
+
+
+@dataclass
+class Sets:
+    """K checked sets."""
+
+    count: int
+    tensors: dict[str, Tensor]  # Each has a leading K axis.
+    # The caller's own buffers: one `[K, ...]` tensor, or K tensors for a list of dicts.
+    buffers: dict[str, Tensor | list[Tensor]] = field(default_factory=dict)
+    compact: dict[str, Compact] = field(default_factory=dict)  # Not among `tensors`.
+
+    def write_back(self, updated: Mapping[str, Tensor]) -> None:
+        """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
+        homes = {name: home for name, home in self.buffers.items() if name in updated}
+        for name, home in homes.items():
+            if self.count > 1 and _overlaps(home):
+                raise ValueError(
+                    f"Buffer {name!r} is updated in place, but the sets share its memory. "
+                    "Give each set a real copy, as in `buffer.expand(K, ...).clone()`."
+                )
+        with torch.no_grad():
+            for name, home in homes.items():
+                if isinstance(home, Tensor):
+                    home.copy_(updated[name])
+                else:
+                    for row, value in zip(home, updated[name], strict=True):
+                        row.copy_(value)
+
+
+def _overlaps(home: Tensor | list[Tensor]) -> bool:
+    if isinstance(home, Tensor):
+        return home.stride(0) == 0
+    return len({_address(row) for row in home}) < len(home)
+
+
+def _address(tensor: Tensor) -> tuple[Any, ...]:
+    return _torch.memory_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def unflattened(tensors: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """`tensors`, with any flat sets among them split into views by name."""
+    named = layout.unflatten(tensors[FLAT]) if FLAT in tensors else {}
+    return named | {key: value for key, value in tensors.items() if key != FLAT}
+
+
+def check_current(layout: Layout, inventory: Inventory) -> None:
+    for name, shape in layout.shapes.items():
+        if name not in inventory.parameters or inventory.parameters[name].shape != shape:
+            raise ValueError(
+                f"The module no longer has a parameter {name!r} of shape {list(shape)}, "
+                "so this Target is stale. Make a new one."
+            )
+
+
+def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
+    """Check `sets` against the module as it is now."""
+    check_current(layout, inventory)
+    if isinstance(sets, Tensor):
+        return _read_flat(sets, layout, inventory)
+    if isinstance(sets, tuple) and _is_stacked_state(sets):
+        sets = {**sets[0], **sets[1]}
+
+    named, rows = read_named(sets, inventory, "sets")
+    _check_names(named, layout, inventory)
+    for name, value in named.items():
+        like = inventory.tensors[name]
+        _check_shape(name, value, like, listed=bool(rows))
+        _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
+    buffers: dict[str, Tensor | list[Tensor]] = {
+        name: [row[name] for row in rows] if rows else value
+        for name, value in named.items()
+        if name in inventory.buffers
+    }
+    return Sets(common_count(named, "sets"), named, buffers)
+
+
+def read_named(
+    given: object, inventory: Inventory, what: str
+) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
+    """A dict of `[K, ...]` tensors from such a dict or from K dicts; and those K dicts, if any."""
+    if isinstance(given, Mapping):
+        return resolve_names(given, inventory, what), []
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(
+            f"{what} must be a dict of name to [K, *shape] or a list of K dicts"
+            f"{', or a [K, P] tensor' if what == 'sets' else ''}, but got {type(given).__name__}."
+        )
+    if not given:
+        raise ValueError(f"{what} is an empty list, but K must be at least 1.")
+    rows = [resolve_names(row, inventory, f"{what}[{k}]") for k, row in enumerate(given)]
+    for k, row in enumerate(rows):
+        if row.keys() != rows[0].keys():
+            raise ValueError(
+                f"{what}[{k}] and {what}[0] must have the same names, "
+                f"but one is missing {listing(sorted(row.keys() ^ rows[0].keys()))}."
+            )
+        for name, value in row.items():
+            if describe(value) != describe(rows[0][name]):
+                raise ValueError(
+                    f"{what}[{k}][{name!r}] has {describe(value)}, "
+                    f"but {what}[0][{name!r}] has {describe(rows[0][name])}."
+                )
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}, rows
+
+
+def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, Tensor]:
+    """The dict `given` with aliases resolved, in the module's order."""
+    if not isinstance(given, Mapping):
+        fix = " Use `hyperloss.stack(modules)`." if isinstance(given, nn.Module) else ""
+        raise TypeError(
+            f"{what} must be a dict of name to tensor, but got {type(given).__name__}.{fix}"
+        )
+    named: dict[str, Tensor] = {}
+    for alias, value in given.items():
+        if alias not in inventory.aliases:
+            raise ValueError(
+                f"{what} has {alias!r}, but the module has no parameter or buffer of that name. "
+                + suggestion(alias, inventory.tensors)
+            )
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{what}[{alias!r}] must be a tensor, but got {type(value).__name__}.")
+        name = inventory.aliases[alias]
+        if not _interchangeable(named.setdefault(name, value), value):
+            raise ValueError(
+                f"{alias!r} is tied to {name!r}, but {what} has two different tensors for them. "
+                f"Give {name!r} only."
+            )
+    return {name: named[name] for name in inventory.tensors if name in named}
+
+
+def common_count(named: Mapping[str, Tensor], what: str) -> int:
+    """The length of the leading axis that all of `named` share."""
+    first, count = next((name, len(value)) for name, value in named.items())
+    for name, value in named.items():
+        if len(value) != count:
+            raise ValueError(
+                f"{what} have unequal K: {count} for {first!r}, but {len(value)} for {name!r}."
+            )
+    if count == 0:
+        raise ValueError(f"{what} are empty, but K must be at least 1.")
+    return count
+
+
+def describe(tensor: Tensor) -> str:
+    return f"shape {list(tensor.shape)}, {tensor.dtype}, on {tensor.device}"
+
+
+def _interchangeable(a: Tensor, b: Tensor) -> bool:
+    # Two equal tensors that want gradients are not: only one of them would get any.
+    return a is b or (not (a.requires_grad or b.requires_grad) and torch.equal(a, b))
+
+
+def _is_stacked_state(pair: tuple[Any, ...]) -> bool:
+    """Whether this is the (parameters, buffers) that `stack_module_state` returns."""
+    dicts = len(pair) == 2 and all(isinstance(part, Mapping) for part in pair)
+    return dicts and not pair[0].keys() & pair[1].keys()
+
+
+def _read_flat(flat: Tensor, layout: Layout, inventory: Inventory) -> Sets:
+    if flat.ndim != 2:
+        one = flat.shape == (layout.size,)
+        fix = " The K axis is missing: for one set, pass `sets[None]`." if one else ""
+        raise ValueError(
+            f"Flat sets have shape {list(flat.shape)}, but expected [K, {layout.size}].{fix}"
+        )
+    layout._check_width(flat)
+    parameters = [inventory.parameters[name] for name in layout.shapes]
+    dtype = reduce(torch.promote_types, {p.dtype for p in parameters})
+    for device in {p.device for p in parameters}:
+        _check_kind("sets", flat, dtype, device)
+    return Sets(common_count({FLAT: flat}, "sets"), {FLAT: flat})
+
+
+def _check_names(named: Mapping[str, Tensor], layout: Layout, inventory: Inventory) -> None:
+    selected = layout.shapes
+    if extra := [n for n in named if n in inventory.parameters and n not in selected]:
+        raise ValueError(
+            f"sets has {listing(extra)}, which this Target does not select. Leave them out "
+            "(`hyperloss.stack` takes `select` too), or widen the Target's `select`."
+        )
+    if missing := [name for name in selected if name not in named]:
+        raise ValueError(
+            f"sets is missing {listing(missing)}. Give every selected parameter, or narrow "
+            "the Target's `select`, so that the others are read from the module."
+        )
+
+
+def _check_shape(name: str, value: Tensor, like: Tensor, listed: bool) -> None:
+    if value.ndim == like.ndim + 1 and value.shape[1:] == like.shape:
+        return
+    if listed:
+        raise ValueError(
+            f"{name!r} has shape {list(value.shape[1:])} in each dict of the list, "
+            f"but expected {list(like.shape)}."
+        )
+    if value.shape == like.shape:
+        fix = "The K axis is missing: for one set, pass `[sets]` or `tensor[None]`."
+    else:
+        fix = "Shapes must match exactly; nothing is broadcast."
+    expected = ", ".join(["K", *map(str, like.shape)])
+    raise ValueError(
+        f"sets[{name!r}] has shape {list(value.shape)}, but expected [{expected}]. {fix}"
+    )
+
+
+def _check_kind(what: str, value: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(
+            f"{what} is on device {value.device}, but the module is on {device}. "
+            f"Move it with `.to({str(device)!r})`, or move the module."
+        )
+    if value.dtype == dtype:
+        return
+    # Under autocast, a first model emits half precision for a module that is kept in float32.
+    if not (dtype == torch.float32 and value.dtype == autocast_dtype(device)):
+        raise TypeError(
+            f"{what} has dtype {value.dtype}, but the module has {dtype}. "
+            f"Convert it with `.to({dtype})`, or convert the module."
+        )

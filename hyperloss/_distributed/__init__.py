@@ -1,0 +1,1 @@
+"""Splitting work over the ranks of a `torch.distributed` group."""

@@ -1,0 +1,181 @@
+"""Freezing part of a parameter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss import _torch
+from hyperloss._core.errors import suggestion
+from hyperloss._core.inventory import Inventory
+from hyperloss._editing.freeze.split import (
+    FROZEN,
+    ORDER,
+    SOURCES,
+    TRAINABLE,
+    Frozen,
+    Split,
+    frozen_class,
+)
+from hyperloss._editing.surgery import Change, Optimizers, commit, read_optimizers
+
+
+def freeze(
+    module: nn.Module, parts: Mapping[str, Any], *, optimizer: Optimizers = None
+) -> nn.Module:
+    """Freeze parts of parameters, in place, and return `module`. A second call adds to them.
+
+    A frozen part becomes a buffer, so no optimiser changes it or keeps state for it. The rest stays
+    a parameter, the same object as before, with `_trainable` added to its name. The attribute and
+    the state dict still give the whole tensor. If whole rows or whole columns of a Linear or
+    ungrouped Conv are frozen, their gradient is never computed.
+
+    >>> layer = hl.freeze(nn.Linear(4, 10), {"weight": slice(0, 8)})
+    >>> layer.weight.shape, layer.weight_trainable.shape
+    (torch.Size([10, 4]), torch.Size([2, 4]))
+
+    Args:
+        module: The network.
+        parts: For each parameter's name, any index of it: a slice, a list or bool mask of rows,
+            `(slice(None), columns)`, a bool mask of its shape, or `...` for all.
+        optimizer: One or several that have already taken steps. Their state is carried over.
+    """
+    if not isinstance(parts, Mapping):
+        raise TypeError(f"parts must be a dict of name to index, but got {type(parts).__name__}.")
+    inventory, optimizers = Inventory(module), read_optimizers(optimizer)
+    masks: dict[str, Tensor] = {}
+    for alias, index in parts.items():
+        name = _resolve(inventory, alias)
+        mask = masks.setdefault(name, _frozen_now(*_places(inventory, name)[0]))
+        try:
+            mask[index.cpu() if isinstance(index, Tensor) else index] = True
+        except (IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"The part of {alias!r} is not an index of its shape, {list(mask.shape)}: {error}"
+            ) from None
+    _divide_anew(inventory, masks, optimizers)
+    return module
+
+
+def unfreeze(module: nn.Module, *names: str, optimizer: Optimizers = None) -> nn.Module:
+    """Undo `freeze`, in place, for the named parameters or else for all; return `module`.
+
+    Args:
+        optimizer: As for `freeze`. Entries that were frozen start with a state of zeros.
+    """
+    inventory, optimizers = Inventory(module), read_optimizers(optimizer)
+    chosen = [_resolve(inventory, alias) for alias in names] or list(inventory.parameters)
+    places = {name: _places(inventory, name)[0] for name in chosen}
+    frozen = {name: place for name, place in places.items() if _split_of(*place)}
+    _divide_anew(inventory, {n: _frozen_now(*p).zero_() for n, p in frozen.items()}, optimizers)
+    return module
+
+
+def _resolve(inventory: Inventory, alias: str) -> str:
+    for spelling in (alias, f"{alias}{TRAINABLE}", f"{alias}_orig"):
+        if inventory.aliases.get(spelling) in inventory.parameters:
+            return inventory.aliases[spelling]
+    known = [name.removesuffix(TRAINABLE) for name in inventory.parameters]
+    raise ValueError(f"The module has no parameter {alias!r}. {suggestion(alias, known)}")
+
+
+def _places(inventory: Inventory, name: str) -> list[tuple[nn.Module, str]]:
+    """Each module that holds the parameter, with the attribute that gives the whole of it."""
+    return [
+        (owner, key.removesuffix(TRAINABLE) if isinstance(owner, Frozen) else key)
+        for owner in inventory.modules.values()
+        for key, parameter in owner._parameters.items()
+        if parameter is inventory.parameters[name]
+    ]
+
+
+def _split_of(owner: nn.Module, attribute: str) -> Split | None:
+    return owner._splits.get(attribute) if isinstance(owner, Frozen) else None
+
+
+def _frozen_now(owner: nn.Module, attribute: str) -> Tensor:
+    """A mask on the CPU."""
+    if (split := _split_of(owner, attribute)) is None:
+        return torch.zeros(getattr(owner, attribute).shape, dtype=torch.bool, device="cpu")
+    frozen, trainable, order = (
+        getattr(owner, attribute + end) for end in (FROZEN, TRAINABLE, ORDER)
+    )
+    return split.join(torch.ones_like(frozen), torch.zeros_like(trainable), order).bool().cpu()
+
+
+class _Division:
+    """One parameter's way from how it is held now to being frozen where `mask` says."""
+
+    def __init__(self, inventory: Inventory, name: str, mask: Tensor) -> None:
+        self.places = _places(inventory, name)
+        for owner, attribute in self.places:
+            if isinstance(owner, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(
+                owner
+            ):
+                raise ValueError(
+                    f"{name!r} belongs to a scripted or parametrized module, whose class cannot be "
+                    "changed. Freeze it before scripting, or freeze the parametrization's original."
+                )
+            taken = [attribute + end for end in (FROZEN, TRAINABLE, SOURCES, ORDER)]
+            if not _split_of(owner, attribute) and any(hasattr(owner, key) for key in taken):
+                raise ValueError(f"To freeze {name!r}, its module must not have any of {taken}.")
+        owner, attribute = self.places[0]
+        whole, old = getattr(owner, attribute).detach(), _split_of(owner, attribute)
+        self.split, along = _split_for(mask)
+        sources = along.logical_not().argsort(stable=True).to(whole.device)
+
+        def carry(values: Tensor) -> Tensor:
+            if old is not None:
+                blank = values.new_zeros(getattr(owner, attribute + FROZEN).shape)
+                values = old.join(
+                    blank, values, getattr(owner, attribute + ORDER).to(values.device)
+                )
+            return divide(values)[1]
+
+        def divide(values: Tensor) -> tuple[Tensor, Tensor]:
+            if self.split is None:
+                return values, values
+            return self.split.divide(values, sources.to(values.device), int(along.sum()))
+
+        frozen, trainable = divide(whole)
+        self.buffers = {FROZEN: frozen, SOURCES: sources.int(), ORDER: sources.argsort().int()}
+        self.change = Change(name, inventory.parameters[name], trainable, carry)
+
+    def install(self) -> None:
+        for owner, attribute in self.places:
+            splits = dict(vars(owner).pop("_splits", {}))
+            if splits.pop(attribute, None):
+                _torch.rename_parameter(owner, attribute + TRAINABLE, attribute)
+                for end in self.buffers:
+                    delattr(owner, attribute + end)
+            if self.split is not None:
+                _torch.rename_parameter(owner, attribute, attribute + TRAINABLE)
+                for end, value in self.buffers.items():
+                    owner.register_buffer(attribute + end, value, persistent=False)
+                splits[attribute] = self.split
+            plain = type(owner).__bases__[1] if isinstance(owner, Frozen) else type(owner)
+            owner.__class__ = frozen_class(plain) if splits else plain
+            vars(owner).update({"_splits": splits} if splits else {})
+
+
+def _divide_anew(inventory: Inventory, masks: dict[str, Tensor], optimizers: list[Any]) -> None:
+    divisions = [_Division(inventory, name, mask) for name, mask in masks.items()]
+    commit([division.change for division in divisions], optimizers)
+    for division in divisions:
+        division.install()
+
+
+def _split_for(mask: Tensor) -> tuple[Split | None, Tensor]:
+    """The simplest split that holds `mask`, and the mask along its axis."""
+    if not mask.any():
+        return None, mask.flatten()
+    axis, along = None, mask.flatten()
+    for candidate in range(mask.ndim):
+        slices = mask.movedim(candidate, 0).reshape(mask.shape[candidate], -1)
+        if slices.any(1).equal(slices.all(1)):
+            axis, along = candidate, slices[:, 0]
+            break
+    count = int(along.sum())
+    place: Any = "first" if along[:count].all() else "last" if along[-count:].all() else "scattered"
+    return Split(mask.shape, axis, place), along

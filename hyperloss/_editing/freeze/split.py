@@ -1,0 +1,145 @@
+"""A module that holds some parameters in two parts: one frozen, and one trainable.
+
+`torch.nn.utils.parametrize` could join the parts too, but it renames the keys of the state dict,
+forbids pickling, and would leave the layer computing the whole gradient. As it does, this gives the
+module a subclass of its own class, until nothing in it is frozen.
+"""
+
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hyperloss import _torch
+from hyperloss._core.layers import CONVOLUTIONS
+from hyperloss._engine.devices.matmul import shared_linear
+
+TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
+
+
+class Split(NamedTuple):
+    """How one parameter is divided."""
+
+    shape: torch.Size
+    axis: int | None  # Along which whole slices are frozen. With None, the parts are flat.
+    frozen: Literal["first", "last", "scattered"]
+
+    def divide(self, whole: Tensor, sources: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The frozen and the trainable part. `sources` lists the `count` frozen places first."""
+        whole, axis = (whole.flatten(), 0) if self.axis is None else (whole, self.axis)
+        return whole.index_select(axis, sources[:count]), whole.index_select(axis, sources[count:])
+
+    def join(self, frozen: Tensor, trainable: Tensor, order: Tensor) -> Tensor:
+        return self.merge(frozen, trainable, order, self.axis or 0).reshape(self.shape)
+
+    def merge(self, frozen: Tensor, trainable: Tensor, order: Tensor, axis: int) -> Tensor:
+        if not trainable.shape[axis]:
+            return frozen
+        joined = torch.cat(
+            [trainable, frozen] if self.frozen == "last" else [frozen, trainable], axis
+        )
+        return _picked(joined, axis, order) if self.frozen == "scattered" else joined
+
+
+class Frozen(nn.Module):
+    """Mixed into the class of a module. `weight`, say, is then made anew each time it is read."""
+
+    _splits: dict[str, Split]
+
+    def __getattr__(self, name: str) -> Any:
+        split = vars(self).get("_splits", {}).get(name)
+        if split is None:
+            return super().__getattr__(name)
+        return split.join(*(getattr(self, name + end) for end in (FROZEN, TRAINABLE, ORDER)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_splits", ()):
+            raise AttributeError(f"{name!r} is partly frozen. Call `unfreeze` before replacing it.")
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def _divide(self, name: str, whole: Tensor) -> tuple[Tensor, Tensor]:
+        split, sources = self._splits[name], getattr(self, name + SOURCES)
+        count = getattr(self, name + FROZEN).shape[split.axis or 0]
+        return split.divide(whole, sources.to(whole.device), count)
+
+    # Checkpoints have the keys and values of the plain module.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, "", keep_vars)
+        for key, value in own.items():
+            if (name := key.removesuffix(TRAINABLE)) in self._splits:
+                key, value = name, getattr(self, name).detach()
+            destination[prefix + key] = value
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        _, _, missing, _, errors = args
+        for name, split in self._splits.items():
+            whole, trainable = state_dict.pop(prefix + name, None), getattr(self, name + TRAINABLE)
+            if whole is None:
+                missing.append(prefix + name)
+            elif whole.shape != split.shape:
+                errors.append(
+                    f"size mismatch for {prefix}{name}: {whole.shape}, not {split.shape}."
+                )
+            else:
+                frozen, trainable = self._divide(name, whole.detach())
+                getattr(self, name + FROZEN).copy_(frozen)
+            state_dict[prefix + name + TRAINABLE] = trainable
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class FrozenLayer(Frozen):
+    """A Linear or Conv. It runs on each part of its weight, so the frozen one has no graph."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        split = self._splits.get("weight")
+        usual = split is not None and split.axis in (0, 1) and getattr(self, "groups", 1) == 1
+        if split is None or not usual or not self.weight_trainable.numel():
+            return super().forward(input)
+        frozen, trainable, bias = self.weight_frozen, self.weight_trainable, self.bias
+        run = _linear if frozen.ndim == 2 else _torch.convolution_of(self)
+        axis, count = 1 - frozen.ndim, frozen.shape[split.axis or 0]
+        if split.axis == 0:
+            biases = (None, None) if bias is None else self._parts(bias, -1, count)
+            outputs = run(input, frozen, biases[0]), run(input, trainable, biases[1])
+            return split.merge(*outputs, self.weight_order, axis)
+        if input.shape[axis] != split.shape[1]:
+            return super().forward(input)  # Raises torch's own error.
+        inputs = self._parts(input, axis, count)
+        return run(inputs[0], frozen, bias) + run(inputs[1], trainable, None)
+
+    def _parts(self, values: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
+        """Those of `values` that meet the `count` frozen rows or columns, and the others."""
+        place, rest = self._splits["weight"].frozen, values.shape[axis] - count
+        if place == "last":
+            return values.split([rest, count], axis)[::-1]
+        ordered = values if place == "first" else _picked(values, axis, self.weight_sources)
+        return ordered.split([count, rest], axis)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = shared_linear(input, weight, bias)
+    return F.linear(input, weight, bias) if result is None else result
+
+
+def _picked(values: Tensor, axis: int, indices: Tensor) -> Tensor:
+    if axis == -1 and values.ndim > 1:  # There, `index_select` is several times as slow.
+        return values.gather(-1, indices.long().expand_as(values))
+    return values.index_select(axis, indices)
+
+
+@cache
+def frozen_class(cls: Any) -> Any:
+    stock = any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS))
+    return type(cls.__name__, (FrozenLayer if stock else Frozen, cls), {})
+
+
+def _blank(cls: Any) -> Any:
+    """For pickle, which cannot find the subclass by its name."""
+    return object.__new__(frozen_class(cls))

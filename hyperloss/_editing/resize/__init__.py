@@ -1,0 +1,150 @@
+"""Shrinking and growing layers during training.
+
+All the work is done on a copy, in edits that are each checked. Only then does the module change.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.errors import check_count, listing, suggestion
+from hyperloss._core.inventory import Inventory, unwrapped
+from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.draft import Draft
+from hyperloss._editing.resize.example import Example
+from hyperloss._editing.resize.graph import INPUT
+from hyperloss._editing.resize.layers import Place
+from hyperloss._editing.surgery import Change, Optimizers, commit, read_optimizers
+
+
+def resize(
+    module: nn.Module,
+    example_input: Any,
+    keep: Mapping[str, Any] | None = None,
+    optimizer: Optimizers = None,
+    *,
+    grow: Mapping[str, int] | None = None,
+    keep_inputs: Any = None,
+    grow_inputs: int = 0,
+    mask: Mapping[str, Tensor] | None = None,
+) -> Tensor | None:
+    """Remove units from layers, or add some, in place. The layers that depend on them follow.
+
+    Parameters stay the same objects, so an optimiser's groups and scheduler stay intact. If the
+    resize is refused, nothing has changed. It needs the `resize` extra.
+
+    >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> hl.resize(module, torch.ones(1, 4), keep={"0": [0, 2, 5]}, keep_inputs=[1, 3])
+    tensor([1, 3])
+    >>> module[0].weight.shape, module[2].weight.shape
+    (torch.Size([3, 2]), torch.Size([2, 3]))
+
+    Args:
+        module: The network.
+        example_input: A batch that it runs on: a tensor, a tuple of arguments, or a dict of them.
+        keep: For Linear, Conv and Embedding layers by name, which output units or channels stay: a
+            list, slice or bool mask. They keep their order.
+        optimizer: One or several that have already taken steps. Their state is sliced to match,
+            and is zero for new entries.
+        grow: For such layers, how many units to add after those that stay. The module's function
+            does not change.
+        keep_inputs: Which features or channels of the input stay.
+        grow_inputs: How many to add at its end. The module ignores them until it has trained.
+        mask: In place of the above, a mask such as `find_mask(..., pattern="units")` gives. It is
+            written into the weights, and the units that it empties are removed. The outputs are
+            those of the masked module in eval mode.
+
+    Returns:
+        The indices of the input's features that stay, or None if the input is not of floats.
+    """
+    inventory, optimizers = Inventory(module := unwrapped(module)), read_optimizers(optimizer)
+    check_count("grow_inputs", grow_inputs, 0)
+    if mask is not None and (keep or grow or grow_inputs or keep_inputs is not None):
+        raise ValueError("Pass either mask, or keep and grow. They would count units differently.")
+    draft = Draft(module, Example.read(module, example_input))
+    features, axis = draft.example.features, draft.example.axis
+    wanted = {_root(module, "keep", name): index for name, index in _items("keep", keep)}
+    counts = {_root(module, "grow", name): count for name, count in _items("grow", grow)}
+    wanted |= {} if keep_inputs is None else {INPUT: keep_inputs}
+    counts |= {INPUT: grow_inputs} if grow_inputs else {}
+    if features is None and INPUT in wanted | counts:
+        raise ValueError("The input can be resized only if its first tensor is of floats.")
+
+    with torch.no_grad():
+        if mask is not None:
+            draft.follow(mask)
+        draft.shrink(wanted)
+        kept = None if features is None else torch.arange(features.shape[axis], device="cpu")
+        if kept is not None and draft.edits:
+            kept = kept[draft.edits[0].sources.get(INPUT, slice(None))]
+        draft.grow(counts)
+    commit(draft.changes(inventory), optimizers)
+    for edit in draft.edits:
+        edit.relabel(module)
+    return kept
+
+
+def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
+    """Load the checkpoint of a resized module into a fresh one of its class; return `module`.
+
+    Each tensor takes the shape that it has in the checkpoint. Make the optimiser afterwards.
+
+    >>> hl.load_resized(nn.Linear(4, 8), nn.Linear(2, 3).state_dict())
+    Linear(in_features=2, out_features=3, bias=True)
+    """
+    inventory, own = Inventory(module), module.state_dict()
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
+    extra = {
+        f"{path}.{layers.SIZES}".lstrip("."): layer
+        for path, layer in module.named_modules(remove_duplicate=False)
+    }
+    if odd := sorted((own.keys() ^ state_dict.keys()) - (extra.keys() - own.keys())):
+        raise ValueError(f"Only one of the module and the checkpoint has {listing(odd)}.")
+    changes = {}
+    for key, old in own.items():
+        new = state_dict[key]
+        if not isinstance(old, Tensor) or getattr(new, "shape", None) == old.shape:
+            continue
+        if getattr(new, "ndim", None) != old.ndim or key not in inventory.aliases:
+            raise ValueError(
+                f"No resize turns {key!r}, of shape {list(old.shape)}, into the checkpoint's."
+            )
+        name = inventory.aliases[key]
+        owner, blank = inventory.owners[name], old.new_zeros(new.shape)
+        if isinstance(owner, layers.WEIGHTED) and new.shape[2:] != old.shape[2:]:
+            raise ValueError(f"{key!r} has another kernel size in the checkpoint.")
+        changes[name] = Change(name, inventory.tensors[name], blank, partial(_zeros, blank))
+    commit(list(changes.values()), [])
+    for key in state_dict.keys() - own.keys():
+        extra[key].register_buffer(layers.SIZES, state_dict[key].clone())
+    module.load_state_dict(state_dict)
+    for layer in inventory.modules.values():
+        layers.relabel(layer)
+    return module
+
+
+def _zeros(like: Tensor, _: Tensor) -> Tensor:
+    return torch.zeros_like(like)
+
+
+def _items(argument: str, given: Mapping[str, Any] | None) -> Any:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{argument} must be a dict by layer name, but got {type(given).__name__}.")
+    return (given or {}).items()
+
+
+def _root(module: nn.Module, argument: str, name: str) -> Place:
+    modules = dict(module.named_modules(remove_duplicate=False))
+    known = {
+        m: n for n, m in module.named_modules() if isinstance(m, (*layers.WEIGHTED, nn.Embedding))
+    }
+    if modules.get(name) not in known:
+        raise ValueError(
+            f"{argument} has {name!r}, which is not a Linear, Conv or Embedding layer. "
+            + suggestion(name, list(known.values()))
+        )
+    return Place(known[modules[name]], "out")

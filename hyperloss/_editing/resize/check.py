@@ -1,0 +1,104 @@
+"""Trying an edit on copies before it is made.
+
+The dependency graph guesses at reshapes and concatenations, and takes every unknown operation for
+an elementwise one. So an edit is tried on random weights: each layer must then give what it would
+with the removed units merely disconnected, and the new ones absent.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._editing.resize.edit import NEW, Edit
+from hyperloss._editing.resize.example import Example
+from hyperloss._editing.resize.layers import MIXING, WEIGHTED, Place
+
+
+@torch.no_grad()
+def check(module: nn.Module, example: Example, edit: Edit) -> None:
+    before, example = _randomised(module), example.widened()
+    tensors = Inventory(before).tensors
+    for name, axis, place in edit.cuts(before):
+        if place.side == "in":
+            columns = tensors[name].movedim(axis, 0)
+            columns[sorted(set(range(len(columns))).difference(edit.sources[place]))] = 0
+    after = copy_module(before)
+    edit.apply(after)
+    growing = any(NEW in source for source in edit.sources.values())
+    for layer in () if growing else (*before.modules(), *after.modules()):
+        if isinstance(layer, MIXING):  # Removing a unit rightly changes their statistics.
+            vars(layer)["forward"] = partial(_affine, layer)
+
+    expected = layer_values(before, example)
+    try:
+        found = layer_values(after, edit.example_after(example))
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        raise ValueError(
+            f"The resized module would not run ({str(error).strip().splitlines()[0]}). Its forward "
+            "may have a size written into it, as in `x.view(-1, 400)` for `x.flatten(1)`."
+        ) from error
+    for name, calls in expected.items():
+        source = edit.sources.get(Place(name, "out"))
+        if source is not None and edit.normed:
+            continue  # Its units were rescaled for a norm.
+        axis = channel_axis(before.get_submodule(name))
+        for (_, old), (_, new) in zip(calls, found[name], strict=True):
+            old, new = old.movedim(axis, 0), new.movedim(axis, 0)
+            if source is not None:
+                old, new = old[[i for i in source if i != NEW]], new[[i != NEW for i in source]]
+            if not agree(new, old):
+                raise ValueError(
+                    f"The resize would change what reaches {name!r}: something before it computes "
+                    "across units, such as a softmax or norm, or moves them in a way that the "
+                    "dependency graph does not follow."
+                )
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    tolerance = torch.finfo(expected.dtype).eps ** 0.45 * float(expected.nan_to_num().abs().max())
+    return found.shape == expected.shape and found.allclose(expected, 0, tolerance, equal_nan=True)
+
+
+def channel_axis(layer: Any) -> int:
+    return -1 - len(getattr(layer, "kernel_size", ()))
+
+
+def layer_values(module: nn.Module, example: Example) -> dict[str, list[tuple[Tensor, Tensor]]]:
+    """The input and output of each call of each Linear and Conv."""
+    found: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def record(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        found.setdefault(name, []).append(((*args, *kwargs.values())[0].clone(), output.clone()))
+
+    layers = [(name, m) for name, m in module.named_modules() if isinstance(m, WEIGHTED)]
+    hooks = [m.register_forward_hook(partial(record, name), with_kwargs=True) for name, m in layers]
+    try:
+        example.run(module)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return found
+
+
+def _randomised(module: nn.Module) -> nn.Module:
+    """Real weights may be zero just where a mistake would show."""
+    twin, generator = copy_module(module), torch.Generator().manual_seed(0)
+    inventory = Inventory(twin)
+    for name, tensor in inventory.tensors.items():
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            tensor.data = tensor.float()
+        if tensor.is_floating_point() and (name in inventory.parameters or "running_" in name):
+            noise = torch.rand(tensor.shape, generator=generator, device="cpu")
+            inputs = tensor.shape[1:].numel() if tensor.ndim > 1 else 0
+            tensor.copy_((noise - 0.5) * (24 / inputs) ** 0.5 if inputs else noise / 2 + 0.25)
+    return twin
+
+
+def _affine(layer: Any, input: Tensor) -> Tensor:
+    shape = [-1, *[1] * (input.ndim - 2)] if isinstance(layer, nn.GroupNorm) else None
+    weight, bias = (getattr(layer, key, None) for key in ("weight", "bias"))
+    output = input if weight is None else input * weight.view(shape or weight.shape)
+    return output if bias is None else output + bias.view(shape or bias.shape)

@@ -1,0 +1,63 @@
+"""The example input, and running a module on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED
+from hyperloss._engine import structure
+
+
+@dataclass(frozen=True)
+class Example:
+    """Arguments as leaves. The first tensor among them, if it is of floats, has the features."""
+
+    leaves: list[Any]
+    node: structure.Structure
+    position: int | None
+    axis: int
+
+    @staticmethod
+    def read(module: nn.Module, given: Any) -> "Example":
+        args = () if isinstance(given, Mapping) else given if type(given) is tuple else (given,)
+        leaves, node = structure.flatten((args, dict(given) if isinstance(given, Mapping) else {}))
+        first = next((i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)), None)
+        if first is None:
+            raise TypeError(
+                "example_input must be a tensor, a tuple of arguments or a dict of them, "
+                f"but got {type(given).__name__} with no tensor."
+            )
+        if leaves[first].is_floating_point() and leaves[first].ndim < 2:
+            raise ValueError("example_input needs a batch axis. Pass `example_input[None]`.")
+        images = any(isinstance(m, (*CONVOLUTIONS, *TRANSPOSED)) for m in module.modules())
+        last = leaves[first].shape[-1] if leaves[first].ndim else 0
+        reads_last = any(getattr(m, "in_features", None) == last for m in module.modules())
+        position = first if leaves[first].is_floating_point() else None
+        return Example(leaves, node, position, -1 if reads_last and not images else 1)
+
+    @property
+    def features(self) -> Tensor | None:
+        return None if self.position is None else self.leaves[self.position]
+
+    def holding(self, features: Tensor) -> "Example":
+        return replace(
+            self, leaves=[features if i == self.position else v for i, v in enumerate(self.leaves)]
+        )
+
+    def widened(self) -> "Example":
+        """For a module that has been converted from half precision."""
+        return replace(self, leaves=[_widened(leaf) for leaf in self.leaves])
+
+    def run(self, module: nn.Module) -> list[Tensor]:
+        leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = structure.unflatten(self.node, leaves)
+        results = structure.flatten(module(*args, **kwargs))[0]
+        return [leaf for leaf in results if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _widened(leaf: Any) -> Any:
+    narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
+    return leaf.float() if narrow else leaf

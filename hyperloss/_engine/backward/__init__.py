@@ -1,0 +1,1 @@
+"""The ways in which backward gets its activations, other than autograd keeping them all."""

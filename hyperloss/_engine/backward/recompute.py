@@ -1,0 +1,131 @@
+"""Freeing what a piece of code saved for backward, and making it again when backward needs it.
+
+The graph itself stays, so gradients reach whatever the code touched, to any order. This is the
+idea of `torch.utils.checkpoint`, which is not used for two reasons: it runs the code a second time
+during the forward if that calls `autograd.grad`, as an optimiser step does; and it accepts a
+recomputation that gives different values.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._torch.autocast import autocast_dtype, autocast_to
+
+T = TypeVar("T")
+
+
+class Replay(Generic[T]):
+    """Runs code now, and again later under the same autocast state, checking that nothing changed.
+
+    Args:
+        device: Where the code runs.
+        witnesses: Picks from a result the values whose tensors a second run must reproduce.
+        exact: Whether the second run uses the same kernels as the first.
+    """
+
+    def __init__(
+        self, device: torch.device, witnesses: Callable[[T], Iterable[Any]], exact: bool = True
+    ) -> None:
+        self.exact = exact
+        self.device = device
+        self.dtype = autocast_dtype(device)
+        self.witnesses = witnesses
+        self.expected: list[Tensor] = []
+
+    def remember(self, result: T) -> T:
+        self.expected = self._fingerprint(result)
+        return result
+
+    def again(self, run: Callable[[], T]) -> T:
+        with torch.enable_grad(), autocast_to(self.device, self.dtype):
+            result = run()
+        found = self._fingerprint(result)
+        if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):
+            raise _changed()
+        return result
+
+    def _fingerprint(self, result: T) -> list[Tensor]:
+        tensors = [t.detach() for t in tensors_in(self.witnesses(result)) if t.requires_grad]
+        return [t.abs().nanmean() for t in tensors]
+
+    def _close(self, a: Tensor, b: Tensor) -> bool:
+        # Even the same kernels differ in the last digits, if they use atomics.
+        tolerance = torch.finfo(a.dtype).eps ** (0.6 if self.exact else 0.3)
+        return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
+
+
+def _changed() -> RuntimeError:
+    return RuntimeError(
+        "Backward had to run the model again, and got a different result, so the gradients would "
+        "be wrong. Either something that the model or loss_fn reads has changed since the call, "
+        "or they draw random numbers from NumPy, `random` or their own generator. Pass such "
+        "values as arguments, and call backward before changing them in place."
+    )
+
+
+class _Saved:
+    """One tensor that autograd saved. Autograd owns this object, and frees it with the node."""
+
+    __slots__ = ("__weakref__", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+
+
+class Recomputer:
+    """Runs regions of code such that the saved tensors of only one are in memory at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._filled: list[weakref.ref[_Saved]] = []
+
+    def run(
+        self, now: Callable[[], T], later: Callable[[], T], witnesses: Callable[[T], Iterable[Any]]
+    ) -> T:
+        """The result of `now()`. When backward needs what that saved, `later()` makes it again."""
+        replay = Replay(self.device, witnesses)
+        slots: list[weakref.ref[_Saved]] = []
+
+        def pack(tensor: Tensor) -> _Saved:
+            saved = _Saved(tensor)
+            slots.append(weakref.ref(saved))
+            return saved
+
+        def unpack(saved: _Saved) -> Tensor:
+            if saved.tensor is None:
+                self._refill(slots, lambda: replay.again(later))
+            assert saved.tensor is not None
+            return saved.tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            result = now()
+        _empty(slots)
+        return replay.remember(result)
+
+    def _refill(self, slots: list[weakref.ref[_Saved]], run: Callable[[], object]) -> None:
+        _empty(self._filled)
+        fresh: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> Tensor:
+            fresh.append(tensor.detach())
+            return fresh[-1]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            run()
+        if len(fresh) != len(slots):
+            raise _changed()
+        for slot, tensor in zip(slots, fresh, strict=True):
+            if (saved := slot()) is not None:
+                saved.tensor = tensor
+        self._filled = slots
+
+
+def _empty(slots: list[weakref.ref[_Saved]]) -> None:
+    for slot in slots:
+        if (saved := slot()) is not None:
+            saved.tensor = None

@@ -1,0 +1,1 @@
+"""Everything that differs between the CPU, CUDA and other devices."""

@@ -1,0 +1,31 @@
+"""Measuring what a piece of code allocates."""
+
+from typing import Any
+
+import torch
+
+from hyperloss import _torch
+from hyperloss._engine.sandbox.guard import tensors_in
+
+
+class Meter(_torch.OperatorMode):
+    """Counts the operators that make new tensors, and their bytes, freed since or not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations = 0
+        self.total = 0
+        self.largest = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        with _torch.untransformed():
+            old = {_torch.memory_key(tensor) for tensor in tensors_in(args)}
+            for tensor in tensors_in([result]):
+                if tensor.layout == torch.strided and _torch.memory_key(tensor) not in old:
+                    self.operations += 1
+                    self.total += tensor.nbytes
+                    self.largest = max(self.largest, tensor.nbytes)
+        return result

@@ -1,0 +1,181 @@
+"""Deciding how a job runs. The decision is made once for each shape; `tiling` carries it out."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.call import Job
+from hyperloss._engine.devices import memory
+from hyperloss._engine.executors.meter import Meter
+from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.fused import route
+from hyperloss._engine.fused.chain import new_trace
+from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.trace import Trace
+from hyperloss._torch.autocast import autocast_dtype
+
+# What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
+_BYTES_PER_THREAD = 24 * 2**20
+# A tile may outgrow that until an operation makes this many bytes on average. Below it, the time
+# goes to Python and to dispatch.
+_BYTES_PER_OPERATION = 2**21
+# Likewise, until its own work is this many times the shared work, which every tile repeats.
+_SHARED_WORK_RATIO = 4
+# Up to this size, batching a set for each thread still beats running them alone.
+_LARGEST_BATCHED_SET = 2**26
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run jobs of one signature, for any K."""
+
+    tile: int | None  # The most sets to run at once. None is all of them.
+    reason: str  # Why that many.
+    set_bytes: int  # A bound on the memory that one set needs, forward and backward.
+    shared_bytes: int  # The same for work that does not depend on the set.
+    limit: int | None
+    private: frozenset[str]  # The borrowed tensors that the code writes to.
+    eager: bool  # Whether a tile's gradient may be taken right after its forward.
+    differentiates: bool  # Whether the code takes derivatives with autograd.
+    always_vmap: bool  # Otherwise a tile of one set runs without it.
+    fusion: route.Fusion | str  # What the fused kernel would run, or why it cannot.
+    obstacle: Obstacle | None = None
+
+    def size(self, count: int) -> int:
+        """How many of `count` sets go in a tile."""
+        tile = self.tile or count
+        # Only a limit is strict. A few sets over the cache cost less than a tile of their own.
+        most = tile if self.limit is not None else 5 * tile // 4
+        even = math.ceil(count / math.ceil(count / most))
+        # Batched kernels deal sets out to threads, so a remainder would leave some of them idle.
+        return min(even + -even % torch.get_num_threads(), most, count)
+
+    def tiles(self, count: int) -> list[range]:
+        size = self.size(count)
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def batched(self, sets: range) -> bool:
+        return self.always_vmap or len(sets) > 1
+
+    def exceeds_limit(self, count: int) -> bool:
+        """Whether keeping the activations of `count` sets for backward would pass the limit."""
+        if self.limit is None:
+            return False
+        tiles = math.ceil(count / self.size(count))
+        return count * self.set_bytes + tiles * self.shared_bytes > self.limit
+
+    def set_by_set(self, obstacle: Obstacle) -> "Plan":
+        reason = "the code cannot be batched"
+        return replace(self, tile=1, reason=reason, always_vmap=False, obstacle=obstacle)
+
+
+class _Trial(NamedTuple):
+    meter: Meter
+    private: frozenset[str]
+    closed: bool
+
+
+def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
+    """Try the job on its first set alone, then on one and two under vmap, and size tiles from that.
+
+    The plain trial comes first, so that a mistake in the user's code surfaces as itself. The
+    difference between the other two tells a set's own work from the work that sets share.
+    """
+    # Lending every buffer as a copy finds all those that are written in a single pass.
+    buffers = frozenset(job.inventory.buffers)
+    free = backend in ("auto", "compile")  # To choose the tiles and the kernels.
+    trace = new_trace() if free and not job.opening else None
+    alone, _, closed = _try(job, 1, buffers, batched=False, trace=trace)
+    fusion = "" if trace is None else route.assess(job, trace)
+    del trace
+    private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
+    set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
+    if backend != "loop" and job.count > 1:
+        try:
+            one, private, _ = _try(job, 1, private, batched=True)
+            two, private, _ = _try(job, 2, private, batched=True)
+        except Exception as error:
+            obstacle = Obstacle.from_error(error)
+        else:
+            shared_work = max(2 * one.total - two.total, 0)
+            set_work = (two.total - shared_work) // 2
+            largest = min(two.largest // 2, set_work)
+
+    # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
+    own = sum(_bytes(value) for value in job.stacked.values()) // job.count
+    set_bytes = max(set_work + 3 * largest + 2 * own * torch.is_grad_enabled(), 1)
+    shared_bytes = 2 * shared_work  # Forward and backward.
+
+    bounds: list[tuple[int, str]] = []
+    if backend == "loop":
+        bounds.append((1, 'backend="loop"'))
+    source = "memory_limit"
+    if limit is None and free:
+        limit, source = memory.room_on(job.device), "the device's free memory"
+    if limit is not None:
+        bounds.append((max((limit - shared_bytes) // set_bytes, 1), f"sized to {source}"))
+    if free and job.device.type == "cpu":
+        memory.reuse_between_tiles()
+        size = _cache_tile(job, max(set_work + own, 1), shared_work, alone.operations)
+        bounds.append((size, "sized to the CPU cache"))
+    tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
+
+    # Loss scaling must reach a half-precision backward before its values underflow.
+    dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
+    at_once = closed and free and torch.float16 not in dtypes
+    plan = Plan(
+        tile,
+        reason,
+        set_bytes,
+        shared_bytes,
+        limit,
+        private,
+        eager=at_once,
+        differentiates=job.differentiates,
+        always_vmap=backend == "vmap",
+        fusion=fusion,
+    )
+    return plan.set_by_set(obstacle) if obstacle else plan
+
+
+def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> int:
+    threads = torch.get_num_threads()
+    parameters = job.inventory.parameters
+    own = job.layout.shapes.keys() - job.compact.keys()
+    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in own)
+    budget = max(
+        _BYTES_PER_THREAD * threads,
+        _BYTES_PER_OPERATION * operations,
+        _SHARED_WORK_RATIO * shared_work,
+    )
+    if set_work > max(_LARGEST_BATCHED_SET, budget):
+        return 1
+    return threads * math.ceil(budget / set_work / threads)
+
+
+def _try(
+    job: Job, size: int, private: frozenset[str], batched: bool, trace: Trace | None = None
+) -> _Trial:
+    """Run the first `size` sets for what they allocate, what they write to, and their graph."""
+    transformed = _torch.transformed()
+    stacked = {key: value[:size] for key, value in job.stacked.items()}
+    if not transformed:
+        stacked = per_tile.as_leaves(stacked)
+    while True:
+        try:
+            with _torch.saving_unseen(), Meter() as meter:
+                tile = job.run_tile(stacked, range(size), private, batched, trial=True, trace=trace)
+        except NeedsCopies as needed:
+            private = needed.added_to(private)
+        else:
+            closed = job.is_loss and not transformed and per_tile.is_closed(job, tile, stacked)
+            return _Trial(meter, private, closed)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

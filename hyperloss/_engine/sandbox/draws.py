@@ -1,0 +1,182 @@
+"""Random numbers that do not depend on how the sets are tiled.
+
+A call takes one seed from torch's global generator, and only if something draws. What set k gets
+from the n-th random operation is a function of (seed, n, k). So every tiling, every backend and
+every recomputation sees the same draws, and no global state is swapped under another thread.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.fallback import Unbatchable
+
+# Neighbouring sets share one stream of about this many values, so that small draws do not pay for
+# seeding a generator each. It depends on the device alone, never on the tiling.
+_BLOCK_ON_CPU = 2**14
+_BLOCK_ELSEWHERE = 2**22
+
+
+class Seed:
+    """The seed of one call, drawn when first needed."""
+
+    def __init__(self, value: int | None = None) -> None:
+        if value is not None:
+            self.value = value
+
+    @cached_property
+    def value(self) -> int:
+        with _torch.untransformed():
+            return int(torch.randint(2**62, (), device="cpu"))
+
+
+class Request(NamedTuple):
+    """The arguments of `Draws.noise`."""
+
+    sample: Callable[..., Tensor]
+    shape: Sequence[int]
+    device: torch.device
+
+
+class Draws:
+    """The random streams of the sets in one tile.
+
+    Args:
+        seed: The call's seed.
+        randomness: "different", "same" or "error".
+        sets: Which sets of the call the tile holds.
+        anchor: Under vmap, any tensor that is batched over those sets.
+        trial: Whether the result will be thrown away, so that no generator of the user's may move.
+    """
+
+    def __init__(
+        self, seed: Seed, randomness: str, sets: range, anchor: Tensor | None, trial: bool
+    ) -> None:
+        self.trial = trial
+        self.seed = seed
+        self.randomness = randomness
+        self.sets = sets
+        self.anchor = anchor
+        self.depth = len(_torch.transforms())
+        self.operations = 0
+        # What was asked for so far. None stands for a draw that depends on the sets' values.
+        self.requests: list[Request | None] = []
+        self.supplied: Iterator[Tensor] | None = None  # Noise that was drawn ahead of the code.
+
+    def noise(
+        self, sample: Callable[..., Tensor], shape: Sequence[int], device: torch.device
+    ) -> Tensor:
+        """Independent, identically distributed values, from `sample(shape, generator=...)`."""
+        self.requests.append(request := Request(sample, shape, device))
+        self._check_batchable()
+        tile = partial(next, self.supplied) if self.supplied else partial(self.draw, request)
+        return self._outside(tile, stacked=self.randomness != "same")
+
+    def draw(self, request: Request) -> Tensor:
+        """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
+        sample, shape, device = request
+        stream = self._next_operation(device)
+        if self.randomness == "same":
+            return sample(shape, generator=stream(0))
+        values = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ELSEWHERE
+        rows = max(1, values // max(1, math.prod(shape)))
+        first, stop = self.sets.start, self.sets.stop
+        blocks = [
+            sample((rows, *shape), generator=stream(start))[max(first - start, 0) : stop - start]
+            for start in range(first - first % rows, stop, rows)
+        ]
+        # Always a copy: a slice would keep its whole block alive.
+        return torch.cat(blocks) if rows > 1 or len(blocks) > 1 else blocks[0]
+
+    def each(
+        self, sample: Callable[..., Tensor], tensors: Sequence[Tensor], device: torch.device
+    ) -> Tensor:
+        """`sample(*tensors, generator=...)`, for each set in turn."""
+        self.requests.append(None)
+        self._check_batchable()
+        stream = self._next_operation(device)
+        same = self.randomness == "same"
+
+        def tile(*stacked: Tensor) -> Tensor:
+            return torch.stack(
+                [
+                    sample(*(t[row] for t in stacked), generator=stream(0 if same else k))
+                    for row, k in enumerate(self.sets)
+                ]
+            )
+
+        return self._outside(tile, *tensors, stacked=True)
+
+    @contextmanager
+    def seeding_torch(self) -> Iterator[None]:
+        """Seed torch's own generators for one set, for code whose draws cannot be intercepted."""
+        index = self.sets.start if self.randomness == "different" else 0
+        seed = self._mix(-1, index)
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices):
+            state = torch.default_generator.manual_seed(seed).get_state()
+            if devices:
+                torch.cuda.manual_seed(seed)
+            yield
+            if not torch.equal(state, torch.get_rng_state()):
+                self.check_allowed()
+
+    def check_allowed(self) -> None:
+        if self.randomness == "error":
+            raise RuntimeError(
+                'The model draws random numbers, but randomness="error". '
+                'Call `module.eval()`, or choose randomness="different" or "same".'
+            )
+
+    def _mix(self, operation: int, index: int) -> int:
+        return hash((self.seed.value, operation, index)) % 2**63
+
+    def _check_batchable(self) -> None:
+        self.check_allowed()
+        inner = _torch.transforms()[self.depth :]
+        if self.anchor is not None and any(kind == "vmap" for kind, _ in inner):
+            raise Unbatchable(
+                "it draws random numbers inside a vmap of its own",
+                "Draw them outside that vmap, and pass them in.",
+            )
+
+    def _next_operation(self, device: torch.device) -> Callable[[int], torch.Generator]:
+        self.operations += 1
+        operation, generator = self.operations, torch.Generator(device)
+        return lambda index: generator.manual_seed(self._mix(operation, index))
+
+    def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:
+        """Call `tile` on tensors that lead with the sets' axis, as its result does if stacked."""
+        if self.anchor is not None:
+            return _OutsideVmap.apply(tile, stacked, self.anchor, *tensors)
+        result = tile(*(tensor[None] for tensor in tensors))
+        return result[0] if stacked else result
+
+
+class _OutsideVmap(torch.autograd.Function):
+    """A vmap rule is the public way to step out of the engine's vmap, and of that one only."""
+
+    @staticmethod
+    def forward(*args: Any) -> Tensor:
+        raise AssertionError("The anchor is batched, so only the vmap rule runs.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *args: Any) -> tuple[Tensor, int | None]:
+        tile, stacked, _, *tensors = args
+        leading = [
+            tensor.expand(info.batch_size, *tensor.shape)
+            if axis is None
+            else tensor.movedim(axis, 0)
+            for tensor, axis in zip(tensors, axes[3:], strict=True)
+        ]
+        return tile(*leading), 0 if stacked else None

@@ -1,0 +1,177 @@
+"""The torch function mode under which the user's code runs."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hyperloss import _torch
+from hyperloss._core.operations import METADATA
+from hyperloss._engine.answers import Answers
+from hyperloss._engine.sandbox.draws import Draws
+from hyperloss._engine.sandbox.guard import Guard, tensors_in
+from hyperloss._engine.sandbox.placeholder import Placeholder
+from hyperloss._engine.trace import Trace
+
+Rule = Callable[..., Any]
+
+# Filled by `rule`: operation -> (its replacement, whether that applies without vmap too).
+_RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
+
+# Filled by `compact_rule`: operation -> its replacement where a weight is held in parts.
+_COMPACT_RULES: dict[Callable[..., Any], Rule] = {}
+
+# Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
+# the guard meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
+_TRANSPARENT = ("torch.nn.functional", "torch.nn.init")
+
+
+def rule(*operations: Callable[..., Any], always: bool = False) -> Callable[[Rule], Rule]:
+    """Register `replacement(mode, operation, *args, **kwargs)` for some torch operations.
+
+    It applies under a `torch.func` transform; with `always`, also to a set that runs alone.
+    """
+
+    def register(replacement: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(operations, (replacement, always)))
+        return replacement
+
+    return register
+
+
+def compact_rule(*operations: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """As `rule`, for calls that have a `Placeholder` among their arguments.
+
+    To decline, the replacement calls the operation, and the weight is built in full.
+    """
+
+    def register(replacement: Rule) -> Rule:
+        _COMPACT_RULES.update(dict.fromkeys(operations, replacement))
+        return replacement
+
+    return register
+
+
+class Mode(TorchFunctionMode):
+    """Sends each torch operation of one tile past the guard, then to its rule if it has one.
+
+    Args:
+        guard: The tensors that the tile borrows.
+        draws: Its random streams.
+        replaced: The names of the module's tensors that the shell does not hold, by their ids.
+        shell: The modules of the shell.
+    """
+
+    def __init__(
+        self, guard: Guard, draws: Draws, replaced: Mapping[int, str], shell: list[nn.Module]
+    ) -> None:
+        super().__init__()
+        self.guard = guard
+        self.draws = draws
+        self.replaced = replaced
+        self.shell = shell
+        self.level = 0 if draws.anchor is None else _torch.current_level()
+        # Whether the code leaves the backward pass alone, and can be run again with one result.
+        self.pure = True
+        self.differentiates = False  # Whether the code takes derivatives with autograd.
+        self.compiling = False  # Whether the operations must hold for other values too.
+        self.failure: BaseException | None = None
+        self.trace: Trace | None = None
+        # Gives the results of the code's first calls, which the fused kernel has already made.
+        self.answers: Answers | None = None
+        self.folded: Any = None  # What the convolution rules last returned, and its other form.
+        self._context = _context()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA:
+            return func(*args, **kwargs)
+        replacement, always = _RULES.get(func, (None, False))
+        if replacement is not None and not (always or _torch.transformed()):
+            replacement = None
+        if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:
+            with self:
+                return _torch.enter(func, types, args, kwargs)
+
+        if self.answers and (answer := self.answers.next(func)) is not None:
+            return answer
+
+        for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+            if id(tensor) in self.replaced:
+                self._check_stray(tensor)
+            elif type(tensor) is Placeholder:
+                # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
+                replacement = _COMPACT_RULES.get(func) if _context() == self._context else None
+        try:
+            if self.guard.aliases.outdated:
+                self.guard.aliases.check(tensors_in((*args, *kwargs.values())))
+            self.guard.before_call(func, args, kwargs)
+            if replacement is None:
+                result = func(*args, **kwargs)
+            else:
+                result = replacement(self, func, *args, **kwargs)
+        except Exception as error:
+            # If the model catches this, it takes a branch that a set on its own might not have.
+            if self.level and not isinstance(error, AttributeError | TypeError):
+                self.failure = self.failure or error
+            raise
+        if self.trace is not None:
+            self.trace.record(func, args, kwargs, result)
+        return result
+
+    def varies(self, tensor: Tensor | None) -> bool:
+        """Whether `tensor` is batched over the tile's sets."""
+        return bool(self.level) and tensor is not None and _torch.is_batched(tensor, self.level)
+
+    def stacked(self, tensor: Tensor | None) -> Tensor | None:
+        """The `[tile, ...]` tensor behind one that varies, for a rule that does its own batching.
+
+        None if it is shared, or if any transform of the user's is active too.
+        """
+        if tensor is None or not self.level == _torch.current_level() == 1:
+            return None
+        return _torch.unbatch(tensor, self.level)
+
+    def for_each(self, tensor: Tensor, count: int) -> Tensor:
+        """As `stacked`, but a shared tensor is expanded to `count` sets."""
+        stacked = self.stacked(tensor)
+        return tensor.expand(count, *tensor.shape) if stacked is None else stacked
+
+    def unstacked(self, tensor: Tensor) -> Tensor:
+        """The inverse of `stacked`."""
+        return _torch.rebatch(tensor, self.level)
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """Finish an in-place operation that gives `tensor` this value.
+
+        A shared tensor has no room for a value that varies by set. Most callers go on with what
+        the operation returns, so that is enough; one that reads `tensor` again is stopped.
+        """
+        if self.varies(tensor) or not self.varies(value):
+            return tensor.copy_(value)
+        self.guard.aliases.skipped_write(tensor)
+        return value
+
+    def _check_stray(self, tensor: Tensor) -> None:
+        """A loss may use the module's own parameters, but the model must only see the set's."""
+        inside = {id(module) for module in self.shell}
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in inside:
+                raise RuntimeError(
+                    f"The model uses the module's own {self.replaced[id(tensor)]!r} instead of the "
+                    "set's, through a global variable or an object that cannot be copied. Reach it "
+                    "through `self`. If you pass it to the model on purpose, pass a `.clone()`."
+                )
+            frame = frame.f_back
+
+
+def _context() -> tuple[bool, int]:
+    return torch.is_grad_enabled(), _torch.current_level()

@@ -1,0 +1,50 @@
+"""Stand-ins for tensors that the engine would rather not compute."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.compact import Compact
+from hyperloss._core.operations import METADATA
+
+
+class Placeholder(Tensor):
+    """A tensor with no values. Any use of them, by any route, raises what it was given.
+
+    The call then starts again with the real tensor. So a shortcut needs to know only the uses that
+    it serves, and cannot be silently wrong about the others.
+    """
+
+    signal: Callable[[], BaseException]
+    held: Compact | None  # What a rule may compute with instead.
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        shape: Sequence[int],
+        like: Tensor,
+        signal: Callable[[], BaseException],
+        held: Compact | None = None,
+    ) -> "Placeholder":
+        self = _torch.hollow(cls, shape, like)
+        self.signal, self.held = signal, held
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in METADATA:
+            _signal([args, *(kwargs or {}).values()])
+        with _torch.ignoring_subclasses():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _signal([args, *(kwargs or {}).values()])
+
+
+def _signal(values: list[Any]) -> NoReturn:
+    while not isinstance(value := values.pop(), Placeholder):
+        values += value if isinstance(value, list | tuple) else ()
+    raise value.signal()

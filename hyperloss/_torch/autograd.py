@@ -1,0 +1,56 @@
+"""Autograd's saved tensors and hooks, and which tensors share memory."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from hyperloss._torch.functorch import physical, transformed
+
+_functorch: Any = torch._C._functorch
+
+
+def may_overwrite_saved(grad: Tensor) -> bool:
+    """In a backward that received `grad`: whether this is the last use of the saved tensors."""
+    if torch._C._autograd._get_current_graph_task_keep_graph():
+        return False
+    return not (transformed() or _functorch.is_legacy_batchedtensor(grad))
+
+
+@contextmanager
+def hooks_suspended(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Take gradients in `leaves` without running what `register_hook` gave them."""
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+    contents = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, contents, strict=True):
+            table.update(hooks)
+
+
+def saving_unseen() -> AbstractContextManager[object]:
+    """Hide a short-lived graph from any saved-tensor hooks, such as a `checkpoint` around us."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def memory_key(tensor: Tensor) -> int:
+    """Equal for live tensors that share memory, through views, `.data` and transforms."""
+    plain = physical(tensor)
+    try:
+        return plain.untyped_storage()._cdata
+    except (NotImplementedError, RuntimeError):  # Sparse tensors and the like have no storage.
+        return id(plain)
+
+
+def pin(tensor: Tensor) -> object:
+    """While this lives, `memory_key(tensor)` is not reused. The memory itself may be freed."""
+    return StorageWeakRef(physical(tensor).untyped_storage())

@@ -1,0 +1,56 @@
+"""Switching activation checkpointing off for one thread.
+
+`checkpoint` is not a torch function, so no mode can see it, and callers bind it by name at import.
+But it looks up its two implementations on every call. They are replaced, once, by versions that
+defer to torch's unless this thread is inside a bypass.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+_thread = threading.local()
+_install_lock = threading.Lock()
+_installed = False
+
+
+def _install_checkpoint_switch() -> None:
+    module: Any = torch.utils.checkpoint
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" if hasattr(module, f"{name}_impl") else ""  # In newer releases.
+    stock_generator = getattr(module, name)
+    stock_apply = module.CheckpointFunction.apply
+
+    def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if getattr(_thread, "bypass", False):
+            yield
+        else:
+            yield from stock_generator(*args, **kwargs)
+
+    def apply(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+        if getattr(_thread, "bypass", False):
+            return function(*args)
+        return stock_apply(function, preserve_rng, *args)
+
+    setattr(module, name, generator)
+    module.CheckpointFunction.apply = staticmethod(apply)
+
+
+@contextmanager
+def checkpoints_bypassed() -> Iterator[None]:
+    """In this thread, make `torch.utils.checkpoint.checkpoint` simply call its function."""
+    global _installed
+    with _install_lock:
+        if not _installed:
+            _install_checkpoint_switch()
+            _installed = True
+    before = getattr(_thread, "bypass", False)
+    try:
+        _thread.bypass = True
+        yield
+    finally:
+        _thread.bypass = before

@@ -1,0 +1,110 @@
+"""`torch.func`'s transforms, and the wrappers that they put around tensors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
+
+_functorch: Any = torch._C._functorch
+
+
+def transformed() -> bool:
+    """Whether this code runs under a `torch.func` transform or forward-mode autograd."""
+    return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def transforms() -> tuple[tuple[str, int], ...]:
+    """The active transforms, outermost first, as (kind, batch size). Level n is entry n - 1."""
+    found = []
+    for entry in _functorch.get_interpreter_stack() or ():
+        kind = entry.key().name.lower()
+        size = _functorch.CVmapInterpreterPtr(entry).batchSize() if kind == "vmap" else 1
+        found.append((kind, size))
+    return tuple(found)
+
+
+def only_vmap() -> bool:
+    """Whether no transform but vmap is active, so that any derivative is ordinary autograd's."""
+    return forward_ad._current_level < 0 and all(kind == "vmap" for kind, _ in transforms())
+
+
+def current_level() -> int:
+    """The level of the innermost transform, or 0."""
+    return _functorch.maybe_current_level() or 0
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor`, then what each transform's wrapper holds, down to the plain tensor."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The plain tensor under all wrappers, batch axes included."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_batched(tensor: Tensor, level: int | None = None) -> bool:
+    """Whether `tensor` varies along the vmap at `level`, or by default along any."""
+    if level is None:
+        return any(map(_functorch.is_batchedtensor, layers(tensor)))
+    return any(_functorch.maybe_get_level(layer) == level for layer in layers(tensor))
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """`tensor.requires_grad`, seen through vmap, where it always reads False."""
+    return next(t for t in layers(tensor) if not _functorch.is_batchedtensor(t)).requires_grad
+
+
+def unbatch(tensor: Tensor, level: int) -> Tensor | None:
+    """The `[K, ...]` tensor behind one batched by the innermost vmap; None if it is not batched."""
+    inner, axis = _functorch._unwrap_batched(tensor, level)
+    if axis is None:
+        return None
+    return inner.movedim(axis, 0) if axis else inner
+
+
+def rebatch(tensor: Tensor, level: int) -> Tensor:
+    """The inverse of `unbatch`."""
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Run plain torch code, unseen by any transform or function mode."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextmanager
+def below_transforms() -> Iterator[None]:
+    """Let an `autograd.Function` run on plain tensors as it would outside any transform."""
+    with pyfunctorch.temporarily_clear_interpreter_stack():
+        yield
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether `tensor` is just strided memory, which foreign code may read."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+    return not (wrapped or _functorch.is_legacy_batchedtensor(tensor) or tensor.is_neg())
+
+
+def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a tensor subclass that has a shape, dtype and device, but no memory."""
+    with torch._C.DisableTorchFunction():
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def ignoring_subclasses() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()

@@ -1,0 +1,63 @@
+"""The private attributes of `nn.Module` and of torch's wrappers around it."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+
+_blank = vars(nn.Module())
+HOOK_TABLES = tuple(name for name, value in _blank.items() if isinstance(value, OrderedDict))
+BOOKKEEPING = frozenset(_blank)
+COMPILED_CALL = "_compiled_call_impl"  # Set by `module.compile()`, and bound to that module.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+RunningNorm = nn.modules.batchnorm._NormBase  # Instance norm too.
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """For a compiled or data-parallel wrapper, the attribute that holds the real module."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether calling any of `modules` runs a hook."""
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = any(getattr(nn.modules.module, f"_global{table}") for table in tables)
+    return everywhere or any(getattr(module, table) for module in modules for table in tables)
+
+
+def convolution_of(layer: Any) -> Callable[..., Tensor]:
+    """A Conv layer's operation with its options, as a function of input, weight and bias."""
+    return layer._conv_forward
+
+
+def rename_parameter(owner: nn.Module, old: str, new: str) -> None:
+    with renaming(owner, old, new):
+        owner._parameters[new] = owner._parameters.pop(old)
+
+
+@contextmanager
+def renaming(owner: nn.Module, old: str, new: str) -> Iterator[None]:
+    """Keep the parameter in its place. At the end, it would reorder flat sets and optimisers."""
+    order = [new if name == old else name for name in owner._parameters]
+    yield
+    for name in order:
+        owner._parameters[name] = owner._parameters.pop(name)
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def pruned_attribute(method: prune.BasePruningMethod) -> str:
+    return method._tensor_name
+
+
+def parametrizations_are_cached() -> bool:
+    return parametrize._cache_enabled > 0

@@ -1,0 +1,1 @@
+"""Training K sets at once, and keeping earlier weights."""

@@ -1,0 +1,125 @@
+"""Reading batches from whatever users keep them in."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._distributed.digest import Digest, digest
+from hyperloss._distributed.ranks import Ranks
+from hyperloss._engine import structure
+
+Batch = tuple[Any, ...]  # The arguments of `loss_fn` after the model.
+
+# A generator cannot start again, so this many of its batches are kept in case it runs out.
+_MOST_KEPT = 256
+
+
+def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
+    """A tuple or list is spread over the arguments. Anything else, a dict too, is one argument."""
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"{argument} must be an iterable of batches, such as `[(x, y), ...]` or a DataLoader, "
+            f"but got {type(batches).__name__}. For a single batch, pass `[batch]`."
+        )
+    if isinstance(batches, torch.utils.data.TensorDataset):
+        raise TypeError(f"{argument} is a dataset of single examples. Wrap it in a DataLoader.")
+    return (tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches)
+
+
+def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
+    """Their leaves, by label."""
+    flat = (structure.flatten(batch)[0] for batch in batches)
+    return {
+        f"item {j} of batch {i}": v for i, items in enumerate(flat) for j, v in enumerate(items)
+    }
+
+
+class Stream:
+    """As many batches as are asked for, from a loader that is read again whenever it runs out.
+
+    Args:
+        ranks: All of them must read the same batches.
+    """
+
+    def __init__(self, loader: Any, device: torch.device, ranks: Ranks) -> None:
+        self._device, self._ranks = device, ranks
+        self._batches = _endless(loader)
+        self._last: list[Batch] = []
+        self.taken = 0
+        # The loader shares torch's generator with the search. This has the state in which it found
+        # it at a batch, wherever it drew and others had drawn before it. That is enough to replay.
+        self.jumps: dict[int, Tensor] = {}
+        self._left: Tensor | None = None
+
+    def take(self, count: int) -> list[Batch]:
+        batches = [self._next() for _ in range(count)]
+        self._ranks.agree("the loader", self.last)
+        return [_moved(batch, self._device) for batch in batches]
+
+    def last(self) -> Digest:
+        """Of the batch that was read last."""
+        return digest(describe_batches(self._last))
+
+    def replay(self, taken: int, jumps: Mapping[int, Tensor]) -> None:
+        """Read on to where an earlier stream over the same loader was."""
+        while self.taken < taken:
+            if self.taken in jumps:
+                torch.set_rng_state(jumps[self.taken])
+            self._next()
+
+    def _next(self) -> Batch:
+        before = torch.get_rng_state()
+        self._last = [next(self._batches)]
+        if not torch.equal(before, after := torch.get_rng_state()):
+            if self._left is None or not torch.equal(before, self._left):
+                self.jumps[self.taken] = before
+            self._left = after
+        self.taken += 1
+        return self._last[0]
+
+
+def _endless(loader: Iterable[Any]) -> Iterator[Batch]:
+    kept: list[Batch] = []
+    for batch in _without_short_tail(read_batches(loader, "loader")):
+        if len(kept) < _MOST_KEPT and (not kept or isinstance(loader, Iterator)):
+            kept.append(batch)
+        yield batch
+    if not kept:
+        raise ValueError("loader gave no batches. If it is a generator, it may be used up.")
+    while True:
+        again = _without_short_tail(read_batches(loader, "loader"))
+        if (first := next(again, None)) is None:
+            yield from cycle(kept)
+        else:
+            yield first
+            yield from again
+
+
+def _without_short_tail(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Leave out a last batch under half the size of the one before it.
+
+    It would count as much as a full one, with far more noise, and BatchNorm rejects a batch of one.
+    """
+    before, current = 0, next(batches, None)
+    while current is not None:
+        following = next(batches, None)
+        size = _size(current)
+        if following is not None or 2 * size >= before:
+            yield current
+        before, current = size, following
+
+
+def _size(batch: Batch) -> int:
+    leaves = structure.flatten(batch)[0]
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 0)
+
+
+def _moved(batch: Batch, device: torch.device) -> Batch:
+    if device.type == "cpu":
+        return batch
+    leaves, node = structure.flatten(batch)
+    moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return structure.unflatten(node, moved)

@@ -1,0 +1,206 @@
+"""The last few values of a module's parameters, and gradients at them."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.errors import check_count, listing
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.selection import Selection
+from hyperloss._engine.losses import LossFn
+from hyperloss._engine.target import Target
+
+_VERSION = 1
+
+
+class History:
+    """A ring of copies of the module's last `size` sets, with its buffers.
+
+    >>> module = nn.Linear(1, 1, bias=False)
+    >>> history = hl.History(module, size=2)
+    >>> for value in (1.0, 2.0, 3.0):
+    ...     _ = nn.init.constant_(module.weight, value)
+    ...     history.push()
+    >>> history.stack()["weight"].flatten()
+    tensor([2., 3.])
+    >>> _ = history.backward(hl.supervised(nn.MSELoss()), torch.ones(1), torch.zeros(1), delay=1)
+    >>> module.weight.grad  # Of w^2, at w = 2.
+    tensor([[4.]])
+
+    Args:
+        module: The module that is being trained.
+        size: How many sets to keep. Their memory is allocated at once.
+        select: Which parameters to keep, as for `Target`. The others are always the live ones.
+        device: Where to keep them. By default, beside the module's own.
+        dtype: A floating-point dtype to keep the parameters in, to save memory.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        size: int,
+        *,
+        select: Selection = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_count("size", size, 1)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point torch.dtype, but got {dtype!r}.")
+        self._target, self._size, self._pushes = Target(module, select), int(size), 0
+        inventory, self._ring = Inventory(module), {}
+        for name in (*self._target.layout.shapes, *inventory.buffers):
+            live = inventory.tensors[name]
+            narrow = live.is_floating_point() and name in inventory.parameters
+            options: Any = {"device": device, "dtype": dtype if narrow else None}
+            self._ring[name] = live.new_zeros(size, *live.shape, **options)
+
+    @property
+    def size(self) -> int:
+        """The most sets that are kept. `len` gives how many there are now."""
+        return self._size
+
+    def __len__(self) -> int:
+        return min(self._pushes, self._size)
+
+    def __repr__(self) -> str:
+        return f"History({type(self._target.module).__name__}, {len(self)} of {self._size} sets)"
+
+    def push(self) -> None:
+        """Copy in the module's present values, over the oldest set if the ring is full."""
+        live = self._inventory().tensors
+        with torch.no_grad():
+            for name, ring in self._ring.items():
+                ring[self._pushes % self._size].copy_(live[name])
+        self._pushes += 1
+
+    def stack(self) -> dict[str, Tensor]:
+        """Copies of all the sets, oldest first, on the module's devices and in its dtypes."""
+        return self._take(range(len(self) - 1, -1, -1))
+
+    def sample(
+        self, n: int, *, generator: torch.Generator | None = None, replacement: bool = True
+    ) -> dict[str, Tensor]:
+        """Copies of `n` sets, drawn uniformly by `generator` or else by torch's global one."""
+        check_count("n", n, 1)
+        self._check_filled()
+        if not replacement and n > len(self):
+            raise ValueError(f"Cannot draw {n} different sets, since there are only {len(self)}.")
+        chances = torch.ones(len(self), device=generator.device if generator else "cpu")
+        return self._take(torch.multinomial(chances, n, replacement, generator=generator).tolist())
+
+    def backward(
+        self,
+        loss_fn: LossFn,
+        /,
+        *batch: Any,
+        delay: int | Sequence[int] | Tensor = 0,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Add the gradient at an earlier set to the live parameters' `.grad`; return the losses.
+
+        The live weights are not touched. The live buffers are used, and are updated as by one
+        forward. With several delays, both the gradient and that update are the mean over them.
+
+        Args:
+            loss_fn: `loss_fn(model, *batch, **kwargs)`, a scalar.
+            delay: How many pushes back, or several such numbers. 0 is the newest set. Until the
+                ring has filled, a delay past its oldest set means that one.
+
+        Returns:
+            A `[K]` tensor with the loss at each delay, detached.
+        """
+        delays, inventory = self._read_delays(delay), self._inventory()
+        stale = self._take(delays, list(self._target.layout.shapes))
+        with torch.enable_grad():
+            sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
+            losses, written = self._target._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+            losses.mean().backward()
+        with torch.no_grad():
+            for name, rows in written.items():
+                inventory.buffers[name].copy_(rows.mean(0) if rows.is_floating_point() else rows[0])
+        return losses.detach()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the sets as they are stored, oldest first, and the version of this format."""
+        rows = self._rows(range(len(self) - 1, -1, -1))
+        sets = {f"sets.{name}": ring[rows] for name, ring in self._ring.items()}
+        return {"version": torch.tensor(_VERSION, device="cpu"), **sets}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Replace the sets with those of `state`. If it has more than `size`, keep the newest."""
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("This is not the state dict of a History: it has no 'version'.")
+        if int(state["version"]) > _VERSION:
+            raise ValueError(
+                f"The state dict has format version {int(state['version'])}, but this release "
+                f"reads up to version {_VERSION}. Upgrade hyperloss."
+            )
+        sets = {
+            key.removeprefix("sets."): value for key, value in state.items() if key != "version"
+        }
+        if odd := sorted(sets.keys() ^ self._ring.keys()):
+            raise ValueError(f"Only one of the state dict and this History has {listing(odd)}.")
+        count = len(next(iter(sets.values())))
+        for name, ring in self._ring.items():
+            if sets[name].shape != (count, *ring.shape[1:]):
+                raise ValueError(
+                    f"The state dict has shape {list(sets[name].shape)} for {name!r}, "
+                    f"but expected {[count, *ring.shape[1:]]}."
+                )
+        self._pushes = min(count, self._size)
+        for name, ring in self._ring.items():
+            ring[: self._pushes] = sets[name].detach()[count - self._pushes :]
+
+    def _inventory(self) -> Inventory:
+        inventory = Inventory(self._target.module)
+        for name, ring in self._ring.items():
+            if name not in inventory.tensors or inventory.tensors[name].shape != ring.shape[1:]:
+                raise ValueError(
+                    f"The module has changed shape: it no longer has {name!r} of shape "
+                    f"{list(ring.shape[1:])}. Make a new History."
+                )
+        return inventory
+
+    def _check_filled(self) -> None:
+        if not self._pushes:
+            raise ValueError("The History is empty. Call `push()` first.")
+
+    def _read_delays(self, delay: Any) -> list[int]:
+        given = delay.tolist() if hasattr(delay, "tolist") else delay
+        delays: Any = (
+            [given] if isinstance(given, Integral) or not isinstance(given, Sequence) else given
+        )
+        if not delays:
+            raise ValueError("delay is empty, but at least one is needed.")
+        for one in delays:
+            check_count("delay", one, 0)
+            if one >= self._size:
+                raise ValueError(
+                    f"A delay of {one} needs a History of size {one + 1}, not {self._size}."
+                )
+        return [min(int(one), len(self) - 1) for one in delays]
+
+    def _rows(self, delays: Sequence[int]) -> list[int]:
+        return [(self._pushes - 1 - delay) % self._size for delay in delays]
+
+    def _take(self, delays: Sequence[int], names: Sequence[str] = ()) -> dict[str, Tensor]:
+        self._check_filled()
+        live, rows = self._inventory().tensors, self._rows(delays)
+        return {name: self._ring[name][rows].to(live[name]) for name in names or self._ring}
+
+
+class _Stale(torch.autograd.Function):
+    """Has the earlier values, and hands their gradients to the live parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, live: Tensor, earlier: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return earlier.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, None]:
+        return None if incoming[0] is None else incoming[0].sum(0), None
