@@ -10,7 +10,7 @@ from hyperloss._core.compact import Factors
 from hyperloss._core.inventory import Inventory, copy_module, unwrapped
 from hyperloss._core.low_rank import LowRankTensor, low_rank
 from hyperloss._core.sets import SetsLike, unflattened
-from hyperloss._engine.target import Target, check_target
+from hyperloss._engine.target import Target, check_target, evaluator_of
 from hyperloss._io import storage
 
 _VERSION = 1
@@ -104,8 +104,7 @@ def own_factors(value: Tensor, own: Tensor) -> Factors | None:
 
 def read_by_name(target: Target, sets: SetsLike, caller: str) -> tuple[dict[str, Tensor], int]:
     """Checked sets in the dict form, and K."""
-    check_target(target, caller)
-    checked = target._read(sets)[1]
+    checked = evaluator_of(target, caller).read(sets)[1]
     return unflattened(checked.tensors, target.layout), checked.count
 
 

@@ -13,11 +13,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
+
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
 
 _Value = float | Tensor
 _Rate = _Value | Callable[[int], _Value]
-_State = tuple[Tensor, ...]  # Empty before a parameter's first step.
+_State = dict[str, Tensor]
+_Coefficients = dict[str, Any]  # Each is a number or a tensor.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +34,31 @@ class Optimizer:
             if not (name == "lr" and callable(value)):
                 _check(f"{type(self).__name__}'s {name}", value, name)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
-        """One step of one `[K, ...]` parameter, with hyper-parameters that broadcast against it."""
+    # A step is split in two, so that one recorded graph can serve every step of a run: a formula,
+    # and coefficients that are worked out beforehand, in the hyper-parameters' own precision.
+
+    def _slots(self) -> tuple[str, ...]:
+        """The names of the tensors that it keeps for each parameter. They start at zero."""
+        raise NotImplementedError
+
+    def _options(self) -> frozenset[str]:
+        """What else its formula depends on."""
+        return frozenset()
+
+    def _coefficients(self, step: int) -> _Coefficients:
+        """For a parameter's `step`, counted from 1. Those of terms that are off are left out."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _update(
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: frozenset[str],
+    ) -> Tensor:
+        """A `[K, ...]` parameter after one step on `gradient * gate`. Sets the entries of `state`."""
         raise NotImplementedError
 
     def _values(self) -> Iterator[tuple[str, Any]]:
@@ -62,7 +88,10 @@ class Optimizer:
         return now
 
     def _check_count(self, count: int) -> None:
-        for name, value in self._values():
+        for name, value in [
+            *vars(self).items(),
+            *(("betas", beta) for beta in getattr(self, "betas", ())),
+        ]:
             if isinstance(value, Tensor) and value.shape not in ((), (count,)):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} has shape {list(value.shape)}, but expected "
@@ -85,15 +114,6 @@ class Optimizer:
         values = {f"the optimizer's {name}": value for name, value in vars(self).items()}
         return {"the optimizer": type(self).__name__, **values}
 
-    def _step(
-        self, weight: Tensor, gradient: Tensor, state: _State, gate: Tensor | None
-    ) -> tuple[Tensor, _State]:
-        """As `_update`, with the gradient multiplied by any `gate`."""
-        gradient = gradient if gate is None else gradient * gate
-        axes = [1] * (weight.ndim - 1)
-        shaped = self._map(lambda value: value.to(weight).reshape(-1, *axes))
-        return shaped._update(weight, gradient, state)
-
 
 @dataclass(frozen=True, eq=False)
 class SGD(Optimizer):
@@ -111,21 +131,35 @@ class SGD(Optimizer):
         if self.nesterov and _is_off(self.momentum):
             raise ValueError("SGD's nesterov=True needs a momentum above 0.")
 
-    def _step(
-        self, weight: Tensor, gradient: Tensor, state: _State, gate: Tensor | None
-    ) -> tuple[Tensor, _State]:
-        plain = _is_off(self.momentum) and _is_off(self.weight_decay)
-        if gate is not None and plain and isinstance(self.lr, int | float):
-            return torch.addcmul(weight, gradient, gate, value=-self.lr), state  # In one pass.
-        return super()._step(weight, gradient, state, gate)
+    def _slots(self) -> tuple[str, ...]:
+        return () if _is_off(self.momentum) else ("velocity",)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
-        direction = _plus(gradient, self.weight_decay, weight)
-        if not _is_off(self.momentum):
-            velocity = _plus(direction, self.momentum, state[0]) if state else direction
-            direction = _plus(direction, self.momentum, velocity) if self.nesterov else velocity
-            state = (velocity,)
-        return _descend(weight, self.lr, direction), state
+    def _options(self) -> frozenset[str]:
+        return frozenset(["nesterov"] if self.nesterov else [])
+
+    def _coefficients(self, step: int) -> _Coefficients:
+        return {"step": _negative(self.lr)} | _unless_off(
+            momentum=self.momentum, decay=self.weight_decay
+        )
+
+    @staticmethod
+    def _update(
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: frozenset[str],
+    ) -> Tensor:
+        if gate is not None and len(c) == 1 and not isinstance(c["step"], Tensor):
+            return torch.addcmul(weight, gradient, gate, value=c["step"])  # In one pass.
+        direction = _direction(weight, gradient, gate, c)
+        if "momentum" in c:
+            velocity = state["velocity"] = _plus(direction, c["momentum"], state["velocity"])
+            direction = (
+                _plus(direction, c["momentum"], velocity) if "nesterov" in options else velocity
+            )
+        return _plus(weight, c["step"], direction)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,22 +179,43 @@ class Adam(Optimizer):
             )
         super().__post_init__()
 
-    def _decay(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return weight, _plus(gradient, self.weight_decay, weight)
+    def _slots(self) -> tuple[str, ...]:
+        return ("mean", "square", "peak") if self.amsgrad else ("mean", "square")
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
-        weight, gradient = self._decay(weight, gradient)
-        zero = gradient.new_zeros(())
-        # The count is on the CPU, so that reading it does not wait for a device.
-        count, mean, square, peak = state or (torch.tensor(0, device="cpu"), zero, zero, zero)
-        count = count + 1
+    def _decay(self) -> _Coefficients:
+        return _unless_off(decay=self.weight_decay)
+
+    def _coefficients(self, step: int) -> _Coefficients:
         first, second = self.betas
-        mean = _plus(first * mean, 1 - first, gradient)
-        square = _plus(second * square, 1 - second, gradient.square())
-        peak = torch.maximum(peak, square) if self.amsgrad else zero
-        scale = _root(peak if self.amsgrad else square) / (1 - second ** int(count)) ** 0.5
-        direction = mean / (1 - first ** int(count)) / (scale + self.eps)
-        return _descend(weight, self.lr, direction), (count, mean, square, peak)
+        return self._decay() | {
+            "step": _negative(self.lr) / (1 - first**step),
+            "beta1": first,
+            "1 - beta1": 1 - first,
+            "beta2": second,
+            "1 - beta2": 1 - second,
+            "correction": (1 - second**step) ** -0.5,
+            "eps": self.eps,
+        }
+
+    @staticmethod
+    def _update(
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: frozenset[str],
+    ) -> Tensor:
+        gradient = _direction(weight, gradient, gate, c)
+        if "shrink" in c:
+            weight = _plus(weight, c["shrink"], weight)
+        mean = state["mean"] = _plus(c["beta1"] * state["mean"], c["1 - beta1"], gradient)
+        square = state["square"] = _plus(
+            c["beta2"] * state["square"], c["1 - beta2"], gradient.square()
+        )
+        if "peak" in state:
+            square = state["peak"] = torch.maximum(state["peak"], square)
+        return _plus(weight, c["step"], mean / (_root(square) * c["correction"] + c["eps"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,8 +224,10 @@ class AdamW(Adam):
 
     weight_decay: _Value = 1e-2
 
-    def _decay(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return _descend(weight, self.lr, self.weight_decay * weight), gradient
+    def _decay(self) -> _Coefficients:
+        return (
+            {} if _is_off(self.weight_decay) else {"shrink": _negative(self.lr) * self.weight_decay}
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,17 +241,50 @@ class RMSprop(Optimizer):
     momentum: _Value = 0.0
     centered: bool = False
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: _State) -> tuple[Tensor, _State]:
-        gradient = _plus(gradient, self.weight_decay, weight)
-        square, mean, velocity = state or (gradient.new_zeros(()),) * 3
-        variance = square = _plus(self.alpha * square, 1 - self.alpha, gradient.square())
-        if self.centered:
-            mean = _plus(self.alpha * mean, 1 - self.alpha, gradient)
-            variance = square - mean.square()
-        direction = gradient / (_root(variance) + self.eps)
-        if not _is_off(self.momentum):
-            direction = velocity = _plus(direction, self.momentum, velocity)
-        return _descend(weight, self.lr, direction), (square, mean, velocity)
+    def _slots(self) -> tuple[str, ...]:
+        return (
+            "square",
+            *["mean"] * bool(self.centered),
+            *["velocity"] * (not _is_off(self.momentum)),
+        )
+
+    def _coefficients(self, step: int) -> _Coefficients:
+        always = {"step": _negative(self.lr), "alpha": self.alpha, "1 - alpha": 1 - self.alpha}
+        return (
+            always
+            | {"eps": self.eps}
+            | _unless_off(momentum=self.momentum, decay=self.weight_decay)
+        )
+
+    @staticmethod
+    def _update(
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: frozenset[str],
+    ) -> Tensor:
+        gradient = _direction(weight, gradient, gate, c)
+        variance = state["square"] = _plus(
+            c["alpha"] * state["square"], c["1 - alpha"], gradient.square()
+        )
+        if "mean" in state:
+            state["mean"] = _plus(c["alpha"] * state["mean"], c["1 - alpha"], gradient)
+            variance = (variance - state["mean"].square()).relu()  # Rounding may take it below 0.
+        direction = gradient / (_root(variance) + c["eps"])
+        if "momentum" in c:
+            direction = state["velocity"] = _plus(direction, c["momentum"], state["velocity"])
+        return _plus(weight, c["step"], direction)
+
+
+def _direction(weight: Tensor, gradient: Tensor, gate: Tensor | None, c: _Coefficients) -> Tensor:
+    gradient = gradient if gate is None else gradient * gate
+    return _plus(gradient, c["decay"], weight) if "decay" in c else gradient
+
+
+def _unless_off(**values: _Value) -> _Coefficients:
+    return {name: value for name, value in values.items() if not _is_off(value)}
 
 
 def _is_off(value: _Value) -> bool:
@@ -208,13 +298,15 @@ def _plus(tensor: Tensor, factor: _Value, other: Tensor) -> Tensor:
     return torch.add(tensor, other, alpha=factor) if factor else tensor
 
 
-def _descend(weight: Tensor, lr: _Rate, direction: Tensor) -> Tensor:
+def _negative(lr: _Rate) -> _Value:
     assert not callable(lr)  # `_at` has resolved any schedule.
-    return _plus(weight, -lr, direction)
+    return -lr
 
 
 def _root(square: Tensor) -> Tensor:
     """A square root whose derivative at zero, where every masked weight sits, is 0 and not NaN."""
+    if not (torch.is_grad_enabled() or _torch.transformed()):
+        return square.sqrt()
     empty = square <= 0
     return square.masked_fill(empty, 1).sqrt().masked_fill(empty, 0)
 

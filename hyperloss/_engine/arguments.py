@@ -43,6 +43,14 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> None:
         self.leaves: list[Any] = []
         self.per_set: dict[int, Tensor] = {}  # By position in `leaves`.
+        self.node: structure.Structure = None  # Stays None for the usual case of tensors alone.
+        values = [arg.value if type(arg) is PerSet else arg for arg in args]
+        if not kwargs and all([isinstance(value, Tensor) for value in values]):  # noqa: C419
+            self.leaves = values
+            self.per_set = {
+                i: _checked(values[i], count) for i, arg in enumerate(args) if arg is not values[i]
+            }
+            return
         outer, self.node = structure.flatten((args, kwargs))
         self.inner_nodes = []
         for leaf in outer:
@@ -55,6 +63,8 @@ class Arguments:
                 self.leaves.append(value)
 
     def rebuild(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.node is None:
+            return tuple(leaves), {}
         remaining = iter(leaves)
         outer = [structure.unflatten(node, remaining) for node in self.inner_nodes]
         return structure.unflatten(self.node, outer)

@@ -1,10 +1,9 @@
-"""From a job to its result: finding the plan, and revising it when the code proves it wrong."""
+"""Choosing the executor for a call, and choosing again when running it proves the choice wrong."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,131 +12,108 @@ from torch import nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, warn
-from hyperloss._engine.answers import Astray
-from hyperloss._engine.backward.per_tile import OpenGraph
-from hyperloss._engine.call import Job
-from hyperloss._engine.compiled import route as compiled
-from hyperloss._engine.compiled.fingerprint import NotCompilable
-from hyperloss._engine.executors import tiled
-from hyperloss._engine.executors.tile_plan import Plan, make_plan
-from hyperloss._engine.executors.tiled import Outcome, VmapFailed
-from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.fused import route as fused
-from hyperloss._engine.fused.chain import NotAChain
-from hyperloss._engine.report import format_bytes
+from hyperloss._engine.call import Call
+from hyperloss._engine.executors import compiled, general, native
+from hyperloss._engine.executors.protocol import Executor, Prepared
+from hyperloss._engine.executors.tile_plan import TilePlan, make_plan
+from hyperloss._engine.graph import cache
+from hyperloss._engine.graph.tape import Tapes
+from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.sandbox.guard import NeedsCopies
-from hyperloss._engine.signature import signature
+from hyperloss._engine.signature import plan_key, record_key
+from hyperloss._engine.sizes import format_bytes
 
 T = TypeVar("T")
 
-_MOST_PLANS = 64
+# For each backend, the executors to ask, in order. The last never declines.
+EXECUTORS: dict[str, dict[str, Executor]] = {
+    "auto": {"native": native.prepare, "vmap": general.vmap, "loop": general.loop},
+    "vmap": {"vmap": general.vmap, "loop": general.loop},
+    "loop": {"loop": general.loop},
+    "compile": {
+        "native": native.prepare,
+        "compile": compiled.prepare,
+        "vmap": general.vmap,
+        "loop": general.loop,
+    },
+}
+
+_MOST_KINDS = 64  # Of call, for which plans and records are kept.
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
 
 class Planner:
-    """Runs the jobs of one Target, and remembers its plans and what it has warned of."""
+    """Runs the calls of one Target, and remembers what it has learned of them."""
 
     def __init__(self, backend: str, limit: int | None) -> None:
         self.backend = backend
         self.limit = limit
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._programs: compiled.Cache = {}
+        self.executors = EXECUTORS[backend]
+        self.plans, self.tapes = _Recent(), _Recent()
         self._warned: set[str] = set()
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, (self.backend, self.limit)
 
     def kept_for(self, module: nn.Module) -> "Planner":
-        """A runner like this one that lives as long as `module`, for Targets that do not."""
+        """A planner like this one that lives as long as `module`, for callers that do not."""
         return _KEPT.setdefault(module, {}).setdefault((self.backend, self.limit), self)
 
-    def plan(self, job: Job) -> Plan:
-        return self._plan(job, self._key(job))
+    def prepare(self, call: Call) -> tuple[Prepared, dict[str, str]]:
+        """How `run` would run the call, and why the executors before that one declined."""
+        facts = Facts(self, call)
+        return self._choose(facts), facts.reasons
 
-    def evaluate(self, job: Job) -> Outcome:
-        return self.run(job, partial(self.execute, job))
+    def run(self, call: Call) -> Outcome:
+        return self.attempt(call, lambda facts: self._choose(facts).run())
 
-    def execute(self, job: Job, plan: Plan) -> Outcome:
-        """One attempt at the job, in the fastest way that the plan allows."""
-        if fused.hindrance(plan.fusion, job.count, self.limit) is None:
-            try:
-                return fused.run(job, plan.private, self.evaluate)
-            except NotAChain:
-                pass  # This call differs from the one that was planned for.
-        if self._compiles(job, plan):
-            try:
-                return compiled.run(job, plan, self._programs)
-            except NotCompilable as reason:
-                outcome = tiled.run(job, plan)  # An error in the user's code comes first.
-                self.warn_once(str(reason), f"This call runs uncompiled, because {reason}.")
-                return outcome
-        return tiled.run(job, plan)
-
-    def compiling(self, job: Job, plan: Plan) -> str | None:
-        """Whether the job's tiles would be compiled, in words."""
-        return compiled.describe(job, plan, self._programs) if self._compiles(job, plan) else None
-
-    def _compiles(self, job: Job, plan: Plan) -> bool:
-        return self.backend == "compile" and plan.obstacle is None and not job.opening
-
-    def run(self, job: Job, work: Callable[[Plan], T]) -> T:
-        """`work(plan)`, which runs the job, under the first plan that proves right for it."""
-        key = self._key(job)
-        plan = known = self._plan(job, key)
-        job.differentiates = plan.differentiates
-        # Each revision is one that cannot be needed again, and a job has no side effects.
+    def attempt(self, call: Call, work: Callable[["Facts"], T]) -> T:
+        """`work`, which runs the call, again and again until it needs no revision."""
+        facts = Facts(self, call)
+        # Each revision is one that cannot be needed again, and a call has no side effects.
         while True:
             try:
-                result = work(plan)
+                outcome = work(facts)
                 break
             except NeedsCopies as needed:
-                plan = replace(plan, private=needed.added_to(plan.private))
-            except Astray:
-                if isinstance(plan.fusion, str):
-                    raise  # It is for the job that handed the kernel's outputs to this one.
-                plan = replace(plan, fusion="it uses a hidden layer's values twice")
-            except OpenGraph:
-                plan = replace(plan, eager=False)
-            except VmapFailed as failed:
-                plan = plan.set_by_set(failed.obstacle)
-        # Only now is it certain that an obstacle was vmap's, and not an error in the user's code.
-        if plan is not known or plan.obstacle is not None:
-            self._store(key, plan)
+                facts.revise(private=needed.added_to(facts.plan().private))
+            except Replan as revision:
+                facts.revise(**revision.changes)
+        # Only now is it certain that what went wrong on the way was not an error of the user's.
+        if facts.reasons or facts.known_plan:
+            facts.remember()
+            self._report(facts)
+        return outcome
+
+    def make_plan(self, call: Call) -> TilePlan:
+        return make_plan(call, self.backend, self.limit)
+
+    def _choose(self, facts: "Facts") -> Prepared:
+        for name, prepare in self.executors.items():
+            if name not in facts.reasons:
+                answer = prepare(facts)
+                if not isinstance(answer, Declined):
+                    facts.chosen = name
+                    return answer
+                facts.reasons[name] = answer.reason
+        raise AssertionError("The loop accepts every call.")
+
+    def _report(self, facts: "Facts") -> None:
+        plan, count = facts.known_plan, facts.call.count
+        if plan is None or facts.chosen not in ("vmap", "loop"):
+            return
         if plan.obstacle is not None:
-            self._report(plan.obstacle)
-        self._check_limit(plan, job.count)
-        return result
-
-    def _key(self, job: Job) -> Hashable:
-        return signature(job), job.count > 1, torch.get_num_threads()
-
-    def _plan(self, job: Job, key: Hashable) -> Plan:
-        with self._lock:
-            if key in self._plans:
-                self._plans.move_to_end(key)
-                return self._plans[key]
-        plan = make_plan(job, self.backend, self.limit)
-        if plan.obstacle is None:
-            self._store(key, plan)
-        return plan
-
-    def _store(self, key: Hashable, plan: Plan) -> None:
-        with self._lock:
-            self._plans[key] = plan
-            if len(self._plans) > _MOST_PLANS:
-                self._plans.popitem(last=False)
-
-    def _report(self, obstacle: Obstacle) -> None:
-        if self.backend == "vmap":
-            raise BatchingError(f'{obstacle} Or use backend="auto", which runs it set by set.')
-        self.warn_once(
-            obstacle.where,
-            f"{obstacle} Until then the sets run one at a time, with the same results; "
-            'backend="loop" does so without this warning.',
-        )
-
-    def _check_limit(self, plan: Plan, count: int) -> None:
+            if self.backend == "vmap":
+                raise BatchingError(
+                    f'{plan.obstacle} Or use backend="auto", which runs it set by set.'
+                )
+            self.warn_once(
+                plan.obstacle.where,
+                f"{plan.obstacle} Until then the sets run one at a time, with the same results; "
+                'backend="loop" does so without this warning.',
+            )
+        elif (reason := facts.reasons.get("compile")) and reason != compiled.SLOWER:
+            self.warn_once(reason, f"This call runs uncompiled, because {reason}.")
         if self.limit is None:
             return
         if plan.exceeds_limit(1):
@@ -158,3 +134,80 @@ class Planner:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message, BatchingWarning)
+
+
+class Facts:
+    """What executors may ask about one call. Each answer is worked out when first needed."""
+
+    def __init__(self, planner: Planner, call: Call) -> None:
+        self.call, self.limit = call, planner.limit
+        self.reasons: dict[str, str] = {}  # Why executors have declined.
+        self.chosen = ""
+        self.known_plan: TilePlan | None = None
+        self._planner = planner
+        self._tapes: Tapes | None = None
+        self._typical = True  # Whether the reasons hold for later calls of this kind too.
+        self._match: cache.Match | Declined | None = None
+
+    def plan(self) -> TilePlan:
+        if self.known_plan is None:
+            self._plan_key = plan_key(self.call)
+            plan = self._planner.plans.get(self._plan_key)
+            if plan is None:
+                plan = self._planner.make_plan(general.with_weight_handles(self.call))
+                if plan.obstacle is None:
+                    self._planner.plans.put(self._plan_key, plan)
+            self.known_plan, self.call.differentiates = plan, plan.differentiates
+        return self.known_plan
+
+    def match(self, executor: str) -> cache.Match | Declined:
+        """The record that the call's code follows, unless `executor` has declined such calls."""
+        if self._tapes is None:
+            if declined := cache.hindrance(self.call):
+                return declined
+            key = record_key(self.call)
+            self._tapes = self._planner.tapes.get(key) or self._planner.tapes.put(key, Tapes())
+        if executor in self._tapes.declined:
+            return Declined(self._tapes.declined[executor])
+        if self._match is None:
+            limits = compiled.LIMITS if "compile" in self._planner.executors else native.LIMITS
+            self._match = cache.find(self.call, self._tapes, limits.under(self.limit))
+        return self._match
+
+    def revise(self, **changes: Any) -> None:
+        if changes:
+            self.known_plan = replace(self.plan(), **changes)
+        else:
+            self.reasons[self.chosen] = "a check on the values failed"
+            self._typical = False
+
+    def remember(self) -> None:
+        if self.known_plan is not None:
+            self._planner.plans.put(self._plan_key, self.known_plan)
+        if self._tapes is not None and self._typical:
+            self._tapes.declined |= self.reasons
+
+
+class _Recent:
+    """A dict that keeps the entries which were used last."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            value = self._entries.get(key)
+            if value is not None and value is not next(reversed(self._entries.values())):
+                self._entries.move_to_end(key)
+            return value
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self._entries[key] = value
+            if len(self._entries) > _MOST_KINDS:
+                self._entries.popitem(last=False)
+        return value

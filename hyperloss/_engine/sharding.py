@@ -1,6 +1,6 @@
 """Losses whose sets are split over ranks.
 
-Every rank holds the whole job, computes its own rows, and ends with all K losses. Those hang from
+Every rank holds the whole call, computes its own rows, and ends with all K losses. Those hang from
 one autograd node, behind which the rank's graph is hidden. Its backward differentiates that graph,
 gathers the gradients of per-set tensors and adds up those of shared ones. So outside the node,
 every rank does just what one process would. The backward is such a node too, for any order.
@@ -18,10 +18,10 @@ from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.backward import per_tile
-from hyperloss._engine.call import Job
-from hyperloss._engine.executors.tile_plan import Plan
-from hyperloss._engine.executors.tiled import Outcome
-from hyperloss._engine.planner import Planner
+from hyperloss._engine.call import Call
+from hyperloss._engine.executors.tile import run_tile
+from hyperloss._engine.outcomes import Outcome
+from hyperloss._engine.planner import Facts, Planner
 
 
 class _Link(NamedTuple):
@@ -32,51 +32,59 @@ class _Link(NamedTuple):
     per_set: bool  # Whether `own` is some rows of it. For a result, it is otherwise a summand.
 
 
-def evaluate(job: Job, runner: Planner, ranks: Ranks) -> Outcome:
-    ranks.agree("Target.loss", partial(_describe, job))
-    part, inputs = _detached(job, ranks.rows(job.count))
-    losses, buffers = runner.evaluate(part)
+def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
+    if ranks.size == 1:
+        return planner.run(call)
+    ranks.agree("Target.loss", partial(_describe, call))
+    part, inputs = _detached(call, ranks.rows(call.count))
+    losses, buffers = planner.run(part)
 
-    inputs += [_Link(t, t, False) for t in job.inventory.tensors.values() if t.is_leaf]
+    inputs += [_Link(t, t, False) for t in call.inventory.tensors.values() if t.is_leaf]
     strays = _leaves_behind(losses, inputs)
-    given = [name for name in job.inventory.buffers if name in job.stacked]
+    given = [name for name in call.inventory.buffers if name in call.stacked]
     flags = [bool(strays), *(name in buffers for name in given)]
     any_strays, *written = ranks.anywhere("the losses", flags)
     if any_strays:
-        closed_over = _closed_over(job, runner, strays, inputs)
+        closed_over = _closed_over(call, planner, strays, inputs)
         labels = {f"closed-over tensor {i}": tensor for i, tensor in enumerate(closed_over)}
         ranks.agree("Target.loss", partial(digest, labels))
         inputs += [_Link(tensor, tensor, False) for tensor in closed_over]
 
     now = part.stacked | buffers
     changed = {name: now[name] for name, flag in zip(given, written, strict=True) if flag}
-    (whole,) = _join(ranks, job.count, [_Link(losses, losses, True)], inputs)
-    return whole, ranks.gather(changed, job.count) if changed else {}
+    (whole,) = _join(ranks, call.count, [_Link(losses, losses, True)], inputs)
+    return whole, ranks.gather(changed, call.count) if changed else {}
 
 
-def _describe(job: Job) -> Digest:
-    module = {name: t for name, t in job.inventory.tensors.items() if name not in job.layout.shapes}
-    module |= {name: form.base for name, form in job.compact.items()}
-    values: dict[str, Any] = {"K": job.count, "randomness": job.randomness}
-    values |= {f"the module's {name!r}": t for name, t in module.items() if name not in job.stacked}
-    values |= {f"argument {i}": leaf for i, leaf in enumerate(job.arguments.leaves)}
-    values |= {"sets" if key == FLAT else f"sets[{key!r}]": t for key, t in job.stacked.items()}
-    values["train mode"] = job.inventory.root.training
+def _describe(call: Call) -> Digest:
+    module = {
+        name: t for name, t in call.inventory.tensors.items() if name not in call.layout.shapes
+    }
+    module |= {name: form.base for name, form in call.compact.items()}
+    values: dict[str, Any] = {"K": call.count, "randomness": call.randomness}
+    values |= {
+        f"the module's {name!r}": t for name, t in module.items() if name not in call.stacked
+    }
+    values |= {f"argument {i}": leaf for i, leaf in enumerate(call.arguments.leaves)}
+    values |= {"sets" if key == FLAT else f"sets[{key!r}]": t for key, t in call.stacked.items()}
+    values["train mode"] = call.inventory.root.training
     values["recording gradients"] = torch.is_grad_enabled()
     return digest(values)
 
 
-def _detached(job: Job, rows: slice) -> tuple[Job, list[_Link]]:
-    """The job for some rows, with new leaves for its sets and arguments."""
-    stacked = per_tile.as_leaves({key: value[rows] for key, value in job.stacked.items()})
-    links = [_Link(job.stacked[key], leaf, True) for key, leaf in stacked.items()]
+def _detached(call: Call, rows: slice) -> tuple[Call, list[_Link]]:
+    """The call for some rows, with new leaves for its sets and arguments."""
+    stacked = per_tile.as_leaves({key: value[rows] for key, value in call.stacked.items()})
+    links = [_Link(call.stacked[key], leaf, True) for key, leaf in stacked.items()]
     shared = {
         id(leaf): _Link(leaf, leaf.detach().requires_grad_(), False)
-        for i, leaf in enumerate(job.arguments.leaves)
-        if isinstance(leaf, Tensor) and leaf.requires_grad and i not in job.arguments.per_set
+        for i, leaf in enumerate(call.arguments.leaves)
+        if isinstance(leaf, Tensor) and leaf.requires_grad and i not in call.arguments.per_set
     }
-    leaves = [shared[id(leaf)].own if id(leaf) in shared else leaf for leaf in job.arguments.leaves]
-    return job.part(rows, stacked, leaves), [*links, *shared.values()]
+    leaves = [
+        shared[id(leaf)].own if id(leaf) in shared else leaf for leaf in call.arguments.leaves
+    ]
+    return call.part(rows, stacked, leaves), [*links, *shared.values()]
 
 
 def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
@@ -88,20 +96,22 @@ def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
 
 
 def _closed_over(
-    job: Job, runner: Planner, strays: dict[int, Tensor], known: Sequence[_Link]
+    call: Call, planner: Planner, strays: dict[int, Tensor], known: Sequence[_Link]
 ) -> list[Tensor]:
     """The leaves that the code reaches by itself, in an order on which all ranks agree.
 
     That is their order for the first set, run alone. It runs twice, to tell them from leaves that
     the code makes anew each time, as a physics-informed loss does.
     """
-    first, own = _detached(job, slice(0, 1))
+    first, own = _detached(call, slice(0, 1))
 
-    def trial(plan: Plan) -> dict[int, Tensor]:
-        tile = first.run_tile(first.stacked, range(1), plan.private, batched=False, trial=True)
+    def trial(facts: Facts) -> dict[int, Tensor]:
+        tile = run_tile(
+            first, first.stacked, range(1), facts.plan().private, batched=False, trial=True
+        )
         return _leaves_behind(tile.leaves[0], [*known, *own])
 
-    once, again = runner.run(first, trial), runner.run(first, trial)
+    once, again = planner.attempt(first, trial), planner.attempt(first, trial)
     if once.keys() == again.keys() and strays.keys() - once.keys():
         raise ValueError(
             "loss_fn closes over a tensor that wants a gradient, and uses it for some sets only, "
@@ -150,36 +160,40 @@ class _Sharded(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.ranks.together():
-            return None, *_backward(ctx, incoming)
+            return None, *_backward(ctx, grad_outputs)
 
 
-def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def _backward(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     ranks, count, saved = ctx.ranks, ctx.count, ctx.saved_tensors
     size = len(ctx.per_set[1])
     inputs = list(map(_Link, saved[:size], saved[size : 2 * size], ctx.per_set[1]))
-    if not all(g is None or _torch.is_ordinary(g) for g in incoming):
+    if not all(g is None or _torch.is_ordinary(g) for g in grad_outputs):
         raise ValueError("A distributed loss takes no batched gradients. Go without `vectorize`.")
-    labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(incoming)}
+    labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(grad_outputs)}
     ranks.agree("backward", partial(digest, labels))
 
     graph = torch.is_grad_enabled()
-    results, slopes, more = [], [], []
-    for result, gradient, per_set in zip(saved[2 * size :], incoming, ctx.per_set[0], strict=True):
+    results, local_gradients, more = [], [], []
+    for result, gradient, per_set in zip(
+        saved[2 * size :], grad_outputs, ctx.per_set[0], strict=True
+    ):
         if gradient is not None:
-            slope = gradient[ranks.rows(count)] if per_set else gradient
-            slope = slope.detach().requires_grad_(graph and gradient.requires_grad)
-            more.append(_Link(gradient, slope, per_set))
+            local = gradient[ranks.rows(count)] if per_set else gradient
+            local = local.detach().requires_grad_(graph and gradient.requires_grad)
+            more.append(_Link(gradient, local, per_set))
             if result is not None and result.requires_grad:
                 results.append(result)
-                slopes.append(slope)
+                local_gradients.append(local)
 
     found: Sequence[Tensor | None] = [None] * size
     if results:
         leaves = saved[size : 2 * size]
         # The hooks will see the total. Part of the graph may be the caller's, so none is freed.
         with _torch.hooks_suspended(leaves):
-            found = torch.autograd.grad(results, leaves, slopes, True, graph, allow_unused=True)
+            found = torch.autograd.grad(
+                results, leaves, local_gradients, True, graph, allow_unused=True
+            )
     gradients = [link._replace(own=g) for link, g in zip(inputs, found, strict=True)]
     return _join(ranks, count, gradients, [*inputs, *more])

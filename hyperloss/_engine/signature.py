@@ -1,6 +1,6 @@
-"""What makes two calls alike enough to share a plan.
+"""What makes two calls alike enough to share a plan or a record.
 
-A signature holds shapes, types and code objects, and never a tensor or a function. So a cached
+A key holds shapes, types and code objects, and never a tensor or a function. So a cached
 plan keeps none of the user's data alive, and a lambda that is made anew at each step still hits.
 """
 
@@ -14,29 +14,68 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.compact import Compact
-from hyperloss._engine.call import Job
+from hyperloss._engine.call import Call
+from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import Supervised
 from hyperloss._engine.sandbox.closures import cell_values
 from hyperloss._torch.autocast import autocast_dtype
 
 
-def signature(job: Job) -> tuple[Any, ...]:
+def plan_key(call: Call) -> Hashable:
     """Everything that shapes the work of one set. K is no part of it."""
-    arguments = job.arguments
+    arguments, stacked = call.arguments, call.stacked
     return (
-        job.is_loss,
-        _of(job.fn),
-        tuple([(k, _of_tensor(v, skip=1)) for k, v in job.stacked.items() if k not in job.parts]),
-        tuple([(name, _of_compact(form)) for name, form in job.compact.items()]),
-        len(job.opening),
+        call.is_loss,
+        _of(call.fn),
+        tuple(
+            [
+                (k, _of_tensor(v, 1)[:3], call.requires_grad(k))
+                for k, v in stacked.items()
+                if k not in call.parts
+            ]
+        ),
+        tuple([(name, _of_compact(form)) for name, form in call.compact.items()]),
         arguments.node,
         tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
-        tuple([_of_tensor(tensor) for tensor in job.inventory.tensors.values()]),
-        tuple([(type(m), m.training) for m in job.inventory.modules.values()]),
+        tuple([_of_tensor(tensor) for tensor in call.inventory.tensors.values()]),
+        call.blueprint.modes,
         torch.is_grad_enabled(),
-        autocast_dtype(job.device),
+        autocast_dtype(call.device),
         _torch.transformed(),
         _torch.transforms(),
+        call.count > 1,
+        torch.get_num_threads(),
+    )
+
+
+def record_key(call: Call) -> Hashable:
+    """What a check of the code cannot see, and what tells calls apart that would not share a tape.
+
+    It leaves out Python numbers, since a tape can take those that change as inputs.
+    """
+    trained = call.update.trained.values() if call.update else ()
+    parameters, arguments = call.inventory.parameters, call.arguments
+    shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
+    return (
+        call.is_loss,
+        call.randomness,
+        call.update and call.update.exact,
+        _of(call.fn, numbers=False),
+        tuple(
+            [
+                (k, t.shape[1:], t.stride()[1:], t.dtype, t.requires_grad or k in trained)
+                for k, t in call.stacked.items()
+            ]
+        ),
+        tuple([leaf.shape for leaf in shared if type(leaf) is Tensor and not leaf.is_nested]),
+        tuple([parameters[name].dtype for name in call.layout.shapes]),
+        call.blueprint.modes,
+        call.device,
+        policy.leaves_threads_idle(call.count),
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        _torch.default_device(),
+        autocast_dtype(call.device),
     )
 
 
@@ -51,11 +90,11 @@ def _of_tensor(tensor: Tensor, skip: int = 0) -> Hashable:
     return shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _of(value: Any, depth: int = 3) -> Any:
+def _of(value: Any, depth: int = 3, numbers: bool = True) -> Any:
     if isinstance(value, Tensor):
         return _of_tensor(value)
-    if isinstance(value, bool | int):  # These may be sizes or switches. Floats rarely are.
-        return value
+    if isinstance(value, bool) or (numbers and isinstance(value, int)):
+        return value  # These may be switches or sizes. Floats rarely are.
     if depth == 0:
         return type(value)
     head: Any = type(value)
@@ -71,4 +110,4 @@ def _of(value: Any, depth: int = 3) -> Any:
         parts = [value.__func__]
     elif isinstance(value, Supervised):
         parts = [value.criterion]
-    return head, *(_of(part, depth - 1) for part in parts)
+    return head, *[_of(part, depth - 1, numbers) for part in parts]

@@ -6,20 +6,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _torch
 from hyperloss._core.errors import check_choice
 from hyperloss._core.holder import Holder
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
-from hyperloss._core.sets import Sets, SetsLike, read_sets
-from hyperloss._distributed.ranks import Distributed, Ranks, check_distributed
-from hyperloss._engine import report, sharding
-from hyperloss._engine.call import Job
-from hyperloss._engine.executors.tiled import Outcome
+from hyperloss._core.sets import SetsLike
+from hyperloss._distributed.ranks import Distributed, check_distributed
+from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
 from hyperloss._engine.planner import Planner
+from hyperloss._engine.sandbox.blueprint import LatestBlueprint
 from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine.sizes import parse_bytes
 
 Randomness = Literal["different", "same", "error"]
 Backend = Literal["auto", "vmap", "loop", "compile"]
@@ -76,7 +76,7 @@ class Target(Holder):
         self._layout = Layout(module, select)
         self.module, self.training = module, module.training
         self._randomness = randomness
-        self._runner = Planner(backend, report.parse_bytes(memory_limit))
+        self._planner, self._latest = Planner(backend, parse_bytes(memory_limit)), LatestBlueprint()
         self._distributed = _Uncopied(distributed)
 
     @property
@@ -86,7 +86,7 @@ class Target(Holder):
 
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
-        return self._evaluate(sets, _forward, args, kwargs, is_loss=False)[0]
+        return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
     # As `loss` and `map` do, it passes over hooks on the Target. Those on the module do run.
     __call__ = forward
@@ -99,11 +99,13 @@ class Target(Holder):
         loss from the module's outputs, and needs less memory. If you will not call backward, run
         it under `torch.no_grad()`, because gradients may be computed ahead of time.
         """
-        return self._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)[0]
+        return self._evaluator().evaluate(
+            sets, loss_fn, batch, kwargs, True, self._distributed.value
+        )[0]
 
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
-        return self._evaluate(sets, fn, args, kwargs, is_loss=False)[0]
+        return self._evaluator().evaluate(sets, fn, args, kwargs, False)[0]
 
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
         """How a call would run, and why.
@@ -115,67 +117,46 @@ class Target(Holder):
         if args and callable(args[0]):
             fn, args = args[0], args[1:]
             check_function(fn, "fn")
-        inventory, checked = self._read(sets)
-        job = self._job(inventory, checked, fn, args, kwargs, fn is not _forward, Seed(0))
+        evaluator = self._evaluator()
+        checked = evaluator.read(sets)[1]
+        arguments = Arguments(args, kwargs, checked.count)
+        call = evaluator.call(checked, fn, arguments, fn is not _forward, Seed(0))
         try:
-            plan = self._runner.plan(job)
+            prepared, declined = self._planner.prepare(call)
         except NotAScalar:
-            job = self._job(inventory, checked, fn, args, kwargs, False, Seed(0))
-            plan = self._runner.plan(job)
-        text = report.describe(job, plan, self._runner.compiling(job, plan))
-        split = job.is_loss and self._distributed.value is not False
-        return text + "\n  ranks:    each runs its share of the sets in this way" * split
+            call = evaluator.call(checked, fn, arguments, False, Seed(0))
+            prepared, declined = self._planner.prepare(call)
+        lines = prepared.describe()
+        if not torch.is_grad_enabled():
+            lines["backward"] = "none; gradients are off"
+        lines |= {
+            name: f"not used, because {why}" for name, why in declined.items() if name != "vmap"
+        }
+        if call.is_loss and self._distributed.value is not False:
+            lines["ranks"] = "each runs its share of the sets in this way"
+        title = f"{type(self.module).__name__} at K = {call.count}, P = {self._layout.size:,}, on {call.device}"
+        return "\n".join([title, *(f"  {name + ':':10}{text}" for name, text in lines.items())])
 
     def __repr__(self) -> str:
         return (
             f"Target({type(self.module).__name__}, P={self._layout.size}, "
-            f"randomness={self._randomness!r}, backend={self._runner.backend!r}, "
-            f"memory_limit={self._runner.limit})"
+            f"randomness={self._randomness!r}, backend={self._planner.backend!r}, "
+            f"memory_limit={self._planner.limit})"
         )
 
     def _replaced(self) -> list[Tensor]:
         parameters = Inventory(self.module).parameters
         return [parameters[name] for name in self._layout.shapes if name in parameters]
 
-    def _read(self, sets: SetsLike) -> tuple[Inventory, Sets]:
-        inventory = Inventory(self.module)
-        return inventory, read_sets(sets, self._layout, inventory)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_runner" in state:  # Saved by release 0.1.
+            state |= {"_planner": state.pop("_runner"), "_latest": LatestBlueprint()}
+        super().__setstate__(state)
 
-    def _job(
-        self,
-        inventory: Inventory,
-        sets: Sets,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        is_loss: bool,
-        seed: Seed,
-    ) -> Job:
-        return Job(inventory, self._layout, sets, fn, args, kwargs, is_loss, self._randomness, seed)
-
-    def _evaluate(
-        self,
-        sets: SetsLike,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        is_loss: bool,
-    ) -> Outcome:
-        if torch.compiler.is_dynamo_compiling():
-            # Not a decorator, which would import the compiler for every user.
-            return torch.compiler.disable(self._evaluate)(sets, fn, args, kwargs, is_loss)
-        # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
-        split = is_loss and not _torch.transformed() and self._distributed.value
-        with Ranks(split, self.module).together() as ranks:
-            check_function(fn, "loss_fn" if is_loss else "fn")
-            inventory, checked = self._read(sets)
-            job = self._job(inventory, checked, fn, args, kwargs, is_loss, Seed())
-            if ranks.size == 1:
-                result, buffers = self._runner.evaluate(job)
-            else:
-                result, buffers = sharding.evaluate(job, self._runner, ranks)
-        checked.write_back(buffers)
-        return result, buffers
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(
+            self._modules["module"], self._layout, self._randomness, self._planner, self._latest
+        )  # type: ignore[arg-type]
 
 
 class _Uncopied:
@@ -197,6 +178,12 @@ def check_target(target: object, caller: str) -> None:
     if not isinstance(target, Target):
         fix = " Pass `hyperloss.Target(module)`." if isinstance(target, nn.Module) else ""
         raise TypeError(f"{caller} takes a Target, but got {type(target).__name__}.{fix}")
+
+
+def evaluator_of(target: Target, caller: str) -> Evaluator:
+    """The way into the engine for the rest of the package."""
+    check_target(target, caller)
+    return target._evaluator()
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,13 +6,17 @@ exercises them one by one, so a torch release that moves one fails there first.
 
 from hyperloss._torch.autograd import (
     hooks_suspended,
+    in_backward,
     may_overwrite_saved,
     memory_key,
+    owns_memory,
     pin,
     saving_unseen,
+    view_base,
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed
 from hyperloss._torch.functorch import (
+    Wrapper,
     below_transforms,
     current_level,
     hollow,
@@ -28,8 +32,21 @@ from hyperloss._torch.functorch import (
     transforms,
     unbatch,
     untransformed,
+    unwrapped,
+    wrap,
+    wrapper_of,
 )
-from hyperloss._torch.modes import OperatorMode, enter, is_recording, operators_are_watched, record
+from hyperloss._torch.modes import (
+    OperatorMode,
+    ambient_state,
+    default_device,
+    enter,
+    functions_are_watched,
+    ignoring_function_modes,
+    operators_are_watched,
+    plain_torch,
+    to_fx,
+)
 from hyperloss._torch.modules import (
     BOOKKEEPING,
     COMPILED_CALL,
@@ -37,7 +54,6 @@ from hyperloss._torch.modules import (
     BatchNorm,
     RunningNorm,
     convolution_of,
-    has_hooks,
     parametrizations_are_cached,
     pre_hooks,
     pruned_attribute,
@@ -46,11 +62,18 @@ from hyperloss._torch.modules import (
     wrapped_child,
 )
 from hyperloss._torch.operators import (
+    ASSERT,
     DIFFERENTIABLE_SAMPLERS,
+    MAKE_DUAL,
     NN,
     PACK_SEQUENCE,
     PAD_SEQUENCE,
+    READ_SCALAR,
+    SHAPE_QUERIES,
     VIEWS,
     WEIGHT_NORM,
+    ZERO_TENSOR,
+    decompositions,
+    is_mutating,
     onednn_linear,
 )

@@ -1,6 +1,7 @@
 """Reading and setting torch's autocast state."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype of matrix products on `device` if autocast is on there, else None."""
+    if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):
+        return None
     kind = device.type
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
@@ -27,3 +30,14 @@ def lowered(value: Any) -> Any:
         dtype = autocast_dtype(value.device)
         return value if dtype is None else value.to(dtype)
     return value
+
+
+@contextmanager
+def uncached_autocast() -> Iterator[None]:
+    """Casts that autocast remembers from earlier would enter a recorded graph as constants."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

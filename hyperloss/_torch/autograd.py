@@ -54,3 +54,16 @@ def memory_key(tensor: Tensor) -> int:
 def pin(tensor: Tensor) -> object:
     """While this lives, `memory_key(tensor)` is not reused. The memory itself may be freed."""
     return StorageWeakRef(physical(tensor).untyped_storage())
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """False if NumPy, or anything else outside torch, can write to its memory."""
+    return tensor.untyped_storage().resizable()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

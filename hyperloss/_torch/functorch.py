@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -108,3 +108,29 @@ def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
 
 def ignoring_subclasses() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+class Wrapper(NamedTuple):
+    """How a transform wraps a tensor."""
+
+    level: int
+    batch_axis: int | None  # None under `grad` and `jvp`.
+
+
+def wrapper_of(tensor: Tensor) -> Wrapper | None:
+    if _functorch.is_batchedtensor(tensor):
+        return Wrapper(_functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor))
+    if _functorch.is_gradtrackingtensor(tensor) and _functorch.maybe_get_level(tensor) > 0:
+        return Wrapper(_functorch.maybe_get_level(tensor), None)
+    return None
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What the outermost wrapper holds."""
+    return _functorch.get_unwrapped(tensor)
+
+
+def wrap(tensor: Tensor, wrapper: Wrapper) -> Tensor:
+    if wrapper.batch_axis is None:
+        return _functorch._wrap_for_grad(tensor, wrapper.level)
+    return _functorch._add_batch_dim(tensor, wrapper.batch_axis, wrapper.level)

@@ -1,13 +1,25 @@
 """Torch function modes and dispatch modes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from hyperloss._torch.autograd import saving_unseen
+from hyperloss._torch.functorch import below_transforms
+
+_grad_enabled, _autocast_enabled = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
+_level, _dispatch_modes = (
+    torch._C._functorch.maybe_current_level,
+    torch._C._len_torch_dispatch_stack,
+)
 
 
 def enter(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,16 +50,65 @@ def operators_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def is_recording() -> bool:
-    """Whether this code runs inside `record`."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+def functions_are_watched() -> bool:
+    """Whether any torch function mode is active, other than that of a default device."""
+    return torch._C._len_torch_function_stack() > (default_device() is not None)
 
 
-def record(fn: Callable[..., Any], *args: Any) -> torch.fx.GraphModule:
-    """Run `fn`, and return the operators that really ran, below autograd and vmap."""
+def default_device() -> torch.device | None:
+    """The one that `torch.device` or `set_default_device` has set, whose mode is the lowest."""
+    if not torch._C._len_torch_function_stack():
+        return None
+    lowest = torch._C._get_function_stack_at(0)
+    return lowest.device if type(lowest) is DeviceContext else None
+
+
+def ignoring_function_modes() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def ambient_state() -> Hashable:
+    """What decides the result of a torch call, apart from its arguments."""
+    if _grad_enabled() and not (_autocast_enabled() or (_dispatch_modes() and _foreign_mode())):
+        return _level()
+    casts = (
+        [
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+            for kind in ("cpu", "cuda")
+        ]
+        if _autocast_enabled()
+        else ()
+    )
+    # Forward-mode autograd is off inside a custom `autograd.Function`.
+    return _level(), _grad_enabled(), torch._C._is_fwd_grad_enabled(), _foreign_mode(), *casts
+
+
+def _foreign_mode() -> bool:
+    count = _dispatch_modes()
+    return count > 0 and not isinstance(torch._C._get_dispatch_stack_at(count - 1), OperatorMode)
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Run operators as they are, whatever modes, hooks and transforms the caller has turned on."""
+    grad_enabled = torch.is_grad_enabled()
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        below_transforms(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_enabled),
+        torch._C._DisableAutocast(),
+        torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext(),
+        saving_unseen(),
+    ):
+        yield
+
+
+def to_fx(fn: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx  # It takes a second to import.
 
-    return make_fx(fn)(*args)
+    return make_fx(lambda *inputs: fn(*inputs))(*examples)
 
 
 class OperatorMode(TorchDispatchMode):

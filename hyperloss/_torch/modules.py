@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,13 +23,6 @@ def wrapped_child(module: nn.Module) -> str | None:
         return "module"
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
-
-
-def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether calling any of `modules` runs a hook."""
-    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    everywhere = any(getattr(nn.modules.module, f"_global{table}") for table in tables)
-    return everywhere or any(getattr(module, table) for module in modules for table in tables)
 
 
 def convolution_of(layer: Any) -> Callable[..., Tensor]:

@@ -1,5 +1,7 @@
 """Private operators that torch's own layers and distributions call."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,9 +13,29 @@ PACK_SEQUENCE = torch._pack_padded_sequence
 PAD_SEQUENCE = torch._pad_packed_sequence
 WEIGHT_NORM = torch._weight_norm
 VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+ASSERT = torch.ops.aten._assert_async.default
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
+SHAPE_QUERIES = (
+    torch.ops.aten.is_same_size.default,
+    torch.ops.aten._has_same_storage_numel.default,
+)
+MAKE_DUAL = torch._make_dual
 DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
 def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` on oneDNN's kernels, which torch does not use for float32. No autograd."""
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+
+
+def is_mutating(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """For some ATen operators, a function that computes the same with simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return dict(decomposition_table)

@@ -11,7 +11,7 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
 from hyperloss._engine.losses import LossFn
-from hyperloss._engine.target import Target
+from hyperloss._engine.target import Target, evaluator_of
 
 _VERSION = 1
 
@@ -115,9 +115,10 @@ class History:
         """
         delays, inventory = self._read_delays(delay), self._inventory()
         stale = self._take(delays, list(self._target.layout.shapes))
+        evaluator = evaluator_of(self._target, "History")
         with torch.enable_grad():
             sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
-            losses, written = self._target._evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+            losses, written = evaluator.evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
             losses.mean().backward()
         with torch.no_grad():
             for name, rows in written.items():

@@ -10,7 +10,7 @@ from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.target import Target, check_target
+from hyperloss._engine.target import Target, evaluator_of
 from hyperloss._training.batches import read_batches
 from hyperloss._training.unrolling import Unrolling
 from hyperloss.optim import Optimizer
@@ -56,12 +56,12 @@ def unroll(
         checkpoint: Keep the activations of only one step, and repeat each during backward. The
             gradients are the same.
     """
-    check_target(target, "unroll")
-    inventory, checked = target._read(sets)
+    evaluator = evaluator_of(target, "unroll")
+    inventory, checked = evaluator.read(sets)
     start = unflattened(checked.tensors, target.layout)
     start = {name: value.to(inventory.tensors[name].dtype) for name, value in start.items()}
     named = {} if masks is None else _read_masks(masks, target, checked.count)
-    run = Unrolling(target, inventory, start, loss_fn, optimizer, named, first_order, checkpoint)
+    run = Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, first_order, checkpoint)
     for batch in read_batches(batches, "batches"):
         run.step(batch, Seed())
     return {name: value for name, value in run.sets().items() if name in start}

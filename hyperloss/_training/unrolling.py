@@ -1,8 +1,8 @@
 """K sets in training, one differentiable step at a time."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
-from typing import Literal, NamedTuple
+from itertools import product
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,18 @@ from hyperloss._core.compact import Compact, Sparse, sparsify
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import spread
 from hyperloss._core.sets import Sets
-from hyperloss._engine.backward import per_tile
+from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.backward.recompute import Recomputer
-from hyperloss._engine.call import Job
-from hyperloss._engine.executors import tiled
-from hyperloss._engine.executors.tile_plan import Plan
+from hyperloss._engine.call import Call, Tensors, Update, part_label
+from hyperloss._engine.devices import policy
+from hyperloss._engine.evaluator import Evaluator
+from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.losses import LossFn, check_function
+from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.target import Target
 from hyperloss._torch.autocast import autocast_dtype
 from hyperloss._training.batches import Batch
+from hyperloss._training.update import GATE, formula_for
 from hyperloss.optim import Optimizer
 
 # A weight is trained as a list of its kept entries if it is this large, and keeps at most so much.
@@ -47,17 +49,8 @@ def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
         )
 
 
-class _Progress(NamedTuple):
-    weights: dict[str, Tensor]
-    buffers: dict[str, Tensor]  # Those that were given, and any that the module writes to.
-    states: dict[str, tuple[Tensor, ...]]  # The optimiser's.
-
-
 class Unrolling:
     """K sets in training.
-
-    Only the forward pass runs under vmap. Its gradient is taken outside, by ordinary autograd, so
-    a step works for every model that the engine can run, set by set included.
 
     Args:
         masks: Factors for the start of some parameters.
@@ -68,7 +61,7 @@ class Unrolling:
 
     def __init__(
         self,
-        target: Target,
+        evaluator: Evaluator,
         inventory: Inventory,
         start: Mapping[str, Tensor],
         loss_fn: LossFn,
@@ -80,10 +73,9 @@ class Unrolling:
         gating: Literal["masks", "constants", "none"] = "masks",
     ) -> None:
         check_training(loss_fn, optimizer)
-        self.target, self.inventory, self.loss_fn = target, inventory, loss_fn
-        self.optimizer, self.fixed = optimizer, fixed
-        self.start = {name: start[name] for name in target.layout.shapes}
-        self.gates: dict[str, Tensor] = {}
+        self.evaluator, self.loss_fn, self.optimizer = evaluator, loss_fn, optimizer
+        self.start = {name: start[name] for name in evaluator.layout.shapes}
+        self.state: Tensors = {}  # The optimiser's, and the gates. See `Formula`.
         # For these, the weights, gates and optimiser state hold the kept entries alone.
         self.sparse: dict[str, Sparse] = {}
         for name, mask in masks.items():
@@ -95,124 +87,109 @@ class Unrolling:
                 gate = spread(mask, inventory.parameters[name])
                 self.start[name] = weights * gate
             if gating != "none":
-                self.gates[name] = gate if gating == "masks" else gate.detach()
+                self.state[name, GATE] = gate if gating == "masks" else gate.detach()
         first = next(iter(self.start.values()))
         self.count = len(first)
         self.exact = torch.is_grad_enabled() and not first_order
         self.recomputer = Recomputer(first.device) if checkpoint and self.exact else None
         self.steps = 0
-        self.now = _Progress(
-            {name: w if self.exact else w.detach() for name, w in self.start.items()},
-            {name: value.clone() for name, value in start.items() if name not in self.start},
-            dict.fromkeys(self.start, ()),
-        )
+        self.weights = {name: w if self.exact else w.detach() for name, w in self.start.items()}
+        # Those that were given, and later any that the module writes to.
+        self.buffers = {
+            name: value.clone() for name, value in start.items() if name not in self.start
+        }
+        # For each weight to train, its label in a call, and how many steps have had a gradient in it.
+        self.labels = {
+            n: part_label(n, "values") if n in self.sparse else n
+            for n in self.start
+            if n not in fixed
+        }
+        self.steps_of = dict.fromkeys(self.labels, 0)
+        for name, slot in product(self.labels, optimizer._slots()):
+            weights = self.weights[name]
+            self.state[name, slot] = torch.zeros_like(weights[:1].detach()).expand_as(weights)
 
     def sets(self) -> dict[str, Tensor]:
         tensors = self._tensors()
         return tensors | {name: form.dense() for name, form in self._compact(tensors).items()}
 
+    def losses(self, batch: Batch, seed: Seed) -> Tensor:
+        """Of the sets as they are now."""
+        call, grad_enabled = self._call(self._tensors(), batch, seed), torch.is_grad_enabled()
+        with torch.enable_grad():  # The loss may take derivatives of its own.
+            losses = self.evaluator.planner.run(call)[0]
+        return losses if grad_enabled else losses.detach()
+
+    def plan(self, batch: Batch) -> TilePlan:
+        """How many sets the engine would run at once in the next step, and what each would keep."""
+        call = self._call(self.weights | self.buffers, batch, Seed(0), self._update())
+        with torch.enable_grad():
+            return self.evaluator.planner.prepare(call)[0].plan
+
+    def step(self, batch: Batch, seed: Seed) -> None:
+        planner, update = self.evaluator.planner, self._update()
+        if update is not None and _torch.transformed():
+            updated, buffers = self._transformed_step(batch, seed, update)
+        else:
+            keeps_activations = self.exact and self.recomputer is None and planner.limit is not None
+            if keeps_activations and self.plan(batch).exceeds_limit(self.count * (self.steps + 1)):
+                planner.warn_once("unroll", _OVER_LIMIT)
+            call = self._call(self.weights | self.buffers, batch, seed, update)
+            with torch.enable_grad():
+                updated, buffers = planner.run(call)
+        for key, value in updated.items() if update else ():
+            if key in self.weights:
+                self.weights[key] = value
+                self.steps_of[key] += 1
+            else:
+                self.state[key] = value
+        self.buffers |= buffers
+        self.steps += 1
+
+    def _update(self) -> Update | None:
+        """The next optimiser step. None if there is nothing to train."""
+        optimizer = self.optimizer._at(self.steps, self.count)
+        if not self.labels:
+            return None
+        like = self.weights[next(iter(self.labels))]
+        formula, tensors, numbers = formula_for(optimizer, self.steps_of, like)
+        options = (torch.is_grad_enabled(), self.exact, self.recomputer)
+        return Update(formula, formula, self.labels, tensors | self.state, numbers, *options)
+
     def _compact(self, tensors: dict[str, Tensor]) -> dict[str, Compact]:
         return {name: form._replace(values=tensors[name]) for name, form in self.sparse.items()}
 
     def _tensors(self) -> dict[str, Tensor]:
-        weights = dict(self.now.weights)
-        if torch.is_grad_enabled() and not self.exact:
+        weights = dict(self.weights)
+        if (
+            torch.is_grad_enabled() and not self.exact
+        ):  # The derivative in the start is the identity.
             for name, start in self.start.items():
                 if start.requires_grad or _torch.transformed():
                     weights[name] = weights[name] + (start - start.detach())
-        return weights | self.now.buffers
+        return weights | self.buffers
 
-    def losses(self, batch: Batch, seed: Seed) -> Tensor:
-        """Of the sets as they are now."""
-        job, recording = self.job(self._tensors(), batch, seed), torch.is_grad_enabled()
-        with torch.enable_grad():  # The loss may take derivatives of its own.
-            losses = self.target._runner.evaluate(job)[0]
-        return losses if recording else losses.detach()
-
-    def plan(self, batch: Batch) -> Plan:
-        """How the engine would run a step."""
-        weights = {name: w.detach().requires_grad_() for name, w in self.now.weights.items()}
-        with torch.enable_grad():
-            return self.target._runner.plan(self.job(weights | self.now.buffers, batch, Seed(0)))
-
-    def job(self, tensors: dict[str, Tensor], batch: Batch, seed: Seed) -> Job:
+    def _call(
+        self, tensors: dict[str, Tensor], batch: Batch, seed: Seed, update: Update | None = None
+    ) -> Call:
         dense = {name: value for name, value in tensors.items() if name not in self.sparse}
         sets = Sets(self.count, dense, compact=self._compact(tensors))
-        return self.target._job(self.inventory, sets, self.loss_fn, batch, {}, True, seed)
+        return self.evaluator.call(
+            sets, self.loss_fn, Arguments(batch, {}, self.count), True, seed, update
+        )
 
-    def step(self, batch: Batch, seed: Seed) -> None:
-        optimizer = self.optimizer._at(self.steps, self.count)
-        if _torch.transformed():
-            self.now = self._update(self.now, optimizer, *self._transformed_gradients(batch, seed))
-        else:
-            self.now = self._step(self.now, optimizer, batch, seed)
-        self.steps += 1
-
-    def _step(self, now: _Progress, optimizer: Optimizer, batch: Batch, seed: Seed) -> _Progress:
-        recording, runner = torch.is_grad_enabled(), self.target._runner
-        tracked = self.exact and any(weight.requires_grad for weight in now.weights.values())
-
-        def advance(job: Job, plan: Plan) -> _Progress:
-            losses, buffers = (
-                tiled.run(job, plan, "keep") if self.exact else runner.execute(job, plan)
-            )
-            wanted = {name: handles[name] for name in handles if name not in self.fixed}
-            # If nothing outside wants a gradient, a graph would only pile up.
-            graph = tracked or (
-                self.exact and not per_tile.ends_at(per_tile.graph(losses), wanted.values())
-            )
-            gradients = differentiate(losses, wanted, graph)
-            with torch.set_grad_enabled(recording):
-                return self._update(now, optimizer, gradients, buffers)
-
-        def work(plan: Plan) -> _Progress:
-            if self.recomputer is None:
-                limited = self.exact and runner.limit is not None
-                if limited and plan.exceeds_limit(self.count * (self.steps + 1)):
-                    runner.warn_once("unroll", _OVER_LIMIT)
-                return advance(job, plan)
-            first, later = partial(advance, job, plan), partial(advance, job.for_later(), plan)
-            return self.recomputer.run(first, later, lambda new: new.weights.values())
-
-        with torch.enable_grad():
-            # A view keeps the derivative partial, if `loss_fn` also closes over the same tensor.
-            handles = {
-                name: w.view_as(w) if self.exact and w.requires_grad else w.detach()
-                for name, w in now.weights.items()
-            }
-            for name, handle in handles.items():
-                if name not in self.fixed:
-                    handle.requires_grad_()
-            job = self.job(handles | now.buffers, batch, seed)
-            return runner.run(job, work)
-
-    def _transformed_gradients(
-        self, batch: Batch, seed: Seed
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _transformed_step(self, batch: Batch, seed: Seed, update: Update) -> Outcome:
         """Under the user's own `torch.func` transform, where autograd is not available."""
 
         def total(weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-            job = self.job(weights | self.now.buffers, batch, seed)
-            losses, buffers = self.target._runner.evaluate(job)
+            losses, buffers = self.evaluator.planner.run(
+                self._call(weights | self.buffers, batch, seed)
+            )
             return losses.sum(), buffers
 
-        gradients, buffers = torch.func.grad(total, has_aux=True)(self.now.weights)
-        trained = {name: g for name, g in gradients.items() if name not in self.fixed}
-        return {name: g if self.exact else g.detach() for name, g in trained.items()}, buffers
-
-    def _update(
-        self,
-        now: _Progress,
-        optimizer: Optimizer,
-        gradients: dict[str, Tensor],
-        buffers: dict[str, Tensor],
-    ) -> _Progress:
-        weights, states = dict(now.weights), dict(now.states)
-        for name, gradient in gradients.items():
-            weights[name], states[name] = optimizer._step(
-                weights[name], gradient, states[name], self.gates.get(name)
-            )
-        return _Progress(weights, now.buffers | buffers, states)
+        gradients, buffers = torch.func.grad(total, has_aux=True)(self.weights)
+        gradients = {name: g if self.exact else g.detach() for name, g in gradients.items()}
+        return update.apply(self.weights, gradients, update.tensors, update.numbers), buffers
 
 
 def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool:
@@ -224,8 +201,8 @@ def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool
         and masks.shape[1:] == weight.shape
         and weight.ndim == 2
         and weight.numel() >= _SMALLEST_SPARSE
-        and weight.is_cpu
-        and masks.is_cpu
+        and policy.trains_sparse_weights(weight.device)
+        and masks.device == weight.device
         and weight.dtype in (torch.float32, torch.float64)
         and autocast_dtype(weight.device) is None
         and max(int(mask.count_nonzero()) for mask in masks) <= _DENSEST_SPARSE * weight.numel()
@@ -236,15 +213,3 @@ _OVER_LIMIT = (
     "Exact unrolling keeps the activations of every step, which passes memory_limit. "
     "Use checkpoint=True, first_order=True, or fewer sets a call."
 )
-
-
-def differentiate(
-    losses: Tensor, inputs: Mapping[str, Tensor], graph: bool = False
-) -> dict[str, Tensor]:
-    """Each set's gradient. Like `torch.optim`, this skips inputs that the loss does not use."""
-    if inputs and not losses.requires_grad:
-        raise ValueError(
-            "The loss does not depend on the parameters. loss_fn must use the `model` that it is "
-            "given, without `detach`, `no_grad` or `torch.tensor(...)`."
-        )
-    return per_tile.gradients_of(losses, inputs, graph) if inputs else {}

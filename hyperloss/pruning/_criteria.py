@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import Mask
 from hyperloss._engine import structure
+from hyperloss._engine.backward.per_tile import differentiate
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Target
-from hyperloss._training.unrolling import differentiate
 from hyperloss.pruning._problem import Method, Problem
 
 Score = Callable[[Mask], Mask]
@@ -67,8 +67,8 @@ def _grasp(problem: Problem) -> Score:
     def score(masks: Mask) -> Mask:
         sets = scorer.start(masks)
         weights = {name: sets[name].requires_grad_() for name in masks}
-        losses = scorer.target.loss(sets, softened, *problem.stream.take(1)[0])
-        gradients = differentiate(losses, weights, graph=True)
+        losses = scorer.evaluator.evaluate(sets, softened, problem.stream.take(1)[0], {}, True)[0]
+        gradients = differentiate(losses, weights, create_graph=True)
         flow = sum((g * g.detach()).flatten(1).sum(1) for g in gradients.values())
         assert isinstance(flow, Tensor)
         products = differentiate(flow, weights)
@@ -97,7 +97,7 @@ def _synflow(problem: Problem) -> Score:
         example[:1], dtype=torch.float64 if example.is_floating_point() else None
     )
     # R is a product over all layers, which overflows float32 in a deep network.
-    twin = copy_module(problem.scorer.target.module)
+    twin = copy_module(problem.scorer.evaluator.module)
     twin.double().eval().requires_grad_(False)
     for parameter in twin.parameters():
         parameter.abs_()

@@ -9,12 +9,13 @@ from torch import nn
 
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, maskable, spread
+from hyperloss._engine.backward.per_tile import differentiate
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.target import Backend, Target
+from hyperloss._engine.target import Backend, Target, evaluator_of
 from hyperloss._io.progress import progress_bar
 from hyperloss._training.batches import Batch
-from hyperloss._training.unrolling import Unrolling, differentiate
+from hyperloss._training.unrolling import Unrolling
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scores import Scores
 
@@ -43,14 +44,17 @@ class Scorer:
         self.fixed = {name for name in masked if not parameters[name].requires_grad}
         chosen = {n: p for n, p in parameters.items() if p.requires_grad or n in self.fixed}
         self.weights = {name: parameter.detach() for name, parameter in chosen.items()}
-        self.target = Target(
-            module,
-            list(chosen.values()),
-            randomness="same",
-            backend=backend,
-            memory_limit=memory_limit,
+        evaluator = evaluator_of(
+            Target(
+                module,
+                list(chosen.values()),
+                randomness="same",
+                backend=backend,
+                memory_limit=memory_limit,
+            ),
+            "Scorer",
         )
-        self.target._runner = self.target._runner.kept_for(module)
+        self.evaluator = evaluator._replace(planner=evaluator.planner.kept_for(module))
 
     def start(self, masks: Mask) -> Mask:
         """Sets of the module's weights, masked."""
@@ -71,7 +75,7 @@ class Scorer:
         start = weights or self._repeated(masks)
         gating: Any = "constants" if every_step else "none"
         options = (masks, first_order, checkpoint, self.fixed, gating)
-        return Unrolling(self.target, self.inventory, start, self.loss_fn, optimizer, *options)
+        return Unrolling(self.evaluator, self.inventory, start, self.loss_fn, optimizer, *options)
 
     def score(
         self,
@@ -112,9 +116,9 @@ class Scorer:
                     run.step(batch, seed)
                     bar.update()
                 loss = run.losses(batches[-1], seeds[-1])
-                slopes = differentiate(loss, copies if gradients else {})
-                for name, home in found.items():
-                    home[rows] = slopes.get(name, 0)
+                meta_gradients = differentiate(loss, copies if gradients else {})
+                for name, buffer in found.items():
+                    buffer[rows] = meta_gradients.get(name, 0)
                 losses.append(loss.detach())
                 bar.update()
         return Scores(torch.cat(losses), found if gradients else None)

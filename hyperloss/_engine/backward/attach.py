@@ -9,31 +9,26 @@ from torch import Tensor
 from hyperloss import _torch
 
 Gradients = Sequence[Tensor | None]
-# (what was kept, the gradient in each result) -> the gradient in each input.
-Pullback = Callable[[Sequence[Tensor], Sequence[Tensor]], Gradients]
 Again = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def attach(
-    results: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    pullback: Pullback,
-    again: Again,
-    kept: Sequence[Tensor] = (),
-) -> tuple[Tensor, ...]:
-    """`results`, as a differentiable function of `inputs`.
+    losses: Tensor, inputs: Sequence[Tensor], gradients: Sequence[Tensor], again: Again
+) -> Tensor:
+    """K `losses`, as a differentiable function of per-set `inputs` whose `gradients` are known.
 
-    A first derivative comes from `pullback`. For a higher one, `again(inputs)` must compute the
-    results with ordinary operations. Inputs that want no gradient are still checked for changes.
+    For a higher derivative, `again(inputs)` must compute the losses with ordinary operations.
     """
-    return _Attach.apply((results, pullback, again, kept), *inputs)
+    return _Attach.apply((losses, gradients, again), *inputs)
 
 
-def scaled(gradients: Sequence[Tensor], incoming: Sequence[Tensor]) -> Gradients:
-    """The pullback of K losses whose gradients are known, each in its own row."""
-    (weights,) = incoming
-    scale: Any = Tensor.mul_ if _torch.may_overwrite_saved(weights) else Tensor.mul
-    return [scale(g, weights.reshape(-1, *[1] * (g.ndim - 1))) for g in gradients]
+def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
+    """The backward of K losses whose gradients are known, each in its own row."""
+    scale: Any = Tensor.mul_ if _torch.may_overwrite_saved(grad_output) else Tensor.mul
+    columns = {
+        g.ndim: grad_output.reshape(-1, *[1] * (g.ndim - 1)) for g in gradients if g is not None
+    }
+    return [None if g is None else scale(g, columns[g.ndim]) for g in gradients]
 
 
 def mark_own(ctx: Any) -> None:
@@ -47,38 +42,37 @@ def is_own(node: Any) -> bool:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, ctx.pullback, ctx.again, kept = route
-        ctx.save_for_backward(*inputs, *kept)
-        return tuple(result.detach() for result in results)
+    def forward(ctx: Any, known: Any, *inputs: Tensor) -> Tensor:
+        losses, gradients, ctx.again = known
+        ctx.save_for_backward(*inputs, *gradients)
+        return losses.detach()
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        inputs, kept = saved[: len(wanted)], saved[len(wanted) :]
-        batched = ctx.pullback is not scaled and not all(map(_torch.is_ordinary, incoming))
-        if torch.is_grad_enabled() or batched:
-            return None, *by_autograd(ctx.again, inputs, wanted, incoming)
-        found = ctx.pullback(kept, incoming)
-        if _torch.may_overwrite_saved(incoming[0]):
-            # They hold the sets and the batch, for as long as the results live.
-            ctx.pullback = ctx.again = None
-        return None, *found, *[None] * (len(wanted) - len(found))
+        inputs, gradients = saved[: len(wanted)], saved[len(wanted) :]
+        if torch.is_grad_enabled():
+            return None, *by_autograd(ctx.again, inputs, wanted, grad_outputs)
+        if _torch.may_overwrite_saved(grad_outputs[0]):
+            ctx.again = None  # It would hold the sets and the batch for as long as the losses live.
+        return None, *scale_rows(gradients, grad_outputs[0])
 
 
 def by_autograd(
-    again: Again, inputs: Sequence[Tensor], wanted: Sequence[bool], incoming: Sequence[Tensor]
+    again: Again, inputs: Sequence[Tensor], wanted: Sequence[bool], grad_outputs: Sequence[Tensor]
 ) -> Gradients:
     """A backward that computes the results again with a graph, and differentiates that."""
     with torch.enable_grad(), _torch.below_transforms():
         # Views keep these derivatives partial, where one input was computed from another.
         views = [t.view_as(t) if wants else t for t, wants in zip(inputs, wanted, strict=True)]
         results = again(views)
-    pairs = [pair for pair in zip(results, incoming, strict=True) if pair[0].requires_grad]
-    results, incoming = zip(*pairs, strict=True)
+    pairs = [pair for pair in zip(results, grad_outputs, strict=True) if pair[0].requires_grad]
+    results, grad_outputs = zip(*pairs, strict=True)
     sources = [view for view, wants in zip(views, wanted, strict=True) if wants]
-    graph = torch.is_grad_enabled()
+    create_graph = torch.is_grad_enabled()
     found = iter(
-        torch.autograd.grad(results, sources, incoming, create_graph=graph, allow_unused=True)
+        torch.autograd.grad(
+            results, sources, grad_outputs, create_graph=create_graph, allow_unused=True
+        )
     )
     return [next(found) if wants else None for wants in wanted]

@@ -25,13 +25,9 @@ class Replay(Generic[T]):
     Args:
         device: Where the code runs.
         witnesses: Picks from a result the values whose tensors a second run must reproduce.
-        exact: Whether the second run uses the same kernels as the first.
     """
 
-    def __init__(
-        self, device: torch.device, witnesses: Callable[[T], Iterable[Any]], exact: bool = True
-    ) -> None:
-        self.exact = exact
+    def __init__(self, device: torch.device, witnesses: Callable[[T], Iterable[Any]]) -> None:
         self.device = device
         self.dtype = autocast_dtype(device)
         self.witnesses = witnesses
@@ -55,7 +51,7 @@ class Replay(Generic[T]):
 
     def _close(self, a: Tensor, b: Tensor) -> bool:
         # Even the same kernels differ in the last digits, if they use atomics.
-        tolerance = torch.finfo(a.dtype).eps ** (0.6 if self.exact else 0.3)
+        tolerance = torch.finfo(a.dtype).eps ** 0.6
         return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
 
 

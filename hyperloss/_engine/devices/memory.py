@@ -43,11 +43,11 @@ def reuse_between_tiles() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def release_holes() -> None:
+def release_holes(device: torch.device) -> None:
     """Now and then, return the freed memory between live blocks to the system.
 
     The few small objects that outlive a tile land between its freed activations, and leave holes
     that are just too small for the next tile's. Resident memory would creep up with K.
     """
-    if _trim is not None and next(_tiles) % _TILES_PER_TRIM == 0:
+    if device.type == "cpu" and _trim is not None and next(_tiles) % _TILES_PER_TRIM == 0:
         _trim(0)

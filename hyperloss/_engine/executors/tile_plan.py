@@ -1,22 +1,20 @@
-"""Deciding how a job runs. The decision is made once for each shape; `tiling` carries it out."""
+"""Trying a call on one and two sets, to decide how many should run at once."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.backward import per_tile
-from hyperloss._engine.call import Job
-from hyperloss._engine.devices import memory
+from hyperloss._engine.call import Call
+from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.meter import Meter
+from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.fused import route
-from hyperloss._engine.fused.chain import new_trace
 from hyperloss._engine.sandbox.guard import NeedsCopies
-from hyperloss._engine.trace import Trace
 from hyperloss._torch.autocast import autocast_dtype
 
 # What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
@@ -31,19 +29,18 @@ _LARGEST_BATCHED_SET = 2**26
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How to run jobs of one signature, for any K."""
+class TilePlan:
+    """How to run calls of one signature, for any K."""
 
     tile: int | None  # The most sets to run at once. None is all of them.
     reason: str  # Why that many.
     set_bytes: int  # A bound on the memory that one set needs, forward and backward.
     shared_bytes: int  # The same for work that does not depend on the set.
     limit: int | None
-    private: frozenset[str]  # The borrowed tensors that the code writes to.
-    eager: bool  # Whether a tile's gradient may be taken right after its forward.
-    differentiates: bool  # Whether the code takes derivatives with autograd.
-    always_vmap: bool  # Otherwise a tile of one set runs without it.
-    fusion: route.Fusion | str  # What the fused kernel would run, or why it cannot.
+    private: frozenset[str] = frozenset()  # The borrowed tensors that the code writes to.
+    per_tile: bool = False  # Whether a tile's gradient may be taken right after its forward.
+    differentiates: bool = False  # Whether the code takes derivatives with autograd.
+    always_vmap: bool = False  # Otherwise a tile of one set runs without it.
     obstacle: Obstacle | None = None
 
     def size(self, count: int) -> int:
@@ -59,8 +56,8 @@ class Plan:
         size = self.size(count)
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
-    def batched(self, sets: range) -> bool:
-        return self.always_vmap or len(sets) > 1
+    def batched(self, size: int) -> bool:
+        return self.always_vmap or size > 1
 
     def exceeds_limit(self, count: int) -> bool:
         """Whether keeping the activations of `count` sets for backward would pass the limit."""
@@ -69,9 +66,11 @@ class Plan:
         tiles = math.ceil(count / self.size(count))
         return count * self.set_bytes + tiles * self.shared_bytes > self.limit
 
-    def set_by_set(self, obstacle: Obstacle) -> "Plan":
-        reason = "the code cannot be batched"
-        return replace(self, tile=1, reason=reason, always_vmap=False, obstacle=obstacle)
+
+def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
+    """The changes to a plan whose code has failed under vmap."""
+    reason = "the code cannot be batched"
+    return {"tile": 1, "reason": reason, "always_vmap": False, "obstacle": obstacle}
 
 
 class _Trial(NamedTuple):
@@ -80,25 +79,22 @@ class _Trial(NamedTuple):
     closed: bool
 
 
-def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
-    """Try the job on its first set alone, then on one and two under vmap, and size tiles from that.
+def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
+    """Try the call on its first set alone, then on one and two under vmap, and size tiles from that.
 
     The plain trial comes first, so that a mistake in the user's code surfaces as itself. The
     difference between the other two tells a set's own work from the work that sets share.
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
-    buffers = frozenset(job.inventory.buffers)
-    free = backend in ("auto", "compile")  # To choose the tiles and the kernels.
-    trace = new_trace() if free and not job.opening else None
-    alone, _, closed = _try(job, 1, buffers, batched=False, trace=trace)
-    fusion = "" if trace is None else route.assess(job, trace)
-    del trace
-    private = frozenset(job.written) | (buffers if job.blueprint.scripts else frozenset())
+    buffers = frozenset(call.inventory.buffers)
+    free = backend in ("auto", "compile")  # To choose the tiles.
+    alone, _, closed = _try(call, 1, buffers, batched=False)
+    private = frozenset(call.written) | (buffers if call.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
-    if backend != "loop" and job.count > 1:
+    if backend != "loop" and call.count > 1:
         try:
-            one, private, _ = _try(job, 1, private, batched=True)
-            two, private, _ = _try(job, 2, private, batched=True)
+            one, private, _ = _try(call, 1, private, batched=True)
+            two, private, _ = _try(call, 2, private, batched=True)
         except Exception as error:
             obstacle = Obstacle.from_error(error)
         else:
@@ -107,8 +103,8 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
             largest = min(two.largest // 2, set_work)
 
     # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
-    own = sum(_bytes(value) for value in job.stacked.values()) // job.count
-    set_bytes = max(set_work + 3 * largest + 2 * own * torch.is_grad_enabled(), 1)
+    per_set = sum(_bytes(value) for value in call.stacked.values()) // call.count
+    set_bytes = max(set_work + 3 * largest + 2 * per_set * torch.is_grad_enabled(), 1)
     shared_bytes = 2 * shared_work  # Forward and backward.
 
     bounds: list[tuple[int, str]] = []
@@ -116,38 +112,37 @@ def make_plan(job: Job, backend: str, limit: int | None) -> Plan:
         bounds.append((1, 'backend="loop"'))
     source = "memory_limit"
     if limit is None and free:
-        limit, source = memory.room_on(job.device), "the device's free memory"
+        limit, source = memory.room_on(call.device), "the device's free memory"
     if limit is not None:
         bounds.append((max((limit - shared_bytes) // set_bytes, 1), f"sized to {source}"))
-    if free and job.device.type == "cpu":
+    if free and policy.tiles_fit_the_cache(call.device):
         memory.reuse_between_tiles()
-        size = _cache_tile(job, max(set_work + own, 1), shared_work, alone.operations)
+        size = _cache_tile(call, max(set_work + per_set, 1), shared_work, alone.operations)
         bounds.append((size, "sized to the CPU cache"))
     tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
 
     # Loss scaling must reach a half-precision backward before its values underflow.
-    dtypes = {autocast_dtype(job.device), *(value.dtype for value in job.stacked.values())}
+    dtypes = {autocast_dtype(call.device), *(value.dtype for value in call.stacked.values())}
     at_once = closed and free and torch.float16 not in dtypes
-    plan = Plan(
+    plan = TilePlan(
         tile,
         reason,
         set_bytes,
         shared_bytes,
         limit,
         private,
-        eager=at_once,
-        differentiates=job.differentiates,
+        per_tile=at_once,
+        differentiates=call.differentiates,
         always_vmap=backend == "vmap",
-        fusion=fusion,
     )
-    return plan.set_by_set(obstacle) if obstacle else plan
+    return replace(plan, **set_by_set(obstacle)) if obstacle else plan
 
 
-def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> int:
+def _cache_tile(call: Call, set_work: int, shared_work: int, operations: int) -> int:
     threads = torch.get_num_threads()
-    parameters = job.inventory.parameters
-    own = job.layout.shapes.keys() - job.compact.keys()
-    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in own)
+    parameters = call.inventory.parameters
+    selected = call.layout.shapes.keys() - call.compact.keys()
+    shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in selected)
     budget = max(
         _BYTES_PER_THREAD * threads,
         _BYTES_PER_OPERATION * operations,
@@ -158,22 +153,20 @@ def _cache_tile(job: Job, set_work: int, shared_work: int, operations: int) -> i
     return threads * math.ceil(budget / set_work / threads)
 
 
-def _try(
-    job: Job, size: int, private: frozenset[str], batched: bool, trace: Trace | None = None
-) -> _Trial:
+def _try(call: Call, size: int, private: frozenset[str], batched: bool) -> _Trial:
     """Run the first `size` sets for what they allocate, what they write to, and their graph."""
     transformed = _torch.transformed()
-    stacked = {key: value[:size] for key, value in job.stacked.items()}
+    stacked = {key: value[:size] for key, value in call.stacked.items()}
     if not transformed:
         stacked = per_tile.as_leaves(stacked)
     while True:
         try:
             with _torch.saving_unseen(), Meter() as meter:
-                tile = job.run_tile(stacked, range(size), private, batched, trial=True, trace=trace)
+                tile = run_tile(call, stacked, range(size), private, batched, trial=True)
         except NeedsCopies as needed:
             private = needed.added_to(private)
         else:
-            closed = job.is_loss and not transformed and per_tile.is_closed(job, tile, stacked)
+            closed = call.is_loss and not transformed and per_tile.is_closed(call, tile, stacked)
             return _Trial(meter, private, closed)
 
 

@@ -3,7 +3,7 @@
 There is one file for each family of operations. Importing a file registers its rules.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -32,12 +32,12 @@ from hyperloss._engine.rules import (  # noqa: F401
 )
 
 
-def call(shell: list[nn.Module], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(modules: Iterable[nn.Module], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`fn(*args, **kwargs)`, under the rules that no torch function can trigger.
 
-    `shell` is the modules that `fn` will use, which are private and may be changed.
+    `modules` are those that `fn` will use. They are private copies, and may be changed.
     """
-    for module in shell:
+    for module in modules:
         attention.adapt(module)
         normalization.adapt(module)
         recurrent.adapt(module)

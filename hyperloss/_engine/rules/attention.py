@@ -11,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperloss import _torch
 from hyperloss._engine.rules.dropout import drop
-from hyperloss._engine.rules.linear import matmul
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_to, lowered
 
@@ -37,7 +35,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not (dropout_p or torch.is_grad_enabled() or _torch.transformed()):
+    if not (dropout_p or torch.is_grad_enabled() or mode.general()):
         return op(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     dtype = lowered(query).dtype
@@ -59,9 +57,9 @@ def attention(
         bias = bias.masked_fill(blind, 0)
 
     with autocast_to(query.device, None):
-        scores = matmul(mode, query * (query.shape[-1] ** -0.5 if scale is None else scale), key.mT)
+        scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
         weights = (scores if bias is None else scores + bias).softmax(-1)
-        output = matmul(mode, drop(mode, weights, dropout_p), value)
+        output = drop(mode, weights, dropout_p) @ value
     return (output if blind is None else output.masked_fill(blind, 0)).to(dtype)
 
 

@@ -42,8 +42,8 @@ class _Forward(torch.autograd.Function):
         return output, *seen
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
-        g, (x, weight, *statistics) = incoming[0], ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
+        g, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
         if not _torch.is_ordinary(g):
             return *_by_formula([g, x, weight], ctx.eps), None
         return *_Backward.apply(g, x, weight, *statistics, ctx.eps), None
@@ -60,14 +60,14 @@ class _Backward(torch.autograd.Function):
         return found
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         g, x, weight, mean, r, g_along_n = ctx.saved_tensors
-        if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, incoming)):
+        if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):
             again = partial(_by_formula, eps=ctx.eps)
-            found = by_autograd(again, [g, x, weight], ctx.needs_input_grad[:3], incoming)
+            found = by_autograd(again, [g, x, weight], ctx.needs_input_grad[:3], grad_outputs)
             return *found, None, None, None
 
-        v, a, b = incoming  # Those of the gradients in x, the weight and the bias.
+        v, a, b = grad_outputs  # Those of the gradients in x, the weight and the bias.
         gain = weight * r * (x.shape[1] / x.numel())
         projected, v_along_n, _ = _project(v, x, torch.ones_like(weight), mean, r)
         in_weight = (projected * g).permute(0, 2, 3, 1).flatten(0, 2).sum(0)

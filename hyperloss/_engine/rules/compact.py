@@ -143,8 +143,8 @@ class _SparseProduct(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (values, input), tile, gradient = ctx.saved_tensors, ctx.tile, incoming[0].contiguous()
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (values, input), tile, gradient = ctx.saved_tensors, ctx.tile, grad_outputs[0].contiguous()
         in_values = in_input = None
         if ctx.needs_input_grad[0]:
             starts = F.pad(ctx.starts, (0, 1), value=values.numel())

@@ -25,12 +25,13 @@ def dropout(mode: Mode, op: Callable[..., Tensor], input: Tensor, p: float, trai
         return input
     name = op.__name__
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
+    dtype, device = input.dtype, input.device  # A record keeps `sample`, which must hold no tensor.
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        blank = torch.empty(shape, dtype=input.dtype, device=input.device)
+        blank = torch.empty(shape, dtype=dtype, device=device)
         return torch.bernoulli(blank, 1 - p, generator=generator)
 
-    kept: Any = 0 if p == 1 else mode.draws.noise(sample, shape, input.device)
+    kept: Any = 0 if p == 1 else mode.draws.noise(sample, shape, device)
     if "alpha" in name and p < 1:
         gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
         output = input * (kept * gain) + (kept + p - 1) * (_SELU_LIMIT * gain)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
 
@@ -28,7 +27,7 @@ def embedding(
 ) -> Tensor:
     # Only the module's own table can take a sparse gradient. A set's is part of a dense tensor.
     sparse = sparse and isinstance(weight, nn.Parameter)
-    if not _torch.transformed() or indices.is_floating_point():
+    if not mode.general() or indices.is_floating_point():
         return op(weight, indices, padding_idx, scale_grad_by_freq, sparse)
 
     # Making bad ids hopeless, rather than testing for them, needs no wait for the device.

@@ -35,15 +35,6 @@ def linear(
     return mode.unstacked(result.unflatten(1, input.shape[:-1]))
 
 
-def matmul(mode: Mode, a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, for the rules that multiply batches of matrices."""
-    left, right = mode.stacked(a), mode.stacked(b)
-    if left is None or right is None or a.shape[:-2] != b.shape[:-2]:
-        return a @ b
-    result = product(left.flatten(0, -3), right.flatten(0, -3))
-    return mode.unstacked(result.unflatten(0, left.shape[:-2]))
-
-
 def _by_columns(
     input: Tensor, rows: Tensor | None, weights: Tensor, biases: Tensor | None
 ) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._engine.devices import policy
 from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._torch.autocast import autocast_dtype
 
 
 class _Cumulative(NamedTuple):
@@ -48,7 +48,7 @@ def layer_norm(
         return op(input, normalized_shape, weight, bias, eps)
     if _kernel_will_do(mode):
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
-    return _affine(_standardize(input, axes, eps)[0], weight, bias).to(_layer_dtype(input))
+    return _affine(_standardize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
 
 
 @rule(torch.group_norm)
@@ -68,11 +68,11 @@ def group_norm(
         groups = _centre_pixel(images).unflatten(1, (count * num_groups, -1))
         shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
         return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
-    if _torch.only_vmap() or input.shape[1] % num_groups:
+    if (_torch.only_vmap() and not mode.recording) or input.shape[1] % num_groups:
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
     output = _standardize(groups, range(2, groups.ndim), eps)[0].flatten(1, 2)
-    return _channel_affine(output, weight, bias).to(_layer_dtype(input))
+    return _channel_affine(output, weight, bias).to(policy.norm_dtype(input))
 
 
 @rule(torch.nn.functional.batch_norm)
@@ -177,11 +177,11 @@ def _batch_norm_folded(
 
 
 def _is_plain(mode: Mode) -> bool:
-    return not (_torch.transformed() or mode.differentiates)
+    return not (mode.general() or mode.differentiates)
 
 
 def _kernel_will_do(mode: Mode) -> bool:
-    return _torch.only_vmap() and not mode.differentiates
+    return _torch.only_vmap() and not (mode.differentiates or mode.recording)
 
 
 def _centre_pixel(images: Tensor) -> Tensor:
@@ -199,12 +199,6 @@ def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor
     centred = wide - mean
     variance = centred.square().mean(list(axes), keepdim=True)
     return centred * (variance + eps).rsqrt(), mean, variance
-
-
-def _layer_dtype(input: Tensor) -> torch.dtype:
-    """Autocast runs layer and group norm in float32, except on the CPU."""
-    widened = input.device.type != "cpu" and autocast_dtype(input.device) is not None
-    return torch.promote_types(input.dtype, torch.float32) if widened else input.dtype
 
 
 def _affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

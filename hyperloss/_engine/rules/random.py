@@ -90,12 +90,13 @@ def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tenso
     if op is Tensor.bernoulli_ and probabilities:
         noise = from_values(mode, torch.bernoulli, probabilities[0].expand(tensor.shape))
         return mode.overwrite(tensor, noise.to(tensor.dtype))
+    dtype, device = tensor.dtype, tensor.device
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        blank = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+        blank = torch.empty(shape, dtype=dtype, device=device)
         return op(blank, *args, generator=generator, **kwargs)
 
-    return mode.overwrite(tensor, mode.draws.noise(sample, tensor.shape, tensor.device))
+    return mode.overwrite(tensor, mode.draws.noise(sample, tensor.shape, device))
 
 
 @_sampler(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial)

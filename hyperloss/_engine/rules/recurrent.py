@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
@@ -106,8 +107,8 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
     else:
         hx, parameters, biased, depth, p, train, bidirectional, batch_first = args
     p = p if train and depth > 1 else 0.0
-    # The native kernels draw their own dropout, and cuDNN's has no second derivative.
-    if not p and not _torch.transformed() and input.device.type == "cpu":
+    # torch's kernels draw their own dropout.
+    if not p and not mode.general() and policy.recurrent_kernels_differentiate_twice(input.device):
         return op(input, *args)
 
     if packed:

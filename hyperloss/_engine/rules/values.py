@@ -34,13 +34,17 @@ def caller() -> tuple[str, str]:
     return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
 
 
+def called_by_library() -> bool:
+    return caller()[0].startswith(_LIBRARIES)
+
+
 @rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.item)
 def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    module, function = caller()
-    if not module.startswith(_LIBRARIES) or tensor.numel() != 1:
+    function = caller()[1]
+    if not called_by_library() or tensor.numel() != 1:
         return op(tensor)
     batched = _torch.is_batched(tensor)
-    if op is Tensor.__bool__ and function in _MASK_SHORTCUTS and (batched or mode.compiling):
+    if op is Tensor.__bool__ and function in _MASK_SHORTCUTS and (batched or mode.recording):
         return False
     if batched:
         with _torch.untransformed():

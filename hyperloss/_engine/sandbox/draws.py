@@ -15,12 +15,8 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
-
-# Neighbouring sets share one stream of about this many values, so that small draws do not pay for
-# seeding a generator each. It depends on the device alone, never on the tiling.
-_BLOCK_ON_CPU = 2**14
-_BLOCK_ELSEWHERE = 2**22
 
 
 class Seed:
@@ -65,17 +61,18 @@ class Draws:
         self.anchor = anchor
         self.depth = len(_torch.transforms())
         self.operations = 0
-        # What was asked for so far. None stands for a draw that depends on the sets' values.
-        self.requests: list[Request | None] = []
-        self.supplied: Iterator[Tensor] | None = None  # Noise that was drawn ahead of the code.
+
+    def for_sets(self, sets: range) -> "Draws":
+        """New streams, for sets that are counted from the first of these."""
+        places = range(self.sets.start + sets.start, self.sets.start + sets.stop)
+        return Draws(self.seed, self.randomness, places, None, self.trial)
 
     def noise(
         self, sample: Callable[..., Tensor], shape: Sequence[int], device: torch.device
     ) -> Tensor:
         """Independent, identically distributed values, from `sample(shape, generator=...)`."""
-        self.requests.append(request := Request(sample, shape, device))
         self._check_batchable()
-        tile = partial(next, self.supplied) if self.supplied else partial(self.draw, request)
+        tile = partial(self.draw, Request(sample, shape, device))
         return self._outside(tile, stacked=self.randomness != "same")
 
     def draw(self, request: Request) -> Tensor:
@@ -84,8 +81,7 @@ class Draws:
         stream = self._next_operation(device)
         if self.randomness == "same":
             return sample(shape, generator=stream(0))
-        values = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ELSEWHERE
-        rows = max(1, values // max(1, math.prod(shape)))
+        rows = max(1, policy.values_per_stream(device) // max(1, math.prod(shape)))
         first, stop = self.sets.start, self.sets.stop
         blocks = [
             sample((rows, *shape), generator=stream(start))[max(first - start, 0) : stop - start]
@@ -98,7 +94,6 @@ class Draws:
         self, sample: Callable[..., Tensor], tensors: Sequence[Tensor], device: torch.device
     ) -> Tensor:
         """`sample(*tensors, generator=...)`, for each set in turn."""
-        self.requests.append(None)
         self._check_batchable()
         stream = self._next_operation(device)
         same = self.randomness == "same"
@@ -117,12 +112,8 @@ class Draws:
     def seeding_torch(self) -> Iterator[None]:
         """Seed torch's own generators for one set, for code whose draws cannot be intercepted."""
         index = self.sets.start if self.randomness == "different" else 0
-        seed = self._mix(-1, index)
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(devices):
-            state = torch.default_generator.manual_seed(seed).get_state()
-            if devices:
-                torch.cuda.manual_seed(seed)
+        with policy.seeded_generators(self._mix(-1, index)):
+            state = torch.get_rng_state()
             yield
             if not torch.equal(state, torch.get_rng_state()):
                 self.check_allowed()

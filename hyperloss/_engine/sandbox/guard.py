@@ -49,9 +49,7 @@ class Guard:
     def lend(self, label: str, tensor: Tensor) -> Tensor:
         """What the model gets in place of `tensor`."""
         if label in self.private:
-            # Counters and flags stay shared within the tile, so that Python can branch on them.
-            counter = tensor.numel() == 1 and not tensor.is_floating_point()
-            if self.anchor is None or counter:
+            if self.anchor is None or is_counter(tensor):
                 tensor = tensor.clone()
             else:
                 blank = self.anchor.new_empty(
@@ -85,6 +83,11 @@ class Guard:
         if func is torch.fused_moving_avg_obs_fake_quant:  # Its name does not say that it writes.
             for tensor in args[3:7]:
                 self.before_write(tensor)
+
+
+def is_counter(tensor: Tensor) -> bool:
+    """Counters and flags stay shared when they are written, so that Python can branch on them."""
+    return tensor.numel() == 1 and not tensor.is_floating_point()
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -11,11 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.operations import METADATA
-from hyperloss._engine.answers import Answers
 from hyperloss._engine.sandbox.draws import Draws
 from hyperloss._engine.sandbox.guard import Guard, tensors_in
 from hyperloss._engine.sandbox.placeholder import Placeholder
-from hyperloss._engine.trace import Trace
 
 Rule = Callable[..., Any]
 
@@ -33,7 +31,8 @@ _TRANSPARENT = ("torch.nn.functional", "torch.nn.init")
 def rule(*operations: Callable[..., Any], always: bool = False) -> Callable[[Rule], Rule]:
     """Register `replacement(mode, operation, *args, **kwargs)` for some torch operations.
 
-    It applies under a `torch.func` transform; with `always`, also to a set that runs alone.
+    It applies under a `torch.func` transform and in a recording. With `always`, it also applies to
+    a set that runs alone.
     """
 
     def register(replacement: Rule) -> Rule:
@@ -62,27 +61,30 @@ class Mode(TorchFunctionMode):
     Args:
         guard: The tensors that the tile borrows.
         draws: Its random streams.
-        replaced: The names of the module's tensors that the shell does not hold, by their ids.
-        shell: The modules of the shell.
+        replaced: The names of the module's tensors that its private copy does not hold, by their ids.
+        modules: The modules of that copy.
+        recording: Whether the operations go into a graph, which must hold for any values and be
+            differentiable to any order.
     """
 
     def __init__(
-        self, guard: Guard, draws: Draws, replaced: Mapping[int, str], shell: list[nn.Module]
+        self,
+        guard: Guard,
+        draws: Draws,
+        replaced: Mapping[int, str],
+        modules: list[nn.Module],
+        recording: bool = False,
     ) -> None:
         super().__init__()
         self.guard = guard
         self.draws = draws
         self.replaced = replaced
-        self.shell = shell
+        self.modules, self.recording = modules, recording
         self.level = 0 if draws.anchor is None else _torch.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.differentiates = False  # Whether the code takes derivatives with autograd.
-        self.compiling = False  # Whether the operations must hold for other values too.
         self.failure: BaseException | None = None
-        self.trace: Trace | None = None
-        # Gives the results of the code's first calls, which the fused kernel has already made.
-        self.answers: Answers | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
         self._context = _context()
 
@@ -93,14 +95,11 @@ class Mode(TorchFunctionMode):
         if func in METADATA:
             return func(*args, **kwargs)
         replacement, always = _RULES.get(func, (None, False))
-        if replacement is not None and not (always or _torch.transformed()):
+        if replacement is not None and not (always or self.general()):
             replacement = None
         if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:
             with self:
                 return _torch.enter(func, types, args, kwargs)
-
-        if self.answers and (answer := self.answers.next(func)) is not None:
-            return answer
 
         for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
             if id(tensor) in self.replaced:
@@ -121,9 +120,11 @@ class Mode(TorchFunctionMode):
             if self.level and not isinstance(error, AttributeError | TypeError):
                 self.failure = self.failure or error
             raise
-        if self.trace is not None:
-            self.trace.record(func, args, kwargs, result)
         return result
+
+    def general(self) -> bool:
+        """Whether an operation must be able to batch and to differentiate to any order."""
+        return self.recording or _torch.transformed()
 
     def varies(self, tensor: Tensor | None) -> bool:
         """Whether `tensor` is batched over the tile's sets."""
@@ -160,7 +161,7 @@ class Mode(TorchFunctionMode):
 
     def _check_stray(self, tensor: Tensor) -> None:
         """A loss may use the module's own parameters, but the model must only see the set's."""
-        inside = {id(module) for module in self.shell}
+        inside = {id(module) for module in self.modules}
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             code = frame.f_code

@@ -1,17 +1,18 @@
-"""Private stand-ins for the user's module.
+"""Private copies of the user's module.
 
 `functional_call` swaps tensors into the module that it is given, and a forward may set any
-attribute on `self`. So each tile runs on a shell: a copy of the module's Python objects that
-shares its tensors. The user's module is only ever read, which leaves nothing to restore after an
-error or Ctrl-C, and nothing for threads to race on.
+attribute on `self`. So the user's code runs on a copy of the module's Python objects, which shares
+its tensors. The user's module is only ever read, which leaves nothing to restore after an error or
+Ctrl-C, and nothing for threads to race on.
 """
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import count
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,126 +20,56 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
 from hyperloss._engine import structure
+from hyperloss._engine.sandbox.blueprint import Blueprint, Part
 from hyperloss._engine.sandbox.closures import cell_values, with_cells
+from hyperloss._engine.sandbox.guard import Guard
 
-_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-
-
-class _Part(NamedTuple):
-    """One module, as it was when the call began."""
-
-    original: nn.Module
-    constants: dict[str, Any]
-    tables: dict[str, Any]  # Copied for each shell.
-    children: dict[str, nn.Module | None]
-    hooks: dict[str, list[tuple[int, Any]]]
-    values: dict[str, Any]  # Everything else, which is rebuilt for each shell.
-    wrapped: str | None  # If it is a wrapper, the child that it runs.
+_MOST_IDLE = 8
 
 
-class Blueprint:
-    """A snapshot of a module, from which any number of shells are built.
-
-    Because it is a snapshot, a recomputation during backward still sees the module as the forward
-    did, even if the user has called `.eval()` in between.
-    """
-
-    def __init__(self, inventory: Inventory) -> None:
-        self.inventory = inventory
-        self.parts: dict[int, _Part] = {}
-        self.scripts: dict[int, nn.Module] = {}
-        self._record(inventory.root)
-        # All modules' values are taken apart as one, so that what they share stays shared. That may
-        # turn up more modules, which were hidden in a plain list, say.
-        while True:
-            count = len(self.parts)
-            values = {key: part.values for key, part in self.parts.items() if part.values}
-            self.leaves, self.node = structure.flatten(values)
-            for leaf in self.leaves:
-                if isinstance(leaf, nn.Module):
-                    self._record(leaf)
-            if len(self.parts) == count:
-                break
-
-    def _record(self, module: nn.Module) -> None:
-        if id(module) in self.parts:
-            return
-        if isinstance(module, torch.jit.ScriptModule):
-            self.scripts[id(module)] = module
-            return
-        if "parametrizations" in module._modules and _torch.parametrizations_are_cached():
-            raise RuntimeError(
-                "`parametrize.cached()` is active around this call, which would give every set "
-                "the first set's weights. Move it inside the forward or the loss function."
-            )
-        state = vars(module)
-        part = self.parts[id(module)] = _Part(
-            module,
-            dict(state),
-            {name: state[name].copy() for name in _TABLES},
-            dict(module._modules),
-            {name: list(state[name].items()) for name in _torch.HOOK_TABLES if state[name]},
-            {},
-            _torch.wrapped_child(module),
-        )
-        part.constants.pop(_torch.COMPILED_CALL, None)
-        if part.wrapped is None:
-            for name, value in part.constants.items():
-                if name not in _torch.BOOKKEEPING and type(value) not in structure.ATOMS:
-                    _sort_attribute(part, name, value)
-        if id(module) not in self.inventory.modules:
-            # It is not registered and has no slots, so its tensors are ordinary attributes.
-            part.values.update(_parameters=module._parameters, _buffers=module._buffers)
-        for child in part.children.values():
-            if child is not None:
-                self._record(child)
-
-
-def _sort_attribute(part: _Part, name: str, value: Any) -> None:
-    """Find the cheapest way to give each shell its own. Most are tuples of numbers."""
-    cls = type(value)
-    items = value.values() if cls is dict else value
-    if cls in (tuple, list, dict) and value and structure.ATOMS.issuperset(map(type, items)):
-        if cls is not tuple:
-            part.tables[name] = value.copy()
-    else:
-        part.values[name] = value
-
-
-class Shell(nn.Module):
+class ModuleCopy:
     """A private copy of the module that holds one set, or under vmap a tile of them.
 
     Args:
         blueprint: The module.
         tensors: The value to use for each of its parameters and buffers, by name.
-        admit: Gives the value to use for any other tensor among its attributes.
+        guard: Lends it any other tensor among its attributes.
     """
 
-    def __init__(
-        self, blueprint: Blueprint, tensors: Mapping[str, Tensor], admit: Callable[[Tensor], Tensor]
-    ) -> None:
-        super().__init__()
+    def __init__(self, blueprint: Blueprint, tensors: dict[str, Tensor], guard: Guard) -> None:
         inventory = blueprint.inventory
-        self.slots = inventory.slots
-        self.tensors = tensors
+        self.slots, self.tensors = inventory.slots, tensors
+        # The names of the module's tensors that the copy does not hold, by their ids.
+        self.replaced = {
+            id(t): name for name, t in inventory.tensors.items() if tensors[name] is not t
+        }
         # What stands for each of the user's modules and tensors, by id.
         twins: dict[int, Any] = {key: tensors[name] for key, name in inventory.names.items()}
         twins |= {key: copy.deepcopy(script) for key, script in blueprint.scripts.items()}
         twins |= {key: object.__new__(type(p.original)) for key, p in blueprint.parts.items()}
+        labels = (f"<attribute {i}>" for i in count())
+        # A closure's variables may change unseen, and so leave a rebound copy of it out of date.
+        self._has_closures = False
+
+        def rebind(value: Any) -> Any:
+            new = _rebind(value, twins)
+            is_plain_method = type(new) is MethodType and new.__func__ is value.__func__
+            self._has_closures |= not (new is value or id(value) in twins or is_plain_method)
+            return new
 
         def attribute(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and id(leaf) not in twins:
-                twins[id(leaf)] = admit(leaf)
-            return _rebind(leaf, twins)
+                twins[id(leaf)] = guard.lend(next(labels), leaf)
+            return rebind(leaf)
 
         values = structure.unflatten(blueprint.node, map(attribute, blueprint.leaves))
         for key, part in blueprint.parts.items():
-            _fill(vars(twins[key]), part, twins, values.get(key, {}))
+            _fill(vars(twins[key]), part, twins, rebind, values.get(key, {}))
         self.copies = [twins[key] for key in blueprint.parts]
         self.model = twins[id(inventory.root)]
-
-    def forward(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return fn(self.model, *args, **kwargs)
+        self.lent = list(guard.lent)
+        self.reused = False
+        self.as_built: Blueprint | None = None
 
     def evaluate(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -146,30 +77,92 @@ class Shell(nn.Module):
         """`fn(model, *args, **kwargs)`, and any tensors that it assigned to the model's slots."""
         # One key for each slot, so ties are already spelt out.
         state = {f"model.{path}": self.tensors[name] for path, name in self.slots}
-        result = torch.func.functional_call(self, state, (fn, args, kwargs), tie_weights=False)
-
+        caller = _Caller(self.model)
+        result = torch.func.functional_call(caller, state, (fn, args, kwargs), tie_weights=False)
         # functional_call has put the user's tensors back. But code that runs during backward, such
         # as an adjoint solver or hand-written checkpointing, must still find the set in the model.
-        assigned = {}
-        for (_, name), (path, tensor) in zip(self.slots, state.items(), strict=True):
-            *parents, leaf = path.split(".")
-            owner: Any = self
-            for parent in parents:
-                owner = owner._modules[parent]
-            (owner._parameters if leaf in owner._parameters else owner._buffers)[leaf] = tensor
-            if tensor is not self.tensors[name]:
-                assigned[name] = tensor
-        return result, assigned
+        for (table, key), tensor in zip(self._places(), state.values(), strict=True):
+            table[key] = tensor
+        return result, self.assigned()
+
+    def installed(self) -> "ModuleCopy":
+        """This copy with its tensors in place, for code that calls `model` itself."""
+        for (table, key), (_, name) in zip(self._places(), self.slots, strict=True):
+            table[key] = self.tensors[name]
+        return self
+
+    def assigned(self) -> dict[str, Tensor]:
+        """What the code has put in the place of the tensors that it was given."""
+        pairs = zip(self._places(), self.slots, strict=True)
+        found = {
+            name: table.get(key)
+            for (table, key), (_, name) in pairs
+            if table.get(key) is not self.tensors[name]
+        }
+        return found  # type: ignore[return-value]
+
+    def _places(self) -> list[tuple[dict[str, Any], str]]:
+        """For each slot, the table that holds its tensor, and its key there."""
+        if not hasattr(self, "_tables"):
+            self._tables = []
+            for path, _ in self.slots:
+                *parents, key = path.split(".")
+                owner: Any = self.model
+                for parent in parents:
+                    owner = owner._modules[parent]
+                self._tables.append(
+                    (owner._parameters if key in owner._parameters else owner._buffers, key)
+                )
+        return self._tables
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call` run any function of the model, and not only its forward."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return fn(self.model, *args, **kwargs)
+
+
+def take(
+    blueprint: Blueprint, key: Hashable, lend: Callable[[Guard], dict[str, Tensor]], guard: Guard
+) -> ModuleCopy:
+    """An installed copy. One that was put back under the same `key` is used again."""
+    found = blueprint.idle.pop(key, None)
+    if found is not None and found.as_built.is_current():
+        guard.lent += found.lent
+        found.reused = True
+        return found
+    made = ModuleCopy(blueprint, lend(guard), guard).installed()
+    if found is None and not made._has_closures:
+        made.as_built = Blueprint(Inventory(made.model))
+    elif found is not None:  # The code changes its model, so there is no point in watching it.
+        made.as_built = found.as_built
+    return made
+
+
+def put_back(blueprint: Blueprint, key: Hashable, used: ModuleCopy) -> None:
+    if len(blueprint.idle) >= _MOST_IDLE:
+        blueprint.idle.clear()
+    if used.as_built is not None:
+        blueprint.idle[key] = used
 
 
 def _fill(
-    state: dict[str, Any], part: _Part, twins: dict[int, Any], values: dict[str, Any]
+    state: dict[str, Any],
+    part: Part,
+    twins: dict[int, Any],
+    rebind: Callable[[Any], Any],
+    values: dict[str, Any],
 ) -> None:
     state.update(part.constants)
     for name in _torch.HOOK_TABLES:
         state[name] = OrderedDict()
     for name, hooks in part.hooks.items():
-        state[name].update((key, _rebind(hook, twins)) for key, hook in hooks)
+        state[name].update((key, rebind(hook)) for key, hook in hooks)
     for name, table in part.tables.items():
         state[name] = table.copy()
     state.update(values)
@@ -180,7 +173,7 @@ def _fill(
 
 
 def _rebind(value: Any, twins: dict[int, Any], depth: int = 3) -> Any:
-    """`value`, with its references to the user's modules and tensors turned to the shell's."""
+    """`value`, with its references to the user's modules and tensors turned to the copy's."""
     if id(value) in twins:
         return twins[id(value)]
     if depth == 0:

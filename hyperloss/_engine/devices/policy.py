@@ -1,0 +1,62 @@
+"""The engine's choices that depend on the kind of device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from hyperloss._torch.autocast import autocast_dtype
+
+
+def runs_native_code(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def leaves_threads_idle(count: int) -> bool:
+    """Whether half the threads or more have nothing to do, if each runs whole sets."""
+    return 2 * count <= torch.get_num_threads()
+
+
+def compiles_convolutions(device: torch.device) -> bool:
+    """On the CPU, Inductor's convolutions lose to the channels-last ones of the rules."""
+    return device.type != "cpu"
+
+
+def tiles_fit_the_cache(device: torch.device) -> bool:
+    """Elsewhere than on the CPU, tiles are as large as the memory allows."""
+    return device.type == "cpu"
+
+
+def trains_sparse_weights(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def recurrent_kernels_differentiate_twice(device: torch.device) -> bool:
+    """cuDNN's have no second derivative."""
+    return device.type == "cpu"
+
+
+def norm_dtype(input: Tensor) -> torch.dtype:
+    """Of layer and group norm, which autocast runs in float32, except on the CPU."""
+    widened = input.device.type != "cpu" and autocast_dtype(input.device) is not None
+    return torch.promote_types(input.dtype, torch.float32) if widened else input.dtype
+
+
+def values_per_stream(device: torch.device) -> int:
+    """Neighbouring sets share a random stream of about this many values.
+
+    Small draws then do not pay for seeding a generator each.
+    """
+    return 2**14 if device.type == "cpu" else 2**22
+
+
+@contextmanager
+def seeded_generators(seed: int) -> Iterator[None]:
+    """Seed torch's global generators, and put them back afterwards."""
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,194 @@
+"""The general path: the user's code in tiles of sets under vmap, or set by set."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.errors import listing
+from hyperloss._engine import outputs
+from hyperloss._engine.backward import per_tile
+from hyperloss._engine.backward.attach import attach
+from hyperloss._engine.backward.recompute import Recomputer, Replay
+from hyperloss._engine.call import Call, Update
+from hyperloss._engine.devices import memory
+from hyperloss._engine.executors.protocol import Facts
+from hyperloss._engine.executors.tile import run_tile
+from hyperloss._engine.executors.tile_plan import TilePlan, set_by_set
+from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.outcomes import Declined, Outcome, Replan
+from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sizes import format_bytes
+
+Strategy = Literal["keep", "per tile", "recompute"]
+
+_BACKWARD = {
+    "keep": "ordinary autograd; activations are kept until then",
+    "per tile": "each tile's gradient is taken at once, and its activations are freed",
+    "recompute": "each tile runs again, with the same draws, to save memory",
+}
+
+
+def vmap(facts: Facts) -> "Tiles | Declined":
+    plan = facts.plan()
+    return (
+        Tiles(facts.call, plan)
+        if plan.batched(plan.size(facts.call.count))
+        else Declined(plan.reason)
+    )
+
+
+def loop(facts: Facts) -> "Tiles":
+    return Tiles(facts.call, facts.plan())
+
+
+class Tiles(NamedTuple):
+    call: Call
+    plan: TilePlan
+
+    def run(self) -> Outcome:
+        if self.call.update is not None:
+            return _step(self.call, self.plan, self.call.update)
+        return _run(self.call, self.plan, _strategy(self.call, self.plan))
+
+    def describe(self) -> dict[str, str]:
+        call, plan = self
+        tiles = plan.tiles(call.count)
+        how = f"vmap, in {len(tiles)} tile{'s' * (len(tiles) > 1)} of {len(tiles[0])} sets"
+        reason = "all sets fit at once" if len(tiles) == 1 and not plan.obstacle else plan.reason
+        shared = f", and {format_bytes(plan.shared_bytes)} shared" if plan.shared_bytes else ""
+        lines = {
+            "runs": f"{how if plan.batched(len(tiles[0])) else 'set by set'} ({reason})",
+            "memory": f"up to {format_bytes(plan.set_bytes)} a set{shared}",
+            "backward": _BACKWARD[_strategy(call, plan)],
+        }
+        compact = [name for name, form in call.compact.items() if form.parts()]
+        if copied := sorted(plan.private.difference(compact)):
+            lines["copies"] = f"{listing(copied)}, which the code writes to"
+        if factored := [name for name in compact if name not in plan.private]:
+            lines["factored"] = listing(factored)
+        if built := [name for name in compact if name in plan.private]:
+            lines["built"] = f"{listing(built)}, because the code needs the whole weight"
+        if plan.obstacle:
+            lines["obstacle"] = str(plan.obstacle)
+        return lines
+
+
+def _strategy(call: Call, plan: TilePlan) -> Strategy:
+    """How backward gets its activations."""
+    one_tile = call.count <= plan.size(call.count)
+    if one_tile or not torch.is_grad_enabled() or _torch.transformed():
+        return "keep"
+    if plan.per_tile:
+        return "per tile"
+    return "recompute" if plan.exceeds_limit(call.count) else "keep"
+
+
+def _run(call: Call, plan: TilePlan, strategy: Strategy) -> Outcome:
+    if strategy == "keep":
+        return outputs.join(_run_tiles(call, plan, call.stacked))
+    if strategy == "per tile":
+        return _run_with_gradients(call, plan)
+    recomputer, later = Recomputer(call.device), call.for_later()
+    return outputs.join(
+        [
+            recomputer.run(
+                partial(_run_tile, call, plan, stacked, sets),
+                partial(_run_tile, later, plan, stacked, sets),
+                lambda tile: tile.leaves,
+            )
+            for stacked, sets in _split(call.stacked, plan.tiles(call.count))
+        ]
+    )
+
+
+def _run_with_gradients(call: Call, plan: TilePlan) -> Outcome:
+    """The losses, with a backward that scales their gradients. A higher one runs the call again."""
+    with _torch.saving_unseen():
+        done, gradients = per_tile.sweep(
+            call, plan.tiles(call.count), partial(_run_tile, call, plan)
+        )
+    losses, buffers = outputs.join(done)
+    later, keys = call.for_later(), list(gradients)
+    replay: Replay[list[Tensor]] = Replay(call.device, list)
+
+    def again(inputs: list[Tensor]) -> list[Tensor]:
+        stacked = later.stacked | dict(zip(keys, inputs, strict=True))
+        return replay.again(lambda: outputs.merge(_run_tiles(later, plan, stacked)).leaves)
+
+    attached = attach(losses, [call.stacked[key] for key in keys], list(gradients.values()), again)
+    return replay.remember([attached])[0], buffers
+
+
+def with_weight_handles(call: Call) -> Call:
+    """The call with a new tensor for each weight that it trains, to take the gradient in."""
+    if call.update is None:
+        return call
+    handles = {}
+    for label in call.update.trained.values():
+        weight = call.stacked[label]
+        # A view keeps the derivative partial, if `loss_fn` also closes over the same tensor.
+        tracked = call.update.exact and weight.requires_grad
+        handles[label] = weight.view_as(weight) if tracked else weight.detach().requires_grad_()
+    return call.with_stacked(call.stacked | handles)
+
+
+def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
+    """Only the forward runs under vmap. Autograd differentiates it outside, so any code works."""
+    weights = {name: call.stacked[label] for name, label in update.trained.items()}
+    call = with_weight_handles(call)
+    handles = {name: call.stacked[label] for name, label in update.trained.items()}
+    tracked = any(weight.requires_grad for weight in weights.values())
+
+    def advance(call: Call) -> Outcome:
+        losses, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
+        # If nothing outside wants a gradient, a graph would only pile up.
+        create_graph = update.exact and (
+            tracked or not per_tile.ends_at(per_tile.graph(losses), handles.values())
+        )
+        gradients = per_tile.differentiate(losses, handles, create_graph)
+        with torch.set_grad_enabled(update.grad_enabled):
+            return update.apply(weights, gradients, update.tensors, update.numbers), buffers
+
+    if update.recomputer is None:
+        return advance(call)
+    now, later = partial(advance, call), partial(advance, call.for_later())
+    return update.recomputer.run(now, later, lambda outcome: outcome[0].values())
+
+
+def _run_tiles(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor]) -> list[Tile]:
+    return [_run_tile(call, plan, *part) for part in _split(stacked, plan.tiles(call.count))]
+
+
+def _split(
+    stacked: Mapping[str, Tensor], tiles: list[range]
+) -> list[tuple[Mapping[str, Tensor], range]]:
+    if len(tiles) == 1:
+        return [(stacked, tiles[0])]
+    # One split, because the backward of each slice would fill a whole `[K, ...]` tensor.
+    pieces = {key: value.split([len(sets) for sets in tiles]) for key, value in stacked.items()}
+    return [({key: pieces[key][i] for key in pieces}, sets) for i, sets in enumerate(tiles)]
+
+
+def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: range) -> Tile:
+    batched = plan.batched(len(sets))
+    if sets.start and plan.exceeds_limit(call.count):
+        memory.release_holes(call.device)
+    try:
+        return run_tile(call, stacked, sets, plan.private, batched)
+    except Exception as error:
+        if "saved tensor hooks" in str(error):
+            raise ValueError(
+                "To save memory, this call would be run again during backward, which torch does "
+                "not allow around `torch.func.grad`, `vjp` or `jacrev`. Use `jvp` or `jacfwd`; or "
+                "call `loss` with only per-set tensors requiring gradients; or go without "
+                "`memory_limit` and `checkpoint`."
+            ) from error
+        if (
+            batched
+        ):  # Running the sets one by one tells whether vmap or the user's code is at fault.
+            raise Replan(**set_by_set(Obstacle.from_error(error))) from error
+        raise

@@ -1,0 +1,110 @@
+// Runs one list of instructions for each of K sets. One thread does all of a set, in an arena of its
+// own that stays in its cache, so the results do not depend on the number of threads.
+
+#include <algorithm>
+#include <atomic>
+#include <iterator>
+#include <vector>
+
+#include "movement.h"
+#include "pointwise.h"
+#include "products.h"
+#include "reductions.h"
+
+namespace {
+
+struct NamedKernel {
+    const char* name;
+    Kernel run;
+};
+
+#define NAME_POINTWISE(name, arity, value) {#name, pointwise<Pointwise_##name>},
+const NamedKernel KERNELS[] = {
+    {"repeat", nullptr},  // Runs the next `columns` instructions `rows` times.
+    {"sum", reduce<Sum>},
+    {"max", reduce<Max>},
+    {"product", product},
+    {"dot_products", dot_products},
+    {"strided_copy", strided_copy},
+    {"transposed_copy", transposed_copy},
+    {"gather", gather},
+    {"scatter", scatter},
+    {"scatter_add", scatter_add},
+    {"assertion", assertion},
+    {"read torch.bool", read_as<uint8_t>},
+    {"read torch.uint8", read_as<uint8_t>},
+    {"read torch.int32", read_as<int32_t>},
+    {"read torch.int64", read_as<int64_t>},
+    {"write torch.bool", write_as<uint8_t>},
+    {"write torch.uint8", write_as<uint8_t>},
+    {"write torch.int32", write_as<int32_t>},
+    {"write torch.int64", write_as<int64_t>},
+    POINTWISE(NAME_POINTWISE)};
+
+bool execute(const Instruction* next, const Instruction* end, Real* const* bases, int64_t round) {
+    for (; next < end; ++next) {
+        const Kernel kernel = KERNELS[next->kernel].run;
+        if (kernel == nullptr) {
+            for (int64_t i = 0; i < next->rows; ++i)
+                if (!execute(next + 1, next + 1 + next->columns, bases, i)) return false;
+            next += next->columns;
+            continue;
+        }
+        Matrix matrices[OPERANDS];
+        for (int64_t m = 0; m < next->matrices; ++m) {
+            for (int64_t i = 0; i < next->operand_count; ++i) {
+                const Operand& operand = next->operands[i];
+                const int64_t offset = operand.offset + round * operand.step + m * operand.strides[0];
+                matrices[i] = {bases[operand.base] + offset, operand.strides[1], operand.strides[2]};
+            }
+            if (!kernel(*next, matrices)) return false;
+        }
+    }
+    return true;
+}
+
+}  // namespace
+
+// The layout of the array that kernel.py fills for one run.
+struct Run {
+    const Instruction* instructions;
+    int64_t setup, length;  // The first `setup` instructions do not depend on the set.
+    int64_t sets, threads, tensor_count;
+    // The first is the arenas, with one for each thread. Strides count bytes.
+    struct {
+        char* data;
+        int64_t stride;
+    } tensors[];
+};
+
+// Returns 0 if some set failed an assertion. The outputs are then undefined.
+extern "C" int run_sets(const Run* run) {
+    std::atomic<int64_t> next_thread{0}, next_set{0};
+    std::atomic<bool> passed{true};
+    const Instruction *const first = run->instructions, *const body = first + run->setup;
+    const int64_t chunk = std::max<int64_t>(run->sets / (16 * run->threads), 1);
+#pragma omp parallel num_threads(run->threads) if (run->threads > 1)
+    {
+        std::vector<Real*> bases(run->tensor_count);
+        const auto point = [&](int64_t i, int64_t row) {
+            bases[i] = reinterpret_cast<Real*>(run->tensors[i].data + row * run->tensors[i].stride);
+        };
+        point(0, next_thread++);
+        bool set_up = false, fine = true;
+        for (int64_t start; fine && (start = next_set.fetch_add(chunk)) < run->sets;)
+            for (int64_t k = start; fine && k < std::min(start + chunk, run->sets); ++k) {
+                for (int64_t i = 1; i < run->tensor_count; ++i) point(i, k);
+                fine = execute(set_up ? body : first, first + run->length, bases.data(), 0);
+                set_up = true;
+            }
+        if (!fine) passed = false;
+    }
+    return passed;
+}
+
+// Null past the last kernel.
+extern "C" const char* kernel_name(int64_t i) {
+    return i < int64_t(std::size(KERNELS)) ? KERNELS[i].name : nullptr;
+}
+
+extern "C" int vector_lanes() { return LANES; }

@@ -1,0 +1,122 @@
+// Matrix products. The operands are the result, the left and right matrices, and optionally an
+// addend and a gate. The gate zeroes the result where it is not positive, as the backward of ReLU
+// does. With `option`, a ReLU is applied instead.
+
+#pragma once
+
+#include <algorithm>
+
+#include "functions.h"
+#include "instruction.h"
+
+// The block of the result that stays in registers is ROWS by COLUMNS vectors.
+#if defined(__AVX512F__)
+constexpr int ROWS = 6, COLUMNS = 4;
+#elif defined(__aarch64__)
+constexpr int ROWS = 4, COLUMNS = 4;
+#else
+constexpr int ROWS = 6, COLUMNS = 2;
+#endif
+
+// M rows of N vectors, from (m, n) on. If PARTIAL, the last vector has only `last` lanes.
+template <int M, int N, bool PARTIAL>
+INLINE void product_block(const Instruction& instruction, const Matrix* operands, int64_t m, int64_t n, int64_t last) {
+    const auto read = [=](const Real* from, int j) {
+        return PARTIAL && j == N - 1 ? load(from + j * LANES, last) : load(from + j * LANES);
+    };
+    const int64_t left_row = operands[1].row, left_step = operands[1].column, right_step = operands[2].row;
+    const Real *left = operands[1].data + m * left_row, *right = operands[2].data + n;
+    Vec sums[M][N];
+#define EACH_SUM \
+    _Pragma("GCC unroll 8") for (int i = 0; i < M; ++i) _Pragma("GCC unroll 4") for (int j = 0; j < N; ++j)
+    EACH_SUM sums[i][j] = Vec{};
+    for (int64_t k = instruction.depth; k; --k, left += left_step, right += right_step) {
+        Vec row[N];
+#pragma GCC unroll 4
+        for (int j = 0; j < N; ++j) row[j] = read(right, j);
+        EACH_SUM sums[i][j] += left[i * left_row] * row[j];
+    }
+    if (const Matrix addend = operands[3]; instruction.operand_count > 3) {
+        if (addend.column == 0) {
+            EACH_SUM sums[i][j] += addend.data[(m + i) * addend.row];
+        } else {
+            EACH_SUM sums[i][j] += read(addend.data + (m + i) * addend.row + n, j);
+        }
+    }
+    if (instruction.option) {
+        EACH_SUM sums[i][j] = relu(sums[i][j]);
+    } else if (const Matrix gate = operands[4]; instruction.operand_count > 4) {
+        EACH_SUM sums[i][j] = read(gate.data + (m + i) * gate.row + n, j) <= Real(0) ? Vec{} : sums[i][j];
+    }
+    const Matrix result = operands[0];
+    EACH_SUM {
+        Real* const to = result.data + (m + i) * result.row + n + j * LANES;
+        PARTIAL && j == N - 1 ? store(to, sums[i][j], last) : store(to, sums[i][j]);
+    }
+#undef EACH_SUM
+}
+
+template <int N, bool PARTIAL>
+void product_panel(const Instruction& instruction, const Matrix* operands, int64_t n, int64_t last) {
+    // A narrow panel takes more rows, to have enough independent sums in flight.
+    constexpr int M = 2 * N <= COLUMNS ? 8 : ROWS;
+    int64_t m = 0;
+    for (const int64_t rows = instruction.rows; m < rows;) {
+        if (m + M <= rows && rows - m != M + 2)
+            product_block<M, N, PARTIAL>(instruction, operands, m, n, last), m += M;
+        else if (m + 4 <= rows)
+            product_block<4, N, PARTIAL>(instruction, operands, m, n, last), m += 4;
+        else if (m + 2 <= rows)
+            product_block<2, N, PARTIAL>(instruction, operands, m, n, last), m += 2;
+        else
+            product_block<1, N, PARTIAL>(instruction, operands, m, n, last), m += 1;
+    }
+}
+
+template <int N = COLUMNS>
+void product_last_panel(const Instruction& instruction, const Matrix* operands, int64_t n) {
+    const int64_t last = instruction.columns - n - (N - 1) * LANES;
+    if (last == LANES) return product_panel<N, false>(instruction, operands, n, last);
+    if (last > 0) return product_panel<N, true>(instruction, operands, n, last);
+    if constexpr (N > 1) product_last_panel<N - 1>(instruction, operands, n);
+}
+
+// The rows of the result and of the right matrix are contiguous. The left may have any strides.
+inline bool product(const Instruction& instruction, const Matrix* operands) {
+    int64_t n = 0;
+    for (; n + COLUMNS * LANES < instruction.columns; n += COLUMNS * LANES)
+        product_panel<COLUMNS, false>(instruction, operands, n, LANES);
+    product_last_panel(instruction, operands, n);
+    return true;
+}
+
+template <int M>
+INLINE void dot_block(const Instruction& instruction, const Matrix* operands, int64_t m, int64_t n) {
+    const int64_t depth = instruction.depth, stride = operands[1].row;
+    const Real *left = operands[1].data + m * stride, *right = operands[2].data + n * operands[2].column;
+    Vec sums[M] = {};
+    int64_t k = 0;
+    for (; k + LANES <= depth; k += LANES)
+#pragma GCC unroll 8
+        for (int i = 0; i < M; ++i) sums[i] += load(left + i * stride + k) * load(right + k);
+    if (k < depth)
+#pragma GCC unroll 8
+        for (int i = 0; i < M; ++i) sums[i] += load(left + i * stride + k, depth - k) * load(right + k, depth - k);
+    const auto at = [=](const Matrix& matrix, int i) -> Real& {
+        return matrix.data[(m + i) * matrix.row + n * matrix.column];
+    };
+#pragma GCC unroll 8
+    for (int i = 0; i < M; ++i)
+        at(operands[0], i) = total(sums[i]) + (instruction.operand_count > 3 ? at(operands[3], i) : 0);
+}
+
+// For a thin result, where both matrices are contiguous along the depth. It takes no gate or ReLU.
+inline bool dot_products(const Instruction& instruction, const Matrix* operands) {
+    for (int64_t n = 0; n < instruction.columns; ++n) {
+        int64_t m = 0;
+        for (; m + 8 <= instruction.rows; m += 8) dot_block<8>(instruction, operands, m, n);
+        for (; m + 2 <= instruction.rows; m += 2) dot_block<2>(instruction, operands, m, n);
+        if (m < instruction.rows) dot_block<1>(instruction, operands, m, n);
+    }
+    return true;
+}

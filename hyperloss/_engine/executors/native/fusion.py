@@ -1,0 +1,45 @@
+"""Merging an expression into its only user, where one kernel can do both."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from hyperloss._engine.executors.native import expressions as ex
+from hyperloss._engine.executors.native.expressions import Expression
+
+_WITH_PRODUCT = {"add": "multiply_add", "mul": "multiply_twice"}
+
+
+def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expression, Expression]:
+    """The expressions of `order` that are still to be computed, each with the form to do it in."""
+    uses = Counter([*roots, *(arg for expression in order for arg in expression.args)])
+    forms: dict[Expression, Expression] = {}
+    for expression in order:
+        forms[expression] = expression
+        if expression.kind != "pointwise":
+            continue
+        # A product is tried first, as it gains the most.
+        candidates = [
+            (i, arg) for i, arg in enumerate(expression.args) if uses[arg] == 1 and arg in forms
+        ]
+        for i, arg in sorted(candidates, key=lambda pair: pair[1].kind != "product"):
+            if arg.per_set == expression.per_set and (form := _merged(expression, i, forms[arg])):
+                forms[expression] = form
+                del forms[arg]
+                break
+    return forms
+
+
+def _merged(user: Expression, position: int, inner: Expression) -> Expression | None:
+    kernel, others = user.option, [*user.args[:position], *user.args[position + 1 :]]
+    if inner.kind == "pointwise" and inner.option == "mul" and kernel in _WITH_PRODUCT:
+        return ex.make("pointwise", [*inner.args, *others], user.shape, _WITH_PRODUCT[kernel])
+    if inner.kind != "product" or inner.option or len(inner.args) > 3:
+        return None
+    if kernel == "relu":
+        return ex.make("product", inner.args, user.shape, True)
+    if kernel == "add" and len(inner.args) == 2:
+        return ex.make("product", [*inner.args, *others], user.shape, False)
+    if kernel == "relu_backward" and position == 0:
+        addend = inner.args[2:] or [ex.full(user.shape, 0)]
+        return ex.make("product", [*inner.args[:2], *addend, *others], user.shape, False)
+    return None

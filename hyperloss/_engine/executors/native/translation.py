@@ -1,0 +1,160 @@
+"""From a functional ATen graph to `expressions`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.executors.native import expressions as ex
+from hyperloss._engine.executors.native import indexing, losses  # noqa: F401  They add to the table.
+from hyperloss._engine.executors.native.expressions import Expression, pointwise
+from hyperloss._engine.executors.native.operators import TABLE, Checked, overload
+from hyperloss._engine.graph.graph import Graph, Node, Value, values_in
+from hyperloss._engine.outcomes import Unsupported
+
+
+def _overloads(names: str) -> frozenset[Any]:
+    return frozenset(map(overload, names.split()))
+
+
+_UNINITIALIZED = _overloads(
+    "empty.memory_format empty_strided empty_like new_empty new_empty_strided"
+)
+# These do not read the values of their operand.
+_FACTORIES = _UNINITIALIZED | _overloads(
+    "zeros_like ones_like full_like new_zeros new_ones new_full zero fill.Scalar"
+)
+_BITWISE = _overloads("bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor")
+_NOT_FOR_INTEGERS = _BITWISE | _overloads("pow.Tensor_Tensor pow.Scalar fmod.Tensor fmod.Scalar")
+_MASKED = _overloads("index.Tensor index_put _index_put_impl")  # These may take a mask as an index.
+KNOWN = TABLE.keys() | _FACTORIES
+
+_INTEGERS = (torch.int64, torch.int32)
+LARGEST_INTEGER = 2**23  # Up to twice this, float32 holds every integer.
+
+
+class Translation(NamedTuple):
+    dtype: torch.dtype  # Of all arithmetic.
+    outputs: list[Expression | None]
+    failures: list[Expression]  # Scalars, which are zero unless torch would raise an error.
+
+
+def may_translate(node: Node) -> bool:
+    """Whether an operator as it was recorded has a chance, once its graph has been simplified."""
+    op = node.op
+    return (
+        op in KNOWN
+        or op in _torch.decompositions()
+        or _torch.is_mutating(op)
+        or not any(node.operands())
+    )
+
+
+def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
+    translator = _Translator(graph, per_set)
+    with _torch.plain_torch():
+        for node in graph.nodes:
+            translator.add(node)
+        outputs = [None if value is None else translator[value] for value in graph.outputs]
+    if not all(output.size for output in outputs if output is not None):
+        raise Unsupported("it has no kernel for empty tensors")
+    return Translation(translator.dtype or torch.float32, outputs, translator.failures)
+
+
+class _Translator(dict[Value, Expression]):
+    """Each value's expression. Operators that depend on no input are run at once, by torch."""
+
+    def __init__(self, graph: Graph, per_set: Sequence[bool]) -> None:
+        self.dtype: torch.dtype | None = None
+        self.failures: list[Expression] = []
+        self._constants = dict(graph.constants)
+        self._inputs = {value: (i, per_set[i]) for i, value in enumerate(graph.inputs)}
+
+    def __missing__(self, value: Value) -> Expression:
+        if value in self._constants:
+            self[value] = _constant(self._constants[value])
+        else:
+            self._check_type(value, is_copy=True)
+            self[value] = ex.argument(self._inputs[value][0], value.shape, self._inputs[value][1])
+        return self[value]
+
+    def add(self, node: Node) -> None:
+        op, operands = node.op, list(node.operands())
+        if op in _FACTORIES:
+            result = op(
+                *(made := node.arguments({value: value.zeros() for value in operands}))[0],
+                **made[1],
+            )
+            return node.store(result.zero_() if op in _UNINITIALIZED else result, self._constants)
+        if all(value in self._constants for value in operands):
+            args, kwargs = node.arguments(self._constants)
+            return node.store(op(*args, **kwargs), self._constants)
+        results = list(values_in(node.result))
+        masked = op in _MASKED and any(
+            index.dtype not in _INTEGERS for index in values_in(node.args[1])
+        )
+        if op not in TABLE or masked or (op in _NOT_FOR_INTEGERS and results[0].dtype in _INTEGERS):
+            raise Unsupported(f"it has no kernel for {op}")
+        if not op.is_view and any(0 in value.shape for value in results):
+            raise Unsupported("it has no kernel for empty tensors")
+        args, kwargs = node.arguments(self)
+        found = TABLE[op](*args, **kwargs)
+        if isinstance(found, Checked):
+            self._fail_where(pointwise("eq", found.condition, 0))
+            found = found.result
+        node.store(found, self)
+        for value in results:
+            if self[value].shape != value.shape:
+                raise Unsupported(f"it has no kernel for {op} at this shape")
+            self._check_type(value, op.is_view)
+            if not (op.is_view or value.dtype.is_floating_point):
+                self[value] = self._cast(self[value], value.dtype, node)
+
+    def _check_type(self, value: Value, is_copy: bool) -> None:
+        dtype = value.dtype
+        if dtype in (torch.float32, torch.float64):
+            self.dtype = self.dtype or dtype
+            if dtype != self.dtype:
+                raise Unsupported("it mixes float32 and float64")
+        elif dtype not in (torch.bool, *_INTEGERS) and not (is_copy and dtype == torch.uint8):
+            raise Unsupported(f"it has no kernels for {dtype}")
+        if value.device.type != "cpu":
+            raise Unsupported(f"it has no kernels for {value.device.type}")
+
+    def _cast(self, x: Expression, dtype: torch.dtype, node: Node) -> Expression:
+        if dtype == torch.bool:
+            compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
+            return x if compares else pointwise("ne", x, 0)
+        operands = [self[value] for value in node.operands() if value.dtype in _INTEGERS]
+        if x in operands and x.kind != "constant":
+            return x
+        self._fail_where(1 - (pointwise("abs", x) <= LARGEST_INTEGER))
+        return pointwise("trunc", x) + pointwise("abs", ex.constant([0]))  # An integer has no -0.
+
+    def _fail_where(self, condition: Expression) -> None:
+        self.failures.append(
+            ex.reshape(ex.reduce("max", condition, range(len(condition.shape))), [])
+        )
+
+
+def _constant(tensor: Tensor) -> Expression:
+    """Without its repeats: only the axes along which the values differ take memory."""
+    shape = tuple(tensor.shape)
+    if tensor.is_complex() or not tensor.is_cpu:
+        raise Unsupported(f"it has no kernels for {tensor.dtype} on {tensor.device.type}")
+    if not tensor.numel():
+        return ex.full(shape, 0)
+    for axis in range(tensor.ndim):
+        first = tensor.narrow(axis, 0, 1)
+        if shape[axis] > 1 and (
+            not tensor.stride(axis) or torch.equal(first.expand_as(tensor), tensor)
+        ):
+            tensor = first
+    values = tensor.flatten().tolist()
+    if not tensor.is_floating_point() and max(map(abs, values)) > LARGEST_INTEGER:
+        raise Unsupported(f"it has no kernels for integers beyond {LARGEST_INTEGER:,}")
+    if len(values) == 1:
+        return ex.full(shape, values[0])
+    return ex.full(shape, ex.constant(values, tuple(tensor.shape)))

@@ -1,0 +1,205 @@
+"""Preparing a call from its record, for any executor that builds kernels from graphs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._engine import outputs
+from hyperloss._engine.backward.per_tile import check_differentiable
+from hyperloss._engine.call import Call, Update
+from hyperloss._engine.graph import apply
+from hyperloss._engine.graph.cache import Match
+from hyperloss._engine.graph.graph import Graph
+from hyperloss._engine.graph.program import Builder, Program, outputs_and_gradients
+from hyperloss._engine.graph.tape import specification
+from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
+from hyperloss._engine.sandbox.draws import Draws, Request
+
+# What the draws, and the gradients in shared tensors, may take for the sets that run together.
+_BUDGET = 2**25
+
+
+class Recorded:
+    """A call's programs and their inputs. Making one raises `Unsupported` if `build` declines.
+
+    Args:
+        executor: What tells the programs that `build` makes from those of other builders.
+    """
+
+    def __init__(
+        self, call: Call, match: Match, limit: int | None, executor: Hashable, build: Builder
+    ) -> None:
+        self.call, self._match, self.inputs = call, match, match.inputs
+        record, update = match.record, call.update
+        noise, noise_bytes = None, 0
+        if record.requests:
+            noise = partial(_draw, call.draws(range(0)), record.requests)
+            noise_bytes = sum(value.nbytes for value in record.graph.inputs[: len(record.requests)])
+        budget = _BUDGET if limit is None else min(_BUDGET, limit // 4)
+        self._sets = apply.Sets(call.count, noise, noise_bytes, budget)
+
+        grad_enabled = torch.is_grad_enabled() and any(record.differentiable)
+        key: Hashable = executor
+        if update is not None:
+            self.inputs, grad_enabled = _step_inputs(call, match, update), update.grad_enabled
+            extra = tuple(
+                [specification(t)[2:4] + (t.shape[1:], t.ndim) for t in update.tensors.values()]
+            )
+            key = executor, update.key, update.exact, tuple(update.tensors), extra
+        if key not in record.programs:
+            record.programs[key] = _Programs(call, match, self.inputs, build)
+        self.programs: _Programs = record.programs[key]
+        needs = tuple([t.requires_grad for t in self.inputs]) if grad_enabled else ()
+        self.differentiates = any(needs)
+        self.program, self.derivative = self.programs.prepare(self._sets, self.inputs, needs)
+
+    def describe_backward(self) -> str:
+        if not self.differentiates:
+            return "none; nothing requires a gradient"
+        if self.derivative is None:
+            return "each set's gradient is taken at once, with its loss"
+        return "each set runs again, so no activations are kept"
+
+    def run(self) -> Outcome:
+        programs, sets, inputs = self.programs, self._sets, self.inputs
+        if self.differentiates:
+            with_gradients = self.program if self.derivative is None else None
+            forward = partial(programs.forward, sets, fallback=True)
+            found = apply.apply(
+                apply.Node(forward, sets, programs.differentiable, with_gradients), inputs
+            )
+        else:
+            found = apply.run(self.program, sets, inputs)
+        leaves, node, buffers = self._match.result
+        first_buffer = len(found) - len(buffers)
+        buffers = dict(zip(buffers, found[first_buffer:], strict=True))
+        if self.call.update is not None:
+            return dict(zip(programs.names, found, strict=False)), buffers
+        if node is None and first_buffer:
+            return found[0], buffers
+        remaining = iter(found)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return outputs.join([outputs.Tile(sets.count, leaves, node, buffers)])
+
+
+def why_not(error: BaseException) -> Declined:
+    """The answer after `Recorded` has raised. If the fault is the user's, the general path says so."""
+    if isinstance(error, Unsupported):
+        return Declined(str(error))
+    return Declined(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
+
+
+class _Programs:
+    """What one executor has built from one record, or from a training step on it."""
+
+    def __init__(self, call: Call, match: Match, inputs: Sequence[Tensor], build: Builder) -> None:
+        record, update = match.record, call.update
+        draws = len(record.requests)
+        self._per_set = [call.randomness != "same"] * draws + [True] * len(call.stacked)
+        self._per_set += [False] * (len(match.inputs) - len(call.stacked))
+        self._fn: Callable[..., Any] = record.graph
+        self._build, self._draws = build, draws
+        self._is_loss = call.is_loss and update is None
+        self.differentiable = list(record.differentiable)
+        self.names: list[Any] = []  # Of the outputs of a step.
+        if update is not None:
+            check_differentiable(record.differentiable[0] or not update.trained)
+            self._per_set += [*(t.ndim > 0 for t in update.tensors.values()), False]
+            labels = list(call.stacked)
+            weights = {name: draws + labels.index(label) for name, label in update.trained.items()}
+            step = partial(_step, record.graph, weights, update.apply, list(update.tensors))
+            self._fn = partial(step, update.exact, self.names)
+        self._forward: Program | None = None
+        self._prepared: dict[Hashable, tuple[Program, Program | None]] = {}
+
+    def forward(
+        self, sets: apply.Sets, inputs: Sequence[Tensor], fallback: bool = False
+    ) -> Program:
+        if self._forward is None:
+            examples = apply.first_set(self._per_set, sets, inputs)
+            self._forward = Program(
+                self._fn, self._per_set, examples, self._build, fallback=fallback
+            )
+            if self.names:
+                self.differentiable = [
+                    i < len(self.names) for i in range(len(self._forward.outputs))
+                ]
+        return self._forward
+
+    def prepare(
+        self, sets: apply.Sets, inputs: Sequence[Tensor], needs: tuple[bool, ...]
+    ) -> tuple[Program, Program | None]:
+        """The program to run now, and the one for backward unless that needs none."""
+        at_once = (
+            self._is_loss
+            and any(needs)
+            and self._shared_bytes(inputs, needs) * sets.count <= sets.budget
+        )
+        if (needs, at_once) not in self._prepared:
+            derivative = None
+            if at_once:
+                wanted = [self._draws + i for i, wants in enumerate(needs) if wants]
+                fn = partial(outputs_and_gradients, self._fn, wanted)
+                program = Program(
+                    fn, self._per_set, apply.first_set(self._per_set, sets, inputs), self._build
+                )
+            else:
+                program = self.forward(sets, inputs)
+                if any(needs):
+                    given = tuple(i for i, flag in enumerate(self.differentiable) if flag)
+                    derivative = apply.derivative(
+                        program, sets, inputs, needs, given, fallback=False
+                    )
+            self._prepared[needs, at_once] = program, derivative
+        return self._prepared[needs, at_once]
+
+    def _shared_bytes(self, inputs: Sequence[Tensor], needs: Sequence[bool]) -> int:
+        flags = zip(inputs, needs, self._per_set[self._draws :], strict=True)
+        return sum([t.nbytes for t, wants, per_set in flags if wants and not per_set])
+
+
+def _draw(streams: Draws, requests: Sequence[Request], sets: range) -> list[Tensor]:
+    draws = streams.for_sets(sets)
+    return [draws.draw(request) for request in requests]
+
+
+def _step_inputs(call: Call, match: Match, update: Update) -> list[Tensor]:
+    inputs = match.inputs
+    if update.grad_enabled and not update.exact:  # The gradients are constants.
+        kept = [label in update.trained.values() for label in call.stacked]
+        inputs = [t if i < len(kept) and kept[i] else t.detach() for i, t in enumerate(inputs)]
+    weight = call.stacked[next(iter(update.trained.values()))]
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return [
+        *inputs,
+        *update.tensors.values(),
+        torch.tensor(update.numbers, dtype=dtype, device=call.device),
+    ]
+
+
+def _step(
+    graph: Graph,
+    weights: dict[str, int],
+    update: Callable[..., dict[Any, Tensor]],
+    keys: list[Any],
+    exact: bool,
+    names: list[Any],
+    *tensors: Tensor,
+) -> list[Tensor]:
+    """One set's training step: its updated tensors, whose keys go into `names`, and its buffers."""
+    inputs, (*extra, numbers) = tensors[: len(graph.inputs)], tensors[len(graph.inputs) :]
+    with torch.set_grad_enabled(exact and torch.is_grad_enabled()):
+        found = outputs_and_gradients(graph, list(weights.values()), *inputs)
+    pairs = zip(weights, found[len(graph.outputs) :], strict=True)
+    # The update expects a leading K axis.
+    updated = update(
+        {name: inputs[position][None] for name, position in weights.items()},
+        {name: gradient[None] for name, gradient in pairs if gradient is not None},
+        {key: tensor[None] for key, tensor in zip(keys, extra, strict=True)},
+        list(numbers.unbind()),
+    )
+    names[:] = updated
+    return [*(tensor[0] for tensor in updated.values()), *found[1 : len(graph.outputs)]]

@@ -1,0 +1,93 @@
+"""Running the user's code for some of a call's sets: `vmap(functional_call)`, in the sandbox."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine import outputs, rules
+from hyperloss._engine.call import Call
+from hyperloss._engine.losses import as_scalar
+from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sandbox.draws import Draws
+from hyperloss._engine.sandbox.guard import Guard, tensors_in
+from hyperloss._engine.sandbox.mode import Mode
+from hyperloss._engine.sandbox.module_copy import ModuleCopy
+
+
+def run_tile(
+    call: Call,
+    stacked: Mapping[str, Tensor],
+    sets: range,
+    private: frozenset[str],
+    batched: bool,
+    trial: bool = False,
+) -> Tile:
+    """Evaluate some sets.
+
+    Args:
+        stacked: Their rows of `call.stacked`.
+        sets: Their positions in the call. There is one unless `batched`.
+        private: The borrowed tensors that the code may write to.
+        batched: Whether to use vmap.
+        trial: Whether the result will be thrown away.
+    """
+    named, outer = call.by_name(stacked), _outer_anchor(call)
+    found: list[Any] = []
+
+    def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
+        per_set = dict(zip(named, values, strict=True))
+        guard = Guard(private, outer if anchor is None else anchor)
+        found.extend(_evaluate(call, per_set, guard, call.draws(sets, anchor, trial)))
+        leaves, _, buffers = found
+        return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
+
+    if batched:
+        rules.script.check_batchable(call.blueprint.scripts.values())
+        # Draws are intercepted, so vmap sees only unknown ones, which must not pass silently.
+        anchor = torch.empty(len(sets), device=call.device)
+        anchor = anchor if outer is None else anchor + outer
+        tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
+    else:
+        alone = evaluate(None, *(value.squeeze(0) for value in named.values()))
+        tensors = (tensor.unsqueeze(0) for tensor in alone)
+    leaves, node, buffers = found
+    leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return Tile(len(sets), leaves, node, {name: next(tensors) for name in buffers})
+
+
+def _outer_anchor(call: Call) -> Tensor | None:
+    """Inside a vmap of the user's, a scalar that is batched wherever any input is."""
+    if not any(kind == "vmap" for kind, _ in _torch.transforms()):
+        return None
+    inputs = [*call.stacked.values(), *call.inventory.tensors.values(), *call.arguments.leaves]
+    options: Any = {"dtype": torch.float32, "device": call.device}
+    return torch.stack([t.new_zeros((), **options) for t in tensors_in(inputs)]).sum()
+
+
+def _evaluate(
+    call: Call, per_set: dict[str, Tensor], guard: Guard, draws: Draws
+) -> tuple[Any, ...]:
+    """What one set returns, taken apart, and its buffers."""
+    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard)
+    args, kwargs = call.lend_arguments(per_set, guard, copy.replaced)
+    mode = Mode(guard, draws, copy.replaced, copy.copies)
+    mode.differentiates = call.differentiates
+
+    opaque = call.blueprint.scripts and draws.anchor is None
+    with draws.seeding_torch() if opaque else nullcontext(), mode:
+        result, assigned = copy.evaluate(partial(rules.call, copy.copies, call.fn), args, kwargs)
+    if mode.failure is not None:
+        raise mode.failure
+    call.pure &= mode.pure
+    call.differentiates = mode.differentiates
+
+    leaves, node = outputs.split(as_scalar(result) if call.is_loss else result)
+    buffers = call.final_buffers(copy.tensors, assigned, guard)
+    call.written |= guard.written
+    guard.aliases.check(tensors_in([*leaves, *buffers.values()]))
+    return leaves, node, buffers

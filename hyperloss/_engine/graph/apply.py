@@ -1,0 +1,170 @@
+"""Running a program on K sets, as one node of autograd's graph.
+
+The node keeps only its inputs. Its backward is the program's derivative, which is applied in the
+same way, so there are derivatives of any order.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.backward.attach import by_autograd, mark_own, scale_rows
+from hyperloss._engine.graph.program import Program
+from hyperloss._engine.outcomes import Replan
+
+# Autograd objects if a saved tensor changes before backward. Plain autograd might not have saved
+# a given input, so a copy is saved in its place where that costs next to nothing.
+_LARGEST_COPY = 2**14
+
+
+class Sets(NamedTuple):
+    """The sets that a program runs on."""
+
+    count: int
+    noise: Callable[[range], list[Tensor]] | None  # The first inputs: the draws for some sets.
+    noise_bytes: int  # For each set.
+    budget: int  # For the draws and the unsummed outputs of the sets that run together.
+
+
+def run(program: Program, sets: Sets, inputs: Sequence[Tensor]) -> list[Any]:
+    """The program's outputs, outside autograd."""
+    if sets.noise is None and not program.summed:
+        return _checked(program.kernel(inputs, sets.count))
+    threads = torch.get_num_threads()
+    size = max(sets.budget // max(sets.noise_bytes + sum(program.summed.values()), 1), 1)
+    size -= size % threads if size > threads else 0
+    per_set = program.per_set[len(program.per_set) - len(inputs) :]
+    results: list[Any] = [None] * len(program.outputs)
+    for start in range(0, sets.count, size):
+        tile = range(start, min(start + size, sets.count))
+        rows = slice(tile.start, tile.stop)
+        given = [t[rows] if flag else t for t, flag in zip(inputs, per_set, strict=True)]
+        found = _checked(
+            program.kernel((sets.noise(tile) if sets.noise else []) + given, len(tile))
+        )
+        for i, part in enumerate(found):
+            if i in program.summed:
+                results[i] = results[i].add_(part.sum(0)) if start else part.sum(0)
+            elif part is None or len(tile) == sets.count:
+                results[i] = part
+            else:
+                results[i] = results[i] if start else part.new_empty(sets.count, *part.shape[1:])
+                results[i][rows] = part
+    return results
+
+
+def _checked(outputs: list[Any] | None) -> list[Any]:
+    if outputs is None:  # The general path will raise torch's error, or take the other branch.
+        raise Replan
+    return outputs
+
+
+def first_set(per_set: Sequence[bool], sets: Sets, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Inputs on which to trace a program. They have the strides that the recording had."""
+    with _torch.plain_torch():
+        tensors = [*(sets.noise(range(1)) if sets.noise else ()), *inputs]
+        pairs = zip(tensors, per_set, strict=True)
+        return [t.detach()[0].clone() if flag else _alias(t) for t, flag in pairs]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
+class Node(NamedTuple):
+    """What autograd needs to know of one use of a program."""
+
+    program: Callable[[Sequence[Tensor]], Program]  # Builds it from the inputs, if not done yet.
+    sets: Sets
+    differentiable: Sequence[bool] | None  # For each output. None is all that can be.
+    # For a loss, a program that also gives its gradient in each input that requires one.
+    with_gradients: Program | None = None
+
+
+def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """The program's outputs, as a differentiable function of `inputs`."""
+    return _Apply.apply(node, *inputs)
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        outputs = run(node.with_gradients or node.program(inputs), node.sets, inputs)
+        count = len(outputs if node.differentiable is None else node.differentiable)
+        saved = [
+            t.clone() if not wants and (t.numel() <= _LARGEST_COPY or t.is_inference()) else t
+            for t, wants in zip(inputs, ctx.needs_input_grad[1:], strict=True)
+        ]
+        mark_own(ctx)
+        ctx.node = node
+        ctx.save_for_backward(*saved, *outputs[count:])
+        ctx.set_materialize_grads(False)
+        if node.differentiable is not None and not all(node.differentiable):
+            pairs = zip(outputs, node.differentiable, strict=False)
+            ctx.mark_non_differentiable(*(output for output, flag in pairs if not flag))
+        return tuple(outputs[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+        node, saved, needs = ctx.node, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, known = saved[: len(needs)], saved[len(needs) :]
+        given = tuple([i for i, gradient in enumerate(grad_outputs) if gradient is not None])
+        gradients = [grad_outputs[i] for i in given]
+        if not given:
+            return (None,) * (1 + len(needs))
+        if node.with_gradients is not None and not torch.is_grad_enabled():
+            per_set = node.with_gradients.per_set[-len(needs) :]
+            flags = [flag for flag, wants in zip(per_set, needs, strict=True) if wants]
+            found = iter(_scaled(known, flags, gradients[0]))
+        elif _torch.transformed() or not all(map(_torch.is_ordinary, gradients)):
+            again = partial(_set_by_set, node.program(inputs), node.sets, given)
+            return None, *by_autograd(again, inputs, needs, gradients)
+        else:
+            derived = derivative(
+                node.program(inputs), node.sets, inputs, needs, given, fallback=True
+            )
+            if torch.is_grad_enabled():
+                found = iter(apply(Node(lambda _: derived, node.sets, None), [*inputs, *gradients]))
+            else:
+                found = iter(run(derived, node.sets, [*inputs, *gradients]))
+        return None, *[next(found) if wants else None for wants in needs]
+
+
+def derivative(
+    program: Program,
+    sets: Sets,
+    inputs: Sequence[Tensor],
+    needs: Sequence[bool],
+    given: tuple[int, ...],
+    fallback: bool,
+) -> Program:
+    first = len(program.per_set) - len(inputs)
+    wanted = tuple([first + i for i, wants in enumerate(needs) if wants])
+    return program.derivative(
+        wanted, given, partial(first_set, program.per_set, sets, inputs), fallback
+    )
+
+
+def _scaled(gradients: Sequence[Any], per_set: Sequence[bool], grad_output: Tensor) -> list[Any]:
+    """The backward of K losses, given each one's gradient in a row of its own."""
+    scaled = scale_rows(gradients, grad_output)
+    return [g if flag or g is None else g.sum(0) for g, flag in zip(scaled, per_set, strict=True)]
+
+
+def _set_by_set(
+    program: Program, sets: Sets, given: Sequence[int], inputs: list[Tensor]
+) -> list[Tensor]:
+    """The `given` outputs by ordinary operations, which a batch of gradients can pass through."""
+    tensors = [*(sets.noise(range(sets.count)) if sets.noise else ()), *inputs]
+    pairs = zip(tensors, program.per_set, strict=True)
+    columns = [
+        [row.clone() for row in t.unbind()] if flag else [t] * sets.count for t, flag in pairs
+    ]
+    with _torch.plain_torch():
+        rows: Any = [program.fn(*one_set) for one_set in zip(*columns, strict=True)]
+    stacked = {i: torch.stack([row[i] for row in rows]) for i in given}
+    return [output.sum(0) if i in program.summed else output for i, output in stacked.items()]

@@ -1,0 +1,104 @@
+"""Finding the record for a call, and making one if there is none."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.call import Call
+from hyperloss._engine.graph.check import Result, Trail, check
+from hyperloss._engine.graph.record import KEEPS_A_TENSOR, Limits, NeedsEverything, record
+from hyperloss._engine.graph.tape import Record, Tapes
+from hyperloss._engine.outcomes import Declined, Unsupported
+from hyperloss._engine.sandbox.guard import NeedsCopies
+
+# More records than this for one kind of call mean that the code changes at every step.
+_MOST_RECORDS = 16
+# The code may fill a cache on its first run, and then turn out to have a number that changes.
+_ATTEMPTS = 3
+
+
+class Match(NamedTuple):
+    """A record that holds for a call, and the call's values for its inputs, less the draws."""
+
+    record: Record
+    inputs: list[Tensor]
+    result: Result  # Its tensors have no values. All else in it is the call's own.
+
+
+def hindrance(call: Call) -> Declined | None:
+    """Why no call can be recorded in this setting, whatever its code does."""
+    if _torch.transformed():
+        return Declined("it runs under a torch.func transform")
+    if call.compact or call.blueprint.scripts:
+        return Declined("it has TorchScript modules, or low-rank or sparse weights")
+    if _torch.operators_are_watched() or _torch.functions_are_watched():
+        return Declined("a torch function mode or dispatch mode is active, which must see it run")
+    if not all(map(_torch.is_ordinary, call.stacked.values())):
+        return Declined("a per-set tensor is sparse or a subclass")
+    return None
+
+
+def find(call: Call, tapes: Tapes, limits: Limits) -> Match | Declined:
+    """The record that the call's code follows."""
+    if torch.is_inference_mode_enabled():  # There, composite operators are not taken apart.
+        with torch.inference_mode(False), torch.no_grad():
+            return find(call, tapes, limits)
+    trail = check(call, tapes) if tapes.count else None
+    declined = Declined("it does something else each time that it is run")
+    for _ in range(_ATTEMPTS):
+        if trail and (match := _match(call, trail)):
+            return match
+        if tapes.count >= _MOST_RECORDS:
+            return Declined(
+                f"it has been recorded {_MOST_RECORDS} times, with other operations or options"
+            )
+        try:
+            _record(call, tapes, _changing_numbers(trail), limits)
+        except Unsupported as reason:
+            declined = Declined(str(reason))
+            if declined.reason != KEEPS_A_TENSOR:
+                return declined
+        except Exception as error:  # The general path raises it again, if it is the user's.
+            return Declined(f"it raised {type(error).__name__} while it was recorded")
+        trail = check(call, tapes)
+    return (trail and _match(call, trail)) or declined
+
+
+def _record(call: Call, tapes: Tapes, lift: set[int], limits: Limits) -> None:
+    """Each restart adds to what `tapes` knows of the code, so there are few."""
+    while True:
+        try:
+            return record(call, tapes, lift, limits)
+        except NeedsCopies as needed:
+            if needed.labels <= tapes.private:
+                raise Unsupported(
+                    "it writes to a tensor that is not a buffer or argument"
+                ) from None
+            tapes.start_over(tapes.private | needed.labels, tapes.everything)
+        except NeedsEverything:
+            tapes.start_over(tapes.private, everything=True)
+
+
+def _changing_numbers(trail: Trail | None) -> set[int]:
+    if trail is None:
+        return set()
+    return {
+        position
+        for position, number in enumerate(trail.numbers)
+        if any(known.constants.get(position) != number for known in trail.records)
+    }
+
+
+def _match(call: Call, trail: Trail) -> Match | None:
+    numbers = trail.numbers
+    for known in trail.records:
+        if all([numbers[position] == value for position, value in known.constants.items()]):  # noqa: C419
+            inputs = [*call.stacked.values(), *trail.shared]
+            for position, dtype in known.lifted.items():
+                inputs.append(
+                    torch.scalar_tensor(numbers[position], dtype=dtype, device=call.device)
+                )
+            return Match(known, inputs, trail.result)
+    return None

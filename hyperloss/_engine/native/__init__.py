@@ -1,1 +1,0 @@
-"""The package's C++: `build` compiles `dense.cpp`, and `product` calls its matrix product."""
