@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import jobs, layers, losses, scoring, sharding, soak, waiting
 
-PARTS = ["jobs", "waiting", "losses", "paths", "overhead", "scaling", "memory", "scoring"]
+PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "scaling", "memory", "scoring"]
 PARTS += ["unroll", "ranking", "low-rank", "freezing", "shrinking", "sharding"]
 
 
@@ -36,9 +36,7 @@ def main() -> None:
         "jobs": lambda: jobs.speed(options.jobs, device, seconds, not options.no_peers),
         "waiting": lambda: waiting.report(options.jobs, device),
         "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
-        "paths": lambda: losses.other_paths(
-            [n for n in names if n in losses.CHAINS], device, seconds
-        ),
+        "no-compiler": lambda: losses.without_compiler(names, device, seconds),
         "overhead": lambda: losses.overhead(device, seconds),
         "scaling": lambda: losses.scaling(names, device),
         "memory": lambda: losses.memory(names, device),

@@ -15,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
 from benchmarks import measure, models
-from hyperloss._engine.native import build
+from hyperloss._engine.executors.native import build
+from hyperloss._engine.outcomes import Declined
 
 
 class Workload(NamedTuple):
@@ -35,7 +36,6 @@ WORKLOADS = {
     "transformer": Workload(models.transformer, 32, (16, 32, 32)),
     "lstm": Workload(models.Recurrent, 64, (16, 20, 8), vmap_runs=False),
 }
-CHAINS = ("regression", "tiny", "field", "wide")
 
 
 class Problem:
@@ -158,23 +158,21 @@ def overhead(device: str, seconds: float) -> None:
     measure.print_table("Loss and gradient of one set", header, rows())
 
 
-def other_paths(names: list[str], device: str, seconds: float) -> None:
+def without_compiler(names: list[str], device: str, seconds: float) -> None:
     def rows() -> Iterator[list[object]]:
         for name in names:
             problem = Problem(WORKLOADS[name], device)
-            ours = {"outputs": problem.engine(closure=True), "general": _without_kernel(problem)}
-            result = measure.compare(problem.plain() | ours, device, seconds)
-            yield [name, *(f"{result.over_plain(way):.2f}x" for way in ours)]
+            contenders = problem.plain() | {"hyperloss": _without_native(problem)}
+            yield [name, f"{measure.compare(contenders, device, seconds).over_plain():.2f}x"]
 
-    header = ["workload", "another loss", "without the kernel"]
-    measure.print_table("Dense chains on other paths, over plain", header, rows())
+    measure.print_table("Without the native executor", ["workload", "over plain"], rows())
 
 
-def _without_kernel(problem: Problem) -> measure.Contender:
-    run, absent = problem.engine(), build.Unavailable("it is turned off")
+def _without_native(problem: Problem) -> measure.Contender:
+    run = problem.engine()
 
     def without() -> Sequence[Tensor]:
-        with mock.patch.object(build, "library", lambda: absent):
+        with mock.patch.object(build, "switched_off", lambda: Declined("it is turned off")):
             return run()
 
     return without

@@ -20,26 +20,40 @@ close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
 
 
-class SmallTiles(Planner):
+class General(Planner):
+    """Never the native executor, as on a GPU or without a compiler."""
+
+    def __init__(self, backend="auto", limit=None):
+        super().__init__(backend, limit)
+        self.executors = {name: way for name, way in self.executors.items() if name != "native"}
+
+
+class SmallTiles(General):
     """Two sets a tile, which the planner would choose only for a much larger model."""
 
     def __init__(self, recompute=False, backend="auto"):
         super().__init__(backend, None)
         self.recompute = recompute
 
-    def _plan(self, job, key):
-        plan = super()._plan(job, key)
+    def make_plan(self, call):
+        plan = super().make_plan(call)
         plan = replace(plan, tile=min(plan.tile, 2))
         if self.recompute:
-            return replace(plan, eager=False, limit=plan.set_bytes + plan.shared_bytes)
+            return replace(plan, per_tile=False, limit=plan.set_bytes + plan.shared_bytes)
         return plan
+
+
+def general_target(module, select=None, **options):
+    target = hl.Target(module, select, **options)
+    target._planner = General(target._planner.backend, target._planner.limit)
+    return target
 
 
 def make_target(way, module, select=None, **options):
     if way in ("auto", "vmap", "loop"):
         return hl.Target(module, select, backend=way, **options)
     target = hl.Target(module, select, **options)
-    target._runner = SmallTiles(way == "recomputed", "compile" if way == "compile" else "auto")
+    target._planner = SmallTiles(way == "recomputed", "compile" if way == "compile" else "auto")
     return target
 
 

@@ -74,6 +74,7 @@ from hyperloss._torch.operators import (
     WEIGHT_NORM,
     ZERO_TENSOR,
     decompositions,
+    is_composite,
     is_mutating,
     onednn_linear,
 )

@@ -1,7 +1,7 @@
 """Private operators that torch's own layers and distributions call."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,6 +31,14 @@ def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
 
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+@cache
+def is_composite(op: Any) -> bool:
+    """Whether it is only a recipe of other operators. Under `torch.func`, a mode may see those."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    keys = torch._C.DispatchKey
+    return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
 
 
 @cache

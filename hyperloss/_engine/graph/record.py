@@ -201,7 +201,7 @@ class _Recorder(Reader):
         tracer.in_call = True
         try:
             result = func(*args, **kwargs)
-        except BaseException:
+        except Exception:
             # The code may catch this and go on, which the tape could not repeat.
             tracer.problem = "it catches an error from a torch call" if varies else None
             self._discard(numbers, nodes)

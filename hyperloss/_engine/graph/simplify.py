@@ -35,7 +35,7 @@ def decomposed(graph: Graph, examples: Sequence[Tensor], known: Container[Any]) 
 def _pruned(graph: Graph) -> Graph:
     needed, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        has_effect = node.op is _torch.ASSERT or _torch.is_mutating(node.op)
+        has_effect = node.result is None or _torch.is_mutating(node.op)
         if has_effect or not needed.isdisjoint(values_in(node.result)):
             needed.update(node.operands())
             nodes.append(node)

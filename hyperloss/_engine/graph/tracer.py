@@ -75,7 +75,7 @@ class Tracer(_torch.OperatorMode):
         kwargs = kwargs or {}
         if self._paused or op in _torch.SHAPE_QUERIES:
             return op(*args, **kwargs)
-        if self._decompositions:
+        if op in self._decompositions or _torch.is_composite(op):
             with self:
                 result = self._decompositions.get(op, op.decompose)(*args, **kwargs)
             if result is not NotImplemented:
@@ -90,6 +90,8 @@ class Tracer(_torch.OperatorMode):
             with self:
                 _torch.ASSERT(args[0] if result else args[0].logical_not())
             return
+        if isinstance(result, Tensor) and result.is_meta:
+            return  # Forward mode works out the shape of a tangent that is zero.
         if op is aten.lift_fresh.default:  # A tensor that was made from Python numbers.
             self.graph.constants[self._new_value(result)] = result.clone()
         elif op is aten.detach.default:
@@ -98,6 +100,8 @@ class Tracer(_torch.OperatorMode):
                 self._unpacked[id(result)] = result
         elif op not in _REPLACED and (problem := _why_untraceable(op)):
             self.problem = self.problem or problem
+        if isinstance(result, int | float):  # Not read from a tensor: a dtype's code, say.
+            return
         args = tuple(substitute(args, Tensor, self.value_of))
         kwargs = {name: substitute(arg, Tensor, self.value_of) for name, arg in kwargs.items()}
         values = substitute(result, Tensor, self._new_value)

@@ -74,6 +74,8 @@ class Guard:
     def before_call(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        if func is Tensor.requires_grad_ and _torch.physical(args[0]) is not args[0]:
+            return  # The flag is that of a `torch.func` transform's own wrapper.
         if writes_first_argument(func):
             for tensor in tensors_in(args[:1] or list(kwargs.values())[:1]):
                 self.before_write(tensor)

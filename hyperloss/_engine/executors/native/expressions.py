@@ -24,7 +24,7 @@ class Expression:
     def __init__(self, kind: str, args: Sequence["Expression"], shape: Shape, option: Any) -> None:
         self.kind, self.args, self.shape, self.option = kind, tuple(args), shape, option
         self.size, self.serial = math.prod(shape), next(_SERIALS)
-        self.per_set = any([arg.per_set for arg in args])  # noqa: C419
+        self.per_set: bool = any([arg.per_set for arg in args])  # noqa: C419
 
     def __add__(self, other: "Operand") -> "Expression":
         return pointwise("add", self, other)

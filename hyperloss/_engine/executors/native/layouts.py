@@ -5,7 +5,7 @@ the first, and a layer with two outputs would then fill two lanes of sixteen.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hyperloss._engine.executors.native.expressions import Expression, Shape
@@ -26,7 +26,7 @@ class Layouts:
     # The contiguous copies that were made so far, by `View.canonical`.
     copies: dict[View, View] = field(default_factory=dict)
 
-    def look_ahead(self, forms: Mapping[Expression, Expression]) -> None:
+    def look_ahead(self, forms: dict[Expression, Expression]) -> None:
         """Pass each wish on from the users to their operands."""
         wanted = self.wanted
         for expression, form in reversed(forms.items()):

@@ -85,6 +85,8 @@ class Lowering:
         forms = fused(ex.in_order([*roots, *sums], self._views), [*roots, *sums])
         self._layouts.look_ahead(forms)
         for x, form in forms.items():
+            if len(form.args) == 4:  # Fusion may have made up a product's addend.
+                self._compute(form.args)
             if x not in sums:
                 self._views[x] = self._evaluate(x, form, [self._views[arg] for arg in form.args])
 

@@ -249,38 +249,3 @@ def _softmax_backward(grad: Expression, output: Expression, dim: int, dtype: Any
 @operator("_log_softmax_backward_data")
 def _log_softmax_backward(grad: Expression, output: Expression, dim: int, dtype: Any) -> Expression:
     return grad + pointwise("exp", output) * -_sum(grad, dim, True)
-
-
-@operator("native_layer_norm")
-def _layer_norm(
-    x: Expression, shape: list[int], weight: Expression | None, bias: Expression | None, eps: float
-) -> list[Expression]:
-    dims = range(-len(shape), 0)
-    variance, center = _variance_and_mean(x, dims, 0, True)
-    inverse_deviation = pointwise("rsqrt", variance + eps)
-    return [
-        (x - center) * inverse_deviation * (weight or 1) + (bias or 0),
-        center,
-        inverse_deviation,
-    ]
-
-
-@operator("native_layer_norm_backward")
-def _layer_norm_backward(
-    grad: Expression,
-    x: Expression,
-    shape: list[int],
-    center: Expression,
-    inverse_deviation: Expression,
-    weight: Expression | None,
-    *unused: Any,
-) -> list[Expression]:
-    dims, samples = range(-len(shape), 0), range(len(x.shape) - len(shape))
-    normalized, scaled = (x - center) * inverse_deviation, grad * (weight or 1)
-    projected = (
-        scaled + normalized * -mean(scaled * normalized, dims, True) - mean(scaled, dims, True)
-    )
-    totals = [
-        ex.reshape(ex.reduce("sum", part, samples), shape) for part in (grad * normalized, grad)
-    ]
-    return [projected * inverse_deviation, *totals]
