@@ -1,5 +1,6 @@
 """Each private torch API that the package leans on still does what is expected of it."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, vmap
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from hyperloss import _torch
 
@@ -110,12 +112,42 @@ def test_a_hollow_tensor_has_a_shape():
         assert _torch.hollow(Hollow, (2**40, 3), torch.ones(1)).shape == (2**40, 3)
 
 
-def test_recording_is_a_dispatch_mode():
-    graph = _torch.record(
-        lambda t: t + _torch.operators_are_watched() + _torch.is_recording(), torch.zeros(1)
-    )
-    assert graph(torch.ones(1)) == 3
-    assert not _torch.operators_are_watched() and not _torch.is_recording()
+def test_wrappers_can_be_taken_off_and_put_back():
+    def look(x):
+        wrapper, inner = _torch.wrapper_of(x), _torch.unwrapped(x)
+        assert (wrapper, inner.shape, _torch.wrapper_of(inner)) == ((1, 1), (2, 3), None)
+        return _torch.wrap(inner, wrapper)
+
+    whole = torch.randn(2, 3)
+    assert torch.equal(vmap(look, in_dims=1)(whole), whole.T)
+
+
+def test_what_is_known_of_operators():
+    aten = torch.ops.aten
+    assert _torch.is_mutating(aten.add_.Tensor) and not _torch.is_mutating(aten.add.Tensor)
+    assert _torch.is_composite(aten.square.default) and not _torch.is_composite(aten.mm.default)
+    x = torch.randn(5)
+    torch.testing.assert_close(_torch.decompositions()[aten.mish.default](x), nn.Mish()(x))
+
+
+def test_what_is_known_of_memory():
+    tensor = torch.ones(3)
+    assert _torch.view_base(tensor[1:]) is tensor
+    assert _torch.owns_memory(tensor) and not _torch.owns_memory(torch.from_numpy(np.ones(3)))
+    assert _torch.version(tensor) + 1 == _torch.version(tensor.add_(1))
+
+
+def test_modes_are_noticed_and_can_be_left():
+    with FlopCounterMode(display=False):
+        assert _torch.operators_are_watched()
+    assert not _torch.operators_are_watched()
+    with torch.device("meta"):
+        assert _torch.default_device() == torch.device("meta")
+        with _torch.plain_torch():
+            assert torch.ones(1).is_cpu
+    before = _torch.ambient_state()
+    with torch.no_grad():
+        assert _torch.ambient_state() != before
 
 
 def test_onednn_and_a_layers_convolution():

@@ -11,6 +11,7 @@ from tests.helpers import (
     copies_of,
     dot,
     finite_difference,
+    general_target,
     mlp,
     mse,
     random_sets,
@@ -128,7 +129,7 @@ def test_checkpointing_sees_the_same_dropout(target_of):
 
 
 def test_checkpointing_keeps_the_activations_of_one_step():
-    target = hl.Target(mlp())
+    target = general_target(mlp())
     sets = random_sets(target.module)
 
     def peak(steps, checkpoint):
@@ -184,7 +185,7 @@ def test_code_that_cannot_be_batched_trains_too():
 
 
 def test_a_limit_that_exact_steps_would_pass_is_reported():
-    target = hl.Target(mlp(), memory_limit="1MB")
+    target = general_target(mlp(), memory_limit="1MB")
     with pytest.warns(hl.BatchingWarning, match="checkpoint=True"):
         hl.unroll(target, random_sets(target.module), mse, regression_batches(9, size=200), SGD)
 

@@ -12,6 +12,8 @@ from hyperloss._torch.autograd import (
     owns_memory,
     pin,
     saving_unseen,
+    version,
+    replaying_views,
     view_base,
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed
@@ -75,6 +77,7 @@ from hyperloss._torch.operators import (
     ZERO_TENSOR,
     decompositions,
     is_composite,
+    has_batching_rule,
     is_mutating,
     onednn_linear,
 )

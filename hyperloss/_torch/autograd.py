@@ -67,3 +67,13 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """It goes up with each write in place."""
+    return tensor._version
+
+
+def replaying_views() -> AbstractContextManager[Any]:
+    """Differentiate a write to a view by that view's own operators, and not by `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)

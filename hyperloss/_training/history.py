@@ -11,6 +11,7 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
 from hyperloss._engine.losses import LossFn
+from hyperloss._engine.planner import Planner
 from hyperloss._engine.target import Target, evaluator_of
 
 _VERSION = 1
@@ -116,6 +117,8 @@ class History:
         delays, inventory = self._read_delays(delay), self._inventory()
         stale = self._take(delays, list(self._target.layout.shapes))
         evaluator = evaluator_of(self._target, "History")
+        if len(delays) == 1:  # With torch's own kernels, a delay of 0 is ordinary training exactly.
+            evaluator = evaluator._replace(planner=Planner("loop", None).kept_for(evaluator.module))
         with torch.enable_grad():
             sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
             losses, written = evaluator.evaluate(sets, loss_fn, batch, kwargs, is_loss=True)

@@ -118,7 +118,10 @@ class Scorer:
                 loss = run.losses(batches[-1], seeds[-1])
                 meta_gradients = differentiate(loss, copies if gradients else {})
                 for name, buffer in found.items():
-                    buffer[rows] = meta_gradients.get(name, 0)
+                    if len(tiles) == 1 and name in meta_gradients:
+                        found[name] = meta_gradients[name].contiguous()
+                    else:
+                        buffer[rows] = meta_gradients.get(name, 0)
                 losses.append(loss.detach())
                 bar.update()
         return Scores(torch.cat(losses), found if gradients else None)
@@ -139,6 +142,7 @@ class Scorer:
         """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
         count = len(next(iter(masks.values())))
         first = {name: mask[:2].detach() for name, mask in masks.items()}
+        optimizer = optimizer._for_rows(slice(0, 2), count)
         plan = self.train(first, optimizer, every_step=every_step).plan(batch)
         own = sum(weight.nbytes for weight in self.weights.values())
         live = min(steps, 1) if checkpoint else steps

@@ -6,7 +6,8 @@ import warnings
 import pytest
 from torch.distributions import Distribution
 
-from hyperloss._engine.compiled import capture
+from hyperloss._engine.devices import policy
+from hyperloss._engine.executors import compiled
 from tests.conformance import checks
 from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
@@ -27,7 +28,8 @@ def test_contract(case, monkeypatch):
     # Any earlier `torch.compile` in this process has turned validation off.
     monkeypatch.setattr(Distribution, "_validate_args", True)
     if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
-        monkeypatch.setattr(capture, "compile_graph", lambda graph, *_: graph)
+        monkeypatch.setattr(compiled, "compile_graph", lambda graph, *_: graph)
+    monkeypatch.setattr(policy, "compiles_convolutions", lambda device: True)
     trial = Trial(case)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "This call runs uncompiled")

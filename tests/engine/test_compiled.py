@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hyperloss._engine.compiled import capture, route
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.compiled import capture, route
 from hyperloss._engine.devices import matmul
 from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
 

@@ -5,7 +5,16 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, copies_of, dot, finite_difference, mlp, random_sets
+from tests.helpers import (
+    Lambda,
+    close,
+    copies_of,
+    dot,
+    finite_difference,
+    general_target,
+    mlp,
+    random_sets,
+)
 
 
 def branching(model, x):
@@ -100,7 +109,7 @@ def test_physics_informed_loss_batches_with_torch_func():
     module, x = mlp(nn.LayerNorm(4)), torch.randn(5, 3)
     sets = random_sets(module)
     with pytest.warns(hl.BatchingWarning, match=r"torch\.func\.grad"):
-        expected = hl.Target(module).loss(sets, classic, x)
+        expected = general_target(module).loss(sets, classic, x)
     with warnings.catch_warnings(action="error"):
         found = hl.Target(module, backend="vmap").loss(sets, batched, x)
     close(found, expected)

@@ -8,13 +8,13 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from hyperloss._engine.fused import route
+from hyperloss._engine.native import build, product
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.fused import route
-from hyperloss._engine.native import build, product
 from tests.conformance.case import agree
 from tests.helpers import Lambda, mse
 

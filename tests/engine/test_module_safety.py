@@ -28,9 +28,10 @@ def test_a_failure_leaves_the_module_and_torch_as_they_were(target_of, error, ca
         return model.scratch
 
     module = Lambda(forward, net=mlp(nn.BatchNorm1d(4)))
-    before = snapshot(module)
+    before, target = snapshot(module), target_of(module)
     with pytest.raises(error, match="stop"):
-        target_of(module)(random_sets(module), torch.randn(4, 3))
+        for _ in range(3):
+            target(random_sets(module), torch.randn(4, 3))
     assert snapshot(module) == before
     assert not torch.overrides.has_torch_function([torch.ones(1)])
 

@@ -6,7 +6,16 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss._engine.sandbox.draws import Draws
-from tests.helpers import Lambda, close, make_target, mlp, mse, needs_script, random_sets
+from tests.helpers import (
+    Lambda,
+    close,
+    general_target,
+    make_target,
+    mlp,
+    mse,
+    needs_script,
+    random_sets,
+)
 
 
 def sampler(fn):
@@ -75,7 +84,7 @@ def test_draws_follow_their_law(draw, law):
 def test_given_torchs_draws_dropout_is_torchs(make, monkeypatch):
     monkeypatch.setattr(Draws, "noise", lambda self, sample, shape, device: sample(shape, None))
     module, x = nn.Sequential(nn.Linear(4, 4), make()), torch.randn(5, 3, 4)
-    target, sets = hl.Target(module), hl.stack([module])
+    target, sets = general_target(module), hl.stack([module])
     target(sets, x)
     torch.manual_seed(1)
     found = target(sets, x)

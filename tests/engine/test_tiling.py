@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from hyperloss._engine import planner
-from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets, regression_batches
+from tests.helpers import (
+    Lambda,
+    close,
+    general_target,
+    make_target,
+    mlp,
+    mse,
+    random_sets,
+    regression_batches,
+)
 
 LIMIT = 4_000_000
 MODELS = {
@@ -28,14 +37,16 @@ MODELS = {
 
 
 @pytest.mark.parametrize("closure", [False, True])
-@pytest.mark.parametrize("backend", ["auto", "vmap"])
+@pytest.mark.parametrize(
+    ("make", "backend"), [(hl.Target, "auto"), (general_target, "auto"), (hl.Target, "vmap")]
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_memory_stays_under_the_limit_as_k_grows(name, backend, closure):
+def test_memory_stays_under_the_limit_as_k_grows(name, make, backend, closure):
     module, x = MODELS[name][0](), torch.randn(MODELS[name][1])
     gain = torch.ones((), requires_grad=closure)
 
     def peak(count, limit):
-        target = hl.Target(module, backend=backend, memory_limit=limit)
+        target = make(module, backend=backend, memory_limit=limit)
         sets = torch.randn(count, target.layout.size, requires_grad=True)
         losses = lambda: target.loss(sets, lambda model: gain * model(x).square().mean())  # noqa: E731
         return peak_bytes(lambda: losses().sum().backward()) - 2 * sets.nbytes
@@ -109,7 +120,7 @@ def plans_made(monkeypatch):
 
 
 def test_a_plan_is_made_once_for_each_shape(plans_made):
-    target = hl.Target(mlp())
+    target = general_target(mlp())
     for count, size in [(2, 4), (9, 4), (3, 4), (3, 5), (3, 4)]:
         x = torch.randn(size, 3)
         target.loss(torch.randn(count, target.layout.size), lambda model: model(x).sum())  # noqa: B023
@@ -117,7 +128,7 @@ def test_a_plan_is_made_once_for_each_shape(plans_made):
 
 
 def test_plans_are_bounded_and_keep_no_data_alive():
-    target = hl.Target(nn.Linear(1, 1))
+    target = general_target(nn.Linear(1, 1))
     for size in range(1, 80):
         x = torch.ones(size, 1)
         target.loss(torch.ones(2, 2), lambda model, x=x: model(x).sum())
@@ -125,7 +136,7 @@ def test_plans_are_bounded_and_keep_no_data_alive():
     del x
     gc.collect()
     assert reference() is None
-    assert len(target._runner._plans) == 64
+    assert len(target._planner.plans) == 64
 
 
 def test_shared_work_is_not_repeated_for_each_set():
@@ -141,7 +152,7 @@ def test_shared_work_is_not_repeated_for_each_set():
 
 def test_explain():
     module, x = nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64)), torch.randn(512, 2)
-    target = hl.Target(module, memory_limit="8 MiB")
+    target = general_target(module, memory_limit="8 MiB")
     sets = torch.randn(100, target.layout.size, requires_grad=True)
     text = target.explain(sets, x)
     for part in ("K = 100", "tiles of", "sized to memory_limit", "runs again", "'1.running_mean'"):

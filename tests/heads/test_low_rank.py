@@ -100,7 +100,7 @@ def test_against_built_weights(name, target_of):
         for f in [v.factors]
     }
     for target, sets in (target_of(module), head(features)), (hl.Target(module), built()):
-        if name == "inner gradient" and getattr(target._runner, "recompute", False):
+        if name == "inner gradient" and getattr(target._planner, "recompute", False):
             pytest.skip("torch allows no recomputation around torch.func.grad")
         outputs = target.map(sets, run, x)
         inputs = [features, *module.parameters()]

@@ -9,6 +9,7 @@ from torch import nn
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from hyperloss._engine import planner
+from hyperloss._engine.graph import cache
 from hyperloss.pruning import score_masks
 from tests.helpers import close, dot, finite_difference, mlp, mse, regression_batches, snapshot
 
@@ -184,8 +185,9 @@ def test_bad_input(change, message):
 
 
 def test_plans_last_between_calls_but_not_beyond_the_module(monkeypatch):
-    made, make_plan = [], planner.make_plan
+    made, make_plan, record = [], planner.make_plan, cache.record
     monkeypatch.setattr(planner, "make_plan", lambda *args: made.append(1) or make_plan(*args))
+    monkeypatch.setattr(cache, "record", lambda *args: made.append(1) or record(*args))
     module, counts = mlp(), []
     for _ in range(2):
         masks = {"0.weight": torch.rand(3, 4, 3) < 0.5}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.devices import policy
 
 Gradients = Sequence[Tensor | None]
 Again = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -24,7 +25,10 @@ def attach(
 
 def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
     """The backward of K losses whose gradients are known, each in its own row."""
-    scale: Any = Tensor.mul_ if _torch.may_overwrite_saved(grad_output) else Tensor.mul
+    in_place = _torch.may_overwrite_saved(grad_output)
+    if in_place and policy.reads_values_cheaply(grad_output.device) and bool((grad_output == 1).all()):
+        return list(gradients)  # The losses were summed.
+    scale: Any = Tensor.mul_ if in_place else Tensor.mul
     columns = {
         g.ndim: grad_output.reshape(-1, *[1] * (g.ndim - 1)) for g in gradients if g is not None
     }

@@ -4,16 +4,21 @@ Nothing here changes a setting, and the functions for glibc are harmless with an
 """
 
 import ctypes
+import mmap
 import sys
 from functools import cache
 from itertools import count
 
 import torch
+from torch import Tensor
 
 _TILES_PER_TRIM = 8
 _tiles = count(1)
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-# The rest is left for the first model, the optimiser, and kernels' scratch space.
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_trim = getattr(_libc, "malloc_trim", None)
+# glibc maps a block of this size anew each time, and never reuses a freed one.
+FRESH_BYTES = 2**25
+# The rest is left for the hypernetwork, the optimiser, and kernels' scratch space.
 _DEVICE_SHARE = 0.75
 
 
@@ -41,6 +46,14 @@ def reuse_between_tiles() -> None:
     again, which can take longer than its arithmetic. This block is never touched, so it is free.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """As NumPy does for a large new array, whose page faults may take longer than filling it."""
+    if _libc is not None:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped
+        _libc.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def release_holes(device: torch.device) -> None:

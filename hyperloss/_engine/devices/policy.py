@@ -18,6 +18,11 @@ def leaves_threads_idle(count: int) -> bool:
     return 2 * count <= torch.get_num_threads()
 
 
+def reads_values_cheaply(device: torch.device) -> bool:
+    """On an accelerator, Python would have to wait for them."""
+    return device.type == "cpu"
+
+
 def compiles_convolutions(device: torch.device) -> bool:
     """On the CPU, Inductor's convolutions lose to the channels-last ones of the rules."""
     return device.type != "cpu"

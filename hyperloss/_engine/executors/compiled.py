@@ -15,7 +15,7 @@ from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.program import run_under_vmap
+from hyperloss._engine.graph.program import under_vmap
 from hyperloss._engine.graph.record import Limits
 from hyperloss._engine.graph.simplify import functional_graph
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
@@ -68,11 +68,10 @@ class _Kernel:
         tile = self._tile(
             [t[None] if flag else t for t, flag in zip(examples, per_set, strict=True)], 0
         )
+        kernel = under_vmap(graph, examples, per_set)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            batched = functional_graph(
-                lambda *inputs: run_under_vmap(graph, per_set, inputs, size), tile
-            )
+            batched = functional_graph(lambda *inputs: kernel(inputs, size) or [], tile)
         batched.outputs = [value for value in batched.outputs if value is not None]
         try:
             with _torch.plain_torch(), torch.no_grad():

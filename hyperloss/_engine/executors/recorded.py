@@ -68,21 +68,22 @@ class Recorded:
         if self.differentiates:
             with_gradients = self.program if self.derivative is None else None
             forward = partial(programs.forward, sets, fallback=True)
-            found = apply.apply(
-                apply.Node(forward, sets, programs.differentiable, with_gradients), inputs
-            )
+            checkpoints = self.call.update is not None and self.call.update.recomputer is not None
+            copies = with_gradients is None and not checkpoints
+            node = apply.Node(forward, sets, programs.differentiable, with_gradients, copies)
+            found = apply.apply(node, inputs)
         else:
             found = apply.run(self.program, sets, inputs)
-        leaves, node, buffers = self._match.result
+        leaves, structure, buffers = self._match.result
         first_buffer = len(found) - len(buffers)
         buffers = dict(zip(buffers, found[first_buffer:], strict=True))
         if self.call.update is not None:
             return dict(zip(programs.names, found, strict=False)), buffers
-        if node is None and first_buffer:
+        if structure is None and first_buffer:
             return found[0], buffers
         remaining = iter(found)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return outputs.join([outputs.Tile(sets.count, leaves, node, buffers)])
+        return outputs.join([outputs.Tile(sets.count, leaves, structure, buffers)])
 
 
 def why_not(error: BaseException) -> Declined:

@@ -5,7 +5,9 @@ same way, so there are derivatives of any order.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +18,11 @@ from hyperloss._engine.backward.attach import by_autograd, mark_own, scale_rows
 from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
 
-# Autograd objects if a saved tensor changes before backward. Plain autograd might not have saved
-# a given input, so a copy is saved in its place where that costs next to nothing.
-_LARGEST_COPY = 2**14
+_LARGEST_COPY = 2**14  # Elements.
 
 
-class Sets(NamedTuple):
+@dataclass(slots=True)
+class Sets:
     """The sets that a program runs on."""
 
     count: int
@@ -83,6 +84,7 @@ class Node(NamedTuple):
     differentiable: Sequence[bool] | None  # For each output. None is all that can be.
     # For a loss, a program that also gives its gradient in each input that requires one.
     with_gradients: Program | None = None
+    copies: bool = False  # Whether to copy small inputs for backward.
 
 
 def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
@@ -95,13 +97,13 @@ class _Apply(torch.autograd.Function):
     def forward(ctx: Any, node: Node, *inputs: Tensor) -> tuple[Tensor | None, ...]:
         outputs = run(node.with_gradients or node.program(inputs), node.sets, inputs)
         count = len(outputs if node.differentiable is None else node.differentiable)
-        saved = [
-            t.clone() if not wants and (t.numel() <= _LARGEST_COPY or t.is_inference()) else t
-            for t, wants in zip(inputs, ctx.needs_input_grad[1:], strict=True)
-        ]
         mark_own(ctx)
-        ctx.node = node
-        ctx.save_for_backward(*saved, *outputs[count:])
+        ctx.node, needs = node, ctx.needs_input_grad[1:]
+        # The inputs that want no gradient are kept apart, since backward may not need them.
+        ctx.constants = [
+            _Constant(t, node.copies) for t, wants in zip(inputs, needs, strict=True) if not wants
+        ]
+        ctx.save_for_backward(*compress(inputs, needs), *outputs[count:])
         ctx.set_materialize_grads(False)
         if node.differentiable is not None and not all(node.differentiable):
             pairs = zip(outputs, node.differentiable, strict=False)
@@ -111,27 +113,48 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         node, saved, needs = ctx.node, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        inputs, known = saved[: len(needs)], saved[len(needs) :]
         given = tuple([i for i, gradient in enumerate(grad_outputs) if gradient is not None])
         gradients = [grad_outputs[i] for i in given]
         if not given:
             return (None,) * (1 + len(needs))
         if node.with_gradients is not None and not torch.is_grad_enabled():
-            per_set = node.with_gradients.per_set[-len(needs) :]
-            flags = [flag for flag, wants in zip(per_set, needs, strict=True) if wants]
-            found = iter(_scaled(known, flags, gradients[0]))
-        elif _torch.transformed() or not all(map(_torch.is_ordinary, gradients)):
+            per_set = list(compress(node.with_gradients.per_set[-len(needs) :], needs))
+            found = iter(_scaled(saved[len(per_set) :], per_set, gradients[0]))
+            return None, *[next(found) if wants else None for wants in needs]
+        variables, constants = iter(saved), iter(ctx.constants)
+        inputs = [next(variables) if wants else next(constants).value() for wants in needs]
+        if _torch.transformed() or not all(map(_torch.is_ordinary, gradients)):
             again = partial(_set_by_set, node.program(inputs), node.sets, given)
             return None, *by_autograd(again, inputs, needs, gradients)
+        derived = derivative(node.program(inputs), node.sets, inputs, needs, given, fallback=True)
+        if torch.is_grad_enabled():
+            found = iter(apply(Node(lambda _: derived, node.sets, None), [*inputs, *gradients]))
         else:
-            derived = derivative(
-                node.program(inputs), node.sets, inputs, needs, given, fallback=True
-            )
-            if torch.is_grad_enabled():
-                found = iter(apply(Node(lambda _: derived, node.sets, None), [*inputs, *gradients]))
-            else:
-                found = iter(run(derived, node.sets, [*inputs, *gradients]))
+            found = iter(run(derived, node.sets, [*inputs, *gradients]))
         return None, *[next(found) if wants else None for wants in needs]
+
+
+class _Constant:
+    """An input that wants no gradient, as backward will need it.
+
+    Plain autograd might not have saved it, and the user may then change it before backward. So it
+    is copied where that costs next to nothing.
+    """
+
+    __slots__ = ("_tensor", "_version")
+
+    def __init__(self, tensor: Tensor, may_copy: bool) -> None:
+        copies = tensor.is_inference() or (may_copy and tensor.numel() <= _LARGEST_COPY)
+        self._tensor = tensor.clone() if copies else tensor
+        self._version = _torch.version(self._tensor)
+
+    def value(self) -> Tensor:
+        if _torch.version(self._tensor) != self._version:
+            raise RuntimeError(
+                f"A tensor of shape {list(self._tensor.shape)} that this call used has since been "
+                "modified by an inplace operation, but backward needs its values. Pass a `.clone()`."
+            )
+        return self._tensor
 
 
 def derivative(

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.simplify import functional_graph
+from hyperloss._engine.graph.simplify import decomposed, functional_graph
 from hyperloss._engine.outcomes import Unsupported
 
 Function = Callable[..., Sequence[Tensor | None]]
@@ -54,7 +55,7 @@ class Program:
         except Unsupported:
             if not fallback:
                 raise
-            self.kernel = partial(run_under_vmap, graph, per_set)
+            self.kernel = under_vmap(graph, examples, per_set)
 
     def derivative(
         self,
@@ -121,12 +122,16 @@ def _gradients(
     return torch.autograd.grad(total, inputs, create_graph=create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
-def run_under_vmap(
-    graph: Graph, per_set: Sequence[bool], inputs: Sequence[Tensor], count: int
-) -> list[Any]:
+def under_vmap(graph: Graph, examples: Sequence[Tensor], per_set: Sequence[bool]) -> Kernel:
+    """The builder that accepts any graph."""
+    graph = decomposed(graph, examples, _torch.has_batching_rule)
+
     def one_set(*tensors: Tensor) -> list[Tensor]:
         return [output for output in graph(*tensors) if output is not None]
 
-    axes = tuple(0 if flag else None for flag in per_set)
-    found = iter(torch.func.vmap(one_set, axes)(*inputs) if any(graph.outputs) else ())
-    return [None if value is None else next(found).contiguous() for value in graph.outputs]
+    def run(inputs: Sequence[Tensor], count: int) -> list[Any]:
+        axes = tuple(0 if flag else None for flag in per_set)
+        found = iter(torch.func.vmap(one_set, axes)(*inputs) if any(graph.outputs) else ())
+        return [None if value is None else next(found).contiguous() for value in graph.outputs]
+
+    return run

@@ -57,7 +57,7 @@ def record(call: Call, tapes: Tapes, lift: Collection[int], limits: Limits) -> N
         lift: The positions of the Python numbers that should become inputs, where they can.
     """
     recorder = _Recorder(tapes.everything, lift, limits)
-    with _torch.saving_unseen(), uncached_autocast():
+    with _torch.saving_unseen(), _torch.replaying_views(), uncached_autocast():
         made = recorder.run(call, tapes.private)
     steps, results = recorder.steps, recorder.results
     del recorder
@@ -194,8 +194,8 @@ class _Recorder(Reader):
             shapes = [tensor.shape for tensor in given]
             varies = any(map(self.varies, given))
             self._add_shared_inputs()
-            if varies:
-                self._check_call(func)
+            if varies or func is _torch.MAKE_DUAL:
+                self._check_call(func, varies)
                 args = self._lifting(args) if len(self.numbers) > numbers else args
 
         tracer.in_call = True
@@ -280,10 +280,10 @@ class _Recorder(Reader):
 
     # The rest finds what a tape cannot stand for.
 
-    def _check_call(self, func: Any) -> None:
+    def _check_call(self, func: Any, varies: bool) -> None:
         name = getattr(func, "__name__", "")
         if func is torch.autograd.grad or func is _torch.MAKE_DUAL:
-            if not (_torch.transforms() or self._everything):
+            if not ((varies and _torch.transforms()) or self._everything):
                 raise NeedsEverything
             self._differentiates |= not _torch.transforms()
         if func is Tensor.__bool__ and not called_by_library():

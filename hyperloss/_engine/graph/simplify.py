@@ -1,6 +1,7 @@
 """Turning a traced graph into a functional one, with no operator that its outputs do not need."""
 
-from collections.abc import Callable, Container, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.graph.graph import Graph, values_in
+from hyperloss._engine.graph.graph import Graph, Node, values_in
 from hyperloss._engine.graph.tracer import trace
 
 aten = torch.ops.aten
@@ -24,12 +25,28 @@ def functional_graph(
     return _pruned(graph)
 
 
-def decomposed(graph: Graph, examples: Sequence[Tensor], known: Container[Any]) -> Graph:
+def decomposed(graph: Graph, examples: Sequence[Tensor], known: Callable[[Any], bool]) -> Graph:
     """`graph`, with torch's decompositions in place of the operators that are not `known`."""
-    table = {op: fn for op, fn in _torch.decompositions().items() if op not in known}
-    if not any(node.op in table for node in graph.nodes):
+    table = _torch.decompositions() | {aten.copy.default: _copy}
+    if not any(node.op in table and not known(node.op) for node in graph.nodes):
         return graph
+    table = {op: fn for op, fn in table.items() if not known(op)}
     return functional_graph(_pruned(trace(graph, examples, table)), examples)
+
+
+def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
+    return new.to(old).expand(old.shape).clone()
+
+
+def _for_any_strides(node: Node) -> Node:
+    """An executor picks its own strides, for which a view may not exist. A reshape always does."""
+    if node.op in _torch.VIEWS:
+        return node._replace(op=aten.reshape.default)
+    if node.op is aten.slice_scatter.default and len(node.args) > 4 and node.args[4] == sys.maxsize:
+        # This end stands for "all", and overflows under vmap.
+        whole, _, dim, *_ = node.args
+        return node._replace(args=(*node.args[:4], whole.shape[dim], *node.args[5:]))
+    return node._replace(kwargs={}) if node.op is aten.clone.default else node
 
 
 def _pruned(graph: Graph) -> Graph:
@@ -41,7 +58,5 @@ def _pruned(graph: Graph) -> Graph:
             nodes.append(node)
     nodes.reverse()
     if not any(_torch.is_mutating(node.op) for node in nodes):
-        # An executor picks its own strides, for which a view may not exist. A reshape always does.
-        reshape = aten.reshape.default
-        nodes = [node._replace(op=reshape) if node.op in _torch.VIEWS else node for node in nodes]
+        nodes = list(map(_for_any_strides, nodes))
     return replace(graph, nodes=nodes)

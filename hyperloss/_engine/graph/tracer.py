@@ -24,9 +24,10 @@ _REPLACED = {
     aten.squeeze_.dims: aten.squeeze.dims,
     aten.unsqueeze_.default: aten.unsqueeze.default,
     aten.transpose_.default: aten.transpose.int,
-    aten.lift_fresh.default: aten.clone.default,
+    aten.lift_fresh.default: aten.lift_fresh_copy.default,
     _torch.ZERO_TENSOR: aten.zeros.default,
 }
+_TAKES_CONSTANT = (aten.lift_fresh.default, aten.lift_fresh_copy.default)  # From Python numbers.
 _READS_VALUE = (_torch.READ_SCALAR, aten.is_nonzero.default)
 
 
@@ -92,8 +93,8 @@ class Tracer(_torch.OperatorMode):
             return
         if isinstance(result, Tensor) and result.is_meta:
             return  # Forward mode works out the shape of a tangent that is zero.
-        if op is aten.lift_fresh.default:  # A tensor that was made from Python numbers.
-            self.graph.constants[self._new_value(result)] = result.clone()
+        if op in _TAKES_CONSTANT:
+            self.graph.constants[self._new_value(args[0])] = args[0].clone()
         elif op is aten.detach.default:
             self._detached_from[id(result)] = args[0]
             if _torch.in_backward():
@@ -132,6 +133,8 @@ _PROBLEMS = {
 
 
 def _why_untraceable(op: Any) -> str | None:
+    if op is aten.as_strided.default:  # An executor picks its own strides.
+        return "it calls as_strided"
     return next((_PROBLEMS[tag] for tag in op.tags if tag in _PROBLEMS), None)
 
 
@@ -144,7 +147,7 @@ def trace(
     tracer = Tracer(decompositions)
     for example in examples:
         tracer.add_input(example)
-    with _torch.plain_torch(), torch.no_grad(), tracer:
+    with _torch.plain_torch(), _torch.replaying_views(), torch.no_grad(), tracer:
         outputs = fn(*examples)
     tracer.graph.outputs = substitute(outputs, Tensor, tracer.value_of)
     if tracer.problem:

@@ -94,12 +94,9 @@ class ModuleCopy:
     def assigned(self) -> dict[str, Tensor]:
         """What the code has put in the place of the tensors that it was given."""
         pairs = zip(self._places(), self.slots, strict=True)
-        found = {
-            name: table.get(key)
-            for (table, key), (_, name) in pairs
-            if table.get(key) is not self.tensors[name]
-        }
-        return found  # type: ignore[return-value]
+        # The tables of a scripted module have no `get`.
+        found = ((name, table[key] if key in table else None) for (table, key), (_, name) in pairs)  # noqa: SIM401
+        return {name: value for name, value in found if value is not self.tensors[name]}  # type: ignore[misc]
 
     def _places(self) -> list[tuple[dict[str, Any], str]]:
         """For each slot, the table that holds its tensor, and its key there."""

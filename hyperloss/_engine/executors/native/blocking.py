@@ -15,7 +15,8 @@ from hyperloss._engine.executors.native.expressions import Expression
 
 _CACHED = 2**16  # Elements. A graph that makes fewer in all is left whole.
 _BLOCK = 2**12  # Elements in one block of the widest activation.
-_FEWEST_SAMPLES = 64  # In a block.
+_FEWEST_ROWS = 64  # In a block.
+_MOST_TRIES = 6
 _MOST_LOOPS = 4
 _MOST_WORK = 1.6  # With recomputation, relative to the graph as it was.
 
@@ -49,22 +50,20 @@ def loops_for(roots: Sequence[Expression]) -> list[Loop]:
     for expression in order:
         for arg in expression.args:
             users[arg].append(expression)
-    seeds = [
-        (size, x, axis) for x in order if x.kind == "argument" for axis, size in enumerate(x.shape)
-    ]
-    seeds += [(x.shape[0], x, 0) for x in order if x.kind == "product"]
-    best: _Blocking | None = None
-    tried: list[_Blocking] = []
-    for count, expression, axis in sorted(seeds, key=lambda seed: -seed[0]):
-        if count < 2 * _FEWEST_SAMPLES or len(tried) == 4:
-            break
-        if not any(earlier.found.get(expression) == (axis, 1) for earlier in tried):
-            tried.append(blocking := _Blocking(count, expression, axis, users))
-            if blocking.consistent and (
-                best is None or _elements(blocking.blocked) > _elements(best.blocked)
-            ):
-                best = blocking
-    return best.loops(roots, sum(map(ex.work, order))) if best else []
+    # The first of the heaviest operations is in the forward pass, and has a row for each sample,
+    # or several: the samples may be sequences. Some axis of an input says how many there are.
+    heaviest = max(ex.work(x) for x in order if x.per_set)
+    seed = next(x for x in order if x.per_set and 2 * ex.work(x) >= heaviest)
+    if not seed.shape:
+        return []
+    axis = 0 if seed.kind == "product" else seed.shape.index(max(seed.shape))
+    sizes = {size for x in order if x.kind == "argument" for size in x.shape} | {seed.shape[axis]}
+    counts = sorted((size for size in sizes if size > 1 and seed.shape[axis] % size == 0), reverse=True)
+    for count in counts[:_MOST_TRIES]:
+        blocking = _Blocking(count, seed, axis, users)
+        if blocking.consistent and 4 * _elements(blocking.blocked) >= 3 * _elements(order):
+            return blocking.loops(roots, sum(map(ex.work, order)), seed.shape[axis] // count)
+    return []
 
 
 def _elements(expressions: Sequence[Expression] | set[Expression]) -> int:
@@ -163,12 +162,10 @@ class _Blocking:
             before //= size
         return None
 
-    def loops(self, roots: Sequence[Expression], work: int) -> list[Loop]:
-        """An empty list if blocks would not pay."""
-        if _elements(self.blocked) < _CACHED:
-            return []
+    def loops(self, roots: Sequence[Expression], work: int, rows: int) -> list[Loop]:
+        """An empty list if blocks would not pay. Each sample takes so many `rows` of a matrix."""
         widest = max(x.size for x in self.blocked if ex.work(x)) // self._count
-        size = max(_BLOCK // widest // 16 * 16, _FEWEST_SAMPLES)
+        size = max(_BLOCK // widest // 16 * 16, math.ceil(_FEWEST_ROWS / rows))
         looped = self.blocked | self._sums
         loops: list[Loop] = []
         pending, total = list(roots), 0

@@ -201,12 +201,24 @@ def reduce(kernel: str, x: Expression, over: Iterable[int]) -> Expression:
     """A "sum" or "max" that keeps its axes, with size 1. The option is `(kernel, axes)`."""
     over = tuple(sorted(axis for axis in over if x.shape[axis] > 1))
     shape = tuple([1 if axis in over else size for axis, size in enumerate(x.shape)])
+    if len(over) == 1 and x.shape[over[0]] == 2:
+        halves = (narrow(x, over[0], start, 1) for start in (0, 1))
+        return pointwise("add" if kernel == "sum" else "maximum", *halves)
     return make("reduce", [x], shape, (kernel, over)) if over else x
 
 
 def product(left: Expression, right: Expression) -> Expression:
     """Of two matrices, or two equal stacks. Fusion adds an addend, a gate, and a ReLU as option."""
-    return make("product", [left, right], (*left.shape[:-1], right.shape[-1]), False)
+    shape, rank = (*left.shape[:-1], right.shape[-1]), len(left.shape)
+    # Equal rows on the left, or columns on the right, give equal ones in the result.
+    left, right = _without_repeats(left, rank - 2), _without_repeats(right, rank - 1)
+    return full(shape, make("product", [left, right], (*left.shape[:-1], right.shape[-1]), False))
+
+
+def _without_repeats(x: Expression, axis: int) -> Expression:
+    if x.kind == "axes" and x.option[axis] is None:
+        return axes(x.args[0], x.option, resized(x.shape, axis, 1))
+    return x
 
 
 def gather(source: Expression, index: Expression, axis: int) -> Expression:

@@ -42,7 +42,7 @@ class Kernel:
         examples: Sequence[Tensor],
         per_set: Sequence[bool],
     ) -> None:
-        graph = decomposed(graph, examples, KNOWN)
+        graph = decomposed(graph, examples, KNOWN.__contains__)
         translation = translate(graph, per_set)
         order = ex.in_order(x for x in translation.outputs if x is not None)
         self._work = sum(ex.work(x) for x in order if x.per_set)
@@ -86,6 +86,8 @@ class Kernel:
                 shape, dtype, nbytes = description
                 outputs.append(output := torch.empty((count, *shape), dtype=dtype, device=_CPU))
                 tensors += output.data_ptr(), nbytes
+                if count * nbytes >= memory.FRESH_BYTES:
+                    memory.prefer_huge_pages(output)
         held = []  # Copies must outlive the run.
         for i, per_set, itemsize in self._inputs:
             tensor = inputs[i]

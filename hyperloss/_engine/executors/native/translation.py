@@ -58,6 +58,9 @@ def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
         for node in graph.nodes:
             translator.add(node)
         outputs = [None if value is None else translator[value] for value in graph.outputs]
+    for value in graph.outputs:
+        if value is not None and value.dtype in _INTEGERS:
+            translator.check_range(translator[value])
     if not all(output.size for output in outputs if output is not None):
         raise Unsupported("it has no kernel for empty tensors")
     return Translation(translator.dtype or torch.float32, outputs, translator.failures)
@@ -127,11 +130,11 @@ class _Translator(dict[Value, Expression]):
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
-        operands = [self[value] for value in node.operands() if value.dtype in _INTEGERS]
-        if x in operands and x.kind != "constant":
-            return x
-        self._fail_where(1 - (pointwise("abs", x) <= LARGEST_INTEGER))
-        return pointwise("trunc", x) + pointwise("abs", ex.constant([0]))  # An integer has no -0.
+        self.check_range(x)
+        return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")  # No -0.
+
+    def check_range(self, integers: Expression) -> None:
+        self._fail_where(1 - (pointwise("abs", integers) <= LARGEST_INTEGER))
 
     def _fail_where(self, condition: Expression) -> None:
         self.failures.append(
@@ -153,8 +156,6 @@ def _constant(tensor: Tensor) -> Expression:
         ):
             tensor = first
     values = tensor.flatten().tolist()
-    if not tensor.is_floating_point() and max(map(abs, values)) > LARGEST_INTEGER:
-        raise Unsupported(f"it has no kernels for integers beyond {LARGEST_INTEGER:,}")
     if len(values) == 1:
         return ex.full(shape, values[0])
     return ex.full(shape, ex.constant(values, tuple(tensor.shape)))
