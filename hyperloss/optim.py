@@ -58,7 +58,7 @@ class Optimizer:
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        """A `[K, ...]` parameter after one step on `gradient * gate`. Sets the entries of `state`."""
+        """A `[K, ...]` parameter after one step on `gradient * gate`. It updates `state`."""
         raise NotImplementedError
 
     def _values(self) -> Iterator[tuple[str, Any]]:

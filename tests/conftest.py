@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from hyperloss._engine.executors import compiled
+from hyperloss._engine.graph import cache
 from tests.helpers import WAYS, make_target
 
 
@@ -20,3 +22,19 @@ def way(request):
 @pytest.fixture
 def target_of(way):
     return lambda *args, **kwargs: make_target(way, *args, **kwargs)
+
+
+@pytest.fixture
+def compiled_graphs(monkeypatch):
+    """The graphs for `torch.compile`, which here run as they are. Compiling one takes seconds."""
+    found = []
+    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: found.append(graph) or graph)
+    return found
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """One item for each time that a call is recorded."""
+    made, record = [], cache.record
+    monkeypatch.setattr(cache, "record", lambda *args: made.append(1) or record(*args))
+    return made

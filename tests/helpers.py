@@ -1,6 +1,7 @@
 """Independent references, and Targets that are made to run in a given way."""
 
 import copy
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -10,12 +11,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
+from hyperloss._engine.outcomes import Declined
 from hyperloss._engine.planner import Planner
 
 WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
 CAN_SCRIPT = hasattr(torch.jit, "script")
 
 needs_script = pytest.mark.skipif(not CAN_SCRIPT, reason="this torch has no TorchScript")
+needs_native = [
+    pytest.mark.cpu_only,
+    pytest.mark.skipif(not shutil.which("g++"), reason="the native executor needs a compiler"),
+]
 close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
 
@@ -26,6 +32,21 @@ class General(Planner):
     def __init__(self, backend="auto", limit=None):
         super().__init__(backend, limit)
         self.executors = {name: way for name, way in self.executors.items() if name != "native"}
+
+
+class Only(Planner):
+    """One executor and no other, so that a test of it cannot pass without it."""
+
+    def __init__(self, executor, limit=None):
+        super().__init__("compile" if executor == "compile" else "auto", limit)
+        prepare = self.executors[executor]
+
+        def insist(facts):
+            answer = prepare(facts)
+            assert not isinstance(answer, Declined), f"{executor} declined: {answer.reason}"
+            return answer
+
+        self.executors = {executor: insist}
 
 
 class SmallTiles(General):
@@ -47,6 +68,15 @@ def general_target(module, select=None, **options):
     target = hl.Target(module, select, **options)
     target._planner = General(target._planner.backend, target._planner.limit)
     return target
+
+
+def only(executor, module, select=None, **options):
+    target = hl.Target(module, select, **options)
+    target._planner = Only(executor, target._planner.limit)
+    return target
+
+
+native_target = partial(only, "native")
 
 
 def make_target(way, module, select=None, **options):

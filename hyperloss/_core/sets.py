@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -34,26 +34,28 @@ class Sets:
 
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
-        homes = {name: home for name, home in self.buffers.items() if name in updated}
-        for name, home in homes.items():
-            if self.count > 1 and _overlaps(home):
+        destinations = {
+            name: destination for name, destination in self.buffers.items() if name in updated
+        }
+        for name, destination in destinations.items():
+            if self.count > 1 and _overlaps(destination):
                 raise ValueError(
                     f"Buffer {name!r} is updated in place, but the sets share its memory. "
                     "Give each set a real copy, as in `buffer.expand(K, ...).clone()`."
                 )
         with torch.no_grad():
-            for name, home in homes.items():
-                if isinstance(home, Tensor):
-                    home.copy_(updated[name])
+            for name, destination in destinations.items():
+                if isinstance(destination, Tensor):
+                    destination.copy_(updated[name])
                 else:
-                    for row, value in zip(home, updated[name], strict=True):
+                    for row, value in zip(destination, updated[name], strict=True):
                         row.copy_(value)
 
 
-def _overlaps(home: Tensor | list[Tensor]) -> bool:
-    if isinstance(home, Tensor):
-        return home.stride(0) == 0
-    return len({_address(row) for row in home}) < len(home)
+def _overlaps(destination: Tensor | list[Tensor]) -> bool:
+    if isinstance(destination, Tensor):
+        return destination.stride(0) == 0
+    return len({_address(row) for row in destination}) < len(destination)
 
 
 def _address(tensor: Tensor) -> tuple[Any, ...]:
@@ -87,8 +89,10 @@ def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
     _check_names(named, layout, inventory)
     for name, value in named.items():
         like = inventory.tensors[name]
-        _check_shape(name, value, like, listed=bool(rows))
-        _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
+        if value.shape[1:] != like.shape or not value.ndim:
+            _refuse_shape(name, value, like, listed=bool(rows))
+        if value.dtype != like.dtype or value.device != like.device:
+            _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
     buffers: dict[str, Tensor | list[Tensor]] = {
         name: [row[name] for row in rows] if rows else value
         for name, value in named.items()
@@ -143,11 +147,12 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
         if not isinstance(value, Tensor):
             raise TypeError(f"{what}[{alias!r}] must be a tensor, but got {type(value).__name__}.")
         name = inventory.aliases[alias]
-        if not _interchangeable(named.setdefault(name, value), value):
+        if name in named and not _interchangeable(named[name], value):
             raise ValueError(
                 f"{alias!r} is tied to {name!r}, but {what} has two different tensors for them. "
                 f"Give {name!r} only."
             )
+        named.setdefault(name, value)
     return {name: named[name] for name in inventory.tensors if name in named}
 
 
@@ -155,7 +160,7 @@ def common_count(named: Mapping[str, Tensor], what: str) -> int:
     """The length of the leading axis that all of `named` share."""
     first, count = next((name, len(value)) for name, value in named.items())
     for name, value in named.items():
-        if len(value) != count:
+        if value.shape[0] != count:
             raise ValueError(
                 f"{what} have unequal K: {count} for {first!r}, but {len(value)} for {name!r}."
             )
@@ -196,6 +201,8 @@ def _read_flat(flat: Tensor, layout: Layout, inventory: Inventory) -> Sets:
 
 def _check_names(named: Mapping[str, Tensor], layout: Layout, inventory: Inventory) -> None:
     selected = layout.shapes
+    if named.keys() == selected.keys():
+        return
     if extra := [n for n in named if n in inventory.parameters and n not in selected]:
         raise ValueError(
             f"sets has {listing(extra)}, which this Target does not select. Leave them out "
@@ -208,9 +215,7 @@ def _check_names(named: Mapping[str, Tensor], layout: Layout, inventory: Invento
         )
 
 
-def _check_shape(name: str, value: Tensor, like: Tensor, listed: bool) -> None:
-    if value.ndim == like.ndim + 1 and value.shape[1:] == like.shape:
-        return
+def _refuse_shape(name: str, value: Tensor, like: Tensor, listed: bool) -> NoReturn:
     if listed:
         raise ValueError(
             f"{name!r} has shape {list(value.shape[1:])} in each dict of the list, "
@@ -234,7 +239,7 @@ def _check_kind(what: str, value: Tensor, dtype: torch.dtype, device: torch.devi
         )
     if value.dtype == dtype:
         return
-    # Under autocast, a first model emits half precision for a module that is kept in float32.
+    # Under autocast, a hypernetwork emits half precision for a module that is kept in float32.
     if not (dtype == torch.float32 and value.dtype == autocast_dtype(device)):
         raise TypeError(
             f"{what} has dtype {value.dtype}, but the module has {dtype}. "

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,12 +11,14 @@ from hyperloss._core.layout import Layout
 from hyperloss._core.low_rank import LowRankTensor
 from hyperloss._core.sets import FLAT, Sets, unflattened
 from hyperloss._engine.arguments import Arguments
-from hyperloss._engine.backward.recompute import Recomputer
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.draws import Draws, Seed
 from hyperloss._engine.sandbox.guard import Guard, NeedsCopies
 from hyperloss._engine.sandbox.placeholder import Placeholder
+
+if TYPE_CHECKING:
+    from hyperloss._engine.backward.recompute import Recomputer
 
 Tensors = dict[Any, Tensor]
 
@@ -35,7 +37,7 @@ class Update(NamedTuple):
     numbers: list[float]
     grad_enabled: bool  # Whether the result should be differentiable.
     exact: bool  # Whether it is differentiable through the gradients too.
-    recomputer: Recomputer | None  # If activations should be recomputed, and not kept.
+    recomputer: "Recomputer | None"  # If activations should be recomputed, and not kept.
 
 
 class Call:
@@ -98,7 +100,7 @@ class Call:
         return changed
 
     def part(self, rows: slice, stacked: dict[str, Tensor], arguments: list[Any]) -> "Call":
-        """A copy of the call for some of its sets, given their tensors and the arguments' leaves."""
+        """A copy of the call for some of its sets, with their tensors and argument leaves."""
         part = self.with_stacked(stacked)
         part.first, part.count = rows.start, rows.stop - rows.start
         part.arguments = copy.copy(self.arguments)

@@ -26,6 +26,8 @@ class Tile(NamedTuple):
 
 def split(result: Any) -> tuple[list[Any], structure.Structure]:
     """One set's result as leaves, such that giving each tensor a leading axis is meaningful."""
+    if type(result) is Tensor:
+        return [result], None
     leaves, node = structure.flatten(result)
     if node is not None:
         result, found = _rebuild(node, leaves)

@@ -193,21 +193,27 @@ class _Recent:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._last: tuple[Hashable, Any] = None, None
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def get(self, key: Hashable) -> Any:
+        last_key, value = self._last
+        if key == last_key:  # Comparing is quicker than hashing.
+            return value
         with self._lock:
             value = self._entries.get(key)
-            if value is not None and value is not next(reversed(self._entries.values())):
+            if value is not None:
                 self._entries.move_to_end(key)
+                self._last = key, value
             return value
 
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             self._entries[key] = value
+            self._last = key, value
             if len(self._entries) > _MOST_KINDS:
                 self._entries.popitem(last=False)
         return value

@@ -17,6 +17,7 @@ from hyperloss import _torch
 from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
+from hyperloss._engine import autograd_nodes
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.call import Call
 from hyperloss._engine.executors.tile import run_tile
@@ -89,7 +90,7 @@ def _detached(call: Call, rows: slice) -> tuple[Call, list[_Link]]:
 
 def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
     """The leaves that backward would reach, apart from the `known` ones, by id."""
-    found = per_tile.leaves_of(per_tile.graph(losses))
+    found = autograd_nodes.leaves_of(autograd_nodes.behind(losses))
     for link in known:
         found.pop(id(link.own), None)
     return found

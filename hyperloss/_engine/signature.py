@@ -21,7 +21,7 @@ from hyperloss._engine.sandbox.closures import cell_values
 from hyperloss._torch.autocast import autocast_dtype
 
 
-def plan_key(call: Call) -> Hashable:
+def plan_key(call: Call) -> tuple[Any, ...]:
     """Everything that shapes the work of one set. K is no part of it."""
     arguments, stacked = call.arguments, call.stacked
     return (
@@ -48,7 +48,7 @@ def plan_key(call: Call) -> Hashable:
     )
 
 
-def record_key(call: Call) -> Hashable:
+def record_key(call: Call) -> tuple[Any, ...]:
     """What a check of the code cannot see, and what tells calls apart that would not share a tape.
 
     It leaves out Python numbers, since a tape can take those that change as inputs.
@@ -85,7 +85,7 @@ def _of_compact(form: Compact) -> Hashable:
     return _of_tensor(form.base), *parts
 
 
-def _of_tensor(tensor: Tensor, skip: int = 0) -> Hashable:
+def _of_tensor(tensor: Tensor, skip: int = 0) -> tuple[Any, ...]:
     shape = None if tensor.is_nested else tensor.shape[skip:]
     return shape, tensor.dtype, tensor.device, tensor.requires_grad
 
@@ -101,6 +101,8 @@ def _of(value: Any, depth: int = 3, numbers: bool = True) -> Any:
     parts: list[Any] = []
     if isinstance(value, FunctionType):
         head = value.__code__
+        if value.__module__ == "torch.nn.functional":
+            return head
         named = [value.__globals__.get(name) for name in value.__code__.co_names]
         parts = [*cell_values(value), *(value.__defaults__ or ())]
         parts += [part for part in named if isinstance(part, Tensor)]
@@ -109,5 +111,5 @@ def _of(value: Any, depth: int = 3, numbers: bool = True) -> Any:
     elif isinstance(value, MethodType):
         parts = [value.__func__]
     elif isinstance(value, Supervised):
-        parts = [value.criterion]
+        return _of(value.criterion, depth - 1, numbers)
     return head, *[_of(part, depth - 1, numbers) for part in parts]

@@ -111,7 +111,7 @@ class Target(Holder):
         """How a call would run, and why.
 
         Pass the arguments of the call; for `loss` or `map`, the function first. The code is tried
-        on the first two sets. No buffer is updated, and torch's random state stays as it was.
+        on the first sets. No buffer is updated, and torch's random state stays as it was.
         """
         fn: Callable[..., Any] = _forward
         if args and callable(args[0]):
@@ -134,7 +134,8 @@ class Target(Holder):
         }
         if call.is_loss and self._distributed.value is not False:
             lines["ranks"] = "each runs its share of the sets in this way"
-        title = f"{type(self.module).__name__} at K = {call.count}, P = {self._layout.size:,}, on {call.device}"
+        sizes = f"K = {call.count}, P = {self._layout.size:,}"
+        title = f"{type(self.module).__name__} at {sizes}, on {call.device}"
         return "\n".join([title, *(f"  {name + ':':10}{text}" for name, text in lines.items())])
 
     def __repr__(self) -> str:
@@ -154,9 +155,8 @@ class Target(Holder):
         super().__setstate__(state)
 
     def _evaluator(self) -> Evaluator:
-        return Evaluator(
-            self._modules["module"], self._layout, self._randomness, self._planner, self._latest
-        )  # type: ignore[arg-type]
+        module: Any = self._modules["module"]  # Quicker than `nn.Module.__getattr__`.
+        return Evaluator(module, self._layout, self._randomness, self._planner, self._latest)
 
 
 class _Uncopied:

@@ -11,20 +11,22 @@ from hyperloss._torch.autograd import (
     memory_key,
     owns_memory,
     pin,
+    replaying_views,
     saving_unseen,
     version,
-    replaying_views,
     view_base,
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed
 from hyperloss._torch.functorch import (
     Wrapper,
+    apply_untransformed,
     below_transforms,
     current_level,
     hollow,
     ignoring_subclasses,
     is_batched,
     is_ordinary,
+    is_strided,
     layers,
     only_vmap,
     physical,
@@ -61,6 +63,7 @@ from hyperloss._torch.modules import (
     pruned_attribute,
     rename_parameter,
     renaming,
+    scripts_unoptimized,
     wrapped_child,
 )
 from hyperloss._torch.operators import (
@@ -77,7 +80,6 @@ from hyperloss._torch.operators import (
     ZERO_TENSOR,
     decompositions,
     is_composite,
-    has_batching_rule,
     is_mutating,
     onednn_linear,
 )

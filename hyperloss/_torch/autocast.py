@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")  # Comparing with it is quicker than reading `device.type`.
+
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype of matrix products on `device` if autocast is on there, else None."""
-    if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):
+    if not torch._C._is_any_autocast_enabled() and (device == _CPU or device.type == "cuda"):
         return None
     kind = device.type
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

@@ -7,7 +7,6 @@ defer to torch's unless this thread is inside a bypass.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,17 +39,17 @@ def _install_checkpoint_switch() -> None:
     module.CheckpointFunction.apply = staticmethod(apply)
 
 
-@contextmanager
-def checkpoints_bypassed() -> Iterator[None]:
+class checkpoints_bypassed:
     """In this thread, make `torch.utils.checkpoint.checkpoint` simply call its function."""
-    global _installed
-    with _install_lock:
+
+    def __enter__(self) -> None:
+        global _installed
         if not _installed:
-            _install_checkpoint_switch()
-            _installed = True
-    before = getattr(_thread, "bypass", False)
-    try:
-        _thread.bypass = True
-        yield
-    finally:
-        _thread.bypass = before
+            with _install_lock:
+                if not _installed:
+                    _install_checkpoint_switch()
+                    _installed = True
+        self._before, _thread.bypass = getattr(_thread, "bypass", False), True
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.bypass = self._before

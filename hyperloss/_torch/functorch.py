@@ -100,6 +100,16 @@ def is_ordinary(tensor: Tensor) -> bool:
     return not (wrapped or _functorch.is_legacy_batchedtensor(tensor) or tensor.is_neg())
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """A quicker `is_ordinary`, for use outside transforms. It allows a lazily negated view."""
+    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+
+
+def apply_untransformed(function: Any) -> Any:
+    """The `apply` of an `autograd.Function`, less its search for transforms and their wrappers."""
+    return super(torch.autograd.Function, function).apply
+
+
 def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of a tensor subclass that has a shape, dtype and device, but no memory."""
     with torch._C.DisableTorchFunction():

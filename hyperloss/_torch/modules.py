@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
@@ -54,3 +55,14 @@ def pruned_attribute(method: prune.BasePruningMethod) -> str:
 
 def parametrizations_are_cached() -> bool:
     return parametrize._cache_enabled > 0
+
+
+class scripts_unoptimized:
+    """`torch.jit.optimized_execution(False)`, at a third of the cost."""
+
+    def __enter__(self) -> None:
+        self._before = torch._C._get_graph_executor_optimize()
+        torch._C._set_graph_executor_optimize(False)
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._set_graph_executor_optimize(self._before)

@@ -42,13 +42,6 @@ def is_composite(op: Any) -> bool:
 
 
 @cache
-def has_batching_rule(op: Any) -> bool:
-    """Without one, vmap runs the operator once for each set."""
-    name, key = getattr(op, "name", str)(), torch._C.DispatchKey.FuncTorchBatched
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-
-@cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """For some ATen operators, a function that computes the same with simpler ones."""
     from torch._decomp import decomposition_table

@@ -98,7 +98,7 @@ class Unrolling:
         self.buffers = {
             name: value.clone() for name, value in start.items() if name not in self.start
         }
-        # For each weight to train, its label in a call, and how many steps have had a gradient in it.
+        # For each weight to train: its label in a call, and the steps that gave it a gradient.
         self.labels = {
             n: part_label(n, "values") if n in self.sparse else n
             for n in self.start

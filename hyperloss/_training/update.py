@@ -1,7 +1,8 @@
 """One optimiser step on K sets, in the form in which the engine takes it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from hyperloss.optim import Optimizer
 GATE = "<gate>"
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """All that the arithmetic of a step depends on, apart from tensors and numbers.
 
     Among the tensors, `(name, slot)` is a weight's optimiser state, `(name, GATE)` multiplies its

@@ -152,6 +152,12 @@ def takes_inner_steps(case):
     return not (case.train and list(Trial(case).module.buffers()))
 
 
+def why_declined(trial):
+    """Empty if the native executor takes the case."""
+    text = hl.Target(trial.module).explain(trial.leaves(), trial.loss, *trial.args)
+    return text.partition("native:   not used, because ")[2]
+
+
 def gradient(total, leaves, create_graph=False):
     found = torch.autograd.grad(
         total, list(leaves.values()), create_graph=create_graph, materialize_grads=True

@@ -9,7 +9,7 @@ from torch.func import functional_call, vmap
 import hyperloss as hl
 from benchmarks.measure import print_table
 from tests.conformance import checks
-from tests.conformance.case import Trial, takes_inner_steps
+from tests.conformance.case import Trial, takes_inner_steps, why_declined
 from tests.conformance.catalogue import CASES
 from tests.helpers import Lambda, snapshot
 
@@ -66,14 +66,19 @@ def outcome(case, make_target):
 def main():
     torch.set_default_dtype(torch.float64)
     counts = defaultdict(lambda: (Counter(), Counter()))
+    native = Counter(case.family for case in CASES if not why_declined(Trial(case)))
     for case in CASES:
         for counter, make_target in zip(counts[case.family], (PlainVmap, hl.Target), strict=True):
             counter[outcome(case, make_target)] += 1
     print_table(
         f"{len(CASES)} cases, torch {torch.__version__}",
-        ["family", "plain vmap", "hyperloss"],
+        ["family", "plain vmap", "hyperloss", "of those, natively"],
         (
-            [family, *(", ".join(f"{c[o]} {o}" for o in OUTCOMES if c[o]) for c in counters)]
+            [
+                family,
+                *(", ".join(f"{c[o]} {o}" for o in OUTCOMES if c[o]) for c in counters),
+                native[family],
+            ]
             for family, counters in counts.items()
         ),
     )

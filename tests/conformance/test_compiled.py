@@ -17,12 +17,16 @@ UNCOMPILED = {
     # They read values in Python, mostly to check arguments.
     *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
     *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
+    # A tape cannot stand for these.
+    *("CTCLoss", "TripletMarginWithDistanceLoss", "caches-on-self"),
     # They draw set by set.
     *("Bernoulli.sample", "Categorical.sample", "randint", "normal"),
     *("scripted-child", "Function-with-vmap-rule"),
 }
 
 
+# The derivatives of a few pooling operators have no batching rule.
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
     # Any earlier `torch.compile` in this process has turned validation off.

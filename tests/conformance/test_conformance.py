@@ -8,7 +8,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.conformance import checks
-from tests.conformance.case import Trial, agree, takes_inner_steps
+from tests.conformance.case import Trial, agree, takes_inner_steps, why_declined
 from tests.conformance.catalogue import CASES
 from tests.conformance.layers import NOT_LAYERS
 from tests.helpers import WAYS, dot, make_target, snapshot
@@ -27,7 +27,7 @@ def test_contract(case, way):
     before = snapshot(trial.module), repr(trial.args)
     if not case.batches and way == "vmap":
         outcome = pytest.raises(hl.BatchingError, match="cannot be batched")
-    elif not case.batches and way != "loop":
+    elif not case.batches and way != "loop" and (way != "auto" or why_declined(trial)):
         outcome = pytest.warns(hl.BatchingWarning, match="cannot be batched")
     elif not case.recomputes and way == "recomputed":
         outcome = pytest.raises(ValueError, match="torch does not allow")

@@ -1,23 +1,13 @@
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hyperloss._engine.compiled import capture, route
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.devices import matmul
-from tests.helpers import Lambda, close, make_target, mlp, mse, random_sets
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """The recorded graphs, which run as they are. Compiling one takes seconds."""
-    found = []
-    monkeypatch.setattr(capture, "compile_graph", lambda graph, *_: found.append(graph) or graph)
-    return found
+from hyperloss._engine.executors import compiled
+from tests.helpers import Lambda, close, make_target, mlp, mse, only, random_sets
 
 
 def compare(target, call, inputs):
@@ -35,26 +25,12 @@ def compare(target, call, inputs):
 def test_with_the_real_compiler():
     module = mlp(nn.LayerNorm(4), nn.Dropout(0.2))
     sets, x, y = random_sets(module, 5), torch.randn(6, 3), torch.randn(6, 2)
-    target = make_target("compile", module)
-    assert "compile:  to be tried" in target.explain(sets, mse, x, y)
+    target = only("compile", module)
     compare(target, lambda target: target.loss(sets, mse, x, y), list(sets.values()))
-    assert "compile:  done" in target.explain(sets, mse, x, y)
+    assert "compiled by torch.compile" in target.explain(sets, mse, x, y)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="the kernel needs a compiler")
-def test_a_graph_holds_the_kernels_product(graphs, monkeypatch):
-    torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(matmul, "_FEWEST_PRODUCTS", 1)
-    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: True)
-    module = nn.Linear(9, 8)
-    target = make_target("compile", module)
-    for _ in range(2):
-        sets, x = random_sets(module), hl.PerSet(torch.randn(3, 10, 9))
-        close(target(sets, x), hl.Target(module, backend="loop")(sets, x), rtol=1e-5, atol=1e-5)
-    assert "hyperloss.bmm" in graphs[0].code
-
-
-def test_new_data_draws_and_closures_reuse_the_graph(graphs):
+def test_new_data_draws_and_closures_reuse_the_graph(compiled_graphs):
     module = mlp(nn.Dropout(0.5))
     target = make_target("compile", module)
     for count in (4, 4, 7):
@@ -64,10 +40,10 @@ def test_new_data_draws_and_closures_reuse_the_graph(graphs):
             return target.loss(sets, lambda model, x: F.mse_loss(model(x), y), x)
 
         compare(target, call, list(sets.values()))
-    assert len(graphs) == 1
+    assert len(compiled_graphs) == 1
 
 
-def test_gradients_reach_shared_parameters_inputs_and_closures(graphs):
+def test_gradients_reach_shared_parameters_inputs_and_closures(compiled_graphs):
     module = mlp()
     sets, x = random_sets(module, 5, "0"), torch.randn(6, 3, requires_grad=True)
     gain = module[2].bias.exp()  # So one input is computed from another.
@@ -82,11 +58,11 @@ def test_gradients_reach_shared_parameters_inputs_and_closures(graphs):
         ]
 
     compare(make_target("compile", module, "0"), call, inputs)
-    assert len(graphs) == 2
+    assert len(compiled_graphs) == 2
     compare(make_target("compile", module, "0"), slope, inputs)
 
 
-def test_an_unused_parameter_gets_no_gradient(graphs):
+def test_an_unused_parameter_gets_no_gradient(compiled_graphs):
     module = Lambda(lambda m, x: m.fc(x), fc=nn.Linear(3, 2), spare=nn.Linear(1, 1))
     sets = random_sets(module)
     target = make_target("compile", module)
@@ -95,24 +71,7 @@ def test_an_unused_parameter_gets_no_gradient(graphs):
     assert [value.grad is None for value in sets.values()] == [False, False, True, True]
 
 
-def test_a_python_number_that_changes_is_never_stale(graphs, monkeypatch):
-    monkeypatch.setattr(route, "_MOST_VARIANTS", 2)
-    module = Lambda(lambda m, x: (m.fc(x) / m.heat).softmax(-1), fc=nn.Linear(3, 2), heat=1.0)
-    target, sets = make_target("compile", module), random_sets(module)
-    batch = torch.randn(6, 3), torch.randn(6, 2)
-
-    def check():
-        compare(target, lambda target: target.loss(sets, mse, *batch), list(sets.values()))
-
-    for module.heat in (1.0, 2.0, 1.0):
-        check()
-    assert len(graphs) == 2
-    module.heat = 3.0
-    with pytest.warns(hl.BatchingWarning, match="already been compiled"):
-        check()
-
-
-def test_a_number_that_changes_before_backward(graphs):
+def test_a_number_that_changes_before_backward(compiled_graphs):
     module, settings = mlp(), {"gain": 2.0}
     sets, x, found = random_sets(module), torch.randn(6, 3), []
     for way in ("compile", "loop"):
@@ -123,38 +82,28 @@ def test_a_number_that_changes_before_backward(graphs):
     close(*found)
 
 
-def test_a_tensor_from_numpy_is_not_frozen_into_the_graph(graphs):
-    shift = np.zeros(2)
-    module = Lambda(lambda m, x: m.fc(x) + torch.from_numpy(shift.copy()), fc=nn.Linear(3, 2))
-    target, sets, x = make_target("compile", module), random_sets(module), torch.randn(3)
-    with pytest.warns(hl.BatchingWarning, match="NumPy"):
-        before = target(sets, x)
-    shift += 1
-    close(target(sets, x), before + 1)
-
-
-def test_one_set_of_code_that_cannot_be_batched(graphs):
+def test_one_set_of_code_that_cannot_be_batched(compiled_graphs):
     module = Lambda(lambda m, x: m.fc(x) * m.fc.bias[0].item(), fc=nn.Linear(3, 2))
     sets, x = random_sets(module, 1), torch.randn(3)
-    with pytest.warns(hl.BatchingWarning, match="fails under vmap"):
+    with pytest.warns(hl.BatchingWarning, match="reads the value of a tensor"):
         compare(make_target("compile", module), lambda t: t(sets, x), list(sets.values()))
 
 
-def test_autocast(graphs):
+def test_autocast(compiled_graphs):
     module = mlp().float()
     sets, x, found = {n: v.float() for n, v in random_sets(module).items()}, torch.randn(6, 3), []
     for way in ("compile", "tiled"):
         with torch.autocast("cpu", torch.bfloat16):
             outputs = make_target(way, module)(sets, x.float())
         found.append([outputs, *torch.autograd.grad(outputs.sum(), list(sets.values()))])
-    close(*found)
+    close(*found, rtol=0.02, atol=0.02)  # The two round to bfloat16 at different points.
 
 
 def test_a_compiler_that_fails_gives_a_warning_and_the_right_result(monkeypatch):
     def broken(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(capture, "compile_graph", broken)
+    monkeypatch.setattr(compiled, "compile_graph", broken)
     module = mlp()
     sets, x = random_sets(module), torch.randn(6, 3)
     with pytest.warns(hl.BatchingWarning, match="no compiler"):

@@ -26,22 +26,14 @@ def attach(
 def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
     """The backward of K losses whose gradients are known, each in its own row."""
     in_place = _torch.may_overwrite_saved(grad_output)
-    if in_place and policy.reads_values_cheaply(grad_output.device) and bool((grad_output == 1).all()):
-        return list(gradients)  # The losses were summed.
+    summed = grad_output.stride() == (0,) and policy.reads_values_cheaply(grad_output.device)
+    if in_place and summed and grad_output[0].item() == 1:
+        return list(gradients)
     scale: Any = Tensor.mul_ if in_place else Tensor.mul
     columns = {
         g.ndim: grad_output.reshape(-1, *[1] * (g.ndim - 1)) for g in gradients if g is not None
     }
     return [None if g is None else scale(g, columns[g.ndim]) for g in gradients]
-
-
-def mark_own(ctx: Any) -> None:
-    """Say that an `autograd.Function` is the engine's: linear in its gradient, and stateless."""
-    ctx.is_hyperloss = True
-
-
-def is_own(node: Any) -> bool:
-    return hasattr(node, "is_hyperloss")
 
 
 class _Attach(torch.autograd.Function):

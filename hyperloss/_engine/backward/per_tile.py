@@ -4,18 +4,17 @@ Set k's loss depends on set k alone, so its gradient can be computed before back
 that loss counts, and be scaled then. Nothing but the gradients is kept, and nothing is recomputed.
 
 That needs a closed graph: one that ends at per-set tensors only, and is linear in its
-`grad_output`. A shared tensor that wants a gradient, a hook or a custom `autograd.Function` opens it.
+`grad_output`. A shared tensor that requires a gradient, a hook or a custom `autograd.Function`
+opens it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from hyperloss._core.sets import FLAT, unflattened
-from hyperloss._engine.backward.attach import is_own
+from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward
 from hyperloss._engine.call import Call
 from hyperloss._engine.outcomes import Replan
 from hyperloss._engine.outputs import Tile
@@ -30,35 +29,8 @@ def is_closed(call: Call, tile: Tile, leaves: Mapping[str, Tensor]) -> bool:
     loss = tile.leaves[0]
     if not call.pure or loss.grad_fn is None or not loss.is_floating_point():
         return False
-    nodes = graph(loss)
+    nodes = behind(loss)
     return not has_custom_backward(nodes) and ends_at(nodes, leaves.values())
-
-
-def has_custom_backward(nodes: Iterable[Any]) -> bool:
-    """Whether a backward runs code of the user's."""
-    return any(isinstance(node, BackwardCFunction) and not is_own(node) for node in nodes)
-
-
-def graph(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:
-    """The autograd nodes behind `tensors`, short of those in `until`, in a repeatable order."""
-    pending = [tensor.grad_fn for tensor in tensors]
-    seen: dict[Any, None] = {}
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node not in until:
-            seen[node] = None
-            pending += [parent for parent, _ in node.next_functions]
-    return seen.keys()
-
-
-def leaves_of(nodes: Iterable[Any]) -> dict[int, Tensor]:
-    """The tensors that a backward pass through `nodes` would reach, by id."""
-    return {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
-
-
-def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
-    """Whether a backward pass through `nodes` would reach no tensor but `leaves`."""
-    return leaves_of(nodes).keys() <= {id(leaf) for leaf in leaves}
 
 
 def sweep(

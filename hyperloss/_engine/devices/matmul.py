@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.backward.attach import mark_own
+from hyperloss._engine.autograd_nodes import mark_own
 from hyperloss._torch.autocast import autocast_dtype
 
 # Fewer multiplications do not make up for the call.
@@ -50,7 +50,7 @@ def _onednn_is_faster(a: Tensor, b: Tensor) -> bool:
     if not plain or _torch.operators_are_watched() or autocast_dtype(a.device) is not None:
         return False
     cheap = a.is_contiguous() or b.shape[1] >= _FEWEST_COLUMNS_TO_COPY
-    return cheap and torch.backends.mkldnn.enabled
+    return cheap and bool(torch.backends.mkldnn.enabled)
 
 
 def _is_plain(tensor: Tensor) -> bool:

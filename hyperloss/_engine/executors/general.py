@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
-from hyperloss._engine import outputs
+from hyperloss._engine import autograd_nodes, outputs
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.attach import attach
 from hyperloss._engine.backward.recompute import Recomputer, Replay
@@ -147,7 +147,7 @@ def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
         losses, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
         # If nothing outside wants a gradient, a graph would only pile up.
         create_graph = update.exact and (
-            tracked or not per_tile.ends_at(per_tile.graph(losses), handles.values())
+            tracked or not autograd_nodes.ends_at(autograd_nodes.behind(losses), handles.values())
         )
         gradients = per_tile.differentiate(losses, handles, create_graph)
         with torch.set_grad_enabled(update.grad_enabled):

@@ -1,7 +1,7 @@
 """Preparing a call from its record, for any executor that builds kernels from graphs."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from hyperloss._engine.graph import apply
 from hyperloss._engine.graph.cache import Match
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.graph.program import Builder, Program, outputs_and_gradients
-from hyperloss._engine.graph.tape import specification
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
 from hyperloss._engine.sandbox.draws import Draws, Request
 
@@ -45,9 +44,7 @@ class Recorded:
         key: Hashable = executor
         if update is not None:
             self.inputs, grad_enabled = _step_inputs(call, match, update), update.grad_enabled
-            extra = tuple(
-                [specification(t)[2:4] + (t.shape[1:], t.ndim) for t in update.tensors.values()]
-            )
+            extra = tuple([(t.dtype, t.shape[1:], t.ndim) for t in update.tensors.values()])
             key = executor, update.key, update.exact, tuple(update.tensors), extra
         if key not in record.programs:
             record.programs[key] = _Programs(call, match, self.inputs, build)
@@ -87,7 +84,7 @@ class Recorded:
 
 
 def why_not(error: BaseException) -> Declined:
-    """The answer after `Recorded` has raised. If the fault is the user's, the general path says so."""
+    """The answer after `Recorded` has raised. The general path reports any error of the user's."""
     if isinstance(error, Unsupported):
         return Declined(str(error))
     return Declined(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
@@ -177,8 +174,13 @@ def _step_inputs(call: Call, match: Match, update: Update) -> list[Tensor]:
     return [
         *inputs,
         *update.tensors.values(),
-        torch.tensor(update.numbers, dtype=dtype, device=call.device),
+        _as_tensor(tuple(update.numbers), dtype, call.device),
     ]
+
+
+@lru_cache(maxsize=1)  # Many optimisers have the same numbers at every step.
+def _as_tensor(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 def _step(

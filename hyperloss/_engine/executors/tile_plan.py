@@ -80,7 +80,7 @@ class _Trial(NamedTuple):
 
 
 def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
-    """Try the call on its first set alone, then on one and two under vmap, and size tiles from that.
+    """Size the tiles by trying the first set alone, and then one and two sets under vmap.
 
     The plain trial comes first, so that a mistake in the user's code surfaces as itself. The
     difference between the other two tells a set's own work from the work that sets share.

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.backward.attach import by_autograd, mark_own, scale_rows
+from hyperloss._engine.autograd_nodes import mark_own
+from hyperloss._engine.backward.attach import by_autograd, scale_rows
 from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
 
@@ -89,7 +90,7 @@ class Node(NamedTuple):
 
 def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
     """The program's outputs, as a differentiable function of `inputs`."""
-    return _Apply.apply(node, *inputs)
+    return _torch.apply_untransformed(_Apply)(node, *inputs)
 
 
 class _Apply(torch.autograd.Function):
@@ -123,7 +124,7 @@ class _Apply(torch.autograd.Function):
             return None, *[next(found) if wants else None for wants in needs]
         variables, constants = iter(saved), iter(ctx.constants)
         inputs = [next(variables) if wants else next(constants).value() for wants in needs]
-        if _torch.transformed() or not all(map(_torch.is_ordinary, gradients)):
+        if _torch.transformed() or not all(map(_torch.is_strided, gradients)):
             again = partial(_set_by_set, node.program(inputs), node.sets, given)
             return None, *by_autograd(again, inputs, needs, gradients)
         derived = derivative(node.program(inputs), node.sets, inputs, needs, given, fallback=True)
@@ -152,7 +153,7 @@ class _Constant:
         if _torch.version(self._tensor) != self._version:
             raise RuntimeError(
                 f"A tensor of shape {list(self._tensor.shape)} that this call used has since been "
-                "modified by an inplace operation, but backward needs its values. Pass a `.clone()`."
+                "modified by an inplace operation, but backward needs it. Pass a `.clone()`."
             )
         return self._tensor
 

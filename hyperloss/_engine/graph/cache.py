@@ -35,7 +35,7 @@ def hindrance(call: Call) -> Declined | None:
         return Declined("it has TorchScript modules, or low-rank or sparse weights")
     if _torch.operators_are_watched() or _torch.functions_are_watched():
         return Declined("a torch function mode or dispatch mode is active, which must see it run")
-    if not all(map(_torch.is_ordinary, call.stacked.values())):
+    if not all(map(_torch.is_strided, call.stacked.values())):
         return Declined("a per-set tensor is sparse or a subclass")
     return None
 

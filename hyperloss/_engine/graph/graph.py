@@ -59,6 +59,8 @@ class Graph:
     constants: dict[Value, Tensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value | None] = field(default_factory=list)
+    # For an operator that came out of a decomposition, the one that was decomposed.
+    origins: dict[Any, Any] = field(default_factory=dict)
 
     def __call__(self, *inputs: Tensor) -> list[Any]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hyperloss import _torch
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.graph.simplify import decomposed, functional_graph
 from hyperloss._engine.outcomes import Unsupported
@@ -122,9 +121,16 @@ def _gradients(
     return torch.autograd.grad(total, inputs, create_graph=create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
+# Functionalization brings these in, and vmap would run them once for each set.
+_WITHOUT_BATCHING_RULES: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.copy.default: lambda old, new, *_: new.to(old).expand(old.shape).clone(),
+    torch.ops.aten.fill.Scalar: torch.full_like,
+}
+
+
 def under_vmap(graph: Graph, examples: Sequence[Tensor], per_set: Sequence[bool]) -> Kernel:
     """The builder that accepts any graph."""
-    graph = decomposed(graph, examples, _torch.has_batching_rule)
+    graph = decomposed(graph, examples, _WITHOUT_BATCHING_RULES)
 
     def one_set(*tensors: Tensor) -> list[Tensor]:
         return [output for output in graph(*tensors) if output is not None]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.backward import per_tile
+from hyperloss._engine import autograd_nodes
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import check, tape
 from hyperloss._engine.graph.graph import Node, Value, values_in
@@ -117,7 +117,7 @@ class _RecordedDraws(Draws):
         self.values.append(self._tracer.add_input(noise))
         return noise.clone()  # The code may write to it.
 
-    def each(self, *args: Any) -> Tensor:  # type: ignore[override]
+    def each(self, *args: Any) -> Tensor:
         raise Unsupported("it draws from a distribution that is sampled set by set")
 
 
@@ -337,10 +337,10 @@ class _Recorder(Reader):
 
     def _check_backward(self, outputs: list[Tensor], mode: Mode) -> None:
         inputs = [tensor for tensor in self.shared if tensor.requires_grad]
-        nodes = per_tile.graph(
+        nodes = autograd_nodes.behind(
             *map(_torch.physical, [*outputs, *self.varying]), until=[t.grad_fn for t in inputs]
         )
-        if not mode.pure or per_tile.has_custom_backward(nodes):
+        if not mode.pure or autograd_nodes.has_custom_backward(nodes):
             raise Unsupported("it has hooks or a backward of its own, which may read any state")
         if self._differentiates and len(inputs) > 1 and not all(t.is_leaf for t in inputs):
             raise Unsupported("its call of autograd may reach tensors from before the call")

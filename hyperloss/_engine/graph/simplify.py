@@ -1,7 +1,7 @@
 """Turning a traced graph into a functional one, with no operator that its outputs do not need."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,17 +25,14 @@ def functional_graph(
     return _pruned(graph)
 
 
-def decomposed(graph: Graph, examples: Sequence[Tensor], known: Callable[[Any], bool]) -> Graph:
-    """`graph`, with torch's decompositions in place of the operators that are not `known`."""
-    table = _torch.decompositions() | {aten.copy.default: _copy}
-    if not any(node.op in table and not known(node.op) for node in graph.nodes):
+def decomposed(
+    graph: Graph, examples: Sequence[Tensor], table: Mapping[Any, Callable[..., Any]]
+) -> Graph:
+    """`graph`, with each operator that is in `table` replaced by what its function there runs."""
+    if not any(node.op in table for node in graph.nodes):
         return graph
-    table = {op: fn for op, fn in table.items() if not known(op)}
-    return functional_graph(_pruned(trace(graph, examples, table)), examples)
-
-
-def _copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
-    return new.to(old).expand(old.shape).clone()
+    traced = trace(graph, examples, table)
+    return replace(functional_graph(_pruned(traced), examples), origins=traced.origins)
 
 
 def _for_any_strides(node: Node) -> Node:

@@ -138,7 +138,7 @@ class Reader(TorchFunctionMode):
         return func, _torch.ambient_state(), *parts
 
     def describe(self, value: Any) -> Hashable:
-        cls = type(value)
+        cls: Any = type(value)
         if cls in _CONSTANTS:
             return cls, value
         if isinstance(value, Tensor):

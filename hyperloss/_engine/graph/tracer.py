@@ -77,8 +77,10 @@ class Tracer(_torch.OperatorMode):
         if self._paused or op in _torch.SHAPE_QUERIES:
             return op(*args, **kwargs)
         if op in self._decompositions or _torch.is_composite(op):
+            first = len(self.graph.nodes)
             with self:
                 result = self._decompositions.get(op, op.decompose)(*args, **kwargs)
+            self.graph.origins |= {node.op: op for node in self.graph.nodes[first:]}
             if result is not NotImplemented:
                 return result
         result = op(*args, **kwargs)

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from hyperloss import _torch
 from hyperloss._core.compact import Factors, Sparse
-from hyperloss._engine.backward.attach import mark_own
+from hyperloss._engine.autograd_nodes import mark_own
 from hyperloss._engine.rules import convolution
 from hyperloss._engine.rules.linear import linear as dense_linear
 from hyperloss._engine.sandbox.mode import Mode, compact_rule

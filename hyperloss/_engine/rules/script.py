@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
-import torch
 from torch import nn
 
+from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
 
 # Without their rules, these are silently wrong under vmap in some uses. Others fail aloud.
@@ -25,4 +25,4 @@ def check_batchable(scripts: Iterable[nn.Module]) -> None:
 
 def unoptimized() -> AbstractContextManager[None]:
     """From its second call on, the optimising executor gives wrong second derivatives."""
-    return torch.jit.optimized_execution(False)
+    return _torch.scripts_unoptimized()

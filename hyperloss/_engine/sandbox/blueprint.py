@@ -13,6 +13,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._engine import structure
 
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+_END = object()
 
 
 class Part(NamedTuple):
@@ -66,21 +67,20 @@ class Blueprint:
                 *(state[name] for name in ("_modules", *_torch.HOOK_TABLES, *part.tables)),
             ]
         self._empty = [table for table in tables if not table]
-        self._views = [table for table in tables if table]
-        self._views += [table.values() for table in self._views if isinstance(table, dict)]
-        self._contents = list(chain(*self._views))
+        tables = [table for table in tables if table]
+        self._views = [table.values() if isinstance(table, dict) else table for table in tables]
+        self._keyed = [table for table in tables if isinstance(table, dict)]
+        self._keys, self._contents = list(chain(*self._keyed)), [*chain(*self._views), _END]
         # What these hold is out of sight, or depends on `requires_grad`.
         self._opaque = bool(self.scripts) or any(isinstance(m, Holder) for m in self._modules)
 
     def is_current(self) -> bool:
         """Whether the module still holds the very objects that it held. This takes microseconds."""
-        contents = list(chain(*self._views))
-        if self._opaque or any(self._empty) or len(contents) != len(self._contents):
+        if self._opaque or any(self._empty) or list(map(type, self._modules)) != self._types:
             return False
-        if (
-            not all(map(is_, contents, self._contents))
-            or list(map(type, self._modules)) != self._types
-        ):
+        if not all(map(is_, chain(*self._views, (_END,)), self._contents)):
+            return False
+        if list(chain(*self._keyed)) != self._keys:
             return False
         if self._values:
             leaves, node = structure.flatten(self._values)

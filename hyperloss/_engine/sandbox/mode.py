@@ -61,7 +61,7 @@ class Mode(TorchFunctionMode):
     Args:
         guard: The tensors that the tile borrows.
         draws: Its random streams.
-        replaced: The names of the module's tensors that its private copy does not hold, by their ids.
+        replaced: By id, the names of the module's tensors that its private copy does not hold.
         modules: The modules of that copy.
         recording: Whether the operations go into a graph, which must hold for any values and be
             differentiable to any order.

@@ -93,10 +93,12 @@ class ModuleCopy:
 
     def assigned(self) -> dict[str, Tensor]:
         """What the code has put in the place of the tensors that it was given."""
-        pairs = zip(self._places(), self.slots, strict=True)
-        # The tables of a scripted module have no `get`.
-        found = ((name, table[key] if key in table else None) for (table, key), (_, name) in pairs)  # noqa: SIM401
-        return {name: value for name, value in found if value is not self.tensors[name]}  # type: ignore[misc]
+        found: dict[str, Any] = {}
+        for (table, key), (_, name) in zip(self._places(), self.slots, strict=True):
+            value = table[key] if key in table else None  # noqa: SIM401  A script's has no `get`.
+            if value is not self.tensors[name]:
+                found[name] = value
+        return found
 
     def _places(self) -> list[tuple[dict[str, Any], str]]:
         """For each slot, the table that holds its tensor, and its key there."""

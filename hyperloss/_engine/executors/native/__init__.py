@@ -46,8 +46,9 @@ class Native(NamedTuple):
         kernel = self.recorded.program.kernel
         assert isinstance(kernel, Kernel)
         threads = min(torch.get_num_threads(), self.recorded.call.count)
+        where = f"up to {threads} threads" if threads > 1 else "one thread"
         return {
-            "runs": f"native, {len(kernel.instructions)} instructions a set, on up to {threads} thread{'s' * (threads > 1)}",
+            "runs": f"native, in {len(kernel.instructions)} instructions on {where}",
             "memory": f"{format_bytes(kernel.arena_bytes)} a thread",
             "backward": self.recorded.describe_backward(),
         }

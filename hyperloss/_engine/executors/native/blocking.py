@@ -58,7 +58,9 @@ def loops_for(roots: Sequence[Expression]) -> list[Loop]:
         return []
     axis = 0 if seed.kind == "product" else seed.shape.index(max(seed.shape))
     sizes = {size for x in order if x.kind == "argument" for size in x.shape} | {seed.shape[axis]}
-    counts = sorted((size for size in sizes if size > 1 and seed.shape[axis] % size == 0), reverse=True)
+    counts = sorted(
+        (size for size in sizes if size > 1 and seed.shape[axis] % size == 0), reverse=True
+    )
     for count in counts[:_MOST_TRIES]:
         blocking = _Blocking(count, seed, axis, users)
         if blocking.consistent and 4 * _elements(blocking.blocked) >= 3 * _elements(order):
@@ -71,7 +73,7 @@ def _elements(expressions: Sequence[Expression] | set[Expression]) -> int:
 
 
 def _links(x: Expression) -> Iterator[tuple[int, int, int | None]]:
-    """(An operand's position, one of its axes, the axis of `x` that it becomes or None if summed)."""
+    """(Operand position, one of its axes, the axis of `x` that this becomes; None if summed)."""
     every, rank = range(len(x.shape)), len(x.shape)
     if x.kind == "axes":
         yield from ((0, source, axis) for axis, source in enumerate(x.option) if source is not None)
@@ -211,7 +213,7 @@ class _Blocking:
     def _block(
         self, inside: list[Expression], targets: list[Expression], size: int, start: int | None
     ) -> list[Expression]:
-        """The targets for `size` samples: from `start`, or else those of the loop's present block."""
+        """The targets for `size` samples from `start`, or else for the loop's present block."""
 
         def shape_of(x: Expression) -> ex.Shape:
             if x not in self.found:

@@ -17,7 +17,7 @@ _EXISTING: WeakValueDictionary[Any, "Expression"] = WeakValueDictionary()
 
 
 class Expression:
-    """One tensor of one set. Each function below makes one `kind`, and says what its `option` is."""
+    """One tensor of one set. Each function below makes one `kind`, and describes its `option`."""
 
     __slots__ = ("__weakref__", "args", "kind", "option", "per_set", "serial", "shape", "size")
 
@@ -151,7 +151,7 @@ def narrow(x: Expression, axis: int, start: int, length: int, step: int = 1) -> 
     if x.kind == "cat" and x.option == axis:
         begin = start
         for part in x.args:
-            if 0 <= begin and begin + (length - 1) * step < part.shape[axis]:
+            if begin >= 0 and begin + (length - 1) * step < part.shape[axis]:
                 return narrow(part, axis, begin, length, step)
             begin -= part.shape[axis]
     return make("slice", [x], resized(x.shape, axis, length), (axis, start, step))

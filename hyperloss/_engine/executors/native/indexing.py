@@ -22,7 +22,9 @@ from hyperloss._engine.executors.native.operators import (
 )
 from hyperloss._engine.outcomes import Unsupported
 
-operator("alias detach clone lift_fresh_copy _to_copy prims::convert_element_type")(lambda x, *args, **options: x)
+operator("alias detach clone lift_fresh_copy _to_copy prims::convert_element_type")(
+    lambda x, *args, **options: x
+)
 operator("copy fill.Tensor")(lambda x, source, non_blocking=False: ex.full(x.shape, source))
 operator("permute")(lambda x, dims: ex.axes(x, [dim % len(dims) for dim in dims]))
 operator("t")(lambda x: ex.axes(x, range(len(x.shape))[::-1]))

@@ -12,14 +12,14 @@ from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.instructions import encode
 from hyperloss._engine.executors.native.lowering import Lowering
-from hyperloss._engine.executors.native.translation import KNOWN, translate
+from hyperloss._engine.executors.native.translation import decompositions, translate
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.graph.simplify import decomposed
 from hyperloss._engine.outcomes import Declined, Unsupported
 
 _CPU = torch.device("cpu")
 # Work is counted in multiplications.
-_WORK_FOR_A_THREAD = 2**19  # Less than this takes no longer than waking one.
+_WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
 _WORK_TO_SPLIT = 2**26  # From here on, torch does better with several threads on one set.
 # Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
 _LARGEST_MATRIX = 2**20
@@ -42,7 +42,7 @@ class Kernel:
         examples: Sequence[Tensor],
         per_set: Sequence[bool],
     ) -> None:
-        graph = decomposed(graph, examples, KNOWN.__contains__)
+        graph = decomposed(graph, examples, decompositions())
         translation = translate(graph, per_set)
         order = ex.in_order(x for x in translation.outputs if x is not None)
         self._work = sum(ex.work(x) for x in order if x.per_set)
@@ -66,10 +66,8 @@ class Kernel:
         self._constants = torch.tensor(lowering.constants, dtype=torch.float64, device=_CPU).to(
             self._dtype
         )
-        self._inputs = [(i, per_set[i], graph.inputs[i].dtype.itemsize) for i in lowering.used]
-        self._outputs = [
-            value and (value.shape, value.dtype, value.nbytes) for value in graph.outputs
-        ]
+        self._inputs = [(i, per_set[i] * graph.inputs[i].nbytes) for i in lowering.used]
+        self._outputs = [None if v is None else (v.shape, v.dtype, v.nbytes) for v in graph.outputs]
         memory.reuse_between_tiles()
 
     def __call__(self, inputs: Sequence[Tensor], count: int) -> list[Any] | None:
@@ -84,16 +82,17 @@ class Kernel:
                 outputs.append(None)
             else:
                 shape, dtype, nbytes = description
-                outputs.append(output := torch.empty((count, *shape), dtype=dtype, device=_CPU))
+                outputs.append(output := torch.empty(count, *shape, dtype=dtype, device=_CPU))
                 tensors += output.data_ptr(), nbytes
                 if count * nbytes >= memory.FRESH_BYTES:
                     memory.prefer_huge_pages(output)
         held = []  # Copies must outlive the run.
-        for i, per_set, itemsize in self._inputs:
+        for i, stride in self._inputs:
             tensor = inputs[i]
             if not tensor.is_contiguous() or tensor.is_neg():
-                held.append(tensor := _with_contiguous_sets(tensor.detach().resolve_neg(), per_set))
-            tensors += tensor.data_ptr(), tensor.stride(0) * itemsize if per_set else 0
+                held.append(tensor := _with_contiguous_sets(tensor.resolve_neg(), stride > 0))
+                stride = stride and tensor.stride(0) * tensor.itemsize
+            tensors += tensor.data_ptr(), stride
         # As the `Run` in interpreter.cpp.
         run = array("q", [*self._header, count, threads, len(tensors) // 2, *tensors])
         return outputs if self._run_sets(run.buffer_info()[0]) else None

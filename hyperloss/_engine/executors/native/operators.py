@@ -67,11 +67,12 @@ def squeezed(x: Expression, dims: Sequence[int]) -> Expression:
 
 # Pointwise operators.
 
-for _name in (
-    "abs sign relu sqrt rsqrt exp expm1 log log1p tanh sigmoid silu erf erfc sin cos tan floor ceil "  # noqa: SIM905
-    "trunc round asin acos atan sinh cosh asinh acosh atanh atan2 maximum minimum tanh_backward "
-    "sigmoid_backward silu_backward"
-).split():
+_SAME_NAME = """
+    abs sign relu sqrt rsqrt exp expm1 log log1p tanh sigmoid silu erf erfc sin cos tan floor ceil
+    trunc round asin acos atan sinh cosh asinh acosh atanh atan2 maximum minimum tanh_backward
+    sigmoid_backward silu_backward
+"""
+for _name in _SAME_NAME.split():
     operator(_name)(partial(pointwise, _name))
 for _name in ("mul", "div", "fmod", "eq", "ne", "lt", "le"):
     operator(f"{_name}.Tensor {_name}.Scalar")(partial(pointwise, _name))
@@ -81,12 +82,16 @@ operator("ge.Tensor ge.Scalar")(lambda a, b: pointwise("le", b, a))
 operator("add.Tensor add.Scalar")(lambda a, b, alpha=1: pointwise("add", a, b * alpha))
 operator("neg")(lambda x: -x)
 operator("sgn")(partial(pointwise, "sign"))
+operator("log2")(lambda x: pointwise("log", x) / math.log(2))
+operator("log10")(lambda x: pointwise("log", x) / math.log(10))
 operator("reciprocal")(lambda x: 1 / x)
 operator("addcmul")(lambda x, a, b, value=1: x + a * value * b)
 operator("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
 operator("where.self prims::where")(where)
 operator("masked_fill.Scalar masked_fill.Tensor")(lambda x, mask, value: where(mask, value, x))
-operator("softshrink_backward hardshrink_backward")(lambda grad, x, edge: where(pointwise("abs", x) <= edge, 0, grad))
+operator("softshrink_backward hardshrink_backward")(
+    lambda grad, x, edge: where(pointwise("abs", x) <= edge, 0, grad)
+)
 operator("isnan")(lambda x: pointwise("ne", x, x))
 operator("logical_not bitwise_not")(lambda x: pointwise("eq", x, 0))
 operator("logical_and bitwise_and.Tensor")(lambda a, b: where(a, b, 0))
@@ -104,6 +109,13 @@ def _subtract(a: Operand, b: Operand, alpha: float = 1) -> Expression:
 
 
 operator("rsub.Tensor rsub.Scalar")(lambda a, b, alpha=1: _subtract(b, a, alpha))
+
+
+@operator("div.Tensor_mode div.Scalar_mode")
+def _divide(a: Expression, b: Operand, rounding_mode: str | None) -> Expression:
+    if rounding_mode == "floor":
+        raise Unsupported("it has no kernel for floor division")
+    return pointwise("trunc", a / b) if rounding_mode else a / b
 
 
 @operator("pow.Tensor_Scalar")
@@ -153,7 +165,6 @@ def _gelu_backward(grad: Expression, x: Expression, approximate: str = "none") -
 
 operator("mm bmm")(ex.product)
 operator("mv")(lambda a, v: squeezed(ex.product(a, ex.axes(v, [0, None])), [1]))
-operator("dot")(lambda a, b: _sum(a * b))
 
 
 @operator("addmm baddbmm")
@@ -178,6 +189,7 @@ def _reduced(
 
 _sum = operator("sum sum.dim_IntList")(partial(_reduced, "sum"))
 _max = operator("amax max")(partial(_reduced, "max"))
+operator("dot")(lambda a, b: _sum(a * b))
 operator("amin min")(lambda x, *args: -_max(-x, *args))
 operator("any any.dim _is_any_true")(lambda x, *args: _max(pointwise("ne", x, 0), *args))
 operator("all all.dim _is_all_true")(lambda x, *args: 1 - _max(pointwise("eq", x, 0), *args))

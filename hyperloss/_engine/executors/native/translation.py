@@ -1,6 +1,7 @@
 """From a functional ATen graph to `expressions`."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ _FACTORIES = _UNINITIALIZED | _overloads(
 _BITWISE = _overloads("bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor")
 _NOT_FOR_INTEGERS = _BITWISE | _overloads("pow.Tensor_Tensor pow.Scalar fmod.Tensor fmod.Scalar")
 _MASKED = _overloads("index.Tensor index_put _index_put_impl")  # These may take a mask as an index.
-KNOWN = TABLE.keys() | _FACTORIES
+_KNOWN = TABLE.keys() | _FACTORIES
 
 _INTEGERS = (torch.int64, torch.int32)
 LARGEST_INTEGER = 2**23  # Up to twice this, float32 holds every integer.
@@ -41,14 +42,17 @@ class Translation(NamedTuple):
     failures: list[Expression]  # Scalars, which are zero unless torch would raise an error.
 
 
+@cache
+def decompositions() -> dict[Any, Any]:
+    """Torch's, for the operators that have no entry here."""
+    return {op: fn for op, fn in _torch.decompositions().items() if op not in _KNOWN}
+
+
 def may_translate(node: Node) -> bool:
     """Whether an operator as it was recorded has a chance, once its graph has been simplified."""
     op = node.op
     return (
-        op in KNOWN
-        or op in _torch.decompositions()
-        or _torch.is_mutating(op)
-        or not any(node.operands())
+        op in _KNOWN or op in decompositions() or _torch.is_mutating(op) or not any(node.operands())
     )
 
 
@@ -59,8 +63,8 @@ def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
             translator.add(node)
         outputs = [None if value is None else translator[value] for value in graph.outputs]
     for value in graph.outputs:
-        if value is not None and value.dtype in _INTEGERS:
-            translator.check_range(translator[value])
+        if value is not None:
+            translator.check_output(value)
     if not all(output.size for output in outputs if output is not None):
         raise Unsupported("it has no kernel for empty tensors")
     return Translation(translator.dtype or torch.float32, outputs, translator.failures)
@@ -72,7 +76,7 @@ class _Translator(dict[Value, Expression]):
     def __init__(self, graph: Graph, per_set: Sequence[bool]) -> None:
         self.dtype: torch.dtype | None = None
         self.failures: list[Expression] = []
-        self._constants = dict(graph.constants)
+        self._constants, self._origins = dict(graph.constants), graph.origins
         self._inputs = {value: (i, per_set[i]) for i, value in enumerate(graph.inputs)}
 
     def __missing__(self, value: Value) -> Expression:
@@ -99,8 +103,9 @@ class _Translator(dict[Value, Expression]):
             index.dtype not in _INTEGERS for index in values_in(node.args[1])
         )
         if op not in TABLE or masked or (op in _NOT_FOR_INTEGERS and results[0].dtype in _INTEGERS):
-            raise Unsupported(f"it has no kernel for {op}")
-        if not op.is_view and any(0 in value.shape for value in results):
+            raise Unsupported(f"it has no kernel for {self._origins.get(op, op)}")
+        reads_nothing = op is not torch.ops.aten.cat.default and any(0 in v.shape for v in operands)
+        if not op.is_view and (reads_nothing or any(0 in value.shape for value in results)):
             raise Unsupported("it has no kernel for empty tensors")
         args, kwargs = node.arguments(self)
         found = TABLE[op](*args, **kwargs)
@@ -114,6 +119,12 @@ class _Translator(dict[Value, Expression]):
             self._check_type(value, op.is_view)
             if not (op.is_view or value.dtype.is_floating_point):
                 self[value] = self._cast(self[value], value.dtype, node)
+
+    def check_output(self, value: Value) -> None:
+        """It may be a constant, which no operator has checked."""
+        self._check_type(value, is_copy=True)
+        if value.dtype in _INTEGERS:
+            self._check_range(self[value])
 
     def _check_type(self, value: Value, is_copy: bool) -> None:
         dtype = value.dtype
@@ -130,10 +141,12 @@ class _Translator(dict[Value, Expression]):
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
-        self.check_range(x)
-        return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")  # No -0.
+        self._check_range(x)
+        return ex.make(
+            "pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add"
+        )  # No -0.
 
-    def check_range(self, integers: Expression) -> None:
+    def _check_range(self, integers: Expression) -> None:
         self._fail_where(1 - (pointwise("abs", integers) <= LARGEST_INTEGER))
 
     def _fail_where(self, condition: Expression) -> None:

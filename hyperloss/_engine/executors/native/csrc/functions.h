@@ -58,7 +58,7 @@ INLINE Vec exp_parts(Vec x, Ints& n) {
     const Vec shifted = x * Real(1.4426950408889634) + ROUNDER, whole = shifted - ROUNDER;
     const Vec r = x - whole * LN2_HIGH - whole * LN2_LOW;
     n = (Ints)shifted - (Ints)splat(ROUNDER);
-    return r * series<SINGLE ? 8 : 14, inverse_factorial, 1>(r);
+    return r * series < SINGLE ? 8 : 14, inverse_factorial, 1 > (r);
 }
 
 INLINE Vec power_of_two(Ints n) { return (Vec)((n + EXPONENT_BIAS) << MANTISSA_BITS); }
@@ -96,7 +96,8 @@ INLINE Vec logarithm(Vec x) {
     const Ints n = (bits - (Ints)splat(0.7071067811865476)) >> MANTISSA_BITS;
     const Vec m = (Vec)(bits - (n << MANTISSA_BITS)), r = (m - 1) / (m + 1);
     const Vec whole = (Vec)(n - (subnormal & MANTISSA_BITS) + (Ints)splat(ROUNDER)) - ROUNDER;
-    const Vec y = whole * LN2_HIGH + (r * series<SINGLE ? 5 : 11, atanh_term>(r * r) + whole * LN2_LOW);
+    const Vec y =
+        whole * LN2_HIGH + (r * series < SINGLE ? 5 : 11, atanh_term > (r * r) + whole * LN2_LOW);
     const Vec special = x == Real(0) ? splat(-INFINITE) : x < Real(0) ? splat(NOT_A_NUMBER) : x;
     return (x > Real(0)) & (x < INFINITE) ? y : special;
 }
@@ -113,10 +114,16 @@ INLINE Vec sine(Vec x) {
     if (!(total(magnitude(x)) < 8192))  // Too large for the reduction below, or not finite.
         return QUARTERS ? EACH_LANE(std::cos, x) : EACH_LANE(std::sin, x);
     const Vec shifted = x * Real(0.6366197723675814) + ROUNDER, n = shifted - ROUNDER;
-    const Vec r = SINGLE ? x - n * Real(1.5703125) - n * Real(4.837512969970703e-4) - n * Real(7.549789954891882e-8)
-                         : x - n * Real(1.5707963267341256) - n * Real(6.077100506303966e-11) - n * Real(2.0222662487959506e-21);
+    const Vec r = SINGLE ? x - n * Real(1.5703125) - n * Real(4.837512969970703e-4) -
+                               n * Real(7.549789954891882e-8)
+                         : x - n * Real(1.5707963267341256) - n * Real(6.077100506303966e-11) -
+                               n * Real(2.0222662487959506e-21);
     const Ints quarter = (Ints)shifted + QUARTERS;
-    const Vec y = (quarter & 1) != 0 ? series<SINGLE ? 6 : 10, cosine_term>(r * r) : r * series<SINGLE ? 5 : 9, sine_term>(r * r);
+    const Vec y = (quarter & 1) != 0 ? series < SINGLE ? 6 : 10,
+              cosine_term > (r * r)
+        : r * series < SINGLE ? 5
+                              : 9,
+              sine_term > (r * r);
     return (quarter & 2) != 0 ? -y : y;
 }
 
@@ -129,6 +136,7 @@ constexpr double erfc_term(int i) {
 INLINE Vec error_function(Vec x) {
     if constexpr (!SINGLE) return EACH_LANE(std::erf, x);
     const Vec a = magnitude(x), t = 1 / (1 + Real(0.3275911) * a);
-    const Vec large = 1 - t * series<5, erfc_term>(t) * exponential(a > Real(5) ? splat(-25) : -a * a);
+    const Vec large =
+        1 - t * series<5, erfc_term>(t) * exponential(a > Real(5) ? splat(-25) : -a * a);
     return a < Real(0.5) ? x * series<6, erf_term>(x * x) : with_sign(large, x);
 }

@@ -8,7 +8,7 @@ constexpr int AXES = 3;      // Every instruction is a stack of matrices.
 constexpr int OPERANDS = 5;  // The first is the result.
 
 struct Operand {
-    int64_t base;  // The arena, an input or an output.
+    int64_t base;          // The arena, an input or an output.
     int64_t offset, step;  // In a loop, it moves on by `step` each time round.
     int64_t strides[AXES];
 };
@@ -16,7 +16,7 @@ struct Operand {
 struct Instruction {
     int64_t kernel;
     int64_t matrices, rows, columns;
-    int64_t depth;  // Of a product. A gather or scatter has the length of the indexed axis here.
+    int64_t depth;   // Of a product. A gather or scatter has the length of the indexed axis here.
     int64_t option;  // For a gather or scatter, that axis's stride.
     int64_t operand_count;
     Operand operands[OPERANDS];

@@ -1,5 +1,5 @@
-// Runs one list of instructions for each of K sets. One thread does all of a set, in an arena of its
-// own that stays in its cache, so the results do not depend on the number of threads.
+// Runs one list of instructions for each of K sets. One thread does all of a set, in an arena of
+// its own that stays in its cache, so the results do not depend on the number of threads.
 
 #include <algorithm>
 #include <atomic>
@@ -54,8 +54,10 @@ bool execute(const Instruction* next, const Instruction* end, Real* const* bases
         for (int64_t m = 0; m < next->matrices; ++m) {
             for (int64_t i = 0; i < next->operand_count; ++i) {
                 const Operand& operand = next->operands[i];
-                const int64_t offset = operand.offset + round * operand.step + m * operand.strides[0];
-                matrices[i] = {bases[operand.base] + offset, operand.strides[1], operand.strides[2]};
+                const int64_t offset =
+                    operand.offset + round * operand.step + m * operand.strides[0];
+                matrices[i] = {bases[operand.base] + offset, operand.strides[1],
+                               operand.strides[2]};
             }
             if (!kernel(*next, matrices)) return false;
         }

@@ -13,7 +13,9 @@ INLINE bool each_element(const Instruction& instruction, const Matrix* operands,
     const int64_t rows = instruction.rows, columns = instruction.columns;
     for (int64_t row = 0; row < rows; ++row)
         for (int64_t column = 0; column < columns; ++column) {
-            const auto at = [=](int i) { return operands[i].data + row * operands[i].row + column * operands[i].column; };
+            const auto at = [=](int i) {
+                return operands[i].data + row * operands[i].row + column * operands[i].column;
+            };
             if (!visit(at)) return false;
         }
     return true;
@@ -32,7 +34,8 @@ inline bool transposed_copy(const Instruction& instruction, const Matrix* operan
         for (int64_t row = 0; row < rows; row += LANES) {
             const Real* from = input.data + column * input.column + row;
             Real* to = result.data + row * result.row + column;
-            const int64_t height = std::min<int64_t>(LANES, rows - row), width = std::min<int64_t>(LANES, columns - column);
+            const int64_t height = std::min<int64_t>(LANES, rows - row),
+                          width = std::min<int64_t>(LANES, columns - column);
             Vec block[LANES];
             if (height == LANES && width == LANES) {
 #pragma GCC unroll 16
@@ -42,7 +45,8 @@ inline bool transposed_copy(const Instruction& instruction, const Matrix* operan
                 for (int i = 0; i < LANES; ++i) store(to + i * result.row, block[i]);
             } else {
 #pragma GCC unroll 16
-                for (int i = 0; i < LANES; ++i) block[i] = i < width ? load(from + i * input.column, height) : Vec{};
+                for (int i = 0; i < LANES; ++i)
+                    block[i] = i < width ? load(from + i * input.column, height) : Vec{};
                 transpose(block);
 #pragma GCC unroll 16
                 for (int i = 0; i < LANES; ++i)
@@ -82,7 +86,8 @@ inline bool assertion(const Instruction& instruction, const Matrix* operands) {
 template <int DENSE, typename Combine>
 INLINE bool indexed(const Instruction& instruction, const Matrix* operands, Combine combine) {
     const Matrix local[] = {operands[0], operands[1], operands[2]};
-    const int64_t length = instruction.depth, stride = instruction.option, columns = instruction.columns;
+    const int64_t length = instruction.depth, stride = instruction.option,
+                  columns = instruction.columns;
     const bool by_rows = local[2].column == 0 && local[0].column == 1 && local[1].column == 1;
     Instruction range = instruction;
     range.columns = by_rows ? 1 : columns;

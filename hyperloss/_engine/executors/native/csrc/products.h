@@ -20,15 +20,18 @@ constexpr int ROWS = 6, COLUMNS = 2;
 
 // M rows of N vectors, from (m, n) on. If PARTIAL, the last vector has only `last` lanes.
 template <int M, int N, bool PARTIAL>
-INLINE void product_block(const Instruction& instruction, const Matrix* operands, int64_t m, int64_t n, int64_t last) {
+INLINE void product_block(const Instruction& instruction, const Matrix* operands, int64_t m,
+                          int64_t n, int64_t last) {
     const auto read = [=](const Real* from, int j) {
         return PARTIAL && j == N - 1 ? load(from + j * LANES, last) : load(from + j * LANES);
     };
-    const int64_t left_row = operands[1].row, left_step = operands[1].column, right_step = operands[2].row;
+    const int64_t left_row = operands[1].row, left_step = operands[1].column,
+                  right_step = operands[2].row;
     const Real *left = operands[1].data + m * left_row, *right = operands[2].data + n;
     Vec sums[M][N];
-#define EACH_SUM \
-    _Pragma("GCC unroll 8") for (int i = 0; i < M; ++i) _Pragma("GCC unroll 4") for (int j = 0; j < N; ++j)
+#define EACH_SUM                                        \
+    _Pragma("GCC unroll 8") for (int i = 0; i < M; ++i) \
+        _Pragma("GCC unroll 4") for (int j = 0; j < N; ++j)
     EACH_SUM sums[i][j] = Vec{};
     for (int64_t k = instruction.depth; k; --k, left += left_step, right += right_step) {
         Vec row[N];
@@ -46,18 +49,20 @@ INLINE void product_block(const Instruction& instruction, const Matrix* operands
     if (instruction.option) {
         EACH_SUM sums[i][j] = relu(sums[i][j]);
     } else if (const Matrix gate = operands[4]; instruction.operand_count > 4) {
-        EACH_SUM sums[i][j] = read(gate.data + (m + i) * gate.row + n, j) <= Real(0) ? Vec{} : sums[i][j];
+        EACH_SUM sums[i][j] =
+            read(gate.data + (m + i) * gate.row + n, j) <= Real(0) ? Vec{} : sums[i][j];
     }
     const Matrix result = operands[0];
     EACH_SUM {
         Real* const to = result.data + (m + i) * result.row + n + j * LANES;
-        PARTIAL && j == N - 1 ? store(to, sums[i][j], last) : store(to, sums[i][j]);
+        PARTIAL&& j == N - 1 ? store(to, sums[i][j], last) : store(to, sums[i][j]);
     }
 #undef EACH_SUM
 }
 
 template <int N, bool PARTIAL>
-void product_panel(const Instruction& instruction, const Matrix* operands, int64_t n, int64_t last) {
+void product_panel(const Instruction& instruction, const Matrix* operands, int64_t n,
+                   int64_t last) {
     // A narrow panel takes more rows, to have enough independent sums in flight.
     constexpr int M = 2 * N <= COLUMNS ? 8 : ROWS;
     int64_t m = 0;
@@ -91,9 +96,11 @@ inline bool product(const Instruction& instruction, const Matrix* operands) {
 }
 
 template <int M>
-INLINE void dot_block(const Instruction& instruction, const Matrix* operands, int64_t m, int64_t n) {
+INLINE void dot_block(const Instruction& instruction, const Matrix* operands, int64_t m,
+                      int64_t n) {
     const int64_t depth = instruction.depth, stride = operands[1].row;
-    const Real *left = operands[1].data + m * stride, *right = operands[2].data + n * operands[2].column;
+    const Real *left = operands[1].data + m * stride,
+               *right = operands[2].data + n * operands[2].column;
     Vec sums[M] = {};
     int64_t k = 0;
     for (; k + LANES <= depth; k += LANES)
@@ -101,13 +108,15 @@ INLINE void dot_block(const Instruction& instruction, const Matrix* operands, in
         for (int i = 0; i < M; ++i) sums[i] += load(left + i * stride + k) * load(right + k);
     if (k < depth)
 #pragma GCC unroll 8
-        for (int i = 0; i < M; ++i) sums[i] += load(left + i * stride + k, depth - k) * load(right + k, depth - k);
+        for (int i = 0; i < M; ++i)
+            sums[i] += load(left + i * stride + k, depth - k) * load(right + k, depth - k);
     const auto at = [=](const Matrix& matrix, int i) -> Real& {
         return matrix.data[(m + i) * matrix.row + n * matrix.column];
     };
 #pragma GCC unroll 8
     for (int i = 0; i < M; ++i)
-        at(operands[0], i) = total(sums[i]) + (instruction.operand_count > 3 ? at(operands[3], i) : 0);
+        at(operands[0], i) =
+            total(sums[i]) + (instruction.operand_count > 3 ? at(operands[3], i) : 0);
 }
 
 // For a thin result, where both matrices are contiguous along the depth. It takes no gate or ReLU.

@@ -28,7 +28,8 @@ INLINE Vec reduce_run(const Real* from, int64_t count, int64_t stride, int64_t w
     const auto read = [=](const Real* p) { return width == LANES ? load(p) : load(p, width); };
     for (; count >= 4; count -= 4, from += 4 * stride) {
         a = Reduction::of(a, read(from)), b = Reduction::of(b, read(from + stride));
-        c = Reduction::of(c, read(from + 2 * stride)), d = Reduction::of(d, read(from + 3 * stride));
+        c = Reduction::of(c, read(from + 2 * stride)),
+        d = Reduction::of(d, read(from + 3 * stride));
     }
     for (; count; --count, from += stride) a = Reduction::of(a, read(from));
     return Reduction::of(Reduction::of(a, b), Reduction::of(c, d));
@@ -38,8 +39,9 @@ template <typename Reduction>
 Vec reduce_vectors(const Real* from, int64_t count, int64_t stride, int64_t width) {
     if (count <= LONGEST_RUN) return reduce_run<Reduction>(from, count, stride, width);
     const int64_t half = count / 2;
-    return Reduction::of(reduce_vectors<Reduction>(from, half, stride, width),
-                         reduce_vectors<Reduction>(from + half * stride, count - half, stride, width));
+    return Reduction::of(
+        reduce_vectors<Reduction>(from, half, stride, width),
+        reduce_vectors<Reduction>(from + half * stride, count - half, stride, width));
 }
 
 template <typename Reduction>
@@ -49,7 +51,8 @@ bool reduce(const Instruction& instruction, const Matrix* operands) {
     if (result.column != 0) {
         for (int64_t i = 0; i < columns; i += LANES) {
             const int64_t width = std::min<int64_t>(LANES, columns - i);
-            store(result.data + i, reduce_vectors<Reduction>(input.data + i, rows, input.row, width), width);
+            store(result.data + i,
+                  reduce_vectors<Reduction>(input.data + i, rows, input.row, width), width);
         }
         return true;
     }
@@ -58,8 +61,11 @@ bool reduce(const Instruction& instruction, const Matrix* operands) {
         const Real* from = input.data + row * input.row;
         Vec found = whole <= LONGEST_RUN ? reduce_run<Reduction>(from, whole, LANES, LANES)
                                          : reduce_vectors<Reduction>(from, whole, LANES, LANES);
-        if (rest) found = first_lanes(rest) ? Reduction::of(found, load(from + whole * LANES, rest)) : found;
-        result.data[row * result.row] = across_lanes(found, [](Vec a, Vec b) { return Reduction::of(a, b); });
+        if (rest)
+            found =
+                first_lanes(rest) ? Reduction::of(found, load(from + whole * LANES, rest)) : found;
+        result.data[row * result.row] =
+            across_lanes(found, [](Vec a, Vec b) { return Reduction::of(a, b); });
     }
     return true;
 }

@@ -1,0 +1,40 @@
+"""Looking at the autograd nodes behind a tensor."""
+
+from collections.abc import Collection, Iterable, Set
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+def mark_own(ctx: Any) -> None:
+    """Say that an `autograd.Function` is the engine's: linear in its gradient, and stateless."""
+    ctx.is_hyperloss = True
+
+
+def has_custom_backward(nodes: Iterable[Any]) -> bool:
+    """Whether a backward runs code of the user's."""
+    custom = (node for node in nodes if isinstance(node, BackwardCFunction))
+    return not all(hasattr(node, "is_hyperloss") for node in custom)
+
+
+def behind(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:
+    """The autograd nodes behind `tensors`, short of those in `until`, in a repeatable order."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen: dict[Any, None] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node not in until:
+            seen[node] = None
+            pending += [parent for parent, _ in node.next_functions]
+    return seen.keys()
+
+
+def leaves_of(nodes: Iterable[Any]) -> dict[int, Tensor]:
+    """The tensors that a backward pass through `nodes` would reach, by id."""
+    return {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
+    """Whether a backward pass through `nodes` would reach no tensor but `leaves`."""
+    return leaves_of(nodes).keys() <= {id(leaf) for leaf in leaves}

@@ -1,0 +1,144 @@
+"""A record is never stale: whatever the code reads in Python may change between calls."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hyperloss as hl
+from tests.helpers import Lambda, close, mlp, needs_native, only, random_sets
+
+pytestmark = needs_native
+
+SCALE = 1.0
+
+
+@pytest.fixture(params=["native", "compile"])
+def recorded(request, compiled_graphs):
+    return lambda module: only(request.param, module)
+
+
+def follow(target, loss_fn, changes, *batch):
+    """After each change, the losses and gradients must be new, and be those of the loop."""
+    sets, seen = random_sets(target.module), set()
+    for change in [lambda: None, *changes]:
+        change()
+        for _ in range(2):
+            found = []
+            for way in (target, hl.Target(target.module, backend="loop")):
+                torch.manual_seed(1)
+                losses = way.loss(sets, loss_fn, *batch)
+                gradients = torch.autograd.grad(
+                    losses.sum(), [*sets.values()], materialize_grads=True
+                )
+                found.append([losses, *gradients])
+            close(*found)
+        seen.add(repr([tensor.tolist() for tensor in found[0]]))
+    assert len(seen) == 1 + len(changes)
+
+
+def squares(model, x):
+    return model(x).square().mean()
+
+
+def test_attributes_submodules_hooks_and_modes(recorded):
+    module = Lambda(
+        lambda m, x: m.act(m.gain * m.net(x)), net=mlp(nn.Dropout()), gain=1.0, act=torch.sin
+    )
+    hooks = []
+    changes = [
+        lambda: setattr(module, "gain", 2.5),
+        lambda: setattr(module, "gain", 2),
+        lambda: setattr(module, "act", torch.cos),
+        lambda: setattr(module.net[1], "p", 0.2),
+        module.eval,
+        lambda: module.net.__setitem__(2, nn.Sigmoid()),
+        lambda: hooks.append(module.net[0].register_forward_hook(lambda m, x, y: y + 1)),
+        lambda: hooks.pop().remove() or setattr(module, "forward", lambda x: module.net(x)),
+    ]
+    follow(recorded(module), squares, changes, torch.randn(6, 3))
+
+
+def test_closures_globals_arrays_and_values_read_in_python(recorded, monkeypatch):
+    state = SimpleNamespace(shift=torch.zeros(2), switch=torch.ones(()), rows=6, dim=0)
+    array, weights = np.ones(2), [1.0, 2.0]
+
+    def loss_fn(model, x):
+        output = model(x)[: state.rows] * torch.from_numpy(array) + state.shift.exp()
+        output = output.sin() if state.switch > 0 else output * state.switch.item()
+        return SCALE * (output.softmax(state.dim) @ torch.tensor(weights)).square().sum()
+
+    changes = [
+        lambda: state.shift.add_(torch.tensor([1, 2])),
+        lambda: setattr(state, "shift", torch.randn(2)),
+        lambda: state.shift.data.mul_(2),
+        lambda: array.fill(3),
+        lambda: weights.reverse(),
+        lambda: state.switch.fill_(-2),
+        lambda: state.switch.fill_(-3),
+        lambda: setattr(state, "rows", 4),
+        lambda: setattr(state, "dim", 1),
+        lambda: monkeypatch.setitem(globals(), "SCALE", -1.0),
+    ]
+    follow(recorded(mlp()), loss_fn, changes, torch.randn(6, 3))
+
+
+def test_a_change_that_leaves_the_values_alone(recorded):
+    state = SimpleNamespace(context=torch.enable_grad)
+
+    def loss_fn(model, x):
+        with state.context():
+            other = model(-x)
+        return (model(x) * other).sum()
+
+    follow(
+        recorded(mlp()),
+        loss_fn,
+        [lambda: setattr(state, "context", torch.no_grad)],
+        torch.randn(6, 3),
+    )
+
+
+def test_tensors_that_are_one_and_then_two(recorded):
+    pair = [torch.randn(6, 3)] * 2
+
+    def loss_fn(model):
+        return (model(pair[0]) * model(pair[1])).sum()
+
+    follow(recorded(mlp()), loss_fn, [lambda: pair.__setitem__(1, torch.randn(6, 3))])
+
+
+def test_a_number_that_keeps_changing_becomes_an_input(recorded, recordings):
+    state = SimpleNamespace(step=1)
+
+    def loss_fn(model, x):
+        return squares(model, x) / state.step + 0.9**state.step * model(x).abs().mean()
+
+    changes = [lambda: setattr(state, "step", state.step + 1)] * 20
+    follow(recorded(mlp()), loss_fn, changes, torch.randn(6, 3))
+    assert len(recordings) == 2
+
+
+def test_an_option_that_keeps_changing_ends_in_the_general_path(recordings):
+    state, target = SimpleNamespace(slope=0.0), hl.Target(mlp())
+
+    def loss_fn(model, x):
+        return F.leaky_relu(model(x), state.slope).sum()
+
+    x, changes = torch.randn(60, 3), [lambda: setattr(state, "slope", state.slope + 0.1)] * 20
+    follow(target, loss_fn, changes, x)
+    assert len(recordings) == 16
+    assert "recorded 16 times" in target.explain(random_sets(target.module), loss_fn, x)
+
+
+def test_a_warm_call_runs_the_code_once_and_does_no_arithmetic(recorded):
+    seen, module = [], mlp()
+    module[0].register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
+    target, sets, x = recorded(module), random_sets(module), torch.randn(6, 3)
+    target(sets, x)
+    seen.clear()
+    target(sets, x)
+    assert seen == [(6, 4)]

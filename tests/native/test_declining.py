@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+import hyperloss as hl
+from tests.helpers import Lambda, close, needs_native, random_sets
+
+pytestmark = needs_native
+
+
+class Surrogate(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda h: h.relu())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        (lambda h: h.sort().values, "no kernel for aten.sort"),
+        (lambda h: torch.conv1d(h[None], h[None]), "no kernel for aten.convolution"),
+        (lambda h: h.float().sin(), "mixes float32 and float64"),
+        (lambda h: h.bfloat16().sin(), "no kernels for torch.bfloat16"),
+        (torch.lgamma, "no kernel for aten.lgamma"),
+        (lambda h: h[:0] + 1, "empty tensors"),
+        (lambda h: h.flatten().clone().as_strided((2,), (3,)), "as_strided"),
+        (Surrogate.apply, "a backward of its own"),
+    ],
+)
+def test_explain_names_the_cause_and_the_general_path_runs(after, reason):
+    module = Lambda(lambda m, x: after(m.fc(x)), fc=nn.Linear(3, 2))
+    target, sets, x = hl.Target(module), random_sets(module), torch.randn(4, 3)
+    assert reason in target.explain(sets, x).partition("native:   not used, because")[2]
+    close(target(sets, x), hl.Target(module, backend="loop")(sets, x))
+
+
+@pytest.mark.parametrize(
+    ("select", "width", "options", "reason"),
+    [
+        ("0", 512, {}, "multiplied once, for all sets"),
+        (None, 1100, {}, "matrices are too large"),
+        (None, 512, {"memory_limit": "20kB"}, "too large to record"),
+    ],
+)
+def test_work_that_torch_does_better(select, width, options, reason):
+    module = nn.Sequential(nn.Linear(2, width), nn.Linear(width, width))
+    target = hl.Target(module, select, **options)
+    assert reason in target.explain(random_sets(module, 2, select), torch.randn(8, 2))
+
+
+def test_one_large_set_is_left_to_torchs_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    module, x = nn.Linear(512, 512), torch.randn(512, 512)
+    target = hl.Target(module)
+    assert "too few sets" in target.explain(random_sets(module, 1), x)
+    assert "runs:     native" in target.explain(random_sets(module, 2), x)
