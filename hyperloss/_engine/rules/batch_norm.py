@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import mark_own
-from hyperloss._engine.backward.attach import by_autograd, mark_own
+from hyperloss._engine.backward.attach import by_autograd
 
 _PIXELS = (0, 2, 3)
 
