@@ -1,4 +1,4 @@
-"""Taking sets away: as an ordinary module, or as a file."""
+"""Exporting sets, as an ordinary module or as a file."""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -14,7 +14,7 @@ from hyperloss._engine.target import Target, check_target, evaluator_of
 from hyperloss._io import storage
 
 _VERSION = 1
-# A low-rank weight is stored as two tensors, whose names end so.
+# A low-rank weight is stored as two tensors, with these suffixes.
 _LEFT, _RIGHT = "::left", "::right"
 
 
@@ -35,12 +35,12 @@ def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Mo
     """
     named, count = read_by_name(target, sets, "to_module")
     index = read_index(index, count)
-    twin = copy_module(unwrapped(target.module))
-    tensors = Inventory(twin).tensors
+    copy = copy_module(unwrapped(target.module))
+    tensors = Inventory(copy).tensors
     with torch.no_grad():
         for name, value in named.items():
             tensors[name].copy_(value[index])
-    return twin
+    return copy
 
 
 def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:
@@ -49,10 +49,10 @@ def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:
     Low-rank sets are stored as their factors, without the module's weights that they change.
     """
     named, _ = read_by_name(target, sets, "save_sets")
-    own = Inventory(target.module).tensors
+    module_tensors = Inventory(target.module).tensors
     tensors: dict[str, Tensor] = {}
     for name, value in named.items():
-        if factors := own_factors(value, own[name]):
+        if factors := own_factors(value, module_tensors[name]):
             tensors |= {name + _LEFT: factors.left, name + _RIGHT: factors.right}
         else:
             tensors[name] = value
@@ -79,11 +79,11 @@ def load_sets(path: storage.PathLike, target: Target) -> dict[str, Tensor]:
 def _restore(name: str, stored: Mapping[str, Tensor], inventory: Inventory) -> Tensor:
     like = inventory.tensors.get(inventory.aliases.get(name, ""))
     if like is None:
-        return torch.empty(0)  # The check of the sets names it.
+        return torch.empty(0)  # `read_by_name` reports the unknown name.
     if name in stored:
         both = stored[name].is_floating_point() and like.is_floating_point()
         return stored[name].to(like.device, like.dtype if both else None)
-    left, right = (stored.get(name + end, torch.empty(0)).to(like) for end in (_LEFT, _RIGHT))
+    left, right = (stored.get(name + suffix, torch.empty(0)).to(like) for suffix in (_LEFT, _RIGHT))
     fits = left.ndim == right.ndim == 3 and (len(left), left.shape[2]) == right.shape[:2]
     if fits and left.shape[2]:
         fits = like.ndim > 1 and (left.shape[1], right.shape[2]) == like.flatten(1).shape
@@ -95,11 +95,13 @@ def _restore(name: str, stored: Mapping[str, Tensor], inventory: Inventory) -> T
     return low_rank(like, left, right)
 
 
-def own_factors(value: Tensor, own: Tensor) -> Factors | None:
-    """The factors of `value`, if it is a low-rank change to `own` and not to another weight."""
+def own_factors(value: Tensor, weight: Tensor) -> Factors | None:
+    """The factors of `value`, if it is a low-rank change to `weight` and not to another tensor."""
     if not isinstance(value, LowRankTensor):
         return None
-    return value.factors if value.factors.base is own or value.factors.base.equal(own) else None
+    return (
+        value.factors if value.factors.base is weight or value.factors.base.equal(weight) else None
+    )
 
 
 def read_by_name(target: Target, sets: SetsLike, caller: str) -> tuple[dict[str, Tensor], int]:

@@ -1,7 +1,8 @@
-"""Weights that are held in less memory than their shape would take.
+"""Low-rank and sparse weights, which take less memory than their dense form.
 
-Each form is a tuple of tensors. All sets share its `base`. Its other parts lead with K, or inside
-the engine are one set's. The engine's rules compute with the parts, and fall back on `dense()`.
+Each form is a tuple of tensors. All sets share its `base`. Its other parts have a leading K axis,
+except inside the engine, where they belong to one set. The engine's rules compute with the parts,
+and fall back on `dense()`.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from hyperloss._torch.autocast import autocast_to
 
 
 class Factors(NamedTuple):
-    """`base + left @ right`, with `base` read as a matrix of its first axis by the others."""
+    """`base + left @ right`, with `base` viewed as the matrix `base.flatten(1)`."""
 
     base: Tensor  # [rows, ...]
     left: Tensor  # [*, rows, rank]
@@ -35,27 +36,27 @@ class Factors(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """A matrix that is zero but for n entries, which are listed row by row.
+    """A sparse matrix with n stored entries, in both CSR and CSC order.
 
-    A set that keeps fewer is padded with zeros in its last row.
+    A set with fewer entries is padded with zeros in its last row.
     """
 
     base: Tensor  # [rows, columns], for its shape only.
     values: Tensor  # [*, n]
-    columns: Tensor  # [*, n], of each entry.
+    columns: Tensor  # [*, n], each entry's column.
     starts: Tensor  # [*, rows], where each row's entries begin.
-    # The same column by column, as the gradient in a layer's input needs them.
-    order: Tensor  # [*, n], which entry comes next.
-    rows: Tensor  # [*, n], and its row.
+    # The CSC form, which the gradient of a layer's input needs.
+    order: Tensor  # [*, n], the permutation from CSR to CSC order.
+    rows: Tensor  # [*, n], each entry's row, in CSC order.
     column_starts: Tensor  # [*, columns]
 
     def parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._fields[1:]}
 
     def dense(self) -> Tensor:
-        places = self.rows * self.base.shape[1] + self.columns.gather(-1, self.order)
-        blank = self.values.new_zeros(*places.shape[:-1], self.base.numel())
-        filled = blank.scatter_add(-1, places, self.values.gather(-1, self.order))
+        positions = self.rows * self.base.shape[1] + self.columns.gather(-1, self.order)
+        zeros = self.values.new_zeros(*positions.shape[:-1], self.base.numel())
+        filled = zeros.scatter_add(-1, positions, self.values.gather(-1, self.order))
         return filled.unflatten(-1, self.base.shape)
 
 
@@ -65,17 +66,19 @@ Compact = Factors | Sparse
 def sparsify(weights: Tensor, masks: Tensor) -> tuple[Sparse, Tensor]:
     """`weights * masks`, both `[K, rows, columns]`, and the masks' values at the same entries."""
     count, height, width = masks.shape
-    sets, places = masks.flatten(1).nonzero(as_tuple=True)
+    sets, positions = masks.flatten(1).nonzero(as_tuple=True)
     kept = torch.bincount(sets, minlength=count)
-    real = torch.arange(max(int(kept.max()), 1), device=masks.device) < kept[:, None]
-    places = places.new_full(real.shape, height * width - 1).masked_scatter(real, places)
-    gates = masks.flatten(1).gather(1, places).to(weights.dtype) * real
-    rows, columns = places // width, places % width
+    not_padding = torch.arange(max(int(kept.max()), 1), device=masks.device) < kept[:, None]
+    positions = positions.new_full(not_padding.shape, height * width - 1).masked_scatter(
+        not_padding, positions
+    )
+    mask_values = masks.flatten(1).gather(1, positions).to(weights.dtype) * not_padding
+    rows, columns = positions // width, positions % width
     by_column, order = columns.sort(stable=True)
 
     def starts(indices: Tensor, size: int) -> Tensor:
         return torch.searchsorted(indices, torch.arange(size, device=masks.device).repeat(count, 1))
 
-    values = weights.flatten(1).gather(1, places) * gates
+    values = weights.flatten(1).gather(1, positions) * mask_values
     indices = (columns, starts(rows, height), order, rows.gather(1, order))
-    return Sparse(weights[0], values, *indices, starts(by_column, width)), gates
+    return Sparse(weights[0], values, *indices, starts(by_column, width)), mask_values

@@ -1,4 +1,4 @@
-"""A module that holds another, some of whose parameters are not there to be trained."""
+"""A wrapper module that hides some parameters of the wrapped module from training."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 class Holder(nn.Module):
     """`to`, `train` and `state_dict` reach all of `module`, but `parameters()` leaves some out.
 
-    An optimiser has no use for a parameter that the sets stand in for, and DDP would wait for its
+    An optimiser has no use for a parameter that the sets replace, and DDP would wait for its
     gradient. Both find parameters through `named_modules`, so that is where they are left out.
     """
 
@@ -19,7 +19,7 @@ class Holder(nn.Module):
         raise NotImplementedError
 
     def _withheld(self) -> set[int]:
-        """Frozen ones stay listed. They trouble nobody, and DDP then copies them to every rank."""
+        """The ids of the parameters to hide. Frozen ones stay listed, so DDP broadcasts them."""
         return {id(parameter) for parameter in self._replaced() if parameter.requires_grad}
 
     def named_modules(
@@ -33,7 +33,7 @@ class Holder(nn.Module):
 
 
 class _Rest(nn.Module):
-    """What is listed in place of a layer: its buffers, its children, and some of its parameters."""
+    """A proxy for a layer in `named_modules`, with the hidden parameters left out."""
 
     def __init__(self, layer: nn.Module, parameters: dict[str, Any]) -> None:
         vars(self).update(vars(layer), _parameters=parameters, _layer=layer)

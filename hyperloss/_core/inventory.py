@@ -1,4 +1,4 @@
-"""What a module holds right now, under the names that users give."""
+"""A snapshot of a module's submodules, parameters and buffers, under user-facing names."""
 
 import copy
 from typing import NamedTuple
@@ -41,29 +41,37 @@ class Inventory:
         self.tensors = self.parameters | self.buffers
 
     def _visit(
-        self, module: nn.Module, path: str, plain: str, above: tuple[int, ...], withheld: set[int]
+        self,
+        module: nn.Module,
+        path: str,
+        prefix: str,
+        ancestors: tuple[int, ...],
+        withheld: set[int],
     ) -> None:
         self.modules[id(module)] = module
         if isinstance(module, Holder):
             withheld = withheld | module._withheld()
-        for own, found in (module._parameters, self.parameters), (module._buffers, self.buffers):
-            for attribute, tensor in own.items():
+        for registered, by_name in (
+            (module._parameters, self.parameters),
+            (module._buffers, self.buffers),
+        ):
+            for attribute, tensor in registered.items():
                 if tensor is None or id(tensor) in withheld:
                     continue
                 name = self.names.get(id(tensor))
                 if name is None:
-                    name = self.names[id(tensor)] = plain + attribute
-                    found[name] = _initialised(name, tensor)
+                    name = self.names[id(tensor)] = prefix + attribute
+                    by_name[name] = _initialised(name, tensor)
                     self.owners[name] = module
-                self.aliases[plain + attribute] = self.aliases[path + attribute] = name
+                self.aliases[prefix + attribute] = self.aliases[path + attribute] = name
                 self._places.setdefault((id(module), attribute), Slot(path + attribute, name))
 
-        above = (*above, id(module))
+        ancestors = (*ancestors, id(module))
         wrapped = _torch.wrapped_child(module)
         for attribute, child in module._modules.items():
-            if child is not None and id(child) not in above:
+            if child is not None and id(child) not in ancestors:
                 step = "" if attribute == wrapped else f"{attribute}."
-                self._visit(child, f"{path}{attribute}.", plain + step, above, withheld)
+                self._visit(child, f"{path}{attribute}.", prefix + step, ancestors, withheld)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -74,7 +82,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """A deep copy, also of a module whose hooks keep computed weights, which `deepcopy` refuses."""
+    """A deep copy that also handles the non-leaf weights that hooks cache, unlike `deepcopy`."""
     cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
     return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
 

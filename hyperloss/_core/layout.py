@@ -83,8 +83,8 @@ class Layout:
         if not isinstance(flat, Tensor):
             raise TypeError(f"Expected a flat tensor, but got {type(flat).__name__}.")
         if flat.shape[-1:] != (self.size,):
-            turned = flat.ndim == 2 and len(flat) == self.size
-            fix = "Transpose them." if turned else "Emit `target.layout.size` values a set."
+            transposed = flat.ndim == 2 and len(flat) == self.size
+            fix = "Transpose them." if transposed else "Emit `target.layout.size` values a set."
             raise ValueError(
                 f"Flat sets have shape {list(flat.shape)}, but expected width P = {self.size}, "
                 f"for {listing(self._shapes)}. {fix}"

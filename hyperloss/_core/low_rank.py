@@ -31,9 +31,9 @@ def unchanged(base: Tensor, count: int) -> Tensor:
 
 
 class LowRankTensor(Tensor):
-    """The engine computes with its `factors`. For any other use it is built, differentiably.
+    """The engine computes with `factors`. Any other use materialises the tensor, differentiably.
 
-    `detach`, `clone` and picking several sets keep it factored. It cannot be changed in place.
+    `detach`, `clone` and indexing several sets keep it factored. It cannot be changed in place.
     """
 
     factors: Factors
@@ -53,7 +53,7 @@ class LowRankTensor(Tensor):
                 return low_rank(base.detach(), left.detach(), right.detach())
             if func is Tensor.clone:
                 return low_rank(base, left.clone(), right.clone())
-            if func is Tensor.__getitem__ and _picks_sets(rows := args[1]):
+            if func is Tensor.__getitem__ and _indexes_sets(rows := args[1]):
                 picked = Factors(base, left[rows], right[rows])
                 return low_rank(*picked) if picked.left.ndim == 3 else picked.dense()
         name = getattr(func, "__name__", "")
@@ -69,23 +69,26 @@ class LowRankTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return func(*_built(args), **{key: _built(value) for key, value in (kwargs or {}).items()})
+        return func(
+            *_materialized(args),
+            **{key: _materialized(value) for key, value in (kwargs or {}).items()},
+        )
 
 
-def _picks_sets(index: Any) -> bool:
+def _indexes_sets(index: Any) -> bool:
     if isinstance(index, Tensor):
         return index.ndim <= 1
     return type(index) in (int, slice) or (type(index) is list and set(map(type, index)) == {int})
 
 
-def _built(value: Any) -> Any:
+def _materialized(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_built, value))
+        return type(value)(map(_materialized, value))
     return value.factors.dense() if isinstance(value, LowRankTensor) else value
 
 
 class _Assemble(torch.autograd.Function):
-    """A real node in the graph, so that code which takes the tensor as it is gets gradients too."""
+    """An autograd node, so that gradients reach the factors even if code uses the tensor itself."""
 
     @staticmethod
     def forward(ctx: Any, base: Tensor, left: Tensor, right: Tensor) -> LowRankTensor:
@@ -93,9 +96,9 @@ class _Assemble(torch.autograd.Function):
         return _torch.hollow(LowRankTensor, (len(left), *base.shape), base)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), (left, right) = incoming, ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_output,), (left, right) = grad_outputs, ctx.saved_tensors
         if not left.shape[-1]:
-            return gradient.sum(0), None, None
-        matrices = gradient.flatten(2)
-        return gradient.sum(0), matrices @ right.mT, left.mT @ matrices
+            return grad_output.sum(0), None, None
+        matrices = grad_output.flatten(2)
+        return grad_output.sum(0), matrices @ right.mT, left.mT @ matrices

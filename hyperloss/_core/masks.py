@@ -25,7 +25,7 @@ def pruned_names(inventory: Inventory) -> dict[str, str]:
 
 
 def maskable(module: nn.Module) -> Inventory:
-    """The module's inventory, in which pruned parameters also answer to their earlier names."""
+    """The module's inventory, with each pruned parameter's original name as an alias."""
     inventory = Inventory(module)
     for alias, before in pruned_names(inventory).items():
         inventory.aliases[before] = inventory.aliases[alias]
@@ -46,8 +46,8 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
         raise ValueError(f"Only parameters can be masked, but {listing(buffers)} is a buffer.")
     for name, mask in named.items():
         shape = inventory.parameters[name].shape
-        own = mask.shape[stacked:]
-        if mask.ndim != len(shape) + stacked or not all(map(_divides, own, shape)):
+        mask_shape = mask.shape[stacked:]
+        if mask.ndim != len(shape) + stacked or not all(map(_divides, mask_shape, shape)):
             if stacked and mask.shape == shape:
                 fix = "The K axis is missing: for one mask, pass `[mask]`."
             elif not stacked and mask.shape[1:] == shape:
@@ -63,8 +63,8 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
             raise TypeError(f"The mask for {name!r} has dtype {mask.dtype}. Use bool or float.")
 
 
-def _divides(own: int, size: int) -> bool:
-    return own == size or (0 < own < size and size % own == 0)
+def _divides(mask_size: int, size: int) -> bool:
+    return mask_size == size or (0 < mask_size < size and size % mask_size == 0)
 
 
 def spread(mask: Tensor, like: Tensor) -> Tensor:

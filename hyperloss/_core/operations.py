@@ -19,7 +19,8 @@ _AUGMENTED = {
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 }
-# `numpy` and hooks are here because they let the model change a tensor later, out of sight.
+# `numpy` and hooks count as writes, because the model can use them to change a tensor later without
+# a torch operation.
 _WRITES_FIRST = _AUGMENTED | {"__setitem__", "__set__", "numpy", "__array__", "register_hook"}
 
 

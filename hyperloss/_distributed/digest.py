@@ -1,7 +1,7 @@
-"""Short descriptions of a job's inputs, which tell whether another process has the same ones.
+"""Short descriptions of a call's inputs, which tell whether another process has the same ones.
 
-A tensor is described by its shape, its dtype and a sample of its values. That is enough to notice
-another seed, shuffle or checkpoint, takes no time at any size, and forgives rounding.
+A tensor is described by its shape, its dtype and a sample of its values. That is enough to detect a
+different seed, shuffle or checkpoint, takes constant time, and tolerates rounding errors.
 """
 
 import math
@@ -14,41 +14,42 @@ from torch import Tensor
 
 from hyperloss import _torch
 
-# label -> [words; for a tensor also a weighted sum of its sample, and the tolerance of that].
+# label -> [description], or for a tensor [description, weighted sum of its sample, tolerance].
 Digest = dict[str, list[Any]]
 
 _SAMPLE = 256
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, and follow no tensor's strides.
+# Multiples of the golden ratio spread evenly modulo 1, and line up with no tensor's strides.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def digest(values: Mapping[str, Any]) -> Digest:
-    """In a form that JSON holds. Other objects than tensors and plain values count by type."""
-    found: Digest = {}
+    """A JSON-serialisable digest. Objects other than tensors and plain values give their type."""
+    result: Digest = {}
     steps = torch.arange(_SAMPLE, dtype=torch.float64, device="cpu")
-    places, weights = steps * _GOLDEN % 1, steps.square().cos()
+    positions, weights = steps * _GOLDEN % 1, steps.square().cos()
     for label, value in values.items():
         if not isinstance(value, Tensor):
-            found[label] = [_words(value)]
+            result[label] = [_describe(value)]
         elif value.is_nested or not _torch.is_ordinary(value) or not value.numel():
-            found[label] = [f"a tensor of {value.dtype}"]
+            result[label] = [f"a tensor of {value.dtype}"]
         else:
-            sample = value.detach().take((places * value.numel()).long().to(value.device))
+            sample = value.detach().take((positions * value.numel()).long().to(value.device))
             sample = sample.real.cpu().double().nan_to_num(0, 0, 0)
             rounding = 100 * torch.finfo(value.dtype).eps if value.is_floating_point() else 1e-12
             tolerance = min(rounding, 1e-2) * float(sample.norm())
-            words = f"{list(value.shape)} of {value.dtype}"
-            found[label] = [words, float(sample @ weights), tolerance]
-    return found
+            description = f"{list(value.shape)} of {value.dtype}"
+            result[label] = [description, float(sample @ weights), tolerance]
+    return result
 
 
-def _words(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_words, value))}]"
+        return f"[{', '.join(map(_describe, value))}]"
     return str(value) if isinstance(value, Number | str | None) else f"a {type(value).__name__}"
 
 
 def difference(first: Digest, second: Digest, here: str, there: str) -> str | None:
-    """The first thing that differs, in words; shapes come before values."""
+    """A description of the first difference, or None. Shapes are compared before values."""
     for label in first | second:
         a, b = (side.get(label, ["missing"])[0] for side in (first, second))
         if a != b:

@@ -1,7 +1,7 @@
-"""Dealing K rows out to the ranks of a `torch.distributed` group, and putting them together.
+"""Splitting K rows over the ranks of a `torch.distributed` group, and gathering them again.
 
-Every transfer begins with a small exchange of notes. A rank that has failed, or that holds other
-shapes, says so there, and all ranks raise instead of waiting for each other.
+Every transfer begins with an exchange of short JSON messages, called notes. A rank that has failed,
+or that holds different shapes, says so in its note, and all ranks raise instead of deadlocking.
 """
 
 import atexit
@@ -22,7 +22,7 @@ from hyperloss._distributed.digest import Digest, difference
 
 Distributed: TypeAlias = "bool | dist.ProcessGroup"
 
-_TIMEOUT = timedelta(minutes=10)  # Of a group that is started here.
+_TIMEOUT = timedelta(minutes=10)  # For a process group that this module initialises.
 _NOTE_BYTES = 1024  # A longer note takes a second round.
 
 
@@ -67,14 +67,17 @@ class Ranks:
         self._own_random_state: Tensor | None = None
 
     def share(self, count: int, rank: int | None = None) -> range:
-        """The rows that a rank answers for. Shares differ by one row at most, and may be empty."""
+        """The rows assigned to a rank. Shares differ by at most one row, and may be empty."""
         rank = self.rank if rank is None else rank
         each, extra = divmod(count, self.size)
         start = rank * each + min(rank, extra)
         return range(start, start + each + (rank < extra))
 
     def rows(self, count: int) -> slice:
-        """The rows to compute. With no share, that is row 0: it keeps data and draws in step."""
+        """The rows that this rank computes.
+
+        A rank with an empty share computes row 0, which keeps its data and RNG state in sync.
+        """
         share = self.share(count) or range(1)
         return slice(share.start, share.stop)
 
@@ -99,7 +102,7 @@ class Ranks:
                 self._own_random_state = None
 
     def exchange(self, step: str, note: Any) -> list[Any]:
-        """Each rank's `note`, which is anything that JSON holds."""
+        """All-gather `note`, which must be JSON-serialisable."""
         if self.size == 1:
             return [note]
         notes = self._all_notes({"step": step, "note": note})
@@ -121,7 +124,10 @@ class Ranks:
         return [any(column) for column in zip(*self.exchange(step, list(flags)), strict=True)]
 
     def agree(self, step: str, describe: Callable[[], Digest]) -> None:
-        """Raise unless all ranks hold the same. Until `together` ends, all draw as rank 0 does."""
+        """Raise unless all ranks have the same digest.
+
+        All ranks then use rank 0's RNG state until `together` exits.
+        """
         if self.size == 1:
             return
         state = torch.get_rng_state()
@@ -142,14 +148,14 @@ class Ranks:
                 self._own_random_state = state
             torch.set_rng_state(first.cpu())
 
-    def gather(self, own: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
-        """All `count` rows of each tensor, on every rank, from the `rows` of each."""
+    def gather(self, local: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+        """All-gather each tensor from the ranks' `rows` into all `count` rows."""
         if self.size == 1:
-            return dict(own)
-        self._check_alike("gathering", own, skip=1)
+            return dict(local)
+        self._check_alike("gathering", local, skip=1)
         sizes = [len(self.share(count, rank)) for rank in range(self.size)]
         whole = {}
-        for name, rows in own.items():
+        for name, rows in local.items():
             slots = rows.new_empty(self.size, sizes[0], *rows.shape[1:], device=self.device)
             padded = torch.zeros_like(slots[0])
             padded[: len(rows)] = rows.detach()
@@ -159,55 +165,61 @@ class Ranks:
             whole[name] = (slots.flatten(0, 1) if even else torch.cat(pieces)).to(rows.device)
         return whole
 
-    def fetch(self, own: Mapping[str, Tensor], count: int, wanted: list[int]) -> dict[str, Tensor]:
+    def fetch(
+        self, local: Mapping[str, Tensor], count: int, wanted: list[int]
+    ) -> dict[str, Tensor]:
         """As `gather`, but only the `wanted` rows are sent."""
         if self.size == 1:
-            return {name: rows[wanted] for name, rows in own.items()}
-        self._check_alike("fetching", own, skip=1)
+            return {name: rows[wanted] for name, rows in local.items()}
+        self._check_alike("fetching", local, skip=1)
         owners = [rank for rank in range(self.size) for _ in self.share(count, rank)]
-        found = {}
-        for name, rows in own.items():
+        fetched = {}
+        for name, rows in local.items():
             slots = rows.new_empty(len(wanted), *rows.shape[1:], device=self.device)
             for slot, index in zip(slots, wanted, strict=True):
                 if owners[index] == self.rank:
                     slot.copy_(rows[index - self.rows(count).start])
                 self._send(dist.broadcast, _bytes(slot), group_src=owners[index])
-            found[name] = slots.to(rows.device)
-        return found
+            fetched[name] = slots.to(rows.device)
+        return fetched
 
-    def add(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def add(self, local: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The sum of each tensor over the ranks, in one transfer for each dtype."""
-        self._check_alike("adding", own, skip=0)
+        self._check_alike("adding", local, skip=0)
         totals = {}
-        for dtype in dict.fromkeys(tensor.dtype for tensor in own.values()):
-            alike = {name: tensor.detach() for name, tensor in own.items() if tensor.dtype == dtype}
-            flat = torch.cat([tensor.flatten().to(self.device) for tensor in alike.values()])
+        for dtype in dict.fromkeys(tensor.dtype for tensor in local.values()):
+            same_dtype = {
+                name: tensor.detach() for name, tensor in local.items() if tensor.dtype == dtype
+            }
+            flat = torch.cat([tensor.flatten().to(self.device) for tensor in same_dtype.values()])
             self._send(dist.all_reduce, flat)
-            pieces = flat.split([tensor.numel() for tensor in alike.values()])
-            for (name, like), piece in zip(alike.items(), pieces, strict=True):
+            pieces = flat.split([tensor.numel() for tensor in same_dtype.values()])
+            for (name, like), piece in zip(same_dtype.items(), pieces, strict=True):
                 totals[name] = piece.view(like.shape).to(like.device)
         return totals
 
-    def _check_alike(self, step: str, own: Mapping[str, Tensor], skip: int) -> None:
-        kinds = self.exchange(step, [f"{n} {[*t.shape[skip:]]} {t.dtype}" for n, t in own.items()])
-        if odd := [kind for kind in kinds if kind != kinds[0]]:
+    def _check_alike(self, step: str, local: Mapping[str, Tensor], skip: int) -> None:
+        kinds = self.exchange(
+            step, [f"{n} {[*t.shape[skip:]]} {t.dtype}" for n, t in local.items()]
+        )
+        if different := [kind for kind in kinds if kind != kinds[0]]:
             raise self._common(
-                ValueError(f"The ranks' results differ in kind: {kinds[0]} and {odd[0]}.")
+                ValueError(f"The ranks' results differ in kind: {kinds[0]} and {different[0]}.")
             )
 
     def _all_notes(self, note: dict[str, Any]) -> list[Any]:
         # Not `all_gather_object`, which would unpickle what it receives.
-        text, room = json.dumps(note).encode(), _NOTE_BYTES
+        text, capacity = json.dumps(note).encode(), _NOTE_BYTES
         while True:
-            message = bytearray((len(text).to_bytes(8) + text[:room]).ljust(8 + room))
-            own = torch.frombuffer(message, dtype=torch.uint8).to(self.device)
-            slots = own.new_empty(self.size, len(own))
-            self._send(dist.all_gather, list(slots), own)
+            message = bytearray((len(text).to_bytes(8) + text[:capacity]).ljust(8 + capacity))
+            local = torch.frombuffer(message, dtype=torch.uint8).to(self.device)
+            slots = local.new_empty(self.size, len(local))
+            self._send(dist.all_gather, list(slots), local)
             received = [bytes(row) for row in slots.tolist()]
             longest = max(int.from_bytes(row[:8]) for row in received)
-            if longest <= room:
+            if longest <= capacity:
                 return [json.loads(row[8:]) for row in received]
-            room = longest
+            capacity = longest
 
     def _send(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
         try:

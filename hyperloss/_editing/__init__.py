@@ -1,1 +1,1 @@
-"""Changing a module under its optimiser: freezing parts of it, and resizing it."""
+"""Changing a module during training, with its optimiser state: freezing and resizing."""

@@ -1,4 +1,4 @@
-"""Changing the shapes of parameters under a `torch.optim` optimiser.
+"""Changing the shapes of parameters that a `torch.optim` optimiser holds.
 
 Each parameter stays the same object, so the optimiser's groups and any scheduler need no change.
 """
@@ -17,26 +17,26 @@ class Change(NamedTuple):
     name: str
     tensor: Tensor
     value: Tensor
-    # From anything of the tensor's old shape to the new, with zeros for new entries.
+    # Maps a gradient or optimiser state from the old shape to the new, with zeros for new entries.
     carry: Callable[[Tensor], Tensor]
 
 
 def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:
-    found: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    for one in [] if optimizer is None else found:
-        if not isinstance(one, Optimizer):
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    for item in [] if optimizer is None else optimizers:
+        if not isinstance(item, Optimizer):
             raise TypeError(
-                f"optimizer must come from `torch.optim`, but got {type(one).__name__}. "
+                f"optimizer must come from `torch.optim`, but got {type(item).__name__}. "
                 "A scheduler need not be passed."
             )
-        if isinstance(one, torch.optim.LBFGS):
+        if isinstance(item, torch.optim.LBFGS):
             raise ValueError("LBFGS keeps all parameters in one vector. Make a new one afterwards.")
-    return [] if optimizer is None else found
+    return [] if optimizer is None else optimizers
 
 
 @torch.no_grad()
 def commit(changes: Sequence[Change], optimizers: Sequence[Optimizer]) -> None:
-    """Make all the changes, with gradients and optimiser state to match, or else none."""
+    """Apply all the changes, to gradients and optimiser state too. On an error, apply none."""
     states = [
         (state, {key: _carried(change, optimizer, key, value) for key, value in state.items()})
         for optimizer in optimizers
@@ -50,8 +50,8 @@ def commit(changes: Sequence[Change], optimizers: Sequence[Optimizer]) -> None:
     for (_, tensor, value, _), gradient in zip(changes, gradients, strict=True):
         tensor.grad = None
         if tensor.requires_grad:
-            # An earlier graph may be alive, and with it a node that expects the old shape. autograd
-            # makes a new one only if the dtype has changed.
+            # An earlier graph may keep alive an AccumulateGrad node that expects the old shape.
+            # autograd replaces that node only when the dtype changes.
             tensor.data = value.new_empty(
                 0, dtype=torch.half if value.element_size() > 2 else torch.float
             )
@@ -70,15 +70,16 @@ def _carried(change: Change, optimizer: Optimizer, key: str, state: Any) -> Any:
         return state
     if state.shape == old.shape:
         new = change.carry(state.to_dense()).contiguous()
-        if isinstance(optimizer, torch.optim.Rprop) and key == "step_size":  # 0 would stay 0.
+        # A step of 0 never grows.
+        if isinstance(optimizer, torch.optim.Rprop) and key == "step_size":
             new = new.masked_fill(new == 0, optimizer.defaults["lr"])
         return new
-    shared = [axis for axis, size in enumerate(state.shape) if size == 1]
+    reduced_axes = [axis for axis, size in enumerate(state.shape) if size == 1]
     fits = state.ndim == old.ndim == change.value.ndim and all(
         size in (1, whole) for size, whole in zip(state.shape, old.shape, strict=True)
     )
-    if fits:  # As Adafactor's, which has one value for each row or column.
-        return change.carry(state.expand_as(old)).amax(shared, keepdim=True)
+    if fits:  # Factored state, as in Adafactor: one value for each row or column.
+        return change.carry(state.expand_as(old)).amax(reduced_axes, keepdim=True)
     raise ValueError(
         f"{type(optimizer).__name__}'s {key!r} for {change.name!r} has shape {list(state.shape)}, "
         "which cannot be carried over. Make a new optimiser afterwards instead."

@@ -1,4 +1,4 @@
-"""Saying why some code cannot be batched, where it is, and what would mend it."""
+"""Explaining why some code cannot be batched, where it is, and how to fix it."""
 
 import os
 import traceback
@@ -34,7 +34,7 @@ _INNER_AUTOGRAD = (
     "Take derivatives with `torch.func.grad`, `vjp`, `jvp` or `jacrev`, which batch.",
 )
 
-# What torch's errors say, and what that means to the user.
+# A fragment of an error message from torch -> (cause, fix) to show to the user.
 _KNOWN = {
     "data-dependent control flow": _READS_VALUE,
     ".item()": _READS_VALUE,
@@ -66,7 +66,7 @@ _KNOWN = {
 
 @dataclass(frozen=True)
 class Obstacle:
-    """The place where vmap failed, in code that runs without it."""
+    """Where and why vmap failed on code that runs correctly without vmap."""
 
     where: str
     cause: str
@@ -80,24 +80,26 @@ class Obstacle:
             f"vmap raised {type(error).__name__}: {summary}",
             "Rewrite the line with operations that `torch.func.vmap` supports.",
         )
-        cause, fix = next((known for sign, known in _KNOWN.items() if sign in text), unknown)
+        cause, fix = next(
+            (known for fragment, known in _KNOWN.items() if fragment in text), unknown
+        )
         if isinstance(error, Unbatchable):
             cause, fix = error.cause, error.fix
-        return cls(_blame(error), cause, fix)
+        return cls(_location(error), cause, fix)
 
     def __str__(self) -> str:
         return f"{self.where} cannot be batched, because {self.cause}. {self.fix}"
 
 
-def _is_machinery(filename: str) -> bool:
+def _is_library_file(filename: str) -> bool:
     standard = filename.startswith(os.path.dirname(os.__file__)) and "-packages" not in filename
     return standard or filename.startswith((PACKAGE_DIR, TORCH_DIR))
 
 
-def _blame(error: BaseException) -> str:
+def _location(error: BaseException) -> str:
     """The innermost line outside torch and Python; failing that, the innermost of a torch layer."""
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if not _is_machinery(f.filename)]
+    outside = [f for f in frames if not _is_library_file(f.filename)]
     layers = [f for f in frames if f.name == "forward" and f.filename.startswith(TORCH_DIR)]
     if not outside and not layers:
         return "The model"

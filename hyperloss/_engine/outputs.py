@@ -21,19 +21,19 @@ class Tile(NamedTuple):
     size: int
     leaves: list[Any]  # Each tensor among them has a leading axis of `size`.
     node: structure.Structure
-    buffers: dict[str, Tensor]  # The new values of those that the code writes.
+    buffers: dict[str, Tensor]  # The new values of the buffers that the code writes.
 
 
 def split(result: Any) -> tuple[list[Any], structure.Structure]:
-    """One set's result as leaves, such that giving each tensor a leading axis is meaningful."""
+    """Flatten one set's result into leaves, so that each tensor can take a leading K axis."""
     if type(result) is Tensor:
         return [result], None
     leaves, node = structure.flatten(result)
     if node is not None:
-        result, found = _rebuild(node, leaves)
-        for distribution in found:
+        result, contained = _rebuild(node, leaves)
+        for distribution in contained:
             _align(distribution)
-        if found:
+        if contained:
             leaves, node = structure.flatten(result)
     for leaf in leaves:
         if _hides_tensors(leaf):
@@ -58,8 +58,8 @@ def merge(tiles: Sequence[Tile]) -> Tile:
 def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
     """The result for all sets, and their new buffers."""
     whole = merge(tiles)
-    result, found = _rebuild(whole.node, whole.leaves)
-    for distribution in found:
+    result, contained = _rebuild(whole.node, whole.leaves)
+    for distribution in contained:
         distribution._batch_shape = torch.Size([whole.size, *distribution.batch_shape])
     return result, whole.buffers
 
@@ -81,8 +81,8 @@ def _join(column: Sequence[Any], sizes: list[int]) -> Any:
         return first
     if all(isinstance(value, Number) for value in column):
         values = [value for value, size in zip(column, sizes, strict=True) for _ in range(size)]
-        wide = any(isinstance(value, float) for value in column)
-        return torch.tensor(values, dtype=torch.float64 if wide else None)
+        has_floats = any(isinstance(value, float) for value in column)
+        return torch.tensor(values, dtype=torch.float64 if has_floats else None)
     raise TypeError(
         f"The sets returned different values of type {type(first).__name__}, which cannot stack. "
         "Return tensors instead."
@@ -99,14 +99,14 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _hides_tensors(leaf: Any) -> bool:
     if isinstance(leaf, MethodType):
-        held = [leaf.__self__]
+        referents = [leaf.__self__]
     elif isinstance(leaf, FunctionType):
-        held = cell_values(leaf)
+        referents = cell_values(leaf)
     elif isinstance(leaf, nn.Module):
         return True
     else:
-        held = [] if isinstance(leaf, Tensor | type | ModuleType) else gc.get_referents(leaf)
-    return any(isinstance(part, Tensor | nn.Module) for part in structure.flatten(held)[0])
+        referents = [] if isinstance(leaf, Tensor | type | ModuleType) else gc.get_referents(leaf)
+    return any(isinstance(part, Tensor | nn.Module) for part in structure.flatten(referents)[0])
 
 
 # A distribution becomes one distribution with batch shape `[K, *batch_shape]`.
@@ -119,7 +119,7 @@ def _rebuild(node: structure.Structure, leaves: list[Any]) -> tuple[Any, list[Di
     return result, [value for value in built if isinstance(value, Distribution)]
 
 
-# The matrices and vectors that torch keeps without their batch axes, and their own ranks.
+# Attributes that torch stores without batch axes -> the number of their event axes.
 _UNBROADCASTED = {
     "_unbroadcasted_scale_tril": 2,
     "_unbroadcasted_cov_factor": 2,
@@ -129,7 +129,7 @@ _UNBROADCASTED = {
 
 
 def _align(distribution: Distribution) -> None:
-    """Spell out every batch axis. K would otherwise broadcast against one that was left out."""
+    """Expand parameters to the full batch shape, or K would broadcast against a missing axis."""
     state, batch = vars(distribution), distribution.batch_shape
     for name, rank in _UNBROADCASTED.items():
         if name in state:

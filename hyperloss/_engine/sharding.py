@@ -1,9 +1,10 @@
 """Losses whose sets are split over ranks.
 
-Every rank holds the whole call, computes its own rows, and ends with all K losses. Those hang from
-one autograd node, behind which the rank's graph is hidden. Its backward differentiates that graph,
-gathers the gradients of per-set tensors and adds up those of shared ones. So outside the node,
-every rank does just what one process would. The backward is such a node too, for any order.
+Every rank holds the whole call, computes its own rows, and ends with all K losses. The losses are
+the output of one autograd node, which hides the rank's local graph. The node's backward
+differentiates that graph, gathers the gradients of per-set tensors and sums those of shared
+tensors. So outside the node, every rank does exactly what a single process would. The backward is
+itself such a node, so derivatives of any order work.
 """
 
 from collections.abc import Sequence
@@ -26,11 +27,13 @@ from hyperloss._engine.planner import Facts, Planner
 
 
 class _Link(NamedTuple):
-    """A tensor that all ranks hold alike, and what stands for it in this rank's graph."""
+    """A tensor that is the same on all ranks, and its counterpart in this rank's local graph."""
 
     whole: Tensor
     own: Tensor | None
-    per_set: bool  # Whether `own` is some rows of it. For a result, it is otherwise a summand.
+    # If True, `own` is this rank's rows of `whole`. If False, a result's `own` is this rank's term
+    # of a sum.
+    per_set: bool
 
 
 def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
@@ -41,18 +44,18 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
     losses, buffers = planner.run(part)
 
     inputs += [_Link(t, t, False) for t in call.inventory.tensors.values() if t.is_leaf]
-    strays = _leaves_behind(losses, inputs)
+    unknown = _leaves_behind(losses, inputs)
     given = [name for name in call.inventory.buffers if name in call.stacked]
-    flags = [bool(strays), *(name in buffers for name in given)]
-    any_strays, *written = ranks.anywhere("the losses", flags)
-    if any_strays:
-        closed_over = _closed_over(call, planner, strays, inputs)
+    flags = [bool(unknown), *(name in buffers for name in given)]
+    any_unknown, *written = ranks.anywhere("the losses", flags)
+    if any_unknown:
+        closed_over = _closed_over(call, planner, unknown, inputs)
         labels = {f"closed-over tensor {i}": tensor for i, tensor in enumerate(closed_over)}
         ranks.agree("Target.loss", partial(digest, labels))
         inputs += [_Link(tensor, tensor, False) for tensor in closed_over]
 
-    now = part.stacked | buffers
-    changed = {name: now[name] for name, flag in zip(given, written, strict=True) if flag}
+    current = part.stacked | buffers
+    changed = {name: current[name] for name, flag in zip(given, written, strict=True) if flag}
     (whole,) = _join(ranks, call.count, [_Link(losses, losses, True)], inputs)
     return whole, ranks.gather(changed, call.count) if changed else {}
 
@@ -97,66 +100,71 @@ def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
 
 
 def _closed_over(
-    call: Call, planner: Planner, strays: dict[int, Tensor], known: Sequence[_Link]
+    call: Call, planner: Planner, unknown: dict[int, Tensor], known: Sequence[_Link]
 ) -> list[Tensor]:
-    """The leaves that the code reaches by itself, in an order on which all ranks agree.
+    """The leaf tensors that the code closes over, in an order on which all ranks agree.
 
-    That is their order for the first set, run alone. It runs twice, to tell them from leaves that
-    the code makes anew each time, as a physics-informed loss does.
+    The order is the one in which they are found when the first set runs alone. That set runs twice,
+    to exclude leaves that the code creates on every run, as a physics-informed loss does.
     """
-    first, own = _detached(call, slice(0, 1))
+    first, links = _detached(call, slice(0, 1))
 
     def trial(facts: Facts) -> dict[int, Tensor]:
         tile = run_tile(
             first, first.stacked, range(1), facts.plan().private, batched=False, trial=True
         )
-        return _leaves_behind(tile.leaves[0], [*known, *own])
+        return _leaves_behind(tile.leaves[0], [*known, *links])
 
-    once, again = planner.attempt(first, trial), planner.attempt(first, trial)
-    if once.keys() == again.keys() and strays.keys() - once.keys():
+    first_run, second_run = planner.attempt(first, trial), planner.attempt(first, trial)
+    if first_run.keys() == second_run.keys() and unknown.keys() - first_run.keys():
         raise ValueError(
             "loss_fn closes over a tensor that wants a gradient, and uses it for some sets only, "
             "so the ranks cannot add that gradient up. Pass the tensor as an argument."
         )
-    return [tensor for key, tensor in once.items() if key in again]
+    return [tensor for key, tensor in first_run.items() if key in second_run]
 
 
 def _join(
     ranks: Ranks, count: int, results: Sequence[_Link], inputs: Sequence[_Link]
 ) -> Sequence[Tensor | None]:
-    """The results of all ranks, as a function of the inputs. Their `whole` gives only a shape."""
+    """Combine all ranks' results, differentiably with respect to `inputs`.
+
+    A result's `whole` is used only as a template, for its shape, dtype and device.
+    """
     if not ranks.share(count):
         results = [link._replace(own=None) for link in results]
-    found = [link.own for link in results]
-    flags = [t is not None for t in found] + [t is not None and t.requires_grad for t in found]
+    local = [link.own for link in results]
+    flags = [t is not None for t in local] + [t is not None and t.requires_grad for t in local]
     flags = ranks.anywhere("joining results", flags)
-    present, live = flags[: len(found)], flags[len(found) :]
+    present, differentiable = flags[: len(local)], flags[len(local) :]
 
     rows = ranks.rows(count)
     parts: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
-    for i, (like, own, per_set) in enumerate(results):
+    for i, (like, value, per_set) in enumerate(results):
         if present[i]:
             shape = (rows.stop - rows.start, *like.shape[1:]) if per_set else like.shape
-            parts[per_set][str(i)] = like.new_zeros(shape) if own is None else own.to_dense()
+            parts[per_set][str(i)] = like.new_zeros(shape) if value is None else value.to_dense()
     joined = ranks.gather(parts[True], count) | ranks.add(parts[False])
     values = [joined.get(str(i)) for i in range(len(results))]
     inputs = [link for link in inputs if link.whole.requires_grad]
-    if not (inputs and any(live)):
+    if not (inputs and any(differentiable)):
         return values
-    route = (ranks, count, values, live, results, inputs)
-    return _Sharded.apply(route, *(link.whole for link in inputs))
+    state = (ranks, count, values, differentiable, results, inputs)
+    return _Sharded.apply(state, *(link.whole for link in inputs))
 
 
 class _Sharded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Any, *wholes: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.ranks, ctx.count, values, live, results, inputs = route
+    def forward(ctx: Any, state: Any, *wholes: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.ranks, ctx.count, values, differentiable, results, inputs = state
         ctx.per_set = [link.per_set for link in results], [link.per_set for link in inputs]
-        # Saving the results keeps this rank's graph for as long as autograd would keep its own.
+        # Saving the results keeps the local graph alive until autograd frees this node's tensors.
         ctx.save_for_backward(*wholes, *(link.own for link in (*inputs, *results)))
         ctx.set_materialize_grads(False)
         values = [None if value is None else value.detach() for value in values]
-        constant = [v for v, flag in zip(values, live, strict=True) if v is not None and not flag]
+        constant = [
+            v for v, flag in zip(values, differentiable, strict=True) if v is not None and not flag
+        ]
         ctx.mark_non_differentiable(*constant)
         return tuple(values)
 
@@ -175,26 +183,27 @@ def _backward(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> Sequence[Tenso
     labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(grad_outputs)}
     ranks.agree("backward", partial(digest, labels))
 
-    graph = torch.is_grad_enabled()
-    results, local_gradients, more = [], [], []
+    create_graph = torch.is_grad_enabled()
+    results, local_grad_outputs, grad_output_links = [], [], []
     for result, gradient, per_set in zip(
         saved[2 * size :], grad_outputs, ctx.per_set[0], strict=True
     ):
         if gradient is not None:
             local = gradient[ranks.rows(count)] if per_set else gradient
-            local = local.detach().requires_grad_(graph and gradient.requires_grad)
-            more.append(_Link(gradient, local, per_set))
+            local = local.detach().requires_grad_(create_graph and gradient.requires_grad)
+            grad_output_links.append(_Link(gradient, local, per_set))
             if result is not None and result.requires_grad:
                 results.append(result)
-                local_gradients.append(local)
+                local_grad_outputs.append(local)
 
-    found: Sequence[Tensor | None] = [None] * size
+    grad_inputs: Sequence[Tensor | None] = [None] * size
     if results:
         leaves = saved[size : 2 * size]
-        # The hooks will see the total. Part of the graph may be the caller's, so none is freed.
+        # Hooks on the leaves run later, on the total gradient. The graph is retained, because part
+        # of it may be the caller's.
         with _torch.hooks_suspended(leaves):
-            found = torch.autograd.grad(
-                results, leaves, local_gradients, True, graph, allow_unused=True
+            grad_inputs = torch.autograd.grad(
+                results, leaves, local_grad_outputs, True, create_graph, allow_unused=True
             )
-    gradients = [link._replace(own=g) for link, g in zip(inputs, found, strict=True)]
-    return _join(ranks, count, gradients, [*inputs, *more])
+    gradients = [link._replace(own=g) for link, g in zip(inputs, grad_inputs, strict=True)]
+    return _join(ranks, count, gradients, [*inputs, *grad_output_links])

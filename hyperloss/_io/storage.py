@@ -15,18 +15,18 @@ PathLike = str | os.PathLike[str]
 
 
 def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int) -> None:
-    # safetensors sorts the names, so their order is stored apart.
+    # safetensors sorts the names, so their order is stored separately.
     names = json.dumps([*tensors])
     metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": names}
     write(encode(tensors, metadata), path)
 
 
 def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
-    own = {
+    copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
-    return safetensors.torch.save(own, metadata)
+    return safetensors.torch.save(copies, metadata)
 
 
 def check_destination(path: PathLike) -> Path:

@@ -18,7 +18,7 @@ _MOST_KEPT = 256
 
 
 def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
-    """A tuple or list is spread over the arguments. Anything else, a dict too, is one argument."""
+    """A tuple or list is unpacked into arguments. Anything else, even a dict, is one argument."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"{argument} must be an iterable of batches, such as `[(x, y), ...]` or a DataLoader, "
@@ -30,7 +30,7 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
 
 
 def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
-    """Their leaves, by label."""
+    """The leaves of the batches, by a label for error messages."""
     flat = (structure.flatten(batch)[0] for batch in batches)
     return {
         f"item {j} of batch {i}": v for i, items in enumerate(flat) for j, v in enumerate(items)
@@ -41,7 +41,7 @@ class Stream:
     """As many batches as are asked for, from a loader that is read again whenever it runs out.
 
     Args:
-        ranks: All of them must read the same batches.
+        ranks: The processes, which must all read the same batches.
     """
 
     def __init__(self, loader: Any, device: torch.device, ranks: Ranks) -> None:
@@ -49,10 +49,11 @@ class Stream:
         self._batches = _endless(loader)
         self._last: list[Batch] = []
         self.taken = 0
-        # The loader shares torch's generator with the search. This has the state in which it found
-        # it at a batch, wherever it drew and others had drawn before it. That is enough to replay.
+        # The loader shares torch's global generator with the search. `jumps` maps a batch's index
+        # to the RNG state before that batch, if the loader drew random numbers for it and other
+        # code had drawn since the loader last did. That is enough to replay the loader.
         self.jumps: dict[int, Tensor] = {}
-        self._left: Tensor | None = None
+        self._left: Tensor | None = None  # The RNG state after the loader's last draw.
 
     def take(self, count: int) -> list[Batch]:
         batches = [self._next() for _ in range(count)]
@@ -60,11 +61,11 @@ class Stream:
         return [_moved(batch, self._device) for batch in batches]
 
     def last(self) -> Digest:
-        """Of the batch that was read last."""
+        """A digest of the batch that was read last."""
         return digest(describe_batches(self._last))
 
     def replay(self, taken: int, jumps: Mapping[int, Tensor]) -> None:
-        """Read on to where an earlier stream over the same loader was."""
+        """Advance to the position of an earlier stream over the same loader."""
         while self.taken < taken:
             if self.taken in jumps:
                 torch.set_rng_state(jumps[self.taken])
@@ -103,13 +104,13 @@ def _without_short_tail(batches: Iterator[Batch]) -> Iterator[Batch]:
 
     It would count as much as a full one, with far more noise, and BatchNorm rejects a batch of one.
     """
-    before, current = 0, next(batches, None)
+    previous_size, current = 0, next(batches, None)
     while current is not None:
         following = next(batches, None)
         size = _size(current)
-        if following is not None or 2 * size >= before:
+        if following is not None or 2 * size >= previous_size:
             yield current
-        before, current = size, following
+        previous_size, current = size, following
 
 
 def _size(batch: Batch) -> int:

@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 class History:
-    """A ring of copies of the module's last `size` sets, with its buffers.
+    """A ring buffer of the module's last `size` parameter sets, with its buffers.
 
     >>> module = nn.Linear(1, 1, bias=False)
     >>> history = hl.History(module, size=2)
@@ -55,8 +55,8 @@ class History:
         inventory, self._ring = Inventory(module), {}
         for name in (*self._target.layout.shapes, *inventory.buffers):
             live = inventory.tensors[name]
-            narrow = live.is_floating_point() and name in inventory.parameters
-            options: Any = {"device": device, "dtype": dtype if narrow else None}
+            cast = live.is_floating_point() and name in inventory.parameters
+            options: Any = {"device": device, "dtype": dtype if cast else None}
             self._ring[name] = live.new_zeros(size, *live.shape, **options)
 
     @property
@@ -90,8 +90,8 @@ class History:
         self._check_filled()
         if not replacement and n > len(self):
             raise ValueError(f"Cannot draw {n} different sets, since there are only {len(self)}.")
-        chances = torch.ones(len(self), device=generator.device if generator else "cpu")
-        return self._take(torch.multinomial(chances, n, replacement, generator=generator).tolist())
+        weights = torch.ones(len(self), device=generator.device if generator else "cpu")
+        return self._take(torch.multinomial(weights, n, replacement, generator=generator).tolist())
 
     def backward(
         self,
@@ -146,8 +146,10 @@ class History:
         sets = {
             key.removeprefix("sets."): value for key, value in state.items() if key != "version"
         }
-        if odd := sorted(sets.keys() ^ self._ring.keys()):
-            raise ValueError(f"Only one of the state dict and this History has {listing(odd)}.")
+        if mismatched := sorted(sets.keys() ^ self._ring.keys()):
+            raise ValueError(
+                f"Only one of the state dict and this History has {listing(mismatched)}."
+            )
         count = len(next(iter(sets.values())))
         for name, ring in self._ring.items():
             if sets[name].shape != (count, *ring.shape[1:]):
@@ -180,13 +182,13 @@ class History:
         )
         if not delays:
             raise ValueError("delay is empty, but at least one is needed.")
-        for one in delays:
-            check_count("delay", one, 0)
-            if one >= self._size:
+        for value in delays:
+            check_count("delay", value, 0)
+            if value >= self._size:
                 raise ValueError(
-                    f"A delay of {one} needs a History of size {one + 1}, not {self._size}."
+                    f"A delay of {value} needs a History of size {value + 1}, not {self._size}."
                 )
-        return [min(int(one), len(self) - 1) for one in delays]
+        return [min(int(value), len(self) - 1) for value in delays]
 
     def _rows(self, delays: Sequence[int]) -> list[int]:
         return [(self._pushes - 1 - delay) % self._size for delay in delays]
@@ -198,7 +200,7 @@ class History:
 
 
 class _Stale(torch.autograd.Function):
-    """Has the earlier values, and hands their gradients to the live parameter."""
+    """Returns the earlier values in forward, and passes their gradients to the live parameter."""
 
     @staticmethod
     def forward(ctx: Any, live: Tensor, earlier: Tensor) -> Tensor:
@@ -206,5 +208,5 @@ class _Stale(torch.autograd.Function):
         return earlier.detach()
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, None]:
-        return None if incoming[0] is None else incoming[0].sum(0), None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None]:
+        return None if grad_outputs[0] is None else grad_outputs[0].sum(0), None

@@ -51,18 +51,18 @@ def save_adapter(
     tensors, targets = {}, set()
     for layer, (a, b) in _with_whole_attention(pairs, modules).items():
         parent = layer.rpartition(".")[0]
-        inside = isinstance(modules[parent], nn.MultiheadAttention)
-        targets.add(parent if inside else layer)
-        key = "base_model.model." + (f"{parent}.base_layer.out_proj" if inside else layer)
+        in_attention = isinstance(modules[parent], nn.MultiheadAttention)
+        targets.add(parent if in_attention else layer)
+        key = "base_model.model." + (f"{parent}.base_layer.out_proj" if in_attention else layer)
         tensors[f"{key}.lora_A.weight"] = _padded(a, 0, rank)
         tensors[f"{key}.lora_B.weight"] = _padded(b, 1, rank)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        # Without it, PEFT takes the file for an older one, and rescales MultiheadAttention's.
+        # Without a version, PEFT assumes an older format and rescales MultiheadAttention adapters.
         "peft_version": "0.22.0",
         "r": rank,
         "lora_alpha": rank,
-        # As a pattern, because PEFT matches a list against the ends of names.
+        # A regular expression, because PEFT matches the entries of a list as suffixes.
         "target_modules": "|".join(map(re.escape, sorted(targets))),
         "fan_in_fan_out": any(is_conv1d(modules[layer]) for layer in targets),
         "base_model_name_or_path": getattr(modules[""], "name_or_path", None) or None,
@@ -94,7 +94,10 @@ def _pair(layer: nn.Module, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor
 def _with_whole_attention(
     pairs: dict[str, tuple[Tensor, Tensor]], modules: dict[str, nn.Module]
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """PEFT adapts both projections of a MultiheadAttention or neither, so one may get zeros."""
+    """PEFT adapts both projections of a MultiheadAttention or neither, so add any missing one.
+
+    The added pair has rank 0, and is later padded with zeros.
+    """
     pairs = dict(pairs)
     for name, module in modules.items():
         output = f"{name}.out_proj"

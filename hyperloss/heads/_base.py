@@ -1,8 +1,9 @@
-"""What the heads share: the part of a target that they serve, and how their outputs are scaled.
+"""What the heads share: the parameters that they generate, and how their outputs are scaled.
 
-A head gives `start + scale * output`. `start` is the target's own parameters, and `scale` is the
-typical size of each. Adam moves every weight of a head by about the learning rate, whatever its
-size, so the scale makes a step change each of the target's layers by a like share of itself.
+A head returns `start + scale * output`. `start` holds the target's own parameters, and `scale` the
+typical magnitude of each. Adam moves every weight of a head by about the learning rate, whatever
+its size. So with this scale, an Adam step changes every layer of the target by about the same
+relative amount.
 """
 
 import math
@@ -19,17 +20,17 @@ from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection, select_names
 from hyperloss._engine.target import Target, check_target
 
-# How far the first sets lie from the target's own, in scales, for features of unit variance. Were
-# it 0, the first gradient of the body would be 0 too.
+# The initial distance of the sets from the target's own parameters, in units of `scale`, for
+# features of unit variance. If it were 0, the body's first gradient would be 0 too.
 FIRST_SPREAD = 1e-3
-# Norm scales and the like are of size 1, but are trained in steps no larger than a weight's.
+# Parameters such as norm scales are near 1, but should take steps no larger than a weight's.
 _LARGEST_SCALE = 0.125
 # If all of a projection's weights move together, its outputs move about this many times as far.
 _SPEED = 16.0
 
 
 class Head(nn.Module):
-    """`layout` has the parameters that the head gives values for."""
+    """Base class of the heads. `layout` lists the parameters that the head generates."""
 
     def __init__(self, target: Target, in_features: int, select: Selection, least: int = 1) -> None:
         super().__init__()
@@ -49,8 +50,8 @@ class Head(nn.Module):
                 f"A head gives real numbers, so leave {listing(others)} out of `select`."
             )
         self.layout = Layout(target.module, [inventory.parameters[name] for name in names])
-        # Values for half-precision parameters are cast to the dtype of an empty buffer, which
-        # follows `to` as they do.
+        # Outputs for a half-precision parameter are cast to the dtype of an empty buffer, so that
+        # `to` changes their dtype as it does the parameter's.
         self._narrow: dict[str, str] = {}
         for name in names:
             if (parameter := inventory.parameters[name]).dtype.itemsize < 4:
@@ -78,7 +79,7 @@ class Head(nn.Module):
 
 
 class Anchor(nn.Module):
-    """Turns outputs `[*, P]` into values around a start. Both buffers are in the state dict."""
+    """Maps outputs `[*, P]` to `start + scale * output`. Both buffers are in the state dict."""
 
     start: Tensor
     scales: Tensor
@@ -113,27 +114,28 @@ def anchor_of(inventory: Inventory, layout: Layout) -> Anchor:
 def scale_of(inventory: Inventory, name: str) -> float:
     """The parameter's root mean square, or for a bias, that of its layer's weight if larger."""
     parameter = inventory.parameters[name]
-    beside = inventory.owners[name].parameters(recurse=False) if parameter.ndim < 2 else ()
-    sizes = [_size(tensor) for tensor in (parameter, *beside)]
+    siblings = inventory.owners[name].parameters(recurse=False) if parameter.ndim < 2 else ()
+    sizes = [_rms(tensor) for tensor in (parameter, *siblings)]
     # A layer that starts at zero gets the size that torch's own initialisation would give it.
-    fresh = (3 * max(parameter.shape[1:].numel(), 1)) ** -0.5
-    return min(max(sizes) or fresh, _LARGEST_SCALE)
+    default = (3 * max(parameter.shape[1:].numel(), 1)) ** -0.5
+    return min(max(sizes) or default, _LARGEST_SCALE)
 
 
-def _size(tensor: Tensor) -> float:
+def _rms(tensor: Tensor) -> float:
     if not tensor.numel() or not tensor.is_floating_point():
         return 0.0
     return float(tensor.detach().double().square().mean().sqrt())
 
 
 class Projection(nn.Module):
-    """A linear map whose outputs start near 0, and move at one speed for any number of inputs."""
+    """A linear map whose outputs start near 0, and train at a rate independent of the fan-in."""
 
     def __init__(
         self, inputs: int, outputs: int, like: Tensor, spread: float = FIRST_SPREAD
     ) -> None:
         super().__init__()
-        # 1 / inputs would do for steps that are all aligned, and 1 / sqrt(inputs) for random ones.
+        # A gain of 1 / inputs suits weight updates that are all aligned, and 1 / sqrt(inputs) suits
+        # uncorrelated ones.
         self.gain = min(_SPEED / 4 / math.sqrt(max(inputs, 1)), 2 * _SPEED / max(inputs, 1))
         weight = like.new_empty(outputs, inputs).normal_()
         self.weight = nn.Parameter(weight.mul_(spread / self.gain / math.sqrt(max(inputs, 1))))

@@ -11,7 +11,7 @@ from hyperloss._core.selection import Selection
 from hyperloss._engine.target import Target
 from hyperloss.heads._base import Head, Projection, anchor_of
 
-# By default the head has about this share of the parameters that it gives.
+# The default ratio of the head's parameter count to P.
 _SHARE = 1 / 6
 _NARROWEST, _WIDEST = 4, 256
 _GAIN = 16.0
@@ -21,7 +21,7 @@ class Chunked(Head):
     """Gives a set in chunks, each from the features and a learned embedding of the chunk.
 
     It has about `hidden * (chunk_size + P / chunk_size + 2 F)` parameters, and holds the target's
-    own P values as a buffer. The first sets are close to those. See von Oswald et al. 2020.
+    own P values as a buffer. The initial sets are close to those. See von Oswald et al. 2020.
 
     >>> target = hl.Target(nn.Linear(784, 300))
     >>> head = hl.heads.Chunked(target, in_features=8)
@@ -64,7 +64,7 @@ class Chunked(Head):
 
         self.anchor = anchor_of(Inventory(target.module), self.layout)
         like = self.anchor.start
-        # Stored small and read large, so that Adam moves them as fast as the rest.
+        # The embeddings are stored divided by _GAIN, so that Adam moves them as fast as the rest.
         self.embeddings = nn.Parameter(like.new_empty(chunks, hidden).normal_(std=1 / _GAIN))
         self.condition = Projection(in_features, 2 * hidden, like, spread=1.0)
         self.projection = Projection(hidden, self.chunk_size, like)

@@ -1,4 +1,4 @@
-"""Keeping what a hypernetwork gives for earlier tasks."""
+"""Preserving a hypernetwork's outputs for earlier tasks, in continual learning."""
 
 from collections.abc import Mapping
 
@@ -51,7 +51,7 @@ def _distance(now: Tensor, before: Tensor) -> Tensor:
     if isinstance(now, LowRankTensor) and isinstance(before, LowRankTensor):
         a, b = now.factors, before.factors
         if a.rank == b.rank and a.base.is_set_to(b.base):
-            # The difference is one product, whose norm follows from two small Gram matrices.
+            # The difference is itself low-rank, so two small Gram matrices give its norm.
             left = torch.cat([a.left - b.left, b.left], -1)
             right = torch.cat([a.right, a.right - b.right], -2)
             with autocast_to(left.device, None):

@@ -25,7 +25,7 @@ class Dense(Head):
         target: What the sets are for.
         in_features: F.
         select: The part of the Target's parameters to give, as for `Target`. None is all of them.
-        init: With "bias", the first sets are close to the target's own parameters. With
+        init: With "bias", the initial sets are close to the target's own parameters. With
             "hyperfan_in" or "hyperfan_out" (Chang et al. 2020), each is a fresh random network that
             keeps the variance of its activations or its gradients. That is for Linear and Conv
             layers; other parameters, such as norm scales, start as with "bias".
@@ -50,15 +50,15 @@ class Dense(Head):
         self.anchor = anchor_of(inventory, self.layout)
         self.projection = Projection(in_features, self.layout.size, self.anchor.start)
         if init != "bias":
-            share = (2 if relu else 1) / (in_features * feature_variance)
-            self._hyperfan(inventory, share, init == "hyperfan_in")
+            gain = (2 if relu else 1) / (in_features * feature_variance)
+            self._hyperfan(inventory, gain, init == "hyperfan_in")
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """From `[K, F]` to name -> `[K, *shape]`."""
         return self._as_sets(self.anchor(self.projection(self._checked(features))))
 
     @torch.no_grad()
-    def _hyperfan(self, inventory: Inventory, share: float, inward: bool) -> None:
+    def _hyperfan(self, inventory: Inventory, gain: float, fan_in: bool) -> None:
         anchor = self.anchor
         pieces = anchor.start.split(anchor.sizes), self.projection.weight.split(anchor.sizes)
         for name, scale, start, rows in zip(
@@ -67,8 +67,8 @@ class Dense(Head):
             if (layer := fans(inventory, name)) is None:
                 continue
             if inventory.parameters[name].ndim > 1:
-                variance = 1 / (layer.inputs * (1 + layer.biased) if inward else layer.outputs)
+                variance = 1 / (layer.inputs * (1 + layer.biased) if fan_in else layer.outputs)
             else:
-                variance = 1 / 2 if inward else max(1 - layer.inputs / layer.outputs, 0)
+                variance = 1 / 2 if fan_in else max(1 - layer.inputs / layer.outputs, 0)
             start.zero_()
-            rows.normal_(std=math.sqrt(share * variance) / float(scale) / self.projection.gain)
+            rows.normal_(std=math.sqrt(gain * variance) / float(scale) / self.projection.gain)

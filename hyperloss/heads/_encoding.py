@@ -19,8 +19,8 @@ class MagnitudeInvariant(nn.Module):
             [0.7071, 0.7071]])
 
     Args:
-        low: The input that stands for 0.
-        high: The input that stands for 1. Inputs a little outside the range go on round the circle.
+        low: The input that maps to 0.
+        high: The input that maps to 1. Inputs a little outside the range continue along the circle.
     """
 
     def __init__(self, low: float = 0.0, high: float = 1.0) -> None:
@@ -32,7 +32,7 @@ class MagnitudeInvariant(nn.Module):
         self.low, self.high = low, high
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """`inputs` is `[K, n]`, or `[K]` for one input a set."""
+        """`inputs` is `[K, n]`, or `[K]` for one input per set."""
         inputs = inputs[:, None] if inputs.ndim == 1 else inputs
         angles = (inputs - self.low) * (math.pi / 2 / (self.high - self.low))
         return torch.cat([angles.cos(), angles.sin()], -1)

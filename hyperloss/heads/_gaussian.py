@@ -31,8 +31,8 @@ class Gaussian(Head):
         in_features: F, or 0 for no features.
         select: The part of the Target's parameters to give, as for `Target`. To join a sample with
             the sets of another head, pass it to `head.layout.unflatten`.
-        spread: The first standard deviation, as a share of each parameter's typical size. The
-            first mean is the target's own parameters.
+        spread: The initial standard deviation, relative to each parameter's typical size. The
+            initial mean is the target's own parameters.
     """
 
     def __init__(
@@ -51,18 +51,18 @@ class Gaussian(Head):
 
     def forward(self, features: Tensor | None = None) -> Independent:
         """From nothing or `[K, F]` to a distribution with event shape `[P]`."""
-        bare = features is None and not self.in_features
-        features = self.anchor.start.new_empty(0) if bare else self._checked(features)
+        unconditional = features is None and not self.in_features
+        features = self.anchor.start.new_empty(0) if unconditional else self._checked(features)
         shift, log_spread = self.projection(features).chunk(2, -1)
         scales = self.anchor.spread()
-        # Softplus is exp for a small spread, and unlike exp it cannot overflow.
-        first = self.spread + math.log(-math.expm1(-self.spread))
-        spread = torch.nn.functional.softplus(log_spread.to(scales.dtype) + first)
+        # softplus is close to exp for a small spread, and unlike exp it cannot overflow.
+        offset = self.spread + math.log(-math.expm1(-self.spread))
+        spread = torch.nn.functional.softplus(log_spread.to(scales.dtype) + offset)
         deviation = (scales * spread).clamp(min=torch.finfo(scales.dtype).tiny)
         return Independent(Normal(self.anchor.start + scales * shift, deviation), 1)
 
     def prior(self, std: float = 1.0, *, around_start: bool = False) -> Independent:
-        """A Gaussian of this deviation around zero, or around the head's first mean."""
+        """A Gaussian with standard deviation `std`, around zero or the head's initial mean."""
         check_positive("std", std)
         start = self.anchor.start
         return Independent(Normal(start if around_start else torch.zeros_like(start), std), 1)

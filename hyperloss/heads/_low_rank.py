@@ -21,7 +21,7 @@ class LowRank(Head):
     The sets act as ordinary `[K, *shape]` tensors, but the engine computes with their factors, and
     multiplies by the module's weight once for all sets. All other parameters are the module's own.
     Both kinds are read live and get gradients as usual, so freeze the module to keep it as it is.
-    The first sets are close to the module. See Hu et al. 2021.
+    The initial sets are close to the module. See Hu et al. 2021.
 
     >>> target = hl.Target(nn.Linear(768, 3072).requires_grad_(False))
     >>> hl.heads.LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
@@ -30,7 +30,7 @@ class LowRank(Head):
     Args:
         target: What the sets are for.
         in_features: F, in features `[K, F]`.
-        rank: Of each change. A weight with fewer rows or columns takes that number instead.
+        rank: The rank of each change, capped at the weight's number of rows or columns.
         select: The part of the Target's parameters to give, as for `Target`. None is all of them.
     """
 
@@ -42,7 +42,8 @@ class LowRank(Head):
         super().__init__(target, in_features, select)
         check_count("rank", rank, 1)
         self.rank = int(rank)
-        vars(self)["target"] = target  # Not as a child, or the state dict would hold its module.
+        # Bypass submodule registration, or the state dict would include the target's module.
+        vars(self)["target"] = target
         inventory = Inventory(target.module)
         self._ranks: dict[str, int] = {}
         starts, scales = [], []
@@ -50,12 +51,15 @@ class LowRank(Head):
             if takes_low_rank(inventory, name):
                 matrix = inventory.parameters[name].flatten(1)
                 rows, columns = matrix.shape
-                own = self._ranks[name] = min(self.rank, rows, columns)
-                right = matrix.new_empty(own, columns).normal_(std=columns**-0.5)
-                starts += [matrix.new_zeros(rows, own), right]
-                # A low-rank change acts on its few directions far more than an equal dense one.
-                size = scale_of(inventory, name) * min(math.sqrt(columns), 4) / math.sqrt(own)
-                scales += [size, columns**-0.5]
+                layer_rank = self._ranks[name] = min(self.rank, rows, columns)
+                right = matrix.new_empty(layer_rank, columns).normal_(std=columns**-0.5)
+                starts += [matrix.new_zeros(rows, layer_rank), right]
+                # A low-rank change acts on its few directions far more strongly than a dense change
+                # of the same size.
+                scale = (
+                    scale_of(inventory, name) * min(math.sqrt(columns), 4) / math.sqrt(layer_rank)
+                )
+                scales += [scale, columns**-0.5]
         if not self._ranks:
             raise ValueError(
                 "LowRank changes the weights of Linear and ungrouped Conv layers, but there is "

@@ -15,7 +15,7 @@ class Fans(NamedTuple):
 
 
 def fans(inventory: Inventory, name: str) -> Fans | None:
-    """Of the layer whose weight or bias this is. None for any other parameter."""
+    """The fan-in and fan-out of the layer that has this weight or bias. None for others."""
     owner, parameter = inventory.owners[name], inventory.parameters[name]
     if isinstance(owner, nn.MultiheadAttention):
         prefix = "in_proj_"
@@ -27,12 +27,12 @@ def fans(inventory: Inventory, name: str) -> Fans | None:
     if weight is None or not weight.numel() or not (parameter is weight or parameter is bias):
         return None
     sides = weight[0].numel(), weight[:, 0].numel() // getattr(owner, "groups", 1)
-    turned = output_axis(owner)
-    return Fans(sides[turned], sides[1 - turned], bias is not None)
+    axis = output_axis(owner)
+    return Fans(sides[axis], sides[1 - axis], bias is not None)
 
 
 def takes_low_rank(inventory: Inventory, name: str) -> bool:
-    """Whether this weight is only ever multiplied by, so that a change to it can stay factored."""
+    """Whether this weight is used only in products, so that a change to it can stay factored."""
     owner = inventory.owners[name]
     if fans(inventory, name) is None or inventory.parameters[name].ndim < 2:
         return False

@@ -43,10 +43,10 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
 
     for owner, attribute, kept, parameter in places:
         kept = spread(kept.detach(), parameter).expand_as(parameter)
-        before = attribute.removesuffix("_orig")
-        if before in dict(_pruned(owner)):
+        original_name = attribute.removesuffix("_orig")
+        if original_name in dict(_pruned(owner)):
             with torch.no_grad():
-                owner.get_buffer(f"{before}_mask").mul_(kept)
+                owner.get_buffer(f"{original_name}_mask").mul_(kept)
         else:
             with _torch.renaming(owner, attribute, f"{attribute}_orig"):
                 prune.custom_from_mask(owner, attribute, kept)

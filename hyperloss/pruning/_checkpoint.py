@@ -1,4 +1,4 @@
-"""The file from which an interrupted `find_mask` goes on."""
+"""The checkpoint file from which an interrupted `find_mask` resumes."""
 
 import json
 from collections.abc import Mapping
@@ -21,19 +21,19 @@ _VERSION = 1
 class State(NamedTuple):
     """All that one round hands to the next."""
 
-    done: int  # Rounds.
+    done: int  # The number of finished rounds.
     candidates: dict[str, Mask]  # Tables of `[rows, ...]` tensors, for this rank's candidates.
     common: dict[str, Tensor]  # On the CPU, and the same on all ranks.
 
 
 class Checkpoint:
-    """Holds all candidates, so any number of ranks can go on from it. Rank 0 writes it.
+    """The file holds all candidates, so any number of ranks can resume. Rank 0 writes it.
 
-    Make it before anything draws: it puts torch's generator back to where the first run began.
+    Create this object before any random draw: it restores the first run's initial RNG state.
 
     Args:
-        path: The file. If it exists, it must be from the same job.
-        job: What the result depends on.
+        path: The file. If it exists, it must be from the same search.
+        job: A digest of everything that the result depends on.
     """
 
     def __init__(self, path: storage.PathLike, job: Digest, stream: Stream, ranks: Ranks) -> None:
@@ -55,9 +55,9 @@ class Checkpoint:
             raise ValueError(f"{path} is not the same on all ranks. Put it on a shared disk.")
 
     def resume(self, state: State, count: int, like: Mapping[str, Tensor]) -> State:
-        """The saved state, on the devices of `like`, or else the given one.
+        """The saved state, on the devices of `like`, or `state` if nothing was saved.
 
-        The stream is read up to where it was.
+        The stream is advanced to its saved position.
         """
         stored, self.stored = self.stored, {}
         if not stored:
@@ -79,12 +79,12 @@ class Checkpoint:
         return State(int(stored["done"]), candidates, _table(stored, "common"))
 
     def save(self, state: State, count: int) -> None:
-        tables = {kind: self.ranks.gather(own, count) for kind, own in state.candidates.items()}
+        tables = {kind: self.ranks.gather(local, count) for kind, local in state.candidates.items()}
         if self.ranks.rank:
             return
         tables["common"] = state.common
         tables["random"] = {"start": self.start, "now": torch.get_rng_state()}
-        tables["stream"] = {str(place): value for place, value in self.stream.jumps.items()}
+        tables["stream"] = {str(index): value for index, value in self.stream.jumps.items()}
         tensors = {f"{kind}/{n}": t for kind, table in tables.items() for n, t in table.items()}
         tensors |= {"job": _encode(self.job), "batch": _encode(self.stream.last())}
         numbers = {"done": state.done, "batches": self.stream.taken}

@@ -48,7 +48,7 @@ def _random(problem: Problem) -> Score:
 
 
 def _saliency(problem: Problem, lookahead: bool) -> Score:
-    """|d loss / d mask|, after some steps for ProsPr, and at once for SNIP and FORCE."""
+    """|d loss / d mask|, after some training steps for ProsPr, or none for SNIP and FORCE."""
 
     def score(masks: Mask) -> Mask:
         batches = problem.stream.take(problem.steps * lookahead + 1)
@@ -62,22 +62,22 @@ def _saliency(problem: Problem, lookahead: bool) -> Score:
 def _grasp(problem: Problem) -> Score:
     """w * Hg (Wang et al. 2020)."""
     scorer = problem.scorer
-    softened = partial(_softened, scorer.loss_fn)
+    loss_fn = partial(_with_temperature, scorer.loss_fn)
 
     def score(masks: Mask) -> Mask:
         sets = scorer.start(masks)
         weights = {name: sets[name].requires_grad_() for name in masks}
-        losses = scorer.evaluator.evaluate(sets, softened, problem.stream.take(1)[0], {}, True)[0]
+        losses = scorer.evaluator.evaluate(sets, loss_fn, problem.stream.take(1)[0], {}, True)[0]
         gradients = differentiate(losses, weights, create_graph=True)
         flow = sum((g * g.detach()).flatten(1).sum(1) for g in gradients.values())
         assert isinstance(flow, Tensor)
-        products = differentiate(flow, weights)
-        return {name: w.detach() * products.get(name, 0) for name, w in weights.items()}
+        hessian_products = differentiate(flow, weights)
+        return {name: w.detach() * hessian_products.get(name, 0) for name, w in weights.items()}
 
     return score
 
 
-def _softened(loss_fn: LossFn, model: nn.Module, *batch: Any) -> Tensor:
+def _with_temperature(loss_fn: LossFn, model: nn.Module, *batch: Any) -> Tensor:
     def divide(module: nn.Module, args: Any, output: Any) -> Any:
         return output / _GRASP_TEMPERATURE if isinstance(output, Tensor) else output
 
@@ -97,11 +97,11 @@ def _synflow(problem: Problem) -> Score:
         example[:1], dtype=torch.float64 if example.is_floating_point() else None
     )
     # R is a product over all layers, which overflows float32 in a deep network.
-    twin = copy_module(problem.scorer.evaluator.module)
-    twin.double().eval().requires_grad_(False)
-    for parameter in twin.parameters():
+    copy = copy_module(problem.scorer.evaluator.module)
+    copy.double().eval().requires_grad_(False)
+    for parameter in copy.parameters():
         parameter.abs_()
-    target = Target(twin, list(problem.allowed))
+    target = Target(copy, list(problem.allowed))
     positive = {n: problem.scorer.weights[n].double().abs() for n in problem.allowed}
 
     def score(masks: Mask) -> Mask:

@@ -87,7 +87,7 @@ def find_mask(
         trial_steps: For how many steps "search" trains candidates to judge them.
         seed: Makes the result repeatable, a DataLoader's shuffling included, and leaves torch's
             random state as it was.
-        checkpoint_path: A file to save to after every round. If it exists, the same call goes on
+        checkpoint_path: A file to save to after every round. If it exists, the same call resumes
             from there, to the mask that it would have found without the interruption.
         backend: As for `Target`.
         memory_limit: As for `score_masks`.
@@ -116,8 +116,8 @@ def find_mask(
 
         inventory = maskable(module)
         names = _prunable(inventory, select, exclude, keep_last=pattern == "units")
-        shape = make_pattern(pattern, inventory, names)
-        sparsities, several = _read_sparsities(sparsity, shape)
+        structure = make_pattern(pattern, inventory, names)
+        sparsities, several = _read_sparsities(sparsity, structure)
         device = inventory.parameters[names[0]].device
         scorer = Scorer(module, names, loss_fn, backend, memory_limit)
         stream = Stream(loader, device, ranks)
@@ -125,8 +125,8 @@ def find_mask(
         settings: dict[str, Any] = {"method": method, "sparsity": sparsities, "pattern": pattern}
         settings |= {"rounds": rounds, "steps": steps, "population": population}
         settings |= {"trial_steps": trial_steps, "seed": seed, "the selection": names}
-        job = partial(digest, settings | describe(inventory, optimizer))
-        ranks.agree("find_mask", job)
+        make_digest = partial(digest, settings | describe(inventory, optimizer))
+        ranks.agree("find_mask", make_digest)
 
         with (
             _seeded(seed, device),
@@ -135,20 +135,23 @@ def find_mask(
         ):
             saved = None
             if checkpoint_path is not None:
-                saved = Checkpoint(checkpoint_path, job(), stream, ranks)
-            own, allowed = optimizer._for_rows(ranks.rows(count), count), _allowed(inventory, names)
-            problem = Problem(scorer, stream, shape, allowed, own, steps, rounds, bar, ranks, saved)
+                saved = Checkpoint(checkpoint_path, make_digest(), stream, ranks)
+            local = optimizer._for_rows(ranks.rows(count), count)
+            allowed = _allowed(inventory, names)
+            problem = Problem(
+                scorer, stream, structure, allowed, local, steps, rounds, bar, ranks, saved
+            )
             if criterion is None:
                 found = search(problem, sparsities, population, trial_steps)
             else:
                 kept = problem.prune(sparsities, ByCriterion(criterion, problem))
                 found = ranks.gather(kept, count)
 
-    earlier = pruned_names(inventory)
+    originals = pruned_names(inventory)
     masks = [
-        shape.complete({n: found[n][k].clone() for n in names}) for k in range(len(sparsities))
+        structure.complete({n: found[n][k].clone() for n in names}) for k in range(len(sparsities))
     ]
-    masks = [{earlier.get(name, name): kept for name, kept in mask.items()} for mask in masks]
+    masks = [{originals.get(name, name): kept for name, kept in mask.items()} for mask in masks]
     return masks if several else masks[0]
 
 
@@ -163,10 +166,10 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 def _allowed(inventory: Inventory, names: list[str]) -> Mask:
     """The entries that are not pruned already."""
-    earlier = pruned_names(inventory)
+    original_names = pruned_names(inventory)
     return {
-        name: inventory.tensors[inventory.aliases[f"{earlier[name]}_mask"]] != 0
-        if name in earlier
+        name: inventory.tensors[inventory.aliases[f"{original_names[name]}_mask"]] != 0
+        if name in original_names
         else torch.ones_like(inventory.parameters[name], dtype=torch.bool)
         for name in names
     }

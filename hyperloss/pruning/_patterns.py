@@ -13,10 +13,10 @@ from hyperloss._core.masks import Mask
 
 
 def keep_top(scores: Tensor, count: int) -> Tensor:
-    """True at the `count` highest scores along the last axis. Of equal ones, the first win."""
+    """True at the `count` highest scores along the last axis. Ties go to the lowest index."""
     threshold = scores.kthvalue(scores.shape[-1] - count + 1, keepdim=True).values
-    above, level = scores > threshold, scores == threshold
-    return above | (level & (level.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
+    above, tied = scores > threshold, scores == threshold
+    return above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
 
 
 def _kept(sparsity: float, size: int) -> int:
@@ -34,7 +34,7 @@ class Pattern:
         return {name: self._choose(name, score, sparsity) for name, score in scores.items()}
 
     def complete(self, mask: Mask) -> Mask:
-        """`mask`, with entries for any other parameters that go with the pruned ones."""
+        """`mask`, with entries for any other parameters that are pruned along with its weights."""
         return mask
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
@@ -42,7 +42,7 @@ class Pattern:
 
 
 class Global(Pattern):
-    """The highest scores anywhere are kept, after the best weight of each layer."""
+    """Keeps the best weight of each layer, then the highest scores over all layers."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.sizes = [weight.numel() for weight in weights.values()]
@@ -111,7 +111,7 @@ class Units(Pattern):
         return kept.expand_as(units).movedim(-1, self.axes[name]).contiguous()
 
     def complete(self, mask: Mask) -> Mask:
-        """A unit's bias goes with it, so that a pruned unit gives zero."""
+        """Also prune each pruned unit's bias, so that the unit outputs zero."""
         completed = {}
         for name, kept in mask.items():
             completed[name] = kept

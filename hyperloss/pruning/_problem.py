@@ -24,7 +24,7 @@ class Problem:
     pattern: Pattern
     allowed: Mask  # For each weight to prune, the entries that are not pruned already.
     optimizer: Optimizer
-    steps: int  # Of each meta-gradient.
+    steps: int  # The number of training steps in each meta-gradient.
     rounds: int
     bar: Any
     ranks: Ranks
@@ -36,8 +36,11 @@ class Problem:
         Each rank holds its own rows of the masks throughout, and returns those.
         """
         count = len(sparsities)
-        own = sparsities[self.ranks.rows(count)]
-        masks = {name: kept.expand(len(own), *kept.shape) for name, kept in self.allowed.items()}
+        local_sparsities = sparsities[self.ranks.rows(count)]
+        masks = {
+            name: kept.expand(len(local_sparsities), *kept.shape)
+            for name, kept in self.allowed.items()
+        }
         state = State(0, {"masks": masks, **method.candidates}, method.common)
         if self.checkpoint:
             state = self.checkpoint.resume(state, count, self.scorer.inventory.tensors)
@@ -57,7 +60,7 @@ class Problem:
                     {name: score[k] for name, score in scores.items()},
                     final if done == self.rounds else 1 - (1 - final) ** (done / self.rounds),
                 )
-                for k, final in enumerate(own)
+                for k, final in enumerate(local_sparsities)
             ]
             masks = {n: torch.stack([mask[n] for mask in chosen]) & self.allowed[n] for n in masks}
             masks = method.after_round(done, masks)
@@ -95,8 +98,8 @@ def _check_finite(scores: Mask) -> None:
 
 
 def _check_signal(scores: Mask) -> None:
-    alive = torch.stack([score.flatten(1).any(1).cpu() for score in scores.values()]).any(0)
-    if not alive.all():
+    has_signal = torch.stack([score.flatten(1).any(1).cpu() for score in scores.values()]).any(0)
+    if not has_signal.all():
         warn(
             "Every weight scored zero in the last round, so the mask is arbitrary. No signal gets "
             "through the network: pruning has cut it, or the loss does not depend on the weights. "

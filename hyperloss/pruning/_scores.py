@@ -1,4 +1,4 @@
-"""What scoring gives."""
+"""The result of `score_masks`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,8 @@ class Scores:
 
     Attributes:
         losses: `[K]`, each candidate's loss on the last batch, after its steps.
-        gradients: name -> `[K, ...]`, the signed derivative of that loss in the mask. None with
-            `gradients=False`.
+        gradients: name -> `[K, ...]`, the signed derivative of that loss with respect to the mask.
+            None with `gradients=False`.
     """
 
     losses: Tensor

@@ -76,12 +76,12 @@ def score_masks(
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
         scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
-        job: dict[str, Any] = {f"the mask for {name!r}": mask for name, mask in named.items()}
-        job |= {"masking": masking, "first_order": first_order, "gradients": gradients}
-        job |= describe(inventory, optimizer)
-        ranks.agree("score_masks", lambda: digest(job | describe_batches(data)))
+        inputs: dict[str, Any] = {f"the mask for {name!r}": mask for name, mask in named.items()}
+        inputs |= {"masking": masking, "first_order": first_order, "gradients": gradients}
+        inputs |= describe(inventory, optimizer)
+        ranks.agree("score_masks", lambda: digest(inputs | describe_batches(data)))
         rows = ranks.rows(count)
-        own = scorer.score(
+        local = scorer.score(
             {name: mask[rows] for name, mask in named.items()},
             data,
             optimizer._for_rows(rows, count),
@@ -91,8 +91,8 @@ def score_masks(
             checkpoint=checkpoint,
             progress=progress and ranks.rank == 0,
         )
-        losses = ranks.gather({"losses": own.losses}, count)["losses"]
-        scores = Scores(losses, own.gradients and ranks.gather(own.gradients, count))
+        losses = ranks.gather({"losses": local.losses}, count)["losses"]
+        scores = Scores(losses, local.gradients and ranks.gather(local.gradients, count))
     if scores.diverged.any():
         diverged = scores.diverged.nonzero()[:, 0].tolist()
         warn(
@@ -109,9 +109,9 @@ def score_masks(
 
 
 def _read_all(batches: Iterable[Any]) -> list[Batch]:
-    found = list(read_batches(batches, "batches"))
-    if not found:
+    data = list(read_batches(batches, "batches"))
+    if not data:
         raise ValueError("batches is empty, but the last batch is needed to give the loss.")
-    if any(isinstance(leaf, PerSet) for leaf in structure.flatten(found)[0]):
+    if any(isinstance(leaf, PerSet) for leaf in structure.flatten(data)[0]):
         raise TypeError("All candidates see the same batches, so these cannot hold a PerSet.")
-    return found
+    return data

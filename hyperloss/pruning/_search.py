@@ -1,12 +1,13 @@
 """A population search for masks.
 
-Candidates go down the sparsity schedule together, each with weights of its own that train as it
-goes. In each round, meta-gradients at those weights propose a candidate's next mask: what is kept
-is what matters to a network that has learned something, and pruned weights may return. Candidates
-differ in how they weigh the layers against each other and large weights against small ones.
+The candidates follow the sparsity schedule together, and each trains its own weights along the way.
+In each round, meta-gradients at those weights propose a candidate's next mask. So the mask keeps
+what matters to a partly trained network, and pruned weights may return. Candidates differ in how
+they weigh the layers against each other, and large weights against small ones.
 
-The mask is for the module's starting weights, so that is where candidates are judged: by a longer
-run from there, without meta-gradients. The worse half then takes over from the better half.
+The mask is meant for the module's starting weights, so candidates are compared by a longer training
+run from those weights, without meta-gradients. The worse half is then replaced by mutated copies of
+the better half.
 """
 
 from collections.abc import Sequence
@@ -22,10 +23,10 @@ from hyperloss.pruning._problem import Method, Problem
 from hyperloss.pruning._scores import Scores
 
 _TRAINING_STEPS = 10  # In each round.
-_MEMORY = 0.8  # Of the running mean of saliency, which a few batches measure noisily.
-_SELECTIONS = (0.7, 0.85)  # As shares of the rounds. The last round picks the winner.
+_DECAY = 0.8  # The decay of the moving average of saliency, which is noisy over a few batches.
+_SELECTIONS = (0.7, 0.85)  # As fractions of the rounds. The last round picks the winner.
 _JUDGING_BATCHES = 8
-_SPREAD = 0.3  # Of the candidates' preferences, on a log scale.
+_SPREAD = 0.3  # The standard deviation of the candidates' preferences, on a log scale.
 
 
 def search(
@@ -40,9 +41,9 @@ def search(
 
 
 class _Search(Method):
-    """`groups` populations, one for each sparsity, laid end to end along K.
+    """`groups` populations, one for each sparsity, concatenated along K.
 
-    A rank trains its own candidates. Only their losses travel, and the state of the winners.
+    Each rank trains its own candidates. Ranks exchange only the losses and the winners' state.
     """
 
     def __init__(self, problem: Problem, groups: int, population: int, trial_steps: int) -> None:
@@ -52,8 +53,10 @@ class _Search(Method):
         self.trial_steps = trial_steps
         self.count = groups * population
         self.rows = problem.ranks.rows(self.count)
-        own, start = self.rows.stop - self.rows.start, problem.scorer.weights
-        weights = {name: weight.expand(own, *weight.shape) for name, weight in start.items()}
+        local_count, start = self.rows.stop - self.rows.start, problem.scorer.weights
+        weights = {
+            name: weight.expand(local_count, *weight.shape) for name, weight in start.items()
+        }
         self.candidates = {"weights": weights, "saliency": {}}
         # For each candidate: a power of the weights' magnitude, then a log gain for each layer.
         preferences = _SPREAD * torch.randn(self.count, 1 + len(problem.allowed), device="cpu")
@@ -74,17 +77,17 @@ class _Search(Method):
 
         total = sum(value.flatten(1).sum(1) for value in saliency.values())
         assert isinstance(total, Tensor)
-        # A candidate that has diverged sits the round out.
-        healthy = total.isfinite()
-        if not problem.ranks.anywhere("a round of the search", [bool(healthy.any())])[0]:
-            return saliency  # The loop reports it.
+        # A candidate that has diverged keeps its previous weights and saliency.
+        finite = total.isfinite()
+        if not problem.ranks.anywhere("a round of the search", [bool(finite.any())])[0]:
+            return saliency  # `Problem.prune` raises on non-finite scores.
         total = total.clamp(min=torch.finfo(total.dtype).tiny)
         for name, value in trained.items():
-            weights[name] = _where(healthy, value, weights.get(name, value))
+            weights[name] = _where(finite, value, weights.get(name, value))
         for name, value in saliency.items():
             before = means.get(name, value.new_zeros(()))
             share = value / _per_set(total, value)
-            means[name] = _where(healthy, _MEMORY * before + (1 - _MEMORY) * share, before)
+            means[name] = _where(finite, _DECAY * before + (1 - _DECAY) * share, before)
 
         power, *gains = self.common["preferences"][self.rows].T
         return {
@@ -116,12 +119,12 @@ class _Search(Method):
         self.candidates = {kind: take_over(table) for kind, table in self.candidates.items()}
         return take_over(masks)
 
-    def _take_over(self, better: list[int], worse: list[int], own: Mask) -> Mask:
-        """This rank's rows, with each of the worse candidates' replaced by a better one's."""
-        fetched = self.problem.ranks.fetch(own, self.count, better)
+    def _take_over(self, better: list[int], worse: list[int], local: Mask) -> Mask:
+        """This rank's rows, with each `worse` candidate replaced by the matching `better` one."""
+        fetched = self.problem.ranks.fetch(local, self.count, better)
         rows = range(self.count)[self.rows]
         order = [len(rows) + worse.index(k) if k in worse else i for i, k in enumerate(rows)]
-        return {name: torch.cat([value, fetched[name]])[order] for name, value in own.items()}
+        return {name: torch.cat([value, fetched[name]])[order] for name, value in local.items()}
 
     def _train(self, masks: Mask, steps: int, weights: Mask | None) -> Unrolling:
         run = self.problem.scorer.train(masks, self.problem.optimizer, weights)

@@ -47,14 +47,14 @@ def freeze(
     masks: dict[str, Tensor] = {}
     for alias, index in parts.items():
         name = _resolve(inventory, alias)
-        mask = masks.setdefault(name, _frozen_now(*_places(inventory, name)[0]))
+        mask = masks.setdefault(name, _frozen_mask(*_places(inventory, name)[0]))
         try:
             mask[index.cpu() if isinstance(index, Tensor) else index] = True
         except (IndexError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"The part of {alias!r} is not an index of its shape, {list(mask.shape)}: {error}"
             ) from None
-    _divide_anew(inventory, masks, optimizers)
+    _resplit(inventory, masks, optimizers)
     return module
 
 
@@ -68,7 +68,7 @@ def unfreeze(module: nn.Module, *names: str, optimizer: Optimizers = None) -> nn
     chosen = [_resolve(inventory, alias) for alias in names] or list(inventory.parameters)
     places = {name: _places(inventory, name)[0] for name in chosen}
     frozen = {name: place for name, place in places.items() if _split_of(*place)}
-    _divide_anew(inventory, {n: _frozen_now(*p).zero_() for n, p in frozen.items()}, optimizers)
+    _resplit(inventory, {n: _frozen_mask(*p).zero_() for n, p in frozen.items()}, optimizers)
     return module
 
 
@@ -81,7 +81,7 @@ def _resolve(inventory: Inventory, alias: str) -> str:
 
 
 def _places(inventory: Inventory, name: str) -> list[tuple[nn.Module, str]]:
-    """Each module that holds the parameter, with the attribute that gives the whole of it."""
+    """Each module that holds the parameter, with the attribute name of the whole tensor."""
     return [
         (owner, key.removesuffix(TRAINABLE) if isinstance(owner, Frozen) else key)
         for owner in inventory.modules.values()
@@ -94,18 +94,18 @@ def _split_of(owner: nn.Module, attribute: str) -> Split | None:
     return owner._splits.get(attribute) if isinstance(owner, Frozen) else None
 
 
-def _frozen_now(owner: nn.Module, attribute: str) -> Tensor:
-    """A mask on the CPU."""
+def _frozen_mask(owner: nn.Module, attribute: str) -> Tensor:
+    """A bool mask of the entries that are frozen now, on the CPU."""
     if (split := _split_of(owner, attribute)) is None:
         return torch.zeros(getattr(owner, attribute).shape, dtype=torch.bool, device="cpu")
     frozen, trainable, order = (
-        getattr(owner, attribute + end) for end in (FROZEN, TRAINABLE, ORDER)
+        getattr(owner, attribute + suffix) for suffix in (FROZEN, TRAINABLE, ORDER)
     )
     return split.join(torch.ones_like(frozen), torch.zeros_like(trainable), order).bool().cpu()
 
 
 class _Division:
-    """One parameter's way from how it is held now to being frozen where `mask` says."""
+    """The conversion of one parameter from its current split to the one that `mask` gives."""
 
     def __init__(self, inventory: Inventory, name: str, mask: Tensor) -> None:
         self.places = _places(inventory, name)
@@ -117,26 +117,26 @@ class _Division:
                     f"{name!r} belongs to a scripted or parametrized module, whose class cannot be "
                     "changed. Freeze it before scripting, or freeze the parametrization's original."
                 )
-            taken = [attribute + end for end in (FROZEN, TRAINABLE, SOURCES, ORDER)]
+            taken = [attribute + suffix for suffix in (FROZEN, TRAINABLE, SOURCES, ORDER)]
             if not _split_of(owner, attribute) and any(hasattr(owner, key) for key in taken):
                 raise ValueError(f"To freeze {name!r}, its module must not have any of {taken}.")
         owner, attribute = self.places[0]
         whole, old = getattr(owner, attribute).detach(), _split_of(owner, attribute)
-        self.split, along = _split_for(mask)
-        sources = along.logical_not().argsort(stable=True).to(whole.device)
+        self.split, axis_mask = _split_for(mask)
+        sources = axis_mask.logical_not().argsort(stable=True).to(whole.device)
 
         def carry(values: Tensor) -> Tensor:
             if old is not None:
-                blank = values.new_zeros(getattr(owner, attribute + FROZEN).shape)
+                zeros = values.new_zeros(getattr(owner, attribute + FROZEN).shape)
                 values = old.join(
-                    blank, values, getattr(owner, attribute + ORDER).to(values.device)
+                    zeros, values, getattr(owner, attribute + ORDER).to(values.device)
                 )
             return divide(values)[1]
 
         def divide(values: Tensor) -> tuple[Tensor, Tensor]:
             if self.split is None:
                 return values, values
-            return self.split.divide(values, sources.to(values.device), int(along.sum()))
+            return self.split.divide(values, sources.to(values.device), int(axis_mask.sum()))
 
         frozen, trainable = divide(whole)
         self.buffers = {FROZEN: frozen, SOURCES: sources.int(), ORDER: sources.argsort().int()}
@@ -147,19 +147,19 @@ class _Division:
             splits = dict(vars(owner).pop("_splits", {}))
             if splits.pop(attribute, None):
                 _torch.rename_parameter(owner, attribute + TRAINABLE, attribute)
-                for end in self.buffers:
-                    delattr(owner, attribute + end)
+                for suffix in self.buffers:
+                    delattr(owner, attribute + suffix)
             if self.split is not None:
                 _torch.rename_parameter(owner, attribute, attribute + TRAINABLE)
-                for end, value in self.buffers.items():
-                    owner.register_buffer(attribute + end, value, persistent=False)
+                for suffix, value in self.buffers.items():
+                    owner.register_buffer(attribute + suffix, value, persistent=False)
                 splits[attribute] = self.split
             plain = type(owner).__bases__[1] if isinstance(owner, Frozen) else type(owner)
             owner.__class__ = frozen_class(plain) if splits else plain
             vars(owner).update({"_splits": splits} if splits else {})
 
 
-def _divide_anew(inventory: Inventory, masks: dict[str, Tensor], optimizers: list[Any]) -> None:
+def _resplit(inventory: Inventory, masks: dict[str, Tensor], optimizers: list[Any]) -> None:
     divisions = [_Division(inventory, name, mask) for name, mask in masks.items()]
     commit([division.change for division in divisions], optimizers)
     for division in divisions:
@@ -167,15 +167,17 @@ def _divide_anew(inventory: Inventory, masks: dict[str, Tensor], optimizers: lis
 
 
 def _split_for(mask: Tensor) -> tuple[Split | None, Tensor]:
-    """The simplest split that holds `mask`, and the mask along its axis."""
+    """The simplest split that represents `mask`, and the mask along the axis of that split."""
     if not mask.any():
         return None, mask.flatten()
-    axis, along = None, mask.flatten()
+    axis, axis_mask = None, mask.flatten()
     for candidate in range(mask.ndim):
         slices = mask.movedim(candidate, 0).reshape(mask.shape[candidate], -1)
         if slices.any(1).equal(slices.all(1)):
-            axis, along = candidate, slices[:, 0]
+            axis, axis_mask = candidate, slices[:, 0]
             break
-    count = int(along.sum())
-    place: Any = "first" if along[:count].all() else "last" if along[-count:].all() else "scattered"
-    return Split(mask.shape, axis, place), along
+    count = int(axis_mask.sum())
+    position: Any = (
+        "first" if axis_mask[:count].all() else "last" if axis_mask[-count:].all() else "scattered"
+    )
+    return Split(mask.shape, axis, position), axis_mask

@@ -1,8 +1,8 @@
 """A module that holds some parameters in two parts: one frozen, and one trainable.
 
 `torch.nn.utils.parametrize` could join the parts too, but it renames the keys of the state dict,
-forbids pickling, and would leave the layer computing the whole gradient. As it does, this gives the
-module a subclass of its own class, until nothing in it is frozen.
+forbids pickling, and would leave the layer computing the whole gradient. As with `parametrize`, the
+module's class is swapped for a subclass, until nothing in the module is frozen.
 """
 
 from functools import cache
@@ -23,11 +23,11 @@ class Split(NamedTuple):
     """How one parameter is divided."""
 
     shape: torch.Size
-    axis: int | None  # Along which whole slices are frozen. With None, the parts are flat.
+    axis: int | None  # The axis whose slices are frozen whole. With None, both parts are flat.
     frozen: Literal["first", "last", "scattered"]
 
     def divide(self, whole: Tensor, sources: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The frozen and the trainable part. `sources` lists the `count` frozen places first."""
+        """The frozen and the trainable part. `sources` lists the `count` frozen indices first."""
         whole, axis = (whole.flatten(), 0) if self.axis is None else (whole, self.axis)
         return whole.index_select(axis, sources[:count]), whole.index_select(axis, sources[count:])
 
@@ -40,11 +40,11 @@ class Split(NamedTuple):
         joined = torch.cat(
             [trainable, frozen] if self.frozen == "last" else [frozen, trainable], axis
         )
-        return _picked(joined, axis, order) if self.frozen == "scattered" else joined
+        return _select(joined, axis, order) if self.frozen == "scattered" else joined
 
 
 class Frozen(nn.Module):
-    """Mixed into the class of a module. `weight`, say, is then made anew each time it is read."""
+    """A mixin for a module's class. A split parameter is reassembled each time it is read."""
 
     _splits: dict[str, Split]
 
@@ -52,7 +52,7 @@ class Frozen(nn.Module):
         split = vars(self).get("_splits", {}).get(name)
         if split is None:
             return super().__getattr__(name)
-        return split.join(*(getattr(self, name + end) for end in (FROZEN, TRAINABLE, ORDER)))
+        return split.join(*(getattr(self, name + suffix) for suffix in (FROZEN, TRAINABLE, ORDER)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_splits", ()):
@@ -70,9 +70,9 @@ class Frozen(nn.Module):
     # Checkpoints have the keys and values of the plain module.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        own: dict[str, Any] = {}
-        super()._save_to_state_dict(own, "", keep_vars)
-        for key, value in own.items():
+        local_state: dict[str, Any] = {}
+        super()._save_to_state_dict(local_state, "", keep_vars)
+        for key, value in local_state.items():
             if (name := key.removesuffix(TRAINABLE)) in self._splits:
                 key, value = name, getattr(self, name).detach()
             destination[prefix + key] = value
@@ -95,7 +95,10 @@ class Frozen(nn.Module):
 
 
 class FrozenLayer(Frozen):
-    """A Linear or Conv. It runs on each part of its weight, so the frozen one has no graph."""
+    """A Linear or Conv that applies each part of its weight separately.
+
+    Autograd then never computes a gradient for the frozen part.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         split = self._splits.get("weight")
@@ -115,11 +118,11 @@ class FrozenLayer(Frozen):
         return run(inputs[0], frozen, bias) + run(inputs[1], trainable, None)
 
     def _parts(self, values: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
-        """Those of `values` that meet the `count` frozen rows or columns, and the others."""
-        place, rest = self._splits["weight"].frozen, values.shape[axis] - count
-        if place == "last":
+        """Split `values` into the entries for the `count` frozen rows or columns, and the rest."""
+        position, rest = self._splits["weight"].frozen, values.shape[axis] - count
+        if position == "last":
             return values.split([rest, count], axis)[::-1]
-        ordered = values if place == "first" else _picked(values, axis, self.weight_sources)
+        ordered = values if position == "first" else _select(values, axis, self.weight_sources)
         return ordered.split([count, rest], axis)
 
 
@@ -128,18 +131,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(input, weight, bias) if result is None else result
 
 
-def _picked(values: Tensor, axis: int, indices: Tensor) -> Tensor:
-    if axis == -1 and values.ndim > 1:  # There, `index_select` is several times as slow.
+def _select(values: Tensor, axis: int, indices: Tensor) -> Tensor:
+    if axis == -1 and values.ndim > 1:  # On the last axis, `index_select` is several times slower.
         return values.gather(-1, indices.long().expand_as(values))
     return values.index_select(axis, indices)
 
 
 @cache
 def frozen_class(cls: Any) -> Any:
-    stock = any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS))
-    return type(cls.__name__, (FrozenLayer if stock else Frozen, cls), {})
+    has_standard_forward = any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS))
+    return type(cls.__name__, (FrozenLayer if has_standard_forward else Frozen, cls), {})
 
 
 def _blank(cls: Any) -> Any:
-    """For pickle, which cannot find the subclass by its name."""
+    """An uninitialised instance, for pickle, which cannot import the generated subclass by name."""
     return object.__new__(frozen_class(cls))

@@ -95,17 +95,17 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     >>> hl.load_resized(nn.Linear(4, 8), nn.Linear(2, 3).state_dict())
     Linear(in_features=2, out_features=3, bias=True)
     """
-    inventory, own = Inventory(module), module.state_dict()
+    inventory, current = Inventory(module), module.state_dict()
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
     extra = {
         f"{path}.{layers.SIZES}".lstrip("."): layer
         for path, layer in module.named_modules(remove_duplicate=False)
     }
-    if odd := sorted((own.keys() ^ state_dict.keys()) - (extra.keys() - own.keys())):
-        raise ValueError(f"Only one of the module and the checkpoint has {listing(odd)}.")
+    if mismatched := sorted((current.keys() ^ state_dict.keys()) - (extra.keys() - current.keys())):
+        raise ValueError(f"Only one of the module and the checkpoint has {listing(mismatched)}.")
     changes = {}
-    for key, old in own.items():
+    for key, old in current.items():
         new = state_dict[key]
         if not isinstance(old, Tensor) or getattr(new, "shape", None) == old.shape:
             continue
@@ -114,12 +114,12 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
                 f"No resize turns {key!r}, of shape {list(old.shape)}, into the checkpoint's."
             )
         name = inventory.aliases[key]
-        owner, blank = inventory.owners[name], old.new_zeros(new.shape)
+        owner, zeros = inventory.owners[name], old.new_zeros(new.shape)
         if isinstance(owner, layers.WEIGHTED) and new.shape[2:] != old.shape[2:]:
             raise ValueError(f"{key!r} has another kernel size in the checkpoint.")
-        changes[name] = Change(name, inventory.tensors[name], blank, partial(_zeros, blank))
+        changes[name] = Change(name, inventory.tensors[name], zeros, partial(_zeros, zeros))
     commit(list(changes.values()), [])
-    for key in state_dict.keys() - own.keys():
+    for key in state_dict.keys() - current.keys():
         extra[key].register_buffer(layers.SIZES, state_dict[key].clone())
     module.load_state_dict(state_dict)
     for layer in inventory.modules.values():

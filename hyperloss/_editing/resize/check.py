@@ -1,8 +1,8 @@
-"""Trying an edit on copies before it is made.
+"""Testing an edit on copies before it is applied.
 
-The dependency graph guesses at reshapes and concatenations, and takes every unknown operation for
-an elementwise one. So an edit is tried on random weights: each layer must then give what it would
-with the removed units merely disconnected, and the new ones absent.
+The dependency graph guesses at reshapes and concatenations, and assumes that every unknown
+operation is elementwise. So each edit is tested with random weights: every layer's output must
+match that of the unedited module with the outgoing weights of the removed units set to zero.
 """
 
 from functools import partial
@@ -34,7 +34,7 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
 
     expected = layer_values(before, example)
     try:
-        found = layer_values(after, edit.example_after(example))
+        actual = layer_values(after, edit.example_after(example))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         raise ValueError(
             f"The resized module would not run ({str(error).strip().splitlines()[0]}). Its forward "
@@ -45,7 +45,7 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
         if source is not None and edit.normed:
             continue  # Its units were rescaled for a norm.
         axis = channel_axis(before.get_submodule(name))
-        for (_, old), (_, new) in zip(calls, found[name], strict=True):
+        for (_, old), (_, new) in zip(calls, actual[name], strict=True):
             old, new = old.movedim(axis, 0), new.movedim(axis, 0)
             if source is not None:
                 old, new = old[[i for i in source if i != NEW]], new[[i != NEW for i in source]]
@@ -57,9 +57,11 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
                 )
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor) -> bool:
     tolerance = torch.finfo(expected.dtype).eps ** 0.45 * float(expected.nan_to_num().abs().max())
-    return found.shape == expected.shape and found.allclose(expected, 0, tolerance, equal_nan=True)
+    return actual.shape == expected.shape and actual.allclose(
+        expected, 0, tolerance, equal_nan=True
+    )
 
 
 def channel_axis(layer: Any) -> int:
@@ -68,10 +70,10 @@ def channel_axis(layer: Any) -> int:
 
 def layer_values(module: nn.Module, example: Example) -> dict[str, list[tuple[Tensor, Tensor]]]:
     """The input and output of each call of each Linear and Conv."""
-    found: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def record(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        found.setdefault(name, []).append(((*args, *kwargs.values())[0].clone(), output.clone()))
+        calls.setdefault(name, []).append(((*args, *kwargs.values())[0].clone(), output.clone()))
 
     layers = [(name, m) for name, m in module.named_modules() if isinstance(m, WEIGHTED)]
     hooks = [m.register_forward_hook(partial(record, name), with_kwargs=True) for name, m in layers]
@@ -80,21 +82,21 @@ def layer_values(module: nn.Module, example: Example) -> dict[str, list[tuple[Te
     finally:
         for hook in hooks:
             hook.remove()
-    return found
+    return calls
 
 
 def _randomised(module: nn.Module) -> nn.Module:
-    """Real weights may be zero just where a mistake would show."""
-    twin, generator = copy_module(module), torch.Generator().manual_seed(0)
-    inventory = Inventory(twin)
+    """A copy with random weights, because zeros in the real ones could hide a mistake."""
+    copy, generator = copy_module(module), torch.Generator().manual_seed(0)
+    inventory = Inventory(copy)
     for name, tensor in inventory.tensors.items():
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.float()
         if tensor.is_floating_point() and (name in inventory.parameters or "running_" in name):
             noise = torch.rand(tensor.shape, generator=generator, device="cpu")
-            inputs = tensor.shape[1:].numel() if tensor.ndim > 1 else 0
-            tensor.copy_((noise - 0.5) * (24 / inputs) ** 0.5 if inputs else noise / 2 + 0.25)
-    return twin
+            fan_in = tensor.shape[1:].numel() if tensor.ndim > 1 else 0
+            tensor.copy_((noise - 0.5) * (24 / fan_in) ** 0.5 if fan_in else noise / 2 + 0.25)
+    return copy
 
 
 def _affine(layer: Any, input: Tensor) -> Tensor:

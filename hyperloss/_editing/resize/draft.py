@@ -20,7 +20,7 @@ from hyperloss._editing.surgery import Change
 
 
 class Draft:
-    """A copy of the module in eval mode, and the edits that it has had."""
+    """A copy of the module in eval mode, and the edits applied to it so far."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
         self.module, self.example = copy_module(module).eval(), example
@@ -49,30 +49,30 @@ class Draft:
     def shrink(self, wanted: dict[Place, Any]) -> None:
         unwanted = {root: _others(root, index, self._width(root)) for root, index in wanted.items()}
         graph = Graph(self.module, self.example) if any(unwanted.values()) else None
-        gone: dict[Place, set[int]] = {}
+        removed: dict[Place, set[int]] = {}
         for root, units in unwanted.items():
             for place, pairs in graph.links(root).items() if graph and units else ():
-                gone.setdefault(place, set()).update(i for i, unit in pairs if unit in units)
+                removed.setdefault(place, set()).update(i for i, unit in pairs if unit in units)
         for root, units in unwanted.items():
-            if lost := sorted(gone.get(root, set()) - units):
+            if lost := sorted(removed.get(root, set()) - units):
                 raise ValueError(
                     f"{root.name!r} is to keep units {listing(lost)}, but they are tied to units "
                     "that go, by a residual sum or the like. Keep the same ones in both."
                 )
-        self._make(removal(self.module, self.example, gone))
+        self._make(removal(self.module, self.example, removed))
 
     def grow(self, counts: dict[Place, int]) -> None:
         for root, count in counts.items():
             check_count(f"grow[{root.name!r}]", count, 0)
         goals = {root: self._width(root) + count for root, count in counts.items()}
         for root, goal in goals.items():
-            # It may have grown already, with a layer that it is summed with.
+            # The layer may have grown already, along with one that it is summed with.
             if (count := goal - self._width(root)) > 0:
                 links = Graph(self.module, self.example).links(root)
                 self._make(addition(self.module, self.example, root, links, count))
-        if odd := [root.name for root, goal in goals.items() if self._width(root) != goal]:
+        if mismatched := [root.name for root, goal in goals.items() if self._width(root) != goal]:
             raise ValueError(
-                f"{listing(odd)} is tied to a layer that is to grow by another number."
+                f"{listing(mismatched)} is tied to a layer that is to grow by another number."
             )
 
     def changes(self, inventory: Inventory) -> list[Change]:

@@ -1,4 +1,4 @@
-"""One change of widths: which units stay and come, and the tensors that result."""
+"""One change of layer widths: which units are kept or added, and the resulting tensors."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -24,7 +24,7 @@ class Edit:
     normed: bool = False  # Whether new units enter a LayerNorm.
 
     def cuts(self, module: nn.Module) -> Iterator[tuple[str, int, Place]]:
-        """Each axis of each tensor that changes, once, outputs first."""
+        """Yield (tensor name, axis, place) once for each axis that changes, output axes first."""
         inventory = Inventory(module)
         seen: dict[tuple[str, int], Place] = {}
         for place in sorted(self.sources.keys() - {INPUT}, key=lambda p: (p.side == "in", p.name)):
@@ -36,7 +36,7 @@ class Edit:
                     raise ValueError(f"{alias!r} is tied to a weight that must keep other units.")
 
     def apply(self, module: nn.Module) -> None:
-        """With new units that leave the function as it is."""
+        """Resize `module` in place. New units are initialised to preserve its function."""
         tensors = Inventory(module).tensors
         values: dict[str, Tensor] = {}
         for name, axis, place in self.cuts(module):
@@ -72,11 +72,12 @@ class Edit:
         layer = None if isinstance(place.side, int) else module.get_submodule(place.name)
         if place.side == "in":
             return old, new
-        # A unit that equals the others' mean leaves that mean alone, but lowers the variance.
-        # Scaling all units up restores it, and the norm's weight takes the factor out again.
+        # A new unit that equals the mean of the others keeps the LayerNorm's mean, but lowers its
+        # variance. Scaling all units by `gain` restores the variance, and dividing the norm's
+        # weight by `gain` cancels the factor.
         gain = math.sqrt(1 + count / len(old))
         if self.normed and isinstance(layer, nn.LayerNorm):
-            # Different shifts let the new units, which all start alike, grow apart.
+            # Random biases break the symmetry between the new units.
             return (old / gain, new + 1) if attribute == "weight" else (old, new.uniform_(0.1, 0.5))
         if self.normed:
             return gain * old, new + gain * old.mean(0)
@@ -88,9 +89,9 @@ class Edit:
         return old, new + (attribute in ("weight", "running_var"))
 
 
-def removal(module: nn.Module, example: Example, gone: Mapping[Place, Collection[int]]) -> Edit:
+def removal(module: nn.Module, example: Example, removed: Mapping[Place, Collection[int]]) -> Edit:
     sources = {}
-    for place, indices in gone.items():
+    for place, indices in removed.items():
         if indices and (size := _size(module, example, place)) is not None:
             sources[place] = [i for i in range(size) if i not in indices]
             if not sources[place]:
@@ -99,7 +100,7 @@ def removal(module: nn.Module, example: Example, gone: Mapping[Place, Collection
 
 
 def addition(module: nn.Module, example: Example, root: Place, links: Links, count: int) -> Edit:
-    """`count` new units after the last of `root`."""
+    """An edit that adds `count` units after the last unit of `root`."""
     last = max(unit for _, unit in links[root])
     sources: dict[Place, list[int]] = {}
     for place, pairs in links.items():
@@ -127,12 +128,15 @@ def _size(module: nn.Module, example: Example, place: Place) -> int | None:
         )
     if isinstance(place.side, int):
         return module.get_parameter(place.name).shape[place.side]
-    axes(module, place)  # Refuses what cannot be resized.
+    axes(module, place)  # Raises if the layer cannot be resized.
     return width(module.get_submodule(place.name), place.side)
 
 
 def _groups(place: Place, layer: nn.GroupNorm, source: list[int]) -> int:
-    """Whole groups come and go if they can, since that leaves the others as they were."""
+    """A GroupNorm's new number of groups.
+
+    Whole groups are added or removed where possible, which leaves the other groups unchanged.
+    """
     size = layer.num_channels // layer.num_groups
     if len(source) == size * len({index // size for index in source}) and NEW not in source:
         return len(source) // size

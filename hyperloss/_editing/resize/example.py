@@ -13,7 +13,7 @@ from hyperloss._engine import structure
 
 @dataclass(frozen=True)
 class Example:
-    """Arguments as leaves. The first tensor among them, if it is of floats, has the features."""
+    """Flattened arguments. The first tensor, if it is floating-point, holds the input features."""
 
     leaves: list[Any]
     node: structure.Structure
@@ -48,7 +48,7 @@ class Example:
         )
 
     def widened(self) -> "Example":
-        """For a module that has been converted from half precision."""
+        """The example with half-precision tensors as float32, for a module converted likewise."""
         return replace(self, leaves=[_widened(leaf) for leaf in self.leaves])
 
     def run(self, module: nn.Module) -> list[Tensor]:
@@ -59,5 +59,5 @@ class Example:
 
 
 def _widened(leaf: Any) -> Any:
-    narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
-    return leaf.float() if narrow else leaf
+    is_half = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
+    return leaf.float() if is_half else leaf

@@ -1,4 +1,4 @@
-"""Which units go together, from torch-pruning's dependency graph."""
+"""Which units must be resized together, from torch-pruning's dependency graph."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from hyperloss._editing.resize.layers import Place, width
 
 # The module's own input features, and anything that it returns.
 INPUT, OUTPUT = Place("<input>", "out"), Place("<output>", "out")
-# For each place that some units reach: pairs of an index there, and the unit that it comes from.
+# For each place that depends on a root layer: pairs of (index at that place, unit of the root).
 Links = dict[Place, list[tuple[int, int]]]
 
 
 class _Marker(nn.Module):
-    """Passes a tensor on, and tells torch-pruning how many units it has."""
+    """An identity layer that tells torch-pruning how many units its input has."""
 
     num_features = 0
 
@@ -30,10 +30,10 @@ class _Marker(nn.Module):
 
 
 class _Concatenations(TorchFunctionMode):
-    """Recasts `cat` so that torch-pruning reads it rightly.
+    """Rewrites calls of `cat` so that torch-pruning traces them correctly.
 
-    It infers the width of each piece from the layer before, which is wrong after flattening. And it
-    takes only axes 1 and -1 for features.
+    torch-pruning infers the width of each piece from the preceding layer, which is wrong after
+    flattening. It also treats only axes 1 and -1 as feature axes.
     """
 
     def __init__(self, markers: nn.ModuleList) -> None:
@@ -76,7 +76,7 @@ class _Probe(nn.Module):
 
 
 class Graph:
-    """Is built on a copy, because tracing changes the module's mode and needs gradients."""
+    """The dependency graph of a copy of the module: tracing needs gradients and sets the mode."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
         try:
@@ -95,8 +95,8 @@ class Graph:
 
             prune_in_channels, get_in_channels = prune_out_channels, get_out_channels
 
-        self._probe = _Probe(twin := copy_module(module), example)
-        for parameter in twin.parameters():
+        self._probe = _Probe(copy := copy_module(module), example)
+        for parameter in copy.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         with torch.enable_grad():
             self._graph = torch_pruning.DependencyGraph().build_dependency(
@@ -108,25 +108,25 @@ class Graph:
             )
         self._output = torch_pruning.ops.OPTYPE.OUTPUT
         self._names = {
-            id(part): name for name, part in (*twin.named_modules(), *twin.named_parameters())
+            id(part): name for name, part in (*copy.named_modules(), *copy.named_parameters())
         }
 
     def __contains__(self, root: Place) -> bool:
         return self._layer(root) in self._graph.module2node
 
     def links(self, root: Place) -> Links:
-        """Everywhere that the outputs of `root` must be resized too, itself included."""
+        """Every place that must be resized along with the outputs of `root`, including `root`."""
         graph, layer = self._graph, self._layer(root)
         if root not in self:
             what = "The example's features" if root == INPUT else f"Layer {root.name!r}"
             raise ValueError(f"{what} had no part in the module's output for example_input.")
         units = list(range(width(layer) or 0))
         handler = graph.get_pruner_of_module(layer).prune_out_channels
-        found: Links = {}
+        links: Links = {}
         for item in graph.get_pruning_group(layer, handler, units):
             if place := self._place(item.dep):
-                found.setdefault(place, []).extend(zip(item.idxs, item.root_idxs, strict=True))
-        return found
+                links.setdefault(place, []).extend(zip(item.idxs, item.root_idxs, strict=True))
+        return links
 
     def _layer(self, root: Place) -> nn.Module:
         return self._probe.entry if root == INPUT else self._probe.module.get_submodule(root.name)

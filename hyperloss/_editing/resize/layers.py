@@ -15,7 +15,7 @@ SIZES = "resized"  # The buffer in which a norm may keep its numbers of units an
 
 
 class Place(NamedTuple):
-    """An axis along which units lie: a layer's inputs or outputs, or one of a bare parameter."""
+    """An axis that indexes units: a layer's inputs or outputs, or an axis of a bare parameter."""
 
     name: str
     side: Literal["in", "out"] | int
@@ -31,23 +31,27 @@ def mixes_inputs(layer: nn.Module) -> bool:
 
 
 def axes(module: nn.Module, place: Place) -> dict[str, int]:
-    """The tensors of `module` that lie along `place`, by name, with that axis of each."""
+    """Tensor name -> axis, for each tensor of `module` that `place` indexes."""
     if isinstance(place.side, int):
         return {place.name: place.side}
     layer: Any = module.get_submodule(place.name)
     check_supported(place.name, layer)
     if isinstance(layer, nn.Embedding):
-        own = {"weight": 1}
+        by_attribute = {"weight": 1}
     elif mixes_inputs(layer):
         outputs = output_axis(layer)
-        own = {"weight": outputs, "bias": 0} if place.side == "out" else {"weight": 1 - outputs}
+        by_attribute = (
+            {"weight": outputs, "bias": 0} if place.side == "out" else {"weight": 1 - outputs}
+        )
     elif isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
-        own = {}
+        by_attribute = {}
     else:
-        own = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], 0)
+        by_attribute = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], 0)
     prefix = f"{place.name}." if place.name else ""
     return {
-        prefix + key: axis for key, axis in own.items() if getattr(layer, key, None) is not None
+        prefix + key: axis
+        for key, axis in by_attribute.items()
+        if getattr(layer, key, None) is not None
     }
 
 
@@ -82,16 +86,20 @@ def width(layer: Any, side: str = "out") -> int | None:
 
 
 def remember(layer: Any, units: int, groups: int) -> None:
-    """Put in a norm's state dict what the shapes of its tensors cannot tell."""
-    bare = getattr(layer, "weight", None) is None and getattr(layer, "running_mean", None) is None
+    """Store a norm's sizes in its state dict, if its tensors' shapes do not determine them."""
+    has_no_tensors = (
+        getattr(layer, "weight", None) is None and getattr(layer, "running_mean", None) is None
+    )
     regrouped = groups != getattr(layer, "num_groups", 0)
-    if isinstance(layer, (*MIXING, *_PER_UNIT)) and (bare or regrouped or hasattr(layer, SIZES)):
+    if isinstance(layer, (*MIXING, *_PER_UNIT)) and (
+        has_no_tensors or regrouped or hasattr(layer, SIZES)
+    ):
         device = next(layer.parameters(), torch.empty(0)).device
         layer.register_buffer(SIZES, torch.tensor([units, groups], device=device))
 
 
 def relabel(layer: Any) -> None:
-    """Make a layer's attributes say what its tensors hold."""
+    """Update a layer's size attributes, such as `in_features`, to match its tensors."""
     weight = layer._parameters.get("weight")
     if isinstance(layer, WEIGHTED) and weight is not None:
         outputs, inputs = weight.shape[:2]
@@ -106,8 +114,8 @@ def relabel(layer: Any) -> None:
     elif isinstance(layer, nn.Embedding) and weight is not None:
         layer.num_embeddings, layer.embedding_dim = weight.shape
     elif isinstance(layer, (*MIXING, *_PER_UNIT)):
-        held = getattr(layer, "running_mean", None) if weight is None else weight
-        shape = None if held is None else tuple(held.shape)
+        tensor = getattr(layer, "running_mean", None) if weight is None else weight
+        shape = None if tensor is None else tuple(tensor.shape)
         if hasattr(layer, SIZES):
             units, groups = getattr(layer, SIZES).tolist()
             shape = (units,)

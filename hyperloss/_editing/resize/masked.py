@@ -1,8 +1,8 @@
-"""Finding the units that a mask has emptied, and taking over the constants that they still give.
+"""Finding the units that a mask has emptied, and folding their constant outputs away.
 
-A unit whose weights are all zero gives a constant: its bias, after any batch norm and activation.
-The next layer's bias takes that over. Where there is no bias, or zero padding makes a constant
-count less at the borders, one empty unit is kept to carry the constants of all.
+A unit whose weights are all zero outputs a constant: its bias, after any batch norm and activation.
+That constant is folded into the next layer's bias. If that layer has no bias, or its zero padding
+makes a constant count less at the borders, one empty unit is kept to carry all the constants.
 """
 
 from typing import Any
@@ -18,16 +18,16 @@ from hyperloss._editing.resize.layers import MIXING, Place, axes, mixes_inputs
 
 
 def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
-    """The indices that can go from each place. Nothing in `module` depends on them afterwards."""
+    """The indices to remove at each place. `module` is changed so that it does not use them."""
     graph, values = Graph(module, example), layer_values(module, example)
-    gone: dict[Place, set[int]] = {}
+    removed: dict[Place, set[int]] = {}
     for name, layer in module.named_modules():
         root = Place(name, "out")
         if not (mixes_inputs(layer) and root in graph and _zero_rows(layer)):
             continue
         links = graph.links(root)
-        # Layers that are summed have the same units, which the first of them has dealt with.
-        units = _empty_units(module, links, root) - gone.get(root, set())
+        # Layers that are summed share their units, so skip those that an earlier one removed.
+        units = _empty_units(module, links, root) - removed.get(root, set())
         readers = [
             _Reader(module.get_submodule(place.name), values[place.name], pairs)
             for place, pairs in links.items()
@@ -40,8 +40,8 @@ def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
         for reader, carrier in zip(readers, carriers, strict=True):
             reader.take_over(units, carrier and carrier[0])
         for place, pairs in links.items():
-            gone.setdefault(place, set()).update(index for index, unit in pairs if unit in units)
-    return gone
+            removed.setdefault(place, set()).update(index for index, unit in pairs if unit in units)
+    return removed
 
 
 def _rows(layer: Any) -> Tensor:
@@ -54,7 +54,7 @@ def _zero_rows(layer: nn.Module) -> set[int]:
 
 
 def _empty_units(module: nn.Module, links: Links, root: Place) -> set[int]:
-    """Those to which no layer adds anything that depends on the input. At least one unit stays."""
+    """The units whose value does not depend on the input. At least one unit always stays."""
     if INPUT in links or OUTPUT in links or any(isinstance(p.side, int) for p in links):
         return set()
     units = every = {unit for _, unit in links[root]}
@@ -73,7 +73,7 @@ def _empty_units(module: nn.Module, links: Links, root: Place) -> set[int]:
 
 
 class _Reader:
-    """A layer that reads some units, at the inputs that `pairs` gives."""
+    """A layer that takes some units as input. `pairs` lists (input index, unit)."""
 
     def __init__(
         self, layer: Any, calls: list[tuple[Tensor, Tensor]], pairs: list[tuple[int, int]]
@@ -90,10 +90,10 @@ class _Reader:
         layer, sizes = self.layer, self.constants.abs().tolist()
         padding = layer.padding if getattr(layer, "padding_mode", "") == "zeros" else "valid"
         padded = isinstance(layer, TRANSPOSED) or (padding != "valid" and any(padding))
-        giving = [pair for pair in self.pairs if pair[1] in units and sizes[pair[0]]]
-        if not giving or (layer.bias is not None and not padded):
+        nonzero = [pair for pair in self.pairs if pair[1] in units and sizes[pair[0]]]
+        if not nonzero or (layer.bias is not None and not padded):
             return None
-        return max(giving, key=lambda pair: sizes[pair[0]])
+        return max(nonzero, key=lambda pair: sizes[pair[0]])
 
     def take_over(self, units: set[int], carrier: int | None) -> None:
         columns = sorted({index for index, unit in self.pairs if unit in units})

@@ -1,8 +1,8 @@
-"""Freeing what a piece of code saved for backward, and making it again when backward needs it.
+"""Freeing the tensors that code saves for backward, and recomputing them when backward runs.
 
-The graph itself stays, so gradients reach whatever the code touched, to any order. This is the
-idea of `torch.utils.checkpoint`, which is not used for two reasons: it runs the code a second time
-during the forward if that calls `autograd.grad`, as an optimiser step does; and it accepts a
+The autograd graph itself stays, so gradients of any order reach every tensor that the code used.
+`torch.utils.checkpoint` has the same idea, but is not used for two reasons: it reruns the code
+during the forward if the code calls `autograd.grad`, as an optimiser step does; and it accepts a
 recomputation that gives different values.
 """
 
@@ -24,7 +24,7 @@ class Replay(Generic[T]):
 
     Args:
         device: Where the code runs.
-        witnesses: Picks from a result the values whose tensors a second run must reproduce.
+        witnesses: Selects the parts of a result that a second run must reproduce.
     """
 
     def __init__(self, device: torch.device, witnesses: Callable[[T], Iterable[Any]]) -> None:
@@ -42,7 +42,7 @@ class Replay(Generic[T]):
             result = run()
         found = self._fingerprint(result)
         if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):
-            raise _changed()
+            raise _mismatch_error()
         return result
 
     def _fingerprint(self, result: T) -> list[Tensor]:
@@ -50,12 +50,12 @@ class Replay(Generic[T]):
         return [t.abs().nanmean() for t in tensors]
 
     def _close(self, a: Tensor, b: Tensor) -> bool:
-        # Even the same kernels differ in the last digits, if they use atomics.
+        # Kernels that use atomics differ in the last digits from run to run.
         tolerance = torch.finfo(a.dtype).eps ** 0.6
         return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
 
 
-def _changed() -> RuntimeError:
+def _mismatch_error() -> RuntimeError:
     return RuntimeError(
         "Backward had to run the model again, and got a different result, so the gradients would "
         "be wrong. Either something that the model or loss_fn reads has changed since the call, "
@@ -83,7 +83,7 @@ class Recomputer:
     def run(
         self, now: Callable[[], T], later: Callable[[], T], witnesses: Callable[[T], Iterable[Any]]
     ) -> T:
-        """The result of `now()`. When backward needs what that saved, `later()` makes it again."""
+        """Return `now()` and free its saved tensors. Backward calls `later()` to recompute them."""
         replay = Replay(self.device, witnesses)
         slots: list[weakref.ref[_Saved]] = []
 
@@ -100,28 +100,28 @@ class Recomputer:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             result = now()
-        _empty(slots)
+        _free(slots)
         return replay.remember(result)
 
     def _refill(self, slots: list[weakref.ref[_Saved]], run: Callable[[], object]) -> None:
-        _empty(self._filled)
-        fresh: list[Tensor] = []
+        _free(self._filled)
+        recomputed: list[Tensor] = []
 
         def pack(tensor: Tensor) -> Tensor:
-            fresh.append(tensor.detach())
-            return fresh[-1]
+            recomputed.append(tensor.detach())
+            return recomputed[-1]
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             run()
-        if len(fresh) != len(slots):
-            raise _changed()
-        for slot, tensor in zip(slots, fresh, strict=True):
+        if len(recomputed) != len(slots):
+            raise _mismatch_error()
+        for slot, tensor in zip(slots, recomputed, strict=True):
             if (saved := slot()) is not None:
                 saved.tensor = tensor
         self._filled = slots
 
 
-def _empty(slots: list[weakref.ref[_Saved]]) -> None:
+def _free(slots: list[weakref.ref[_Saved]]) -> None:
     for slot in slots:
         if (saved := slot()) is not None:
             saved.tensor = None

@@ -9,7 +9,7 @@ from hyperloss._engine.sandbox.guard import tensors_in
 
 
 class Meter(_torch.OperatorMode):
-    """Counts the operators that make new tensors, and their bytes, freed since or not."""
+    """Counts the operators that allocate tensors, and the bytes allocated, ignoring frees."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,9 +22,9 @@ class Meter(_torch.OperatorMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         with _torch.untransformed():
-            old = {_torch.memory_key(tensor) for tensor in tensors_in(args)}
+            input_keys = {_torch.memory_key(tensor) for tensor in tensors_in(args)}
             for tensor in tensors_in([result]):
-                if tensor.layout == torch.strided and _torch.memory_key(tensor) not in old:
+                if tensor.layout == torch.strided and _torch.memory_key(tensor) not in input_keys:
                     self.operations += 1
                     self.total += tensor.nbytes
                     self.largest = max(self.largest, tensor.nbytes)

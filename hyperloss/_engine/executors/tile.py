@@ -30,38 +30,38 @@ def run_tile(
     """Evaluate some sets.
 
     Args:
-        stacked: Their rows of `call.stacked`.
-        sets: Their positions in the call. There is one unless `batched`.
+        stacked: The sets' rows of `call.stacked`.
+        sets: The sets' indices in the call. Without `batched`, there is exactly one.
         private: The borrowed tensors that the code may write to.
         batched: Whether to use vmap.
         trial: Whether the result will be thrown away.
     """
     named, outer = call.by_name(stacked), _outer_anchor(call)
-    found: list[Any] = []
+    returned: list[Any] = []
 
     def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
         per_set = dict(zip(named, values, strict=True))
         guard = Guard(private, outer if anchor is None else anchor)
-        found.extend(_evaluate(call, per_set, guard, call.draws(sets, anchor, trial)))
-        leaves, _, buffers = found
+        returned.extend(_evaluate(call, per_set, guard, call.draws(sets, anchor, trial)))
+        leaves, _, buffers = returned
         return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
 
     if batched:
         rules.script.check_batchable(call.blueprint.scripts.values())
-        # Draws are intercepted, so vmap sees only unknown ones, which must not pass silently.
+        # The rules handle known random operations. vmap sees only the others, and must raise.
         anchor = torch.empty(len(sets), device=call.device)
         anchor = anchor if outer is None else anchor + outer
         tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
     else:
         alone = evaluate(None, *(value.squeeze(0) for value in named.values()))
         tensors = (tensor.unsqueeze(0) for tensor in alone)
-    leaves, node, buffers = found
+    leaves, node, buffers = returned
     leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return Tile(len(sets), leaves, node, {name: next(tensors) for name in buffers})
 
 
 def _outer_anchor(call: Call) -> Tensor | None:
-    """Inside a vmap of the user's, a scalar that is batched wherever any input is."""
+    """Inside the user's own vmap, a scalar that is batched at every level where any input is."""
     if not any(kind == "vmap" for kind, _ in _torch.transforms()):
         return None
     inputs = [*call.stacked.values(), *call.inventory.tensors.values(), *call.arguments.leaves]
@@ -72,7 +72,7 @@ def _outer_anchor(call: Call) -> Tensor | None:
 def _evaluate(
     call: Call, per_set: dict[str, Tensor], guard: Guard, draws: Draws
 ) -> tuple[Any, ...]:
-    """What one set returns, taken apart, and its buffers."""
+    """One set's result as leaves and their structure, and its new buffers."""
     copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard)
     args, kwargs = call.lend_arguments(per_set, guard, copy.replaced)
     mode = Mode(guard, draws, copy.replaced, copy.copies)

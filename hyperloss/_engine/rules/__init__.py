@@ -33,9 +33,9 @@ from hyperloss._engine.rules import (  # noqa: F401
 
 
 def call(modules: Iterable[nn.Module], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`fn(*args, **kwargs)`, under the rules that no torch function can trigger.
+    """Call `fn(*args, **kwargs)` with the fixes that a torch function mode cannot apply.
 
-    `modules` are those that `fn` will use. They are private copies, and may be changed.
+    `modules` are the modules that `fn` uses. They are private copies, so they may be modified.
     """
     for module in modules:
         attention.adapt(module)

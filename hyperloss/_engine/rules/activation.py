@@ -12,21 +12,24 @@ from hyperloss._engine.sandbox.mode import Mode, rule
 
 @rule(torch.relu, Tensor.relu, torch.relu_, Tensor.relu_)
 def relu(mode: Mode, op: Callable[..., Tensor], input: Tensor) -> Tensor:
-    """Keeps images folded. In place on a view of them, it would also cost a copy in backward."""
-    known = last_folded(mode, input)
-    if known is None:
+    """Keeps images folded (see `convolution`).
+
+    An in-place ReLU on the unfolded view would also cost a copy in backward.
+    """
+    folded = last_folded(mode, input)
+    if folded is None:
         return op(input)
-    images = op(known.images)
-    if images is known.images:
+    images = op(folded.images)
+    if images is folded.images:
         return input
-    return unfold(mode, images, images.shape[1] // input.shape[1], unrectified=known.images)
+    return unfold(mode, images, images.shape[1] // input.shape[1], unrectified=folded.images)
 
 
 @rule(F.hardsigmoid, always=True)
 def hardsigmoid(
     mode: Mode, op: Callable[..., Tensor], input: Tensor, inplace: bool = False
 ) -> Tensor:
-    """torch's has no second derivative."""
+    """torch's kernel has no second derivative."""
     output = F.relu6(input + 3) / 6
     if inplace:
         mode.guard.before_write(input)

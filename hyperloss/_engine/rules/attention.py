@@ -1,8 +1,8 @@
 """Scaled dot-product attention.
 
-The fused kernels have no batching rule, no second derivative and no gradient to a learned mask, and
-they draw their own dropout. The fused paths of `MultiheadAttention` and the Transformer layers need
-no rule: torch turns them off under a function mode.
+torch's fused attention kernels have no batching rule, no second derivative and no gradient for a
+learned mask, and they draw their own dropout masks. The fast paths of `MultiheadAttention` and the
+Transformer layers need no rule: torch turns them off under a function mode.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from hyperloss._torch.autocast import autocast_to, lowered
 
 def adapt(module: nn.Module) -> None:
     if isinstance(module, nn.TransformerEncoder):
-        # It would inspect the mask for a fused path before it finds that the path is off.
+        # Otherwise the encoder inspects the mask for its fast path before finding that path off.
         module.use_nested_tensor = False
 
 
@@ -39,28 +39,32 @@ def attention(
         return op(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     dtype = lowered(query).dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    query, key, value = (lowered(tensor).to(wide) for tensor in (query, key, value))
+    math_dtype = torch.promote_types(dtype, torch.float32)
+    query, key, value = (lowered(tensor).to(math_dtype) for tensor in (query, key, value))
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
 
     bias = attn_mask
     if bias is not None and bias.dtype == torch.bool:
-        bias = _as_bias(bias, wide)
+        bias = _as_bias(bias, math_dtype)
     if is_causal:
         shape = (query.shape[-2], key.shape[-2])
-        causal = _as_bias(torch.ones(shape, dtype=torch.bool, device=query.device).tril(), wide)
+        causal = _as_bias(
+            torch.ones(shape, dtype=torch.bool, device=query.device).tril(), math_dtype
+        )
         bias = causal if bias is None else bias + causal
-    # A query that may see nothing gets zeros, as from torch, and not the NaN of an empty softmax.
-    blind = None if attn_mask is None or bias is None else bias.isneginf().all(-1, keepdim=True)
-    if blind is not None and bias is not None:
-        bias = bias.masked_fill(blind, 0)
+    # A fully masked query gets zeros, as in torch, and not the NaN of an empty softmax.
+    empty_rows = (
+        None if attn_mask is None or bias is None else bias.isneginf().all(-1, keepdim=True)
+    )
+    if empty_rows is not None and bias is not None:
+        bias = bias.masked_fill(empty_rows, 0)
 
     with autocast_to(query.device, None):
         scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
         weights = (scores if bias is None else scores + bias).softmax(-1)
         output = drop(mode, weights, dropout_p) @ value
-    return (output if blind is None else output.masked_fill(blind, 0)).to(dtype)
+    return (output if empty_rows is None else output.masked_fill(empty_rows, 0)).to(dtype)
 
 
 def _as_bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:

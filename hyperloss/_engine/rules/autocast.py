@@ -1,8 +1,8 @@
 """Mixed precision.
 
-vmap splits an operation such as `addmm` into a product and a sum before autocast sees it, so the
-product is cast, and the sum with a float32 bias undoes that. Casting first gives the usual dtype.
-Other rules do the same for their own operands.
+vmap splits an operation such as `addmm` into a product and a sum before autocast sees it. Autocast
+lowers the product, but adding a float32 bias promotes the result again. Casting the operands first
+gives the usual dtype. Other rules do the same for their own operands.
 """
 
 from collections.abc import Callable

@@ -16,7 +16,7 @@ _TENSOR: Any = Tensor
 
 @rule(_TENSOR.requires_grad.__get__)
 def requires_grad(mode: Mode, op: Callable[..., bool], tensor: Tensor) -> bool:
-    """Under vmap this reads False, which would silently skip the code that it guards."""
+    """Under vmap `requires_grad` is False, which would silently skip code that depends on it."""
     return _torch.requires_grad(tensor)
 
 
@@ -24,7 +24,7 @@ def requires_grad(mode: Mode, op: Callable[..., bool], tensor: Tensor) -> bool:
 def set_requires_grad(
     mode: Mode, op: Callable[..., Tensor], tensor: Tensor, requires_grad: bool = True
 ) -> Tensor:
-    # Hugging Face models set it only so that the checkpointing which is skipped here has an input.
+    # Hugging Face models set the flag only for activation checkpointing, which is bypassed here.
     if _torch.requires_grad(tensor) == requires_grad or caller()[0].startswith("transformers."):
         return tensor
     return op(tensor, requires_grad)
@@ -34,7 +34,7 @@ def set_requires_grad(
 def watch_gradient(
     mode: Mode, op: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """A hook must see the gradient of one set, as large as it really is."""
+    """A hook must see the gradient of a single set, at its true scale."""
     if _torch.requires_grad(tensor):
         mode.pure = False
         if mode.level:
@@ -47,7 +47,10 @@ def watch_gradient(
 
 @rule(torch.autograd.grad, always=True)
 def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A derivative in here makes the caller's second derivative a third, so tell the norms."""
+    """Tell the normalisation rules that the code differentiates.
+
+    The caller's second derivative is then a third derivative, which torch's kernels get wrong.
+    """
     mode.differentiates = True
     return op(*args, **kwargs)
 

@@ -1,9 +1,10 @@
-"""Batch normalisation of folded images, with a second derivative of few passes.
+"""Batch normalisation of folded images, with a fast double backward.
 
-torch's takes dozens of passes over the images, a third of the time of a meta-gradient. With
-n = (x - mean) * r and the symmetric projection P(u) = u - mean(u) - n * mean(u * n), the gradient
-in x is weight * r * P(g). torch's backward kernel computes that for any g and any weight, so two
-more calls of it give most of the second derivative.
+torch's double backward makes dozens of passes over the images, which takes a third of the time of a
+meta-gradient. With n = (x - mean) * invstd and the symmetric projection
+P(u) = u - mean(u) - n * mean(u * n), the gradient of x is weight * invstd * P(grad_output). torch's
+backward kernel computes that for any grad_output and any weight, so two more calls of it give most
+of the second derivative.
 """
 
 from collections.abc import Sequence
@@ -34,68 +35,79 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
         mark_own(ctx)
-        # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
-        seen = torch.zeros_like(weight), torch.zeros_like(weight)
-        output, *statistics = torch.native_batch_norm(x, weight, bias, *seen, True, 1.0, eps)
+        # With momentum 1, the kernel writes this batch's statistics into the running buffers.
+        running = torch.zeros_like(weight), torch.zeros_like(weight)
+        output, *statistics = torch.native_batch_norm(x, weight, bias, *running, True, 1.0, eps)
         ctx.eps = eps
         ctx.save_for_backward(x, weight, *statistics)
-        ctx.mark_non_differentiable(*seen)
-        return output, *seen
+        ctx.mark_non_differentiable(*running)
+        return output, *running
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        g, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
-        if not _torch.is_ordinary(g):
-            return *_by_formula([g, x, weight], ctx.eps), None
-        return *_Backward.apply(g, x, weight, *statistics, ctx.eps), None
+        grad_output, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
+        if not _torch.is_ordinary(grad_output):
+            return *_by_formula([grad_output, x, weight], ctx.eps), None
+        return *_Backward.apply(grad_output, x, weight, *statistics, ctx.eps), None
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor, eps: float
+        ctx: Any,
+        grad_output: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        mean: Tensor,
+        invstd: Tensor,
+        eps: float,
     ) -> Any:
-        found = _project(g, x, weight, mean, r)
+        gradients = _project(grad_output, x, weight, mean, invstd)
         ctx.eps = eps
-        ctx.save_for_backward(g, x, weight, mean, r, found[1].clone())
-        return found
+        ctx.save_for_backward(grad_output, x, weight, mean, invstd, gradients[1].clone())
+        return gradients
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        g, x, weight, mean, r, g_along_n = ctx.saved_tensors
+        grad_output, x, weight, mean, invstd, grad_dot_n = ctx.saved_tensors
         if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):
-            again = partial(_by_formula, eps=ctx.eps)
-            found = by_autograd(again, [g, x, weight], ctx.needs_input_grad[:3], grad_outputs)
-            return *found, None, None, None
+            first_backward = partial(_by_formula, eps=ctx.eps)
+            gradients = by_autograd(
+                first_backward, [grad_output, x, weight], ctx.needs_input_grad[:3], grad_outputs
+            )
+            return *gradients, None, None, None
 
-        v, a, b = grad_outputs  # Those of the gradients in x, the weight and the bias.
-        gain = weight * r * (x.shape[1] / x.numel())
-        projected, v_along_n, _ = _project(v, x, torch.ones_like(weight), mean, r)
-        in_weight = (projected * g).permute(0, 2, 3, 1).flatten(0, 2).sum(0)
-        in_x = _project(g, x, a - gain * v_along_n, mean, r)[0]
-        slope = -gain * r * in_weight
-        in_x.addcmul_(projected, _wide(-gain * g_along_n))
-        in_x.addcmul_(x, _wide(slope)).sub_(_wide(slope * mean))
-        in_g = projected.mul_(_wide(weight)).addcmul_(x, _wide(a * r)).add_(_wide(b - a * r * mean))
-        return in_g, in_x, in_weight, None, None, None
+        # As in torch, `gg_x` is the gradient with respect to the first backward's gradient of x.
+        gg_x, gg_weight, gg_bias = grad_outputs
+        gain = weight * invstd * (x.shape[1] / x.numel())
+        projected, gg_x_dot_n, _ = _project(gg_x, x, torch.ones_like(weight), mean, invstd)
+        grad_weight = (projected * grad_output).permute(0, 2, 3, 1).flatten(0, 2).sum(0)
+        grad_x = _project(grad_output, x, gg_weight - gain * gg_x_dot_n, mean, invstd)[0]
+        slope = -gain * invstd * grad_weight
+        grad_x.addcmul_(projected, _per_channel(-gain * grad_dot_n))
+        grad_x.addcmul_(x, _per_channel(slope)).sub_(_per_channel(slope * mean))
+        grad_grad_output = projected.mul_(_per_channel(weight))
+        grad_grad_output.addcmul_(x, _per_channel(gg_weight * invstd))
+        grad_grad_output.add_(_per_channel(gg_bias - gg_weight * invstd * mean))
+        return grad_grad_output, grad_x, grad_weight, None, None, None
 
 
-def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> Any:
-    """weight * r * P(g), and each channel's sums of g * n and of g."""
-    g = g.contiguous(memory_format=torch.channels_last)
+def _project(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, invstd: Tensor) -> Any:
+    """weight * invstd * P(grad), and each channel's sums of grad * n and of grad."""
+    grad = grad.contiguous(memory_format=torch.channels_last)
     backward = torch.ops.aten.native_batch_norm_backward.default
-    return backward(g, x, weight, None, None, mean, r, True, 0.0, [True] * 3)
+    return backward(grad, x, weight, None, None, mean, invstd, True, 0.0, [True] * 3)
 
 
 def _by_formula(inputs: Sequence[Tensor], eps: float) -> list[Tensor]:
-    """As `_project`, in operations that are exact to any order."""
-    g, x, weight = inputs
+    """The same results as `_project`, from operations that are differentiable to any order."""
+    grad, x, weight = inputs
     centred = x - x.mean(_PIXELS, keepdim=True)
-    r = (centred.square().mean(_PIXELS, keepdim=True) + eps).rsqrt()
-    n = centred * r
-    projected = g - g.mean(_PIXELS, keepdim=True) - n * (g * n).mean(_PIXELS, keepdim=True)
-    return [_wide(weight) * r * projected, (g * n).sum(_PIXELS), g.sum(_PIXELS)]
+    invstd = (centred.square().mean(_PIXELS, keepdim=True) + eps).rsqrt()
+    n = centred * invstd
+    projected = grad - grad.mean(_PIXELS, keepdim=True) - n * (grad * n).mean(_PIXELS, keepdim=True)
+    return [_per_channel(weight) * invstd * projected, (grad * n).sum(_PIXELS), grad.sum(_PIXELS)]
 
 
-def _wide(values: Tensor) -> Tensor:
+def _per_channel(values: Tensor) -> Tensor:
     return values[:, None, None]

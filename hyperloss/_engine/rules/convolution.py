@@ -18,25 +18,25 @@ from hyperloss._torch.autocast import lowered
 
 
 class Folded(NamedTuple):
-    """Both forms of a rule's result. The next rule then needs no views or autograd nodes."""
+    """A rule's result in both its forms, so that the next rule needs no views or autograd nodes."""
 
-    seen: Tensor  # As the model sees it.
+    seen: Tensor  # The batched tensor that the model receives.
     strides: tuple[int, ...]
-    images: Tensor
-    unrectified: Tensor | None  # If `images` came from a ReLU, its input.
-    writes: int  # How many in-place operations there had been.
+    images: Tensor  # The same data as `[batch, K * channels, height, width]`.
+    unrectified: Tensor | None  # If `images` is the output of a ReLU, that ReLU's input.
+    writes: int  # The guard's count of in-place operations when this result was made.
 
 
 def last_folded(mode: Mode, input: Tensor) -> Folded | None:
-    known = mode.folded
-    fits = known is not None and known.seen is input and known.strides == input.stride()
-    return known if fits and _torch.current_level() == 1 else None
+    folded = mode.folded
+    fits = folded is not None and folded.seen is input and folded.strides == input.stride()
+    return folded if fits and _torch.current_level() == 1 else None
 
 
 def fold(mode: Mode, input: Tensor) -> Tensor | None:
     """A batch of images that varies by set, as `[batch, K * channels, height, width]`."""
-    if (known := last_folded(mode, input)) is not None:
-        return known.images
+    if (folded := last_folded(mode, input)) is not None:
+        return folded.images
     images = mode.stacked(input) if input.ndim == 4 and input.numel() else None
     if images is None:
         return None
@@ -44,16 +44,16 @@ def fold(mode: Mode, input: Tensor) -> Tensor | None:
 
 
 def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | None:
-    """The weights or biases of `count` sets, end to end along their first axis."""
+    """The weights or biases of `count` sets, concatenated along their first axis."""
     return None if tensor is None else mode.for_each(tensor, count).flatten(0, 1)
 
 
 def unfold(mode: Mode, images: Tensor, count: int, unrectified: Tensor | None = None) -> Tensor:
     """The inverse of `fold`."""
-    seen = mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
+    batched = mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
     if images.ndim == 4 and images.is_contiguous(memory_format=torch.channels_last):
-        mode.folded = Folded(seen, seen.stride(), images, unrectified, mode.guard.writes)
-    return seen
+        mode.folded = Folded(batched, batched.stride(), images, unrectified, mode.guard.writes)
+    return batched
 
 
 @rule(torch.conv2d)
@@ -80,7 +80,8 @@ def conv2d(
     else:
         images = input.repeat(1, count, 1, 1) if images is None else images
         groups *= count
-    # `to`, unlike `contiguous`, also sets the strides of a single channel, which pick the kernel.
+    # Unlike `contiguous`, `to` sets channels-last strides even for a single channel. torch picks
+    # its kernel by the strides.
     filters = weights.flatten(0, 1).to(memory_format=torch.channels_last)
     biases = fold_parameter(mode, bias, count)
     return unfold(mode, op(images, filters, biases, stride, padding, dilation, groups), count)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hyperloss._engine.sandbox.mode import Mode, rule
 
-_SELU_LIMIT = 1.7580993408473766  # SELU tends to minus this, which is what alpha dropout sets.
+# Alpha dropout sets dropped units to -_SELU_LIMIT, the limit of SELU.
+_SELU_LIMIT = 1.7580993408473766
 _KINDS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -25,16 +26,17 @@ def dropout(mode: Mode, op: Callable[..., Tensor], input: Tensor, p: float, trai
         return input
     name = op.__name__
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
-    dtype, device = input.dtype, input.device  # A record keeps `sample`, which must hold no tensor.
+    # A recorded graph keeps `sample`, so `sample` must not close over a tensor.
+    dtype, device = input.dtype, input.device
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        blank = torch.empty(shape, dtype=dtype, device=device)
-        return torch.bernoulli(blank, 1 - p, generator=generator)
+        empty = torch.empty(shape, dtype=dtype, device=device)
+        return torch.bernoulli(empty, 1 - p, generator=generator)
 
-    kept: Any = 0 if p == 1 else mode.draws.noise(sample, shape, device)
+    mask: Any = 0 if p == 1 else mode.draws.noise(sample, shape, device)
     if "alpha" in name and p < 1:
         gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
-        output = input * (kept * gain) + (kept + p - 1) * (_SELU_LIMIT * gain)
+        output = input * (mask * gain) + (mask + p - 1) * (_SELU_LIMIT * gain)
     else:
-        output = input * (kept / (1 - p) if p < 1 else 0)
+        output = input * (mask / (1 - p) if p < 1 else 0)
     return mode.overwrite(input, output) if name.endswith("_") else output

@@ -1,7 +1,7 @@
-"""Embeddings and bags of them.
+"""`Embedding` and `EmbeddingBag`.
 
-vmap looks per-set ids up in one long table, made of all the sets' tables end to end. That applies
-`padding_idx` to the first set only, and lets an id that is out of range read a neighbour's row.
+vmap looks up per-set ids in the concatenation of all the sets' tables. That applies `padding_idx`
+to the first set only, and lets an out-of-range id read a row of a neighbouring set.
 """
 
 from collections.abc import Callable
@@ -25,14 +25,15 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    # Only the module's own table can take a sparse gradient. A set's is part of a dense tensor.
+    # Only the module's own table can take a sparse gradient: a set's is a slice of a dense tensor.
     sparse = sparse and isinstance(weight, nn.Parameter)
     if not mode.general() or indices.is_floating_point():
         return op(weight, indices, padding_idx, scale_grad_by_freq, sparse)
 
-    # Making bad ids hopeless, rather than testing for them, needs no wait for the device.
+    # Invalid ids become an index that is out of range for any table, so the lookup raises. Checking
+    # them here would synchronise with the device.
     valid = (indices >= 0) & (indices < len(weight))
-    if scale_grad_by_freq:  # With a table each, the sets' ids are counted apart.
+    if scale_grad_by_freq:  # A table per set makes torch count ids per set.
         weight, sparse = weight + indices.new_zeros(()), False
     ids = torch.where(valid, indices, torch.iinfo(indices.dtype).min)
     rows = op(weight, ids, -1, scale_grad_by_freq, sparse)
@@ -69,7 +70,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """The fused kernel has neither a batching rule nor a second derivative."""
+    """torch's kernel has neither a batching rule nor a second derivative."""
     if scale_grad_by_freq:
         if mode.level:
             raise Unbatchable("EmbeddingBag scales gradients by frequency", "Turn that option off.")
@@ -85,12 +86,12 @@ def embedding_bag(
     if padding_idx is not None:  # Padding goes to an extra bag, which is dropped.
         bags = torch.where(indices == padding_idx % len(weight), count, bags)
 
-    blank = rows.new_zeros(count + 1, rows.shape[1])
-    where = bags[:, None].expand_as(rows)
+    zeros = rows.new_zeros(count + 1, rows.shape[1])
+    index = bags[:, None].expand_as(rows)
     if reduction == _MAX:
-        pooled = blank.scatter_reduce(0, where, rows, "amax", include_self=False)
+        pooled = zeros.scatter_reduce(0, index, rows, "amax", include_self=False)
     else:
-        pooled = blank.scatter_add(0, where, rows)
+        pooled = zeros.scatter_add(0, index, rows)
     if reduction == _MEAN:
         pooled = pooled / _occurrences(bags, count + 1).clamp(min=1)[:, None]
     return pooled[:count], None, None, None

@@ -29,10 +29,10 @@ def write(
 def accumulate(
     mode: Mode, op: Callable[..., Tensor], tensor: Tensor, other: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`total += f(w)`, where `total` is so far the same for all sets."""
-    spreads = isinstance(other, Tensor) and mode.varies(other) and not mode.varies(tensor)
-    # Without gradients, a write in place keeps the tensor's history, which a new one would lack.
-    if spreads and (torch.is_grad_enabled() or not _torch.requires_grad(tensor)):
+    """Handles `total += f(w)`, where `total` is still shared by all sets and `f(w)` is not."""
+    becomes_per_set = isinstance(other, Tensor) and mode.varies(other) and not mode.varies(tensor)
+    # Under `no_grad`, an in-place write keeps the autograd history that a new tensor would lack.
+    if becomes_per_set and (torch.is_grad_enabled() or not _torch.requires_grad(tensor)):
         value = _ACCUMULATING[op](tensor, other, *args, **kwargs)
         if value.shape == tensor.shape and torch.can_cast(value.dtype, tensor.dtype):
             return mode.overwrite(tensor, value.to(tensor.dtype))

@@ -15,7 +15,7 @@ from hyperloss._torch.autocast import autocast_to, lowered
 def linear(
     mode: Mode, op: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """One batched product that adds the bias too. vmap would add it in a second pass."""
+    """One batched product that includes the bias, which vmap would add in a second pass."""
     input, weight, bias = lowered(input), lowered(weight), lowered(bias)
     weights = mode.stacked(weight)
     usual = weight.ndim == 2 and input.ndim and (bias is None or bias.shape == weight.shape[:1])
@@ -38,14 +38,16 @@ def linear(
 def _by_columns(
     input: Tensor, rows: Tensor | None, weights: Tensor, biases: Tensor | None
 ) -> Tensor:
-    """`W x^T`, which leaves a batch of vectors in memory as `[K, features, batch]`.
+    """Compute `W x^T`, so that the output lies in memory as `[K, features, batch]`.
 
-    The next layer reads that as it is, and the weights' gradient comes out in their own layout.
+    The next layer reads that layout without a copy, and the weights' gradient comes out in the
+    weights' layout.
     """
-    if rows is None:  # All sets' weights meet the same input: one ordinary product.
+    if rows is None:  # All sets share the input, so one ordinary product is enough.
         shared = torch.atleast_2d(input)
         if biases is not None and shared.shape[1] < weights.shape[1]:
-            # As one more column of a narrow input, the bias costs no pass over the wider result.
+            # Appending a column of ones to the narrow input saves a pass over the wider output to
+            # add the bias.
             weights, biases = torch.cat([weights, biases[..., None]], -1), None
             shared = F.pad(shared, (0, 1), value=1.0)
         addend = None if biases is None else biases.reshape(-1, 1)
@@ -65,7 +67,7 @@ def bilinear(
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    if input1.shape[:-1] != input2.shape[:-1]:  # einsum would broadcast; let torch object.
+    if input1.shape[:-1] != input2.shape[:-1]:  # einsum would broadcast; let torch raise.
         return op(input1, input2, weight, bias)
     with autocast_to(input1.device, None):
         output = torch.einsum("...i,oij,...j->...o", input1, weight, input2)

@@ -1,4 +1,4 @@
-"""Criteria. Those that have no batching rule are written out from their definitions."""
+"""Loss functions. Those that have no batching rule are written out from their definitions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
 
 @rule(_torch.NN.mse_loss, _torch.NN.huber_loss, _torch.NN.smooth_l1_loss)
 def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
-    """torch's rule breaks under further transforms unless both operands are batched alike."""
+    """Under nested transforms, torch's rule fails unless both operands are batched alike."""
     if _torch.current_level() > 1 or not _torch.only_vmap():
         input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
     return op(input, target, *args)
@@ -29,17 +29,17 @@ def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) ->
 
 @rule(_torch.NN.cross_entropy_loss)
 def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: Any) -> Tensor:
-    """Logits from the linear rule lie as `[K, classes, batch]`, where a softmax vectorises best."""
+    """Keeps the linear rule's `[K, classes, batch]` layout, in which softmax vectorises best."""
     logits = mode.stacked(input) if input.ndim == 2 and input.numel() else None
     plain = target.shape == input.shape[:1] and target.dtype == torch.int64
     match options:
-        case (None, reduction, ignored, 0) if (
+        case (None, reduction, ignore_index, 0) if (
             plain and logits is not None and logits.stride(1) == 1
         ):
             classes = mode.for_each(target, len(logits))
-            losses = op(logits.mT, classes, None, _NONE, ignored, 0.0)
+            losses = op(logits.mT, classes, None, _NONE, ignore_index, 0.0)
             if reduction == _MEAN:
-                return mode.unstacked(losses.sum(1) / (classes != ignored).sum(1))
+                return mode.unstacked(losses.sum(1) / (classes != ignore_index).sum(1))
             return _reduce(mode.unstacked(losses), reduction)
     return op(input, target, *options)
 
@@ -106,7 +106,7 @@ def multi_margin(
     weight: Tensor | None,
     reduction: int,
 ) -> Tensor:
-    """This kernel, and the next, also lack a second derivative."""
+    """torch's kernels for this loss and `multilabel_margin` also lack a second derivative."""
     scores, classes = torch.atleast_2d(input), target.reshape(-1, 1)
     if len(scores) != len(classes) or scores.ndim != 2:
         return op(input, target, p, margin, weight, reduction)  # Raises.
@@ -140,7 +140,7 @@ def ctc(
     reduction: int = _MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
-    """The sets stand in as more sequences."""
+    """Folds the sets into the batch of sequences."""
     stacked = mode.stacked(log_probs)
     if stacked is None or log_probs.ndim != 3:
         return op(

@@ -21,7 +21,7 @@ from hyperloss._engine.sandbox.mode import Mode, rule
 
 
 class _Cumulative(NamedTuple):
-    """Stands for `momentum=None`, for which BatchNorm would turn its counter into a float."""
+    """Replaces `momentum=None`, with which BatchNorm calls `float()` on its batch counter."""
 
     module: Any
 
@@ -46,7 +46,7 @@ def layer_norm(
     axes = range(-len(normalized_shape), 0)
     if _is_plain(mode) or input.shape[axes.start :] != tuple(normalized_shape):
         return op(input, normalized_shape, weight, bias, eps)
-    if _kernel_will_do(mode):
+    if _can_use_kernel(mode):
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
     return _affine(_standardize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
 
@@ -88,12 +88,14 @@ def batch_norm_function(
     momentum: float | Tensor | _Cumulative = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Takes the call before torch's argument parser, which would reject a `_Cumulative`."""
+    """Intercepts the call before torch's argument parser, which would reject a `_Cumulative`."""
     if eps < 0 or (training and (eps == 0 or input.numel() == input.shape[1])):
         return op(input, running_mean, running_var, weight, bias, training, 0.1, eps)  # Raises.
     if isinstance(momentum, _Cumulative):
-        seen = momentum.module.num_batches_tracked
-        momentum = 1 / seen.to(running_mean.dtype) if training and running_mean is not None else 0.0
+        batches = momentum.module.num_batches_tracked
+        momentum = (
+            1 / batches.to(running_mean.dtype) if training and running_mean is not None else 0.0
+        )
     statistics = (running_mean, running_var)
     return norm_channels(
         mode, torch.batch_norm, input, weight, bias, *statistics, training, momentum, eps, True
@@ -121,9 +123,9 @@ def norm_channels(
     sizes = {len(tensor) for tensor in (weight, bias, *running) if tensor is not None}
     malformed = not sizes <= {input.shape[1]} or (not training and len(running) < 2)
     if malformed or _is_plain(mode):
-        rate = 0.0 if malformed else momentum
+        factor = 0.0 if malformed else momentum
         return op(
-            input, weight, bias, running_mean, running_var, training, rate, eps, cudnn_enabled
+            input, weight, bias, running_mean, running_var, training, factor, eps, cudnn_enabled
         )
 
     if not training:
@@ -131,30 +133,35 @@ def norm_channels(
         output = (input - mean) * (variance + eps).rsqrt()
         return _channel_affine(output, weight, bias).to(input.dtype)
 
-    kernel = _kernel_will_do(mode) and all(tensor.dtype == input.dtype for tensor in running)
+    use_kernel = _can_use_kernel(mode) and all(tensor.dtype == input.dtype for tensor in running)
     # The kernel keeps its statistics in float32 for narrower types, which would need casts.
-    wide = input.element_size() >= 4 and all(
+    full_precision = input.element_size() >= 4 and all(
         t is None or t.dtype == input.dtype for t in (weight, bias)
     )
-    if kernel and wide and op is torch.batch_norm and (images := fold(mode, input)) is not None:
+    if (
+        use_kernel
+        and full_precision
+        and op is torch.batch_norm
+        and (images := fold(mode, input)) is not None
+    ):
         count = images.shape[1] // input.shape[1]
-        output, seen = _batch_norm_folded(mode, images, count, weight, bias, eps)
+        output, statistics = _batch_norm_folded(mode, images, count, weight, bias, eps)
     else:
-        output, seen = (_by_kernel if kernel else _by_formula)(op, input, eps)
+        output, statistics = (_by_kernel if use_kernel else _by_formula)(op, input, eps)
         output = _channel_affine(output, weight, bias)
     with torch.no_grad():
-        for tensor, value in zip(running, seen, strict=False):
+        for tensor, value in zip(running, statistics, strict=False):
             tensor.mul_(1 - momentum).add_(value.detach() * momentum)
     return output.to(input.dtype)
 
 
-# The next three give the normalised input, and each channel's mean and unbiased variance.
+# The next three functions return the output, and the per-channel mean and unbiased variance.
 
 
 def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Tensor, list[Tensor]]:
-    # At momentum 1, the kernel leaves this batch's statistics in the tensors that it is given.
-    seen = [input.new_zeros(input.shape[1]) for _ in range(2)]
-    return op(input, None, None, *seen, True, 1.0, eps, torch.backends.cudnn.enabled), seen
+    # With momentum 1, the kernel writes this batch's statistics into the running buffers.
+    running = [input.new_zeros(input.shape[1]) for _ in range(2)]
+    return op(input, None, None, *running, True, 1.0, eps, torch.backends.cudnn.enabled), running
 
 
 def _by_formula(
@@ -180,23 +187,23 @@ def _is_plain(mode: Mode) -> bool:
     return not (mode.general() or mode.differentiates)
 
 
-def _kernel_will_do(mode: Mode) -> bool:
+def _can_use_kernel(mode: Mode) -> bool:
     return _torch.only_vmap() and not (mode.differentiates or mode.recording)
 
 
 def _centre_pixel(images: Tensor) -> Tensor:
-    """A cheap sample of where the values lie, as `[batch, channels]`.
+    """A cheap estimate of the mean of each image, as `[batch, channels]`.
 
-    The channels-last kernels lose digits on values that are far from zero. A norm ignores a shift,
-    so taking a rough mean off first restores them.
+    The channels-last kernels lose precision on values that are far from zero. Normalisation is
+    invariant to a shift, so subtracting a rough mean first restores the precision.
     """
     return images.detach()[:, :, images.shape[2] // 2, images.shape[3] // 2]
 
 
 def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    mean = wide.mean(list(axes), keepdim=True)
-    centred = wide - mean
+    upcast = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = upcast.mean(list(axes), keepdim=True)
+    centred = upcast - mean
     variance = centred.square().mean(list(axes), keepdim=True)
     return centred * (variance + eps).rsqrt(), mean, variance
 

@@ -1,4 +1,4 @@
-"""Pooling. It treats each channel alike, so the sets can stand in as more channels."""
+"""Pooling. It treats all channels alike, so the sets can be folded into the channels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,12 +28,12 @@ def pool2d(
     images = fold(mode, input)
     if images is None:
         return op(input, *args, **kwargs)
-    known, options = last_folded(mode, input), (*args, *kwargs.values())
-    before = known.unrectified if known and known.writes == mode.guard.writes else None
-    alike = before is not None and before.requires_grad == images.requires_grad
-    if op is torch.max_pool2d and alike:
+    folded, options = last_folded(mode, input), (*args, *kwargs.values())
+    relu_input = folded.unrectified if folded and folded.writes == mode.guard.writes else None
+    can_reorder = relu_input is not None and relu_input.requires_grad == images.requires_grad
+    if op is torch.max_pool2d and can_reorder:
         # ReLU commutes with a maximum, so its backward can run on the smaller images.
-        pooled = op(before, *args, **kwargs).relu()
+        pooled = op(relu_input, *args, **kwargs).relu()
     elif op is F.adaptive_avg_pool2d and options in ((1,), ((1, 1),), ([1, 1],)):
         pooled = F.avg_pool2d(images, images.shape[2:])  # Its gradient stays channels-last.
     else:

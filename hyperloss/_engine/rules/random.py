@@ -1,6 +1,7 @@
 """Sampling operations, with values from the sets' own random streams.
 
-Any that is missing here raises under vmap, and so runs set by set on torch's global generator.
+A sampler with no rule here raises under vmap, so the call runs set by set on torch's global
+generator.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ Op = Callable[..., Tensor]
 
 
 def _sampler(*operations: Op) -> Callable[[Rule], Rule]:
-    """Register a rule for draws from the global generator, and deal with any other."""
+    """Register a rule for draws from the global generator, and handle an explicit `generator=`."""
 
     def register(replacement: Rule) -> Rule:
         @wraps(replacement)
@@ -27,7 +28,7 @@ def _sampler(*operations: Op) -> Callable[[Rule], Rule]:
                 out = kwargs.pop("out", None)
                 result = replacement(mode, op, *args, **kwargs)
                 return result if out is None else mode.overwrite(out, result)
-            # The user's generator is state that the sets go through in turn, as in a loop.
+            # The sets must advance the user's generator one after another, as a loop would.
             mode.draws.check_allowed()
             if mode.level:
                 raise Unbatchable(
@@ -50,18 +51,18 @@ def _device(kwargs: dict[str, Any]) -> torch.device:
 @_sampler(torch.rand, torch.randn)
 def from_shape(mode: Mode, op: Op, *size: Any, **kwargs: Any) -> Tensor:
     shape = kwargs.pop("size", size[0] if size and isinstance(size[0], Sequence) else size)
-    wants_grad = kwargs.pop("requires_grad", False)
+    requires_grad = kwargs.pop("requires_grad", False)
     noise = mode.draws.noise(
         lambda s, generator: op(s, generator=generator, **kwargs), shape, _device(kwargs)
     )
-    return noise.requires_grad_() if wants_grad else noise
+    return noise.requires_grad_() if requires_grad else noise
 
 
 @_sampler(torch.rand_like, torch.randn_like, torch.randint_like)
 def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dtype = kwargs.pop("dtype", None) or input.dtype
     device = _device({"device": kwargs.pop("device", None) or input.device})
-    wants_grad = kwargs.pop("requires_grad", False)
+    requires_grad = kwargs.pop("requires_grad", False)
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
         return op(
@@ -69,7 +70,7 @@ def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) ->
         )
 
     noise = mode.draws.noise(sample, input.shape, device)
-    return noise.requires_grad_() if wants_grad else noise
+    return noise.requires_grad_() if requires_grad else noise
 
 
 _FILLS = (
@@ -93,8 +94,8 @@ def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tenso
     dtype, device = tensor.dtype, tensor.device
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        blank = torch.empty(shape, dtype=dtype, device=device)
-        return op(blank, *args, generator=generator, **kwargs)
+        empty = torch.empty(shape, dtype=dtype, device=device)
+        return op(empty, *args, generator=generator, **kwargs)
 
     return mode.overwrite(tensor, mode.draws.noise(sample, tensor.shape, device))
 
@@ -110,9 +111,9 @@ def from_values(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
         tensors = {key: value.detach() for key, value in tensors.items()}
 
     def sample(*values: Tensor, generator: torch.Generator) -> Tensor:
-        own = given | dict(zip(tensors, values, strict=True))
-        named = {name: own[name] for name in kwargs}
-        return op(*(own[i] for i in range(len(args))), generator=generator, **named)
+        arguments = given | dict(zip(tensors, values, strict=True))
+        named = {name: arguments[name] for name in kwargs}
+        return op(*(arguments[i] for i in range(len(args))), generator=generator, **named)
 
     device = next((tensor.device for tensor in tensors.values()), None) or _device(kwargs)
     return mode.draws.each(sample, list(tensors.values()), device)

@@ -21,7 +21,7 @@ State = tuple[Tensor, ...]  # (h,) or (h, c).
 
 
 class _Weights(NamedTuple):
-    """Of one layer in one direction."""
+    """The weights of one layer in one direction."""
 
     input: Tensor
     hidden: Tensor
@@ -30,40 +30,42 @@ class _Weights(NamedTuple):
     projection: Tensor | None = None
 
 
-# One time step: (projected input, state, transposed hidden weights, hidden bias) -> state. Each has
-# a leading axis of sets. Only a GRU needs its hidden bias; the others get it with the input's.
+# One time step: (projected input, state, transposed hidden weights, hidden bias) -> state. Each
+# tensor has a leading axis of sets. Only a GRU uses the hidden bias here; the other cells have it
+# added to the input bias.
 Step = Callable[[Tensor, State, Tensor, Tensor | None], State]
 
 
 def adapt(module: nn.Module) -> None:
     if isinstance(module, nn.RNNBase):
-        # On CUDA this would move the weights into one block in place, the user's own included.
+        # On CUDA, this method would move the weights, the user's included, into one buffer.
         vars(module)["flatten_parameters"] = lambda: None
 
 
-def _tanh(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
-    return (torch.baddbmm(seen, state[0], hidden).tanh(),)
+def _tanh(projected: Tensor, state: State, w_hh: Tensor, b_hh: Tensor | None) -> State:
+    return (torch.baddbmm(projected, state[0], w_hh).tanh(),)
 
 
-def _relu(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
-    return (torch.baddbmm(seen, state[0], hidden).relu(),)
+def _relu(projected: Tensor, state: State, w_hh: Tensor, b_hh: Tensor | None) -> State:
+    return (torch.baddbmm(projected, state[0], w_hh).relu(),)
 
 
-def _gru(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
-    recalled = state[0] @ hidden if bias is None else torch.baddbmm(bias[:, None], state[0], hidden)
+def _gru(projected: Tensor, state: State, w_hh: Tensor, b_hh: Tensor | None) -> State:
+    recurrent = state[0] @ w_hh if b_hh is None else torch.baddbmm(b_hh[:, None], state[0], w_hh)
     sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
-    seen_gates, seen_new = seen.split(sizes, -1)
-    recalled_gates, recalled_new = recalled.split(sizes, -1)
-    reset, update = (seen_gates + recalled_gates).sigmoid().chunk(2, -1)
-    new = (seen_new + reset * recalled_new).tanh()
-    return (new + update * (state[0] - new),)
+    input_gates, input_new = projected.split(sizes, -1)
+    hidden_gates, hidden_new = recurrent.split(sizes, -1)
+    reset_gate, update_gate = (input_gates + hidden_gates).sigmoid().chunk(2, -1)
+    new_gate = (input_new + reset_gate * hidden_new).tanh()
+    return (new_gate + update_gate * (state[0] - new_gate),)
 
 
-def _lstm(seen: Tensor, state: State, hidden: Tensor, bias: Tensor | None) -> State:
-    enter, forget, new, leave = torch.baddbmm(seen, state[0], hidden).chunk(4, -1)
-    # The vectorised tanh is several times slower on strided input than a copy is.
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.contiguous().tanh()
-    return leave.sigmoid() * cell.tanh(), cell
+def _lstm(projected: Tensor, state: State, w_hh: Tensor, b_hh: Tensor | None) -> State:
+    gates = torch.baddbmm(projected, state[0], w_hh)
+    input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, -1)
+    # tanh is several times slower on strided input, so a contiguous copy pays for itself.
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * cell_gate.contiguous().tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 _CELLS: dict[Any, Step] = {
@@ -103,10 +105,10 @@ def cell(
 def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     packed = not isinstance(args[2], bool)
     if packed:
-        batch_sizes, hx, parameters, biased, depth, p, train, bidirectional = args
+        batch_sizes, hx, parameters, has_biases, num_layers, p, train, bidirectional = args
     else:
-        hx, parameters, biased, depth, p, train, bidirectional, batch_first = args
-    p = p if train and depth > 1 else 0.0
+        hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
+    p = p if train and num_layers > 1 else 0.0
     # torch's kernels draw their own dropout.
     if not p and not mode.general() and policy.recurrent_kernels_differentiate_twice(input.device):
         return op(input, *args)
@@ -117,10 +119,10 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         steps = input.transpose(0, 1) if batch_first else input
         rows, sizes = steps.flatten(0, 1), [steps.shape[1]] * len(steps)
     directions = 2 if bidirectional else 1
-    weights = _group(parameters, depth * directions, biased)
+    weights = _group(parameters, num_layers * directions, has_biases)
     initial = list(zip(*(part.unbind() for part in _as_state(hx)), strict=True))
     final: list[State] = []
-    for layer in range(depth):
+    for layer in range(num_layers):
         rows = drop(mode, rows, p) if layer else rows
         runs = [
             _scan(mode, _LAYERS[op], rows, sizes, initial[i], weights[i], bool(i % directions))
@@ -138,7 +140,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
 def pack(
     mode: Mode, op: Any, input: Tensor, lengths: Tensor, batch_first: bool
 ) -> tuple[Tensor, Tensor]:
-    """Packing the positions tells where each row comes from, and checks the lengths."""
+    """Packs the positions instead of the data, then gathers. torch still checks the lengths."""
     if mode.varies(lengths):
         raise Unbatchable(
             "it packs sequences whose lengths differ between sets",
@@ -160,7 +162,7 @@ def pad(
     padding_value: float,
     total_length: int,
 ) -> tuple[Tensor, Tensor]:
-    """As in `pack`. Padding points to one more row, which holds its value."""
+    """Pads the positions, as in `pack`. Padding indexes an extra row that holds `padding_value`."""
     with _torch.untransformed():
         positions = torch.arange(len(data), device=data.device)
         sizes = _torch.physical(batch_sizes)
@@ -178,44 +180,48 @@ def _scan(
     backwards: bool,
 ) -> tuple[Tensor, State]:
     """One layer in one direction, over packed rows: step t holds the first `sizes[t]` sequences."""
-    # Stepping out of vmap once, here, saves its cost on each of the loop's many small operations.
+    # Unwrapping the batched tensors once avoids vmap's overhead on each small operation below.
     stacked = mode.stacked(weights.hidden)
 
-    def lift(tensor: Tensor | None) -> Any:
+    def add_set_axis(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
         tensor = lowered(tensor)
         return tensor[None] if stacked is None else mode.for_each(tensor, len(stacked))
 
-    def drop_axis(tensor: Tensor) -> Tensor:
+    def drop_set_axis(tensor: Tensor) -> Tensor:
         return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
 
-    w_input, w_hidden, bias, hidden_bias, projection = map(lift, weights)
+    w_input, w_hidden, bias, hidden_bias, projection = map(add_set_axis, weights)
     if step is not _gru and hidden_bias is not None:
         bias = hidden_bias if bias is None else bias + hidden_bias
-    inputs, w_hidden, state = lift(rows), w_hidden.mT, tuple(map(lift, state))
-    seen = inputs @ w_input.mT if bias is None else torch.baddbmm(bias[:, None], inputs, w_input.mT)
+    inputs, w_hidden, state = add_set_axis(rows), w_hidden.mT, tuple(map(add_set_axis, state))
+    projected = (
+        inputs @ w_input.mT if bias is None else torch.baddbmm(bias[:, None], inputs, w_input.mT)
+    )
 
     outputs = []
-    for now in seen.split(sizes, 1)[:: -1 if backwards else 1]:
-        size = now.shape[1]
-        everyone = size == state[0].shape[1]
-        active = state if everyone else tuple(part[:, :size] for part in state)
-        new = step(now, active, w_hidden, hidden_bias)
+    for step_input in projected.split(sizes, 1)[:: -1 if backwards else 1]:
+        size = step_input.shape[1]
+        all_active = size == state[0].shape[1]
+        active = state if all_active else tuple(part[:, :size] for part in state)
+        new = step(step_input, active, w_hidden, hidden_bias)
         if projection is not None:
             new = (new[0] @ projection.mT, *new[1:])
         outputs.append(new[0])
         # The other sequences have ended or not begun, and keep their state.
         pairs = zip(new, state, strict=True)
-        state = new if everyone else tuple(torch.cat([a, b[:, size:]], 1) for a, b in pairs)
+        state = new if all_active else tuple(torch.cat([a, b[:, size:]], 1) for a, b in pairs)
     joined = torch.cat(outputs[::-1] if backwards else outputs, 1)
-    return drop_axis(joined), tuple(map(drop_axis, state))
+    return drop_set_axis(joined), tuple(map(drop_set_axis, state))
 
 
-def _group(parameters: Sequence[Tensor], count: int, biased: bool) -> list[_Weights]:
-    each = len(parameters) // count
-    groups: list[Any] = [parameters[i : i + each] for i in range(0, len(parameters), each)]
-    return [_Weights(*g) if biased else _Weights(g[0], g[1], None, None, *g[2:]) for g in groups]
+def _group(parameters: Sequence[Tensor], count: int, has_biases: bool) -> list[_Weights]:
+    size = len(parameters) // count
+    groups: list[Any] = [parameters[i : i + size] for i in range(0, len(parameters), size)]
+    return [
+        _Weights(*g) if has_biases else _Weights(g[0], g[1], None, None, *g[2:]) for g in groups
+    ]
 
 
 def _as_list(sizes: Tensor) -> list[int]:

@@ -9,7 +9,7 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
 
-# Without their rules, these are silently wrong under vmap in some uses. Others fail aloud.
+# Without their rules, these operators can be silently wrong under vmap. The others raise.
 _NEEDS_RULE = re.compile(r"aten::(embedding|layer_norm|batch_norm|instance_norm)")
 
 

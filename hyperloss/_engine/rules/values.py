@@ -1,8 +1,8 @@
 """Python branches on tensors inside torch and Hugging Face code, which users cannot rewrite.
 
-These are argument checks and shortcuts. If all the sets of a tile give the same answer, taking it
-is exact. The user's own branches get no such treatment, so that whether their model batches does
-not depend on the luck of the values.
+These branches are argument checks and shortcuts. If the tensor has the same value for all the sets
+of a tile, using that value is exact. The user's own branches are not treated so, because whether a
+model batches should not depend on the values that it happens to see.
 """
 
 import sys
@@ -18,7 +18,7 @@ from hyperloss._engine.sandbox.mode import Mode, rule
 
 _LIBRARIES = ("torch.", "transformers.")
 
-# Functions that ask whether a mask can be left out. "No" is always right.
+# These functions ask whether a mask can be left out. Answering False is always correct.
 _MASK_SHORTCUTS = {
     "_detect_is_causal_mask",
     "_ignore_bidirectional_mask_sdpa",

@@ -1,7 +1,7 @@
 """Reshaping a tensor that the linear and convolution rules have laid out for speed.
 
-Where a single model would get a view, this may have to copy. `view` would raise, and the others
-would silently lose the link to the source, so the link is kept in `Aliases`.
+A reshape that is a view in a single model may need a copy here. `view` would then raise, and the
+other operations would silently stop aliasing their input, so `Aliases` tracks the copy.
 """
 
 from collections.abc import Callable

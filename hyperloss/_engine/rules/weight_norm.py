@@ -15,9 +15,10 @@ from hyperloss._engine.sandbox.mode import Mode, rule
 
 
 def adapt(module: nn.Module) -> None:
-    """Recompute the weights that hooks derive, which are otherwise the user's module's.
+    """Recompute the weights that pre-hooks derive, which still come from the user's module.
 
-    A hook runs only when its layer is called, but a parent or a loss may read the weight without.
+    A hook runs only when its layer is called, but a parent module or a loss may read the weight
+    without calling the layer.
     """
     for hook in _torch.pre_hooks(module).values():
         if isinstance(hook, WeightNorm | BasePruningMethod):
@@ -30,7 +31,7 @@ def adapt(module: nn.Module) -> None:
 def weight_norm(
     mode: Mode, op: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0
 ) -> Tensor:
-    """The fused kernel's second derivative is wrong, with or without vmap."""
+    """The second derivative of torch's kernel is wrong, with or without vmap."""
     # As in torch, -1 means the norm of the whole tensor, and not the last axis.
     others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
     norm = torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()

@@ -1,8 +1,8 @@
 """Tensors that would share memory in a single model, but do not under vmap.
 
-Batching sometimes makes a copy where a single model has a view, or leaves a shared tensor unwritten
-because it has no room for every set's value. Either is harmless unless the model then reads the
-side that missed a write. That is rare, so it is detected, and the call goes set by set.
+Batching sometimes makes a copy where a single model has a view, or skips a write to a shared tensor
+that cannot hold a value for each set. Both are harmless unless the model then reads the tensor that
+missed the write. That is rare, so it is only detected, and the call then runs set by set.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Aliases:
         self._pins: list[object] = []
 
     def copied(self, source: Tensor, copy: Tensor) -> None:
-        """`copy` stands for a view of `source`."""
+        """Record that `copy` would be a view of `source` in a single model."""
         if _torch.memory_key(source) != _torch.memory_key(copy):
             key, copy_key = self._key(source), self._key(copy)
             group = self._groups[copy_key] = self._groups.setdefault(key, {key})

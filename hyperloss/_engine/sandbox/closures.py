@@ -32,10 +32,10 @@ def with_cells(
 
 
 def frozen(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with its free and global variables pinned to what they name now.
+    """`fn`, with its free and global variables bound to their current values.
 
-    A loss that is written inside a loop closes over the loop's variables. By the time that
-    backward runs it again, they have moved on.
+    A loss that is defined inside a loop closes over the loop's variables, which have changed by the
+    time that backward reruns it.
     """
     if not isinstance(fn, FunctionType):
         return fn

@@ -1,4 +1,4 @@
-"""Stand-ins for tensors that the engine would rather not compute."""
+"""Placeholders for tensors that the engine avoids materialising."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -11,14 +11,14 @@ from hyperloss._core.operations import METADATA
 
 
 class Placeholder(Tensor):
-    """A tensor with no values. Any use of them, by any route, raises what it was given.
+    """A tensor with no data. Any operation that needs its values raises `signal()`.
 
-    The call then starts again with the real tensor. So a shortcut needs to know only the uses that
-    it serves, and cannot be silently wrong about the others.
+    The call then restarts with the real tensor. So an optimisation only has to handle the
+    operations that it supports, and cannot be silently wrong about the others.
     """
 
     signal: Callable[[], BaseException]
-    held: Compact | None  # What a rule may compute with instead.
+    held: Compact | None  # The low-rank or sparse form, which a rule may use instead.
 
     @staticmethod
     def __new__(
