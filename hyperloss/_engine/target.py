@@ -50,10 +50,10 @@ class Target(Holder):
             `predicate(name, parameter)`, or a list of these. None is every parameter.
         randomness: Whether dropout and other draws are "different" for each set, the "same" for
             all, or an "error".
-        backend: "auto" runs tiles of sets under vmap, and goes set by set where the code cannot
-            be batched. "vmap" raises `BatchingError` there instead, and tiles only to meet
-            `memory_limit`. "loop" always goes set by set. "compile" is as "auto", with each tile
-            compiled by `torch.compile`, which takes seconds to minutes at the first call.
+        backend: "auto" runs small and medium models on the CPU in C++, and others under vmap. It
+            goes set by set where the code cannot be batched. "vmap" always uses vmap, and raises
+            `BatchingError` there instead. "loop" always goes set by set. "compile" is as "auto",
+            with `torch.compile` in place of vmap, which takes seconds to minutes at first.
         memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
         distributed: True, or a process group, makes `loss` split the sets over the ranks. All must
             then make the same calls with the same values, and each gets the whole result.

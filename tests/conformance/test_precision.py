@@ -55,7 +55,7 @@ def test_autocast_gives_the_dtypes_of_a_copy(case):
 
 
 @pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
-def test_autocast_from_a_first_model_through_inner_gradients(target_of):
+def test_autocast_from_a_hypernetwork_through_inner_gradients(target_of):
     module, x, y = mlp(nn.LayerNorm(4)), torch.randn(8, 3), torch.randn(8, 2)
     target = target_of(module)
     first, z = nn.Linear(2, target.layout.size), torch.randn(5, 2)

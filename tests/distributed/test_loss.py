@@ -21,7 +21,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 def every_gradient(count, way):
-    """To the third order, in a first model, shared weights, inputs and closed-over tensors."""
+    """To the third order, in a hypernetwork, shared weights, inputs and closed-over tensors."""
     module, first, critic = mlp(), nn.Linear(2, 16), nn.Linear(2, 2)
     z, y = torch.randn(count, 2), torch.randn(count, 6, 2, requires_grad=True)
     x, log_gain = torch.randn(6, 3, requires_grad=True), torch.zeros((), requires_grad=True)

@@ -14,7 +14,7 @@ import hyperloss as hl
 from tests.helpers import Lambda, close, copies_of, gradients_of, mlp, mse, random_sets
 
 
-def test_first_model_trains_with_the_known_gradients(target_of):
+def test_hypernetwork_trains_with_the_known_gradients(target_of):
     w = torch.tensor([4.0], requires_grad=True)
     target, optimizer = target_of(nn.Linear(1, 1, bias=False)), torch.optim.SGD([w], lr=0.1)
     x, gradients = torch.arange(1.0, 11)[:, None], []
