@@ -17,6 +17,8 @@ UNCOMPILED = {
     # They read values in Python, mostly to check arguments.
     *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
     *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
+    # BatchNorm with momentum=None reads its counter, which here differs between sets.
+    *("BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))),
     # A tape cannot stand for these.
     *("CTCLoss", "TripletMarginWithDistanceLoss", "caches-on-self"),
     # They draw set by set.

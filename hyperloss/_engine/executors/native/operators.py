@@ -114,7 +114,7 @@ operator("rsub.Tensor rsub.Scalar")(lambda a, b, alpha=1: _subtract(b, a, alpha)
 @operator("div.Tensor_mode div.Scalar_mode")
 def _divide(a: Expression, b: Operand, rounding_mode: str | None) -> Expression:
     if rounding_mode == "floor":
-        raise Unsupported("it has no kernel for floor division")
+        return NotImplemented
     return pointwise("trunc", a / b) if rounding_mode else a / b
 
 

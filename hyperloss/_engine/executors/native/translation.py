@@ -109,6 +109,8 @@ class _Translator(dict[Value, Expression]):
             raise Unsupported("it has no kernel for empty tensors")
         args, kwargs = node.arguments(self)
         found = TABLE[op](*args, **kwargs)
+        if found is NotImplemented:
+            raise Unsupported(f"it has no kernel for {self._origins.get(op, op)} with these options")
         if isinstance(found, Checked):
             self._fail_where(pointwise("eq", found.condition, 0))
             found = found.result
