@@ -173,7 +173,7 @@ def curvature(total, leaves, direction):
 def agree(found, expected, tolerance):
     """To within `tolerance` of the largest expected value."""
     values = expected.values() if isinstance(expected, dict) else flat_tensors(expected)
-    scale = max([1.0, *(float(value.abs().max()) for value in values if value.numel())])
+    scale = max([1.0, *(float(value.detach().abs().max()) for value in values if value.numel())])
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * scale)
 
 

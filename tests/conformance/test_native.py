@@ -12,7 +12,14 @@ pytestmark = needs_native
 # The only causes for which a case may take the general path.
 CAUSES = (
     *("convolution", "pool", "upsample", "replication_pad", "searchsorted", "cholesky", "ctc_loss"),
-    *("nonzero", "scaled gradient", "mixes float32", "TorchScript", "set by set", "in Python"),
+    *(
+        "nonzero",
+        "embedding.default with",
+        "mixes float32",
+        "TorchScript",
+        "set by set",
+        "in Python",
+    ),
     *("a backward of its own", "_pack_padded_sequence", "depends on values", "branches on"),
 )
 DECLINED = {

@@ -1,7 +1,8 @@
 """Float32 matrix products on AMD processors.
 
-There, torch's MKL leaves AVX-512 unused, and oneDNN is over twice as fast on one large product. The
-choice depends on the processor and the shapes, never on timing, so results repeat from run to run.
+There, torch's MKL leaves AVX-512 unused, and oneDNN is over twice as fast on one large product, as
+in the low-rank benchmark. The choice depends on the processor and the shapes, never on timing, so
+results repeat from run to run.
 """
 
 from functools import cache

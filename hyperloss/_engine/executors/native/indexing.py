@@ -20,7 +20,6 @@ from hyperloss._engine.executors.native.operators import (
     where,
     wrapped,
 )
-from hyperloss._engine.outcomes import Unsupported
 
 operator("alias detach clone lift_fresh_copy _to_copy prims::convert_element_type")(
     lambda x, *args, **options: x
@@ -195,7 +194,7 @@ for _name in ("flip", "repeat", "unfold"):
 @operator("gather")
 def _gather(x: Expression, dim: int, index: Expression, sparse_grad: bool = False) -> Expression:
     if sparse_grad or not (x.shape and index.shape):
-        raise Unsupported("it has no kernel for a sparse or scalar gather")
+        raise NotImplementedError
     dim %= len(x.shape)
     return ex.gather(_cropped(x, ex.resized(index.shape, dim, x.shape[dim])), index, dim)
 
@@ -204,7 +203,7 @@ def _scatter(
     kernel: str, x: Expression, dim: int, index: Expression, source: Operand
 ) -> Expression:
     if not x.shape or ex.resized(index.shape, dim % len(x.shape), x.shape[dim]) != x.shape:
-        raise Unsupported("it has no kernel for a scatter into part of a tensor")
+        raise NotImplementedError
     source = (
         _cropped(source, index.shape)
         if isinstance(source, Expression)
@@ -226,7 +225,7 @@ def _cropped(x: Expression, shape: ex.Shape) -> Expression:
 def _along(x: Expression, dim: int, index: Expression) -> Expression:
     """A list of indices into one axis, repeated over the other axes of `x`."""
     if not x.shape:
-        raise Unsupported("it has no kernel for indexing a scalar")
+        raise NotImplementedError
     dim %= len(x.shape)
     sources = [0 if i == dim else None for i in range(len(x.shape))]
     return ex.axes(ex.reshape(index, [index.size]), sources, ex.resized(x.shape, dim, index.size))
@@ -257,7 +256,7 @@ def _embedding(
     sparse: bool = False,
 ) -> Expression:
     if scaled or sparse:
-        raise Unsupported("it has no kernel for an embedding with a sparse or scaled gradient")
+        raise NotImplementedError
     return ex.reshape(_take(weight, 0, index), [*index.shape, *weight.shape[1:]])
 
 

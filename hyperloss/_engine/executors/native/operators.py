@@ -1,7 +1,8 @@
 """Each ATen operator that the native executor knows, in terms of `expressions`.
 
-An entry takes the operator's own arguments, with an expression for each tensor. Other operators
-are first taken apart by torch's decompositions.
+An entry takes the operator's own arguments, with an expression for each tensor. It raises
+`NotImplementedError` for options that it lacks. An operator with no entry is first taken apart by
+torch's decompositions.
 """
 
 import math
@@ -14,7 +15,6 @@ import torch
 
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression, Operand, pointwise
-from hyperloss._engine.outcomes import Unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
 Dims = Sequence[int] | int | None
@@ -114,7 +114,7 @@ operator("rsub.Tensor rsub.Scalar")(lambda a, b, alpha=1: _subtract(b, a, alpha)
 @operator("div.Tensor_mode div.Scalar_mode")
 def _divide(a: Expression, b: Operand, rounding_mode: str | None) -> Expression:
     if rounding_mode == "floor":
-        return NotImplemented
+        raise NotImplementedError
     return pointwise("trunc", a / b) if rounding_mode else a / b
 
 
@@ -182,7 +182,7 @@ def _reduced(
     kernel: str, x: Expression, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Expression:
     if dtype is not None and not dtype.is_floating_point:
-        raise Unsupported(f"it has no kernel for a sum in {dtype}")
+        raise NotImplementedError
     result = ex.reduce(kernel, x, wrapped(x, dim))
     return result if keepdim else squeezed(result, wrapped(x, dim))
 

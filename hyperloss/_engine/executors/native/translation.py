@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.executors.native import expressions as ex
-from hyperloss._engine.executors.native import indexing, losses  # noqa: F401  They add to the table.
+from hyperloss._engine.executors.native import indexing, losses  # noqa: F401  These fill TABLE.
 from hyperloss._engine.executors.native.expressions import Expression, pointwise
 from hyperloss._engine.executors.native.operators import TABLE, Checked, overload
 from hyperloss._engine.graph.graph import Graph, Node, Value, values_in
@@ -30,10 +30,11 @@ _FACTORIES = _UNINITIALIZED | _overloads(
 _BITWISE = _overloads("bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor")
 _NOT_FOR_INTEGERS = _BITWISE | _overloads("pow.Tensor_Tensor pow.Scalar fmod.Tensor fmod.Scalar")
 _MASKED = _overloads("index.Tensor index_put _index_put_impl")  # These may take a mask as an index.
+_CAT = overload("cat")
 _KNOWN = TABLE.keys() | _FACTORIES
 
 _INTEGERS = (torch.int64, torch.int32)
-LARGEST_INTEGER = 2**23  # Up to twice this, float32 holds every integer.
+_LARGEST_INTEGER = 2**23  # Up to twice this, float32 holds every integer.
 
 
 class Translation(NamedTuple):
@@ -89,38 +90,33 @@ class _Translator(dict[Value, Expression]):
 
     def add(self, node: Node) -> None:
         op, operands = node.op, list(node.operands())
-        if op in _FACTORIES:
-            result = op(
-                *(made := node.arguments({value: value.zeros() for value in operands}))[0],
-                **made[1],
-            )
+        if op in _FACTORIES or all(value in self._constants for value in operands):
+            known = {v: v.zeros() for v in operands} if op in _FACTORIES else self._constants
+            args, kwargs = node.arguments(known)
+            result = op(*args, **kwargs)
             return node.store(result.zero_() if op in _UNINITIALIZED else result, self._constants)
-        if all(value in self._constants for value in operands):
-            args, kwargs = node.arguments(self._constants)
-            return node.store(op(*args, **kwargs), self._constants)
+
+        name = self._origins.get(op, op)
+        if op not in TABLE or _needs_other_kernel(node):
+            raise Unsupported(f"it has no kernel for {name}")
         results = list(values_in(node.result))
-        masked = op in _MASKED and any(
-            index.dtype not in _INTEGERS for index in values_in(node.args[1])
-        )
-        if op not in TABLE or masked or (op in _NOT_FOR_INTEGERS and results[0].dtype in _INTEGERS):
-            raise Unsupported(f"it has no kernel for {self._origins.get(op, op)}")
-        reads_nothing = op is not torch.ops.aten.cat.default and any(0 in v.shape for v in operands)
-        if not op.is_view and (reads_nothing or any(0 in value.shape for value in results)):
+        if not op.is_view and any(0 in v.shape for v in results + operands * (op is not _CAT)):
             raise Unsupported("it has no kernel for empty tensors")
         args, kwargs = node.arguments(self)
-        found = TABLE[op](*args, **kwargs)
-        if found is NotImplemented:
-            raise Unsupported(f"it has no kernel for {self._origins.get(op, op)} with these options")
+        try:
+            found = TABLE[op](*args, **kwargs)
+        except NotImplementedError:
+            raise Unsupported(f"it has no kernel for {name} with these arguments") from None
         if isinstance(found, Checked):
             self._fail_where(pointwise("eq", found.condition, 0))
             found = found.result
         node.store(found, self)
         for value in results:
             if self[value].shape != value.shape:
-                raise Unsupported(f"it has no kernel for {op} at this shape")
+                raise Unsupported(f"it has no kernel for {name} at this shape")
             self._check_type(value, op.is_view)
             if not (op.is_view or value.dtype.is_floating_point):
-                self[value] = self._cast(self[value], value.dtype, node)
+                self[value] = self._cast(self[value], value.dtype)
 
     def check_output(self, value: Value) -> None:
         """It may be a constant, which no operator has checked."""
@@ -139,22 +135,28 @@ class _Translator(dict[Value, Expression]):
         if value.device.type != "cpu":
             raise Unsupported(f"it has no kernels for {value.device.type}")
 
-    def _cast(self, x: Expression, dtype: torch.dtype, node: Node) -> Expression:
+    def _cast(self, x: Expression, dtype: torch.dtype) -> Expression:
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
         self._check_range(x)
-        return ex.make(
-            "pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add"
-        )  # No -0.
+        # An integer has no -0. Adding 0 removes it, and `pointwise` would leave that sum out.
+        return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")
 
     def _check_range(self, integers: Expression) -> None:
-        self._fail_where(1 - (pointwise("abs", integers) <= LARGEST_INTEGER))
+        self._fail_where(1 - (pointwise("abs", integers) <= _LARGEST_INTEGER))
 
     def _fail_where(self, condition: Expression) -> None:
         self.failures.append(
             ex.reshape(ex.reduce("max", condition, range(len(condition.shape))), [])
         )
+
+
+def _needs_other_kernel(node: Node) -> bool:
+    """Whether the entry for this operator would be wrong for the node's dtypes."""
+    if node.op in _MASKED:
+        return any(index.dtype not in _INTEGERS for index in values_in(node.args[1]))
+    return node.op in _NOT_FOR_INTEGERS and next(values_in(node.result)).dtype in _INTEGERS
 
 
 def _constant(tensor: Tensor) -> Expression:
