@@ -2,8 +2,11 @@
 
 import json
 import os
-import uuid
-from collections.abc import Mapping
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import safetensors
@@ -18,15 +21,17 @@ def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int)
     # safetensors sorts the names, so their order is stored separately.
     names = json.dumps([*tensors])
     metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": names}
-    write(encode(tensors, metadata), path)
+    write_tensors(tensors, metadata, path)
 
 
-def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-    return safetensors.torch.save(copies, metadata)
+def write_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: PathLike) -> None:
+    with replacing(path) as temporary:
+        # safetensors refuses tensors that share memory, or have gaps. This is the only copy.
+        copies = {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
+        safetensors.torch.save_file(copies, temporary, metadata)
 
 
 def check_destination(path: PathLike) -> Path:
@@ -35,21 +40,40 @@ def check_destination(path: PathLike) -> Path:
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
     if destination.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    if destination.exists() and not destination.is_file():
+        raise OSError(f"Cannot write {path}: it is not a regular file.")
+    if destination.exists() and not os.access(destination, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: it is read-only.")
+    if not os.access(destination.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: its folder is read-only.")
     return destination
 
 
-def write(data: bytes, path: PathLike) -> None:
-    """Write the whole file, or leave `path` as it was."""
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A file to write, which then replaces `path`. On an error, `path` stays as it was."""
     destination = check_destination(path)
-    temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
+    prefix = f".{zlib.crc32(os.fsencode(destination.name)):08x}.hyperloss-"
+    # A folder, because safetensors makes temporary files of its own.
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=destination.parent))
     try:
-        with open(temporary, "xb") as file:
-            file.write(data)
-            file.flush()
+        (temporary := folder / "new").touch()
+        mode = (destination if destination.exists() else temporary).stat().st_mode
+        yield temporary
+        with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
-        os.replace(temporary, destination)
+        temporary.chmod(mode)
+        temporary.replace(destination)
+    except (OSError, safetensors.SafetensorError) as error:
+        # If the folder is gone, another save to this path has just finished, and counts as later.
+        if folder.exists() or not destination.exists():
+            raise OSError(f"Cannot write {path}: {error}") from error
+    else:  # A process that was killed may have left its folder behind.
+        for other in destination.parent.glob(f"{prefix}*"):
+            with suppress(OSError):  # Moving it is atomic, so a live writer sees all or nothing.
+                other.rename(folder / other.name)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def load(path: PathLike, kind: str, version: int) -> dict[str, Tensor]:

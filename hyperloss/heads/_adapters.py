@@ -68,10 +68,11 @@ def save_adapter(
         "base_model_name_or_path": getattr(modules[""], "name_or_path", None) or None,
         "inference_mode": True,
     }
-    data, path = storage.encode(tensors, {"format": "pt"}), Path(folder).expanduser()
+    path = Path(folder).expanduser()
     path.mkdir(parents=True, exist_ok=True)
-    storage.write(data, path / "adapter_model.safetensors")
-    storage.write(json.dumps(config, indent=2).encode(), path / "adapter_config.json")
+    with storage.replacing(path / "adapter_config.json") as temporary:
+        temporary.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        storage.write_tensors(tensors, {"format": "pt"}, path / "adapter_model.safetensors")
 
 
 def _layers(inventory: Inventory, name: str) -> list[str]:

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from hyperloss._io import storage
 from hyperloss.pruning import load_mask, save_mask
 from tests.helpers import close, mlp
 
@@ -43,6 +44,39 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         save_mask({"other": torch.ones(2)}, path)
     close(load_mask(path), MASK)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_permissions_are_kept_and_new_files_follow_the_umask(tmp_path):
+    path, plain = tmp_path / "mask.safetensors", tmp_path / "plain"
+    save_mask(MASK, path)
+    plain.touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    save_mask(MASK, path)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_what_is_not_a_writable_regular_file_is_refused(tmp_path, monkeypatch):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        save_mask(MASK, pipe)
+    assert pipe.is_fifo()
+    save_mask(MASK, path := tmp_path / "mask")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # The superuser may write anything.
+    with pytest.raises(PermissionError, match="it is read-only"):
+        save_mask(MASK, path)
+
+
+def test_a_save_clears_away_an_unfinished_one(tmp_path):
+    """That of a process which was killed, or which is still writing and has been overtaken."""
+    path = tmp_path / "mask"
+    with storage.replacing(path) as unfinished:
+        unfinished.write_text("half")
+        save_mask(MASK, tmp_path / "other")
+        assert unfinished.exists()
+        save_mask(MASK, path)
+        assert sorted(tmp_path.iterdir()) == [path, tmp_path / "other"]
+    close(load_mask(path), MASK)
 
 
 def test_every_truncation_is_refused(tmp_path):
