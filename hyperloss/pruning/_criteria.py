@@ -79,7 +79,16 @@ def _grasp(problem: Problem) -> Score:
 
 def _with_temperature(loss_fn: LossFn, model: nn.Module, *batch: Any) -> Tensor:
     def divide(module: nn.Module, args: Any, output: Any) -> Any:
-        return output / _GRASP_TEMPERATURE if isinstance(output, Tensor) else output
+        if not isinstance(output, Tensor):
+            return output
+        cooled = output / _GRASP_TEMPERATURE
+        # Log-probabilities are normalised again. Dividing them alone would only scale the loss.
+        for axis in {1, output.ndim - 1} if output.ndim > 1 else ():
+            if output.shape[axis] > 1:
+                error = output.detach().logsumexp(axis).abs().amax()
+                is_normalised = error < torch.finfo(output.dtype).eps ** 0.5
+                cooled = torch.where(is_normalised, cooled.log_softmax(axis), cooled)
+        return cooled
 
     with model.register_forward_hook(divide):
         return loss_fn(model, *batch)
@@ -99,8 +108,9 @@ def _synflow(problem: Problem) -> Score:
     # R is a product over all layers, which overflows float32 in a deep network.
     copy = copy_module(problem.scorer.evaluator.module)
     copy.double().eval().requires_grad_(False)
-    for parameter in copy.parameters():
-        parameter.abs_()
+    for tensor in copy.state_dict().values():  # With the buffers, as in the authors' code.
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            tensor.abs_()
     target = Target(copy, list(problem.allowed))
     positive = {n: problem.scorer.weights[n].double().abs() for n in problem.allowed}
 

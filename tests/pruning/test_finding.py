@@ -99,6 +99,23 @@ def test_grasp():
     close(find_mask(module, mse, [batch], 0.5, "grasp"), top(scores, 72))
 
 
+def test_grasp_on_log_probabilities_is_grasp_on_logits():
+    module, batches = network(), [(torch.randn(32, 8), torch.randint(4, (32,)))]
+    expected = find_mask(module, hl.supervised(F.cross_entropy), batches, 0.5, "grasp")
+    module.append(nn.LogSoftmax(1))
+    close(find_mask(module, hl.supervised(F.nll_loss), batches, 0.5, "grasp"), expected)
+
+
+def test_synflow_makes_buffers_positive_too():
+    module = network(nn.BatchNorm1d(4))
+    module(5 * torch.randn(64, 8) + 5)
+    positive = copy.deepcopy(module).eval()
+    for tensor in positive.state_dict().values():
+        tensor.abs_()
+    scores = weight_times_gradient(positive, {}, lambda twin: twin(torch.ones(1, 8)).sum())
+    close(find_mask(module, None, data(), 0.5, "synflow", rounds=1), top(scores, 72))
+
+
 def test_synflow():
     module = nn.Sequential(nn.Linear(8, 12), nn.Dropout(), nn.Linear(12, 4))
     positive, mask = copy.deepcopy(module).eval(), {}
