@@ -7,7 +7,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.func import grad, vmap
 from torch.nn.utils import parametrize, prune
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hyperloss import _torch
@@ -86,6 +86,18 @@ def test_checkpoint_is_bypassed_only_inside(reentrant):
     with _torch.checkpoints_bypassed():
         assert calls() == 1
     assert calls() == 2
+
+
+def test_a_subclass_of_checkpoint_function_keeps_its_forward():
+    class Scaled(CheckpointFunction):
+        @staticmethod
+        def forward(ctx, *args):
+            return 100 * CheckpointFunction.forward(ctx, *args)
+
+    x = torch.ones(1, requires_grad=True)
+    with _torch.checkpoints_bypassed():
+        inside = Scaled.apply(torch.neg, False, x)
+    assert inside == Scaled.apply(torch.neg, False, x) == -100
 
 
 def test_ordinary_tensors():

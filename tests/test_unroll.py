@@ -184,6 +184,36 @@ def test_code_that_cannot_be_batched_trains_too():
     close(found, gradients(outer_loss(hl.Target(module.net), plain, batches), sets))
 
 
+@pytest.mark.parametrize(
+    ("frozen", "select", "moved"),
+    [(["0"], None, [False, True]), (["0"], "*", [True, True]), (["0", "2"], None, [True, True])],
+)
+def test_frozen_parameters(target_of, frozen, select, moved):
+    module, batches = mlp(), regression_batches(2)
+    for name in frozen:
+        module.get_submodule(name).requires_grad_(False)
+    sets = random_sets(module)
+    trained = hl.unroll(target_of(module, select), sets, mse, batches, SGD)
+    assert [not trained[name].equal(sets[name]) for name in ("0.weight", "2.weight")] == moved
+
+
+@pytest.mark.parametrize("first_order", [False, True])
+def test_forward_mode_ignores_no_grad(first_order):
+    target, batches = hl.Target(mlp()), regression_batches(3)
+    start = torch.randn(2, target.layout.size), torch.tensor(0.1)
+    tangents = tuple(map(torch.randn_like, start))
+
+    def after(sets, lr):
+        trained = hl.unroll(target, sets, mse, batches, hl.optim.SGD(lr), first_order=first_order)
+        return target.loss(trained, mse, *batches[0]).sum()
+
+    leaves = [tensor.clone().requires_grad_() for tensor in start]
+    backward = torch.autograd.grad(after(*leaves), leaves)
+    with torch.no_grad():
+        forward = torch.func.jvp(after, start, tangents)[1]
+    close(forward, sum((g * t).sum() for g, t in zip(backward, tangents, strict=True)))
+
+
 def test_a_limit_that_exact_steps_would_pass_is_reported():
     target = general_target(mlp(), memory_limit="1MB")
     with pytest.warns(hl.BatchingWarning, match="checkpoint=True"):

@@ -26,6 +26,7 @@ class Evaluator(NamedTuple):
 
     module: nn.Module
     layout: Layout
+    has_selection: bool  # Whether the user gave a `select`.
     randomness: str
     planner: Planner
     latest: LatestBlueprint

@@ -73,7 +73,7 @@ class Target(Holder):
         check_choice("randomness", randomness, ("different", "same", "error"))
         check_choice("backend", backend, ("auto", "vmap", "loop", "compile"))
         check_distributed(distributed)
-        self._layout = Layout(module, select)
+        self._layout, self._has_selection = Layout(module, select), select is not None
         self.module, self.training = module, module.training
         self._randomness = randomness
         self._planner, self._latest = Planner(backend, parse_bytes(memory_limit)), LatestBlueprint()
@@ -88,8 +88,9 @@ class Target(Holder):
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
-    # As `loss` and `map` do, it passes over hooks on the Target. Those on the module do run.
-    __call__ = forward
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # As `loss` and `map` do, it passes over hooks on the Target. Those on the module do run.
+        return self.forward(*args, **kwargs)
 
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
@@ -152,11 +153,13 @@ class Target(Holder):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_runner" in state:  # Saved by release 0.1.
             state |= {"_planner": state.pop("_runner"), "_latest": LatestBlueprint()}
+            state["_has_selection"] = True  # It was not stored, so `unroll` trains what it did.
         super().__setstate__(state)
 
     def _evaluator(self) -> Evaluator:
         module: Any = self._modules["module"]  # Quicker than `nn.Module.__getattr__`.
-        return Evaluator(module, self._layout, self._randomness, self._planner, self._latest)
+        options = self._has_selection, self._randomness, self._planner, self._latest
+        return Evaluator(module, self._layout, *options)
 
 
 class _Uncopied:

@@ -6,7 +6,7 @@ defer to torch's unless this thread is inside a bypass.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def _install_checkpoint_switch() -> None:
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" if hasattr(module, f"{name}_impl") else ""  # In newer releases.
     stock_generator = getattr(module, name)
-    stock_apply = module.CheckpointFunction.apply
+    base = module.CheckpointFunction
 
     def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
         if getattr(_thread, "bypass", False):
@@ -30,13 +30,14 @@ def _install_checkpoint_switch() -> None:
         else:
             yield from stock_generator(*args, **kwargs)
 
-    def apply(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
-        if getattr(_thread, "bypass", False):
-            return function(*args)
-        return stock_apply(function, preserve_rng, *args)
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is base and getattr(_thread, "bypass", False):
+            function, _preserve_rng_state, *inputs = args
+            return function(*inputs)
+        return super(base, cls).apply(*args, **kwargs)
 
     setattr(module, name, generator)
-    module.CheckpointFunction.apply = staticmethod(apply)
+    base.apply = classmethod(apply)
 
 
 class checkpoints_bypassed:

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from hyperloss._core.errors import listing
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, unflattened
+from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.target import Target, evaluator_of
@@ -43,7 +45,8 @@ def unroll(
             [[1.0000]]])}
 
     Args:
-        target: The module. Only its selected parameters are trained.
+        target: The module. Only its selected parameters are trained. Without a `select`, those
+            with `requires_grad=False` are left alone, unless all are frozen.
         sets: Where each set starts.
         loss_fn: `loss_fn(model, *batch)`, a scalar.
         batches: Any iterable. A batch that is not a tuple or list is passed as one argument.
@@ -61,10 +64,20 @@ def unroll(
     start = unflattened(checked.tensors, target.layout)
     start = {name: value.to(inventory.tensors[name].dtype) for name, value in start.items()}
     named = {} if masks is None else _read_masks(masks, target, checked.count)
-    run = Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, first_order, checkpoint)
+    options = named, first_order, checkpoint, _frozen(evaluator, inventory)
+    run = Unrolling(evaluator, inventory, start, loss_fn, optimizer, *options)
     for batch in read_batches(batches, "batches"):
         run.step(batch, Seed())
     return {name: value for name, value in run.sets().items() if name in start}
+
+
+def _frozen(evaluator: Evaluator, inventory: Inventory) -> set[str]:
+    """The parameters that `requires_grad=False` keeps from being trained.
+
+    A selection overrides the flags. A wholly frozen module is only a template for the sets.
+    """
+    frozen = {name for name, p in inventory.parameters.items() if not p.requires_grad}
+    return set() if evaluator.has_selection or len(frozen) == len(inventory.parameters) else frozen
 
 
 def _read_masks(masks: MasksLike, target: Target, count: int) -> dict[str, Tensor]:

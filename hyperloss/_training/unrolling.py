@@ -90,8 +90,9 @@ class Unrolling:
                 self.state[name, GATE] = gate if gating == "masks" else gate.detach()
         first = next(iter(self.start.values()))
         self.count = len(first)
-        self.exact = torch.is_grad_enabled() and not first_order
-        self.recomputer = Recomputer(first.device) if checkpoint and self.exact else None
+        self.exact = _is_differentiated() and not first_order
+        recomputes = checkpoint and self.exact and torch.is_grad_enabled()
+        self.recomputer = Recomputer(first.device) if recomputes else None
         self.steps = 0
         self.weights = {name: w if self.exact else w.detach() for name, w in self.start.items()}
         # Those that were given, and later any that the module writes to.
@@ -161,9 +162,7 @@ class Unrolling:
 
     def _tensors(self) -> dict[str, Tensor]:
         weights = dict(self.weights)
-        if (
-            torch.is_grad_enabled() and not self.exact
-        ):  # The derivative in the start is the identity.
+        if _is_differentiated() and not self.exact:  # The derivative in the start is the identity.
             for name, start in self.start.items():
                 if start.requires_grad or _torch.transformed():
                     weights[name] = weights[name] + (start - start.detach())
@@ -192,11 +191,16 @@ class Unrolling:
         return update.apply(self.weights, gradients, update.tensors, update.numbers), buffers
 
 
+def _is_differentiated() -> bool:
+    """`no_grad` does not turn forward mode off."""
+    return torch.is_grad_enabled() or _torch.transformed()
+
+
 def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool:
     """A derivative in the masks would need the pruned entries, so this is for plain training."""
     weight = inventory.parameters[name]
     return (
-        not (torch.is_grad_enabled() or _torch.transformed())
+        not _is_differentiated()
         and isinstance(inventory.owners[name], nn.Linear)
         and masks.shape[1:] == weight.shape
         and weight.ndim == 2

@@ -179,3 +179,11 @@ def test_a_module_that_holds_a_target_can_be_a_target():
 def test_inside_a_compiled_parent():
     model, batch = Hypernetwork(), tasks()
     close(torch.compile(model, backend="eager")(*batch), model(*batch))
+
+
+def test_a_subclass_has_its_own_forward():
+    class Mean(hl.Target):
+        def forward(self, sets, x):
+            return super().forward(sets, x).mean(0)
+
+    assert Mean(nn.Linear(1, 1))(torch.ones(3, 2), x=torch.ones(1)).tolist() == [2]
