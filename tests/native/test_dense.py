@@ -222,20 +222,29 @@ def test_outputs_may_be_changed_in_place():
     agree(*found, 1e-5)
 
 
-def test_data_that_changes_before_backward():
-    module = chain([3, 8, 2], ["tanh", "none"])
-    sets = torch.randn(3, hl.Layout(module).size, requires_grad=True)
-    small, large = torch.randn(20, 3), torch.randn(6000, 3)
-    outputs = [native_target(module)(sets, x).sum() for x in (small, large)]
-    losses = native_target(module).loss(sets, mse, large, large[:, :2]).sum()
-    expected = [
-        torch.autograd.grad(total, sets, retain_graph=True) for total in (outputs[0], losses)
-    ]
-    small.zero_()
-    large.zero_()
-    agree([torch.autograd.grad(total, sets) for total in (outputs[0], losses)], expected, 0)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        outputs[1].backward()
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.zero_, lambda x: x.data.add_(1), lambda x: x.data.copy_(x.roll(1, 0))]
+)
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("is_loss", [False, True])
+@pytest.mark.parametrize("samples", [20, 6000])
+def test_data_that_changes_before_backward(samples, is_loss, create_graph, write):
+    """The gradient is that of the data as it was, or backward raises."""
+    target, x = native_target(chain([3, 8, 2], ["tanh", "none"])), torch.randn(samples, 3)
+    sets = torch.randn(3, target.layout.size, requires_grad=True)
+    total = (target.loss if is_loss else target.map)(
+        sets, lambda model: model(x).sin().mean()
+    ).sum()
+    backward = partial(
+        torch.autograd.grad, total, sets, create_graph=create_graph, retain_graph=True
+    )
+    expected = backward()
+    write(x)
+    if samples == 20 or (is_loss and not create_graph):
+        agree(backward(), expected, 0)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            backward()
 
 
 def test_per_set_data_whose_reshape_is_a_copy():

@@ -60,6 +60,7 @@ PAIRS = {
     ],
     "rearranging": lambda a, b: [a.flip(1), a.repeat(2, 1), a.roll(2, 1)],
     "gathers": lambda a, b: [a.gather(1, COLUMNS), a[ROWS], a[:, -ROWS], b[ROWS, ROWS + 1]],
+    "one-hot": lambda a, b: [F.one_hot(a.argmax(1), 7) * b, a.clone().fill_diagonal_(2.0)],
     "embedding": lambda a, b: [F.embedding(ROWS.view(2, 2), a, padding_idx=2)],
     "scatters": lambda a, b: [
         a.scatter_add(1, COLUMNS, b[:, :3]),
@@ -140,6 +141,8 @@ def test_operators(name, tolerance):
     [
         (lambda w, i: F.embedding(i, w), 5, "out of range"),
         (lambda w, i: F.embedding(i, w), -1, "out of range"),
+        (lambda w, i: F.one_hot(i, 7) * w, 7, "smaller than num_classes"),
+        (lambda w, i: F.one_hot(i, 7) * w, -1, "non-negative"),
         (lambda w, i: w[i, i], 5, "out of bounds"),
         (lambda w, i: w.gather(0, i[None]), 2**40, "out of bounds"),
         (lambda w, i: F.cross_entropy(w[:1], i), 7, "out of bounds"),

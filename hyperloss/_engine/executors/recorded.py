@@ -65,9 +65,11 @@ class Recorded:
         if self.differentiates:
             with_gradients = self.program if self.derivative is None else None
             forward = partial(programs.forward, sets, fallback=True)
-            checkpoints = self.call.update is not None and self.call.update.recomputer is not None
-            copies = with_gradients is None and not checkpoints
-            node = apply.Node(forward, sets, programs.differentiable, with_gradients, copies)
+            copies = self.call.update is None or self.call.update.recomputer is None
+            private = len(inputs) - len(self._match.inputs)  # The optimiser's state and numbers.
+            node = apply.Node(
+                forward, sets, programs.differentiable, with_gradients, copies, private
+            )
             found = apply.apply(node, inputs)
         else:
             found = apply.run(self.program, sets, inputs)

@@ -20,6 +20,7 @@ from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
 
 _LARGEST_COPY = 2**14  # Elements.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -85,7 +86,8 @@ class Node(NamedTuple):
     differentiable: Sequence[bool] | None  # For each output. None is all that can be.
     # For a loss, a program that also gives its gradient in each input that requires one.
     with_gradients: Program | None = None
-    copies: bool = False  # Whether to copy small inputs for backward.
+    copies: bool = True  # Whether to copy small inputs for backward.
+    private: int = 0  # How many of the last inputs the user cannot reach.
 
 
 def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
@@ -100,9 +102,12 @@ class _Apply(torch.autograd.Function):
         count = len(outputs if node.differentiable is None else node.differentiable)
         mark_own(ctx)
         ctx.node, needs = node, ctx.needs_input_grad[1:]
-        # The inputs that want no gradient are kept apart, since backward may not need them.
+        # The inputs that require no gradient are kept apart, since backward may not need them.
+        first_private = len(inputs) - node.private
         ctx.constants = [
-            _Constant(t, node.copies) for t, wants in zip(inputs, needs, strict=True) if not wants
+            _Constant(tensor, node.copies, i >= first_private)
+            for i, tensor in enumerate(inputs)
+            if not needs[i]
         ]
         ctx.save_for_backward(*compress(inputs, needs), *outputs[count:])
         ctx.set_materialize_grads(False)
@@ -136,26 +141,40 @@ class _Apply(torch.autograd.Function):
 
 
 class _Constant:
-    """An input that wants no gradient, as backward will need it.
+    """An input that requires no gradient, as backward will need it.
 
     Plain autograd might not have saved it, and the user may then change it before backward. So it
-    is copied where that costs next to nothing.
+    is copied where that costs next to nothing, and otherwise watched.
     """
 
-    __slots__ = ("_tensor", "_version")
+    __slots__ = ("_checksum", "_tensor", "_version")
 
-    def __init__(self, tensor: Tensor, may_copy: bool) -> None:
-        copies = tensor.is_inference() or (may_copy and tensor.numel() <= _LARGEST_COPY)
+    def __init__(self, tensor: Tensor, may_copy: bool, is_private: bool) -> None:
+        small = may_copy and not is_private and tensor.numel() <= _LARGEST_COPY
+        copies = small or tensor.is_inference()
         self._tensor = tensor.clone() if copies else tensor
         self._version = _torch.version(self._tensor)
+        self._checksum = None if copies or is_private else _checksum(tensor)
 
     def value(self) -> Tensor:
-        if _torch.version(self._tensor) != self._version:
+        tensor, checksum = self._tensor, self._checksum
+        written = _torch.version(tensor) != self._version
+        if written or (checksum is not None and not checksum.equal(_checksum(tensor))):
             raise RuntimeError(
-                f"A tensor of shape {list(self._tensor.shape)} that this call used has since been "
+                f"A tensor of shape {list(tensor.shape)} that this call used has since been "
                 "modified by an inplace operation, but backward needs it. Pass a `.clone()`."
             )
-        return self._tensor
+        return tensor
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """A write through `.data` leaves the version as it was. The second sum notices a shuffle."""
+    with _torch.below_transforms():
+        bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
+        bits = torch.view_as_real(bits) if bits.is_complex() else bits
+        bits = bits.view(_INTEGERS[bits.itemsize])
+        dtype = torch.promote_types(bits.dtype, torch.int32)
+        return torch.stack([bits.sum(dtype=dtype), bits[::3].sum(dtype=dtype)])
 
 
 def derivative(

@@ -37,3 +37,14 @@ def accumulate(
         if value.shape == tensor.shape and torch.can_cast(value.dtype, tensor.dtype):
             return mode.overwrite(tensor, value.to(tensor.dtype))
     return op(tensor, other, *args, **kwargs)
+
+
+@rule(Tensor.fill_diagonal_)
+def fill_diagonal(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, fill_value: float, wrap: bool = False
+) -> Tensor:
+    """torch does this with `as_strided`, which cannot be recorded."""
+    if input.ndim != 2 or wrap:
+        return op(input, fill_value, wrap)
+    input.diagonal().fill_(fill_value)
+    return input

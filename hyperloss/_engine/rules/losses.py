@@ -157,3 +157,11 @@ def ctc(
     return _reduce(
         losses / lengths.to(losses).clamp(min=1) if reduction == _MEAN else losses, reduction
     )
+
+
+@rule(torch.nn.functional.one_hot)
+def one_hot(mode: Mode, op: Callable[..., Tensor], tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """vmap's rule gives a row of zeros for a class that is out of range. A scatter raises."""
+    if num_classes < 1 or tensor.dtype != torch.long:
+        return op(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
