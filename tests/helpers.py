@@ -133,7 +133,9 @@ def copies_of(module, sets):
 
 
 def gradients_of(copies, names):
-    return {name: torch.stack([c.get_parameter(name).grad for c in copies]) for name in names}
+    return {
+        name: torch.stack([c.get_parameter(name).grad.to_dense() for c in copies]) for name in names
+    }
 
 
 def finite_difference(fn, point, direction, step=1e-6):
@@ -168,3 +170,25 @@ def snapshot(module):
         shallow(m.state_dict(keep_vars=True) if isinstance(m, torch.jit.ScriptModule) else vars(m))
         for m in module.modules()
     ]
+
+
+def check_against_copies(target, fn, *args, make=None):
+    """Values and gradients, in two calls. `make` builds copies that `deepcopy` would get wrong."""
+    sets = random_sets(target.module)
+    copies = [make() for _ in range(3)] if make else copies_of(target.module, sets)
+    with torch.no_grad():
+        for k, twin in enumerate(copies):
+            for name, rows in sets.items():
+                twin.get_parameter(name).copy_(rows[k])
+    expected = torch.stack([fn(twin, *args) for twin in copies])
+    trained = [name for name in sets if copies[0].get_parameter(name).requires_grad]
+    expected.sin().sum().backward()
+    for _ in range(2):
+        found = target.map(sets, fn, *args)
+        close(found, expected)
+        gradients = torch.autograd.grad(found.sin().sum(), [sets[name] for name in trained])
+        close(dict(zip(trained, gradients, strict=True)), gradients_of(copies, trained))
+
+
+def call(model, *args):
+    return model(*args)

@@ -167,3 +167,27 @@ def test_onednn_and_a_layers_convolution():
     if torch.backends.mkldnn.is_available():
         torch.testing.assert_close(_torch.onednn_linear(a, b), a @ b.T)
     assert _torch.convolution_of(layer)(a.double(), *layer.parameters()).equal(layer(a.double()))
+
+
+def test_what_is_known_of_subclasses():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+    tensor = torch.ones(1)
+    assert _torch.wraps_tensors(_torch.hollow(Hollow, (1,), tensor))
+    assert not _torch.wraps_tensors(nn.Parameter(tensor))
+    setattr(tensor, _torch.IS_PARAMETER, True)
+    assert isinstance(tensor, nn.Parameter)
+
+
+def test_the_end_of_a_recomputation_is_recognised():
+    def block(x):
+        try:
+            return x.sin()
+        except Exception as error:
+            seen.append(_torch.ends_recomputation(error))
+            raise
+
+    seen = []
+    checkpoint(block, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [True]

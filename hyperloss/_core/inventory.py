@@ -16,6 +16,10 @@ class Slot(NamedTuple):
     name: str  # The tensor's name. Tied slots have the same one.
 
 
+class PrivateChildren(dict[str, nn.Module | None]):
+    """The `_modules` of the engine's private copy of a module, by which that can be told."""
+
+
 class Inventory:
     """One walk over a module.
 

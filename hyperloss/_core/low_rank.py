@@ -43,7 +43,7 @@ class LowRankTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA or func in _NATIVE:
+        if func in METADATA or func in _NATIVE or _only_observes(func, args):
             with _torch.ignoring_subclasses():
                 return func(*args, **(kwargs or {}))
         first = args[0] if args else None
@@ -73,6 +73,11 @@ class LowRankTensor(Tensor):
             *_materialized(args),
             **{key: _materialized(value) for key, value in (kwargs or {}).items()},
         )
+
+
+def _only_observes(func: Any, args: Any) -> bool:
+    """`register_multi_grad_hook`, which `FlopCounterMode` uses, allows for a missing gradient."""
+    return func is Tensor.register_hook and args[1].__module__ == torch.autograd.graph.__name__
 
 
 def _indexes_sets(index: Any) -> bool:

@@ -138,7 +138,7 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
             f"{what} must be a dict of name to tensor, but got {type(given).__name__}.{fix}"
         )
     named: dict[str, Tensor] = {}
-    for alias, value in given.items():
+    for alias, value in _flat_items(given):
         if alias not in inventory.aliases:
             raise ValueError(
                 f"{what} has {alias!r}, but the module has no parameter or buffer of that name. "
@@ -154,6 +154,17 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
             )
         named.setdefault(name, value)
     return {name: named[name] for name in inventory.tensors if name in named}
+
+
+def _flat_items(given: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """Nested dicts, such as `TensorDict.from_modules` makes, spell a name one part at a time."""
+    items = []
+    for key, value in given.items():
+        if isinstance(value, Tensor) or not isinstance(value, Mapping):
+            items.append((key, value))
+        else:
+            items += [(f"{key}.{rest}", inner) for rest, inner in _flat_items(value)]
+    return items
 
 
 def common_count(named: Mapping[str, Tensor], what: str) -> int:

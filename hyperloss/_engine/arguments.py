@@ -1,10 +1,11 @@
 """The arguments that accompany the sets."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from hyperloss._engine import structure
+from hyperloss._engine import structure, tensordicts
 
 
 class PerSet:
@@ -44,6 +45,7 @@ class Arguments:
         self.leaves: list[Any] = []
         self.per_set: dict[int, Tensor] = {}  # By position in `leaves`.
         self.node: structure.Structure = None  # Stays None for the usual case of tensors alone.
+        self.keywords: tuple[str, ...] = ()
         values = [arg.value if type(arg) is PerSet else arg for arg in args]
         if not kwargs and all([isinstance(value, Tensor) for value in values]):  # noqa: C419
             self.leaves = values
@@ -51,9 +53,9 @@ class Arguments:
                 i: _checked(values[i], count) for i, arg in enumerate(args) if arg is not values[i]
             }
             return
-        outer, self.node = structure.flatten((args, kwargs))
-        self.inner_nodes = []
-        for leaf in outer:
+        self._parts = structure.Parts((args, tuple(kwargs.values())))
+        self.node, self.keywords, self.inner_nodes = self._parts.node, tuple(kwargs), []
+        for leaf in self._parts.leaves:
             marked = isinstance(leaf, PerSet)
             inner, node = structure.flatten(leaf.value) if marked else ([leaf], None)
             self.inner_nodes.append(node)
@@ -62,12 +64,21 @@ class Arguments:
                     self.per_set[len(self.leaves)] = _checked(value, count)
                 self.leaves.append(value)
 
-    def rebuild(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def rebuild(
+        self, leaves: list[Any], counterparts: Callable[[structure.Parts], dict[int, Any]]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """One set's arguments. `counterparts` gives the objects that are not to be new copies."""
         if self.node is None:
             return tuple(leaves), {}
         remaining = iter(leaves)
-        outer = [structure.unflatten(node, remaining) for node in self.inner_nodes]
-        return structure.unflatten(self.node, outer)
+        outer = []
+        for node in self.inner_nodes:
+            built: list[Any] = []
+            outer.append(structure.unflatten(node, remaining, built))
+            if built:
+                tensordicts.remove_axis(built)
+        args, values = structure.unflatten(self.node, outer, instead=counterparts(self._parts))
+        return args, dict(zip(self.keywords, values, strict=True))
 
 
 def _checked(value: Tensor | PerSet, count: int) -> Tensor:

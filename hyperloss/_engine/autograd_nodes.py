@@ -1,10 +1,14 @@
 """Looking at the autograd nodes behind a tensor."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
+from graphlib import TopologicalSorter
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+_STRETCH = 2000
 
 
 def mark_own(ctx: Any) -> None:
@@ -27,7 +31,25 @@ def behind(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:
         if node is not None and node not in seen and node not in until:
             seen[node] = None
             pending += [parent for parent, _ in node.next_functions]
+    if len(seen) > _STRETCH:
+        _free_in_stretches(seen.keys())
     return seen.keys()
+
+
+def _free_in_stretches(nodes: Set[Any]) -> None:
+    """Keep a deep graph from overflowing the C stack when it is freed.
+
+    torch frees nodes in a loop, but by recursion once Python has looked at them. So the nodes at
+    every so many steps of depth hold the next such nodes, which then outlast those in between.
+    """
+    parents = {node: [p for p, _ in node.next_functions if p in nodes] for node in nodes}
+    depths: dict[Any, int] = {}
+    marks: defaultdict[int, list[Any]] = defaultdict(list)
+    for node in TopologicalSorter(parents).static_order():
+        depth = depths[node] = 1 + max(map(depths.__getitem__, parents[node]), default=0)
+        if depth % _STRETCH == 0:
+            marks[depth].append(node)
+            node.metadata["hyperloss"] = marks[depth - _STRETCH]
 
 
 def leaves_of(nodes: Iterable[Any]) -> dict[int, Tensor]:

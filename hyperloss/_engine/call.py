@@ -5,16 +5,19 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from hyperloss._core.layout import Layout
 from hyperloss._core.low_rank import LowRankTensor
 from hyperloss._core.sets import FLAT, Sets, unflattened
 from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.draws import Draws, Seed
-from hyperloss._engine.sandbox.guard import Guard, NeedsCopies
+from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies
+from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 
 if TYPE_CHECKING:
@@ -117,13 +120,16 @@ class Call:
         places = range(self.first + sets.start, self.first + sets.stop)
         return Draws(self.seed, self.randomness, places, anchor, trial)
 
-    def by_name(self, stacked: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def by_name(self, stacked: Mapping[str, Tensor], exact_strides: bool) -> dict[str, Tensor]:
         """Rows of `self.stacked`, with flat sets split up, and each parameter in its own dtype."""
         named = unflattened(stacked, self.layout) if FLAT in stacked else dict(stacked)
-        for name in self.layout.shapes:  # They differ under autocast, or if dtypes are mixed.
-            dtype = self.inventory.parameters[name].dtype
-            if name in named and named[name].dtype != dtype:
-                named[name] = named[name].to(dtype)
+        for name in self.layout.shapes:
+            if name in named:
+                parameter = self.inventory.parameters[name]
+                if named[name].dtype != parameter.dtype:  # Under autocast, or if dtypes are mixed.
+                    named[name] = named[name].to(parameter.dtype)
+                if exact_strides and named[name].layout == parameter.layout == torch.strided:
+                    named[name] = strides.laid_out(named[name], parameter.stride())
         return named
 
     def shared_tensors(self) -> dict[str, Tensor]:
@@ -139,18 +145,26 @@ class Call:
 
     def lend_state(self, per_set: Mapping[str, Tensor], guard: Guard) -> dict[str, Tensor]:
         """The parameters and buffers for a copy of the module."""
-        return {
+        state = {
             name: self._assemble(name, per_set, guard)
             if name in self.compact
             else guard.lend(name, per_set.get(name, value))
             for name, value in self.inventory.tensors.items()
         }
+        for name, parameter in (
+            self.inventory.parameters.items() if TRACKED in guard.private else ()
+        ):
+            if parameter.requires_grad and not stand_ins.is_tracked(state[name]):
+                state[name] = guard.tracked(state[name])
+        return state
 
     def _assemble(self, name: str, per_set: Mapping[str, Tensor], guard: Guard) -> Tensor:
         """A compact weight stays in parts, unless the code is known to need it whole."""
         form = self.compact[name]
         if not form.parts():
-            return guard.lend(name, form.base)
+            # Only a tensor of the engine's own may be made to look like the parameter.
+            own = form.base is self.inventory.tensors[name]
+            return guard.lend(name, form.base if own else form.base.view_as(form.base))
         form = form._replace(**{field: per_set[part_label(name, field)] for field in form.parts()})
         if name in guard.private:
             guard.written.add(name)
@@ -158,7 +172,7 @@ class Call:
         return Placeholder(form.base.shape, form.base, partial(NeedsCopies, [name]), form)
 
     def lend_arguments(
-        self, per_set: Mapping[str, Tensor], guard: Guard, replaced: Mapping[int, str]
+        self, per_set: Mapping[str, Tensor], guard: Guard, copy: ModuleCopy
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(self.arguments.leaves)
         # A tensor that is passed twice stays one tensor: attention checks `query is key`.
@@ -170,10 +184,14 @@ class Call:
                 if key not in lent:
                     # One of the module's own tensors may be passed on purpose. It goes in as a
                     # view, so that it is not mistaken for one that the model reached by accident.
-                    shared = leaf.view_as(leaf) if id(leaf) in replaced else leaf
+                    shared = leaf.view_as(leaf) if id(leaf) in copy.replaced else leaf
                     lent[key] = guard.lend(label, per_set.get(label, shared))
+                    if lent[key] is not shared and type(leaf) not in (Tensor, nn.Parameter):
+                        stand_ins.dress(lent[key], leaf)
                 leaves[i] = lent[key]
-        return self.arguments.rebuild(leaves)
+        return self.arguments.rebuild(
+            leaves, lambda parts: copy.counterparts(self.blueprint.names(self.fn), parts)
+        )
 
     def final_buffers(
         self, state: Mapping[str, Tensor], assigned: Mapping[str, Tensor], guard: Guard

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from hyperloss._engine import structure
+from hyperloss._engine import structure, tensordicts
 from hyperloss._engine.sandbox.closures import cell_values
 
 
@@ -30,7 +30,9 @@ def split(result: Any) -> tuple[list[Any], structure.Structure]:
         return [result], None
     leaves, node = structure.flatten(result)
     if node is not None:
-        result, contained = _rebuild(node, leaves)
+        built: list[Any] = []
+        result = structure.unflatten(node, leaves, built)
+        contained = _distributions(built)
         for distribution in contained:
             _align(distribution)
         if contained:
@@ -58,8 +60,10 @@ def merge(tiles: Sequence[Tile]) -> Tile:
 def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
     """The result for all sets, and their new buffers."""
     whole = merge(tiles)
-    result, contained = _rebuild(whole.node, whole.leaves)
-    for distribution in contained:
+    built: list[Any] = []
+    result = structure.unflatten(whole.node, whole.leaves, built)
+    tensordicts.add_axis(built, whole.size)
+    for distribution in _distributions(built):
         distribution._batch_shape = torch.Size([whole.size, *distribution.batch_shape])
     return result, whole.buffers
 
@@ -106,17 +110,14 @@ def _hides_tensors(leaf: Any) -> bool:
         return True
     else:
         referents = [] if isinstance(leaf, Tensor | type | ModuleType) else gc.get_referents(leaf)
-    return any(isinstance(part, Tensor | nn.Module) for part in structure.flatten(referents)[0])
+    return structure.holds_tensors(referents)
 
 
 # A distribution becomes one distribution with batch shape `[K, *batch_shape]`.
 
 
-def _rebuild(node: structure.Structure, leaves: list[Any]) -> tuple[Any, list[Distribution]]:
-    """A new result, and the distributions in it."""
-    built: list[Any] = []
-    result = structure.unflatten(node, leaves, built)
-    return result, [value for value in built if isinstance(value, Distribution)]
+def _distributions(objects: list[Any]) -> list[Distribution]:
+    return [value for value in objects if isinstance(value, Distribution)]
 
 
 # Attributes that torch stores without batch axes -> the number of their event axes.

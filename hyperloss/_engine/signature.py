@@ -36,6 +36,7 @@ def plan_key(call: Call) -> tuple[Any, ...]:
         ),
         tuple([(name, _of_compact(form)) for name, form in call.compact.items()]),
         arguments.node,
+        arguments.keywords,
         tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
         tuple([_of_tensor(tensor) for tensor in call.inventory.tensors.values()]),
         call.blueprint.modes,
@@ -56,6 +57,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
     trained = call.update.trained.values() if call.update else ()
     parameters, arguments = call.inventory.parameters, call.arguments
     shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
+    selected = map(parameters.__getitem__, call.layout.shapes)
     return (
         call.is_loss,
         call.randomness,
@@ -68,7 +70,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
             ]
         ),
         tuple([leaf.shape for leaf in shared if type(leaf) is Tensor and not leaf.is_nested]),
-        tuple([parameters[name].dtype for name in call.layout.shapes]),
+        tuple([(p.dtype, p.requires_grad, p.stride()) for p in selected]),
         call.blueprint.modes,
         call.device,
         policy.leaves_threads_idle(call.count),

@@ -6,7 +6,7 @@ registration, so that dataclasses, distributions, caches and users' own classes 
 
 import sys
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -39,21 +39,45 @@ class Node(NamedTuple):
 Structure = Node | int | None
 
 
+class Parts:
+    """A value, taken apart."""
+
+    def __init__(self, value: Any) -> None:
+        self.leaves: list[Any] = []
+        self.objects: list[Any] = []  # Each mutable container and object in it.
+        self.keys: list[Any] = []  # Of its dicts.
+        self.node = _split(value, self, {}, 0)
+
+
 def flatten(value: Any) -> tuple[list[Any], Structure]:
     """The leaves of `value`, and its structure."""
-    leaves: list[Any] = []
-    return leaves, _split(value, leaves, {}, 0)
+    parts = Parts(value)
+    return parts.leaves, parts.node
 
 
-def unflatten(node: Structure, leaves: Iterable[Any], built: list[Any] | None = None) -> Any:
+def unflatten(
+    node: Structure,
+    leaves: Iterable[Any],
+    built: list[Any] | None = None,
+    instead: Mapping[int, Any] | None = None,
+    rekey: Callable[[Any], Any] | None = None,
+) -> Any:
     """A new value of that structure around `leaves`. No `__init__` runs.
 
-    Each mutable container and object that is made is added to `built`.
+    Args:
+        built: Gets what stands for each of `Parts.objects`.
+        instead: What to use in place of a new object, by its position among those.
+        rekey: Gives the new key for each key of a dict.
     """
-    return _join(node, iter(leaves), [] if built is None else built)
+    return _join(node, iter(leaves), [] if built is None else built, instead or {}, rekey)
 
 
-def _split(value: Any, leaves: list[Any], seen: dict[int, int], depth: int) -> Structure:
+def holds_tensors(value: Any) -> bool:
+    """Whether there is any tensor or module among its leaves."""
+    return any(isinstance(leaf, Tensor | nn.Module) for leaf in flatten(value)[0])
+
+
+def _split(value: Any, parts: Parts, seen: dict[int, int], depth: int) -> Structure:
     cls: Any = type(value)
     base, slots = (None, ()) if cls in ATOMS or depth > _DEEPEST else _anatomy(cls)
     if base is not None:
@@ -63,33 +87,42 @@ def _split(value: Any, leaves: list[Any], seen: dict[int, int], depth: int) -> S
         state.update(getattr(value, "__dict__", ()))
     # An object with no attributes is a sentinel: its identity is all that it has.
     if base is None or (base is object and not state and cls is not SimpleNamespace):
-        leaves.append(value)
+        parts.leaves.append(value)
         return None
 
     if base not in _IMMUTABLE:
         seen[id(value)] = len(seen)
+        parts.objects.append(value)
     is_dict = issubclass(base, dict)
     items = () if base is object else base.values(value) if is_dict else base.__iter__(value)
+    keys = tuple(base.keys(value)) if is_dict else ()
+    parts.keys += keys
     return Node(
         cls,
         base,
-        tuple(base.keys(value)) if is_dict else (),
-        tuple([_split(item, leaves, seen, depth + 1) for item in items]),
-        tuple([(name, _split(part, leaves, seen, depth + 1)) for name, part in state.items()]),
+        keys,
+        tuple([_split(item, parts, seen, depth + 1) for item in items]),
+        tuple([(name, _split(part, parts, seen, depth + 1)) for name, part in state.items()]),
         value.default_factory if base is defaultdict else value.maxlen if base is deque else None,
     )
 
 
-def _join(node: Structure, leaves: Iterator[Any], built: list[Any]) -> Any:
+def _join(
+    node: Structure,
+    leaves: Iterator[Any],
+    built: list[Any],
+    instead: Mapping[int, Any],
+    rekey: Callable[[Any], Any] | None,
+) -> Any:
     if node is None:
         return next(leaves)
     if isinstance(node, int):
         return built[node]
-    cls, base = node.cls, node.base
+    cls, base, position = node.cls, node.base, len(built)
     if base not in _IMMUTABLE:
         value = (cls if base is object else base).__new__(cls)
-        built.append(value)
-    items = [_join(item, leaves, built) for item in node.items]
+        built.append(instead.get(position, value))
+    items = [_join(item, leaves, built, instead, rekey) for item in node.items]
     if hasattr(cls, "n_sequence_fields"):  # Such as the result of `torch.max`.
         value = cls(items)
     elif base in _IMMUTABLE:
@@ -98,16 +131,17 @@ def _join(node: Structure, leaves: Iterator[Any], built: list[Any]) -> Any:
         if base is defaultdict:
             value.default_factory = node.extra
         for key, item in zip(node.keys, items, strict=True):
-            base.__setitem__(value, key, item)
+            base.__setitem__(value, rekey(key) if rekey else key, item)
     elif base is not object:
         base.__init__(value, items, *([node.extra] if base is deque else []))
     slots = _anatomy(cls)[1]
     for name, part in node.attributes:
+        attribute = _join(part, leaves, built, instead, rekey)
         if name in slots:
-            object.__setattr__(value, name, _join(part, leaves, built))
+            object.__setattr__(value, name, attribute)
         else:
-            value.__dict__[name] = _join(part, leaves, built)
-    return value
+            value.__dict__[name] = attribute
+    return value if base in _IMMUTABLE else built[position]
 
 
 @lru_cache(maxsize=1024)
@@ -136,12 +170,12 @@ def _is_plain(cls: Any) -> bool:
         return True
     if is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
         return cls.__new__ is object.__new__
-    return (
-        str(cls.__module__).partition(".")[0] not in sys.stdlib_module_names - {"__main__"}
-        and cls.__new__ is object.__new__
-        and not any(hasattr(cls, name) for name in ("__del__", "__deepcopy__"))
-        and all(
-            getattr(cls, name) is getattr(object, name)
-            for name in ("__reduce__", "__reduce_ex__", "__getstate__")
-        )
+    standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+    if standard or cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
+        return False
+    if hasattr(cls, "__setitem__") and not hasattr(cls, "__array__"):
+        return True  # A container, such as a TensorDict, however it is pickled.
+    return not hasattr(cls, "__deepcopy__") and all(
+        getattr(cls, name) is getattr(object, name)
+        for name in ("__reduce__", "__reduce_ex__", "__getstate__")
     )

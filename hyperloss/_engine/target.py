@@ -88,10 +88,6 @@ class Target(Holder):
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # As `loss` and `map` do, it passes over hooks on the Target. Those on the module do run.
-        return self.forward(*args, **kwargs)
-
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
 

@@ -16,12 +16,14 @@ from hyperloss._torch.autograd import (
     version,
     view_base,
 )
-from hyperloss._torch.checkpoint import checkpoints_bypassed
+from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
 from hyperloss._torch.functorch import (
+    TensorMeta,
     Wrapper,
     apply_untransformed,
     below_transforms,
     current_level,
+    handles_functions,
     hollow,
     ignoring_subclasses,
     is_batched,
@@ -39,6 +41,7 @@ from hyperloss._torch.functorch import (
     unwrapped,
     wrap,
     wrapper_of,
+    wraps_tensors,
 )
 from hyperloss._torch.modes import (
     OperatorMode,
@@ -55,6 +58,8 @@ from hyperloss._torch.modules import (
     BOOKKEEPING,
     COMPILED_CALL,
     HOOK_TABLES,
+    IS_PARAMETER,
+    LIST_MEMBERS,
     BatchNorm,
     RunningNorm,
     convolution_of,

@@ -40,6 +40,11 @@ def _install_checkpoint_switch() -> None:
     base.apply = classmethod(apply)
 
 
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether `checkpoint` has raised this to stop code of which it needs no more."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
 class checkpoints_bypassed:
     """In this thread, make `torch.utils.checkpoint.checkpoint` simply call its function."""
 

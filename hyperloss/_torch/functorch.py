@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
 _functorch: Any = torch._C._functorch
+TensorMeta = torch._C._TensorMeta
 
 
 def transformed() -> bool:
@@ -94,7 +96,7 @@ def below_transforms() -> Iterator[None]:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether `tensor` is just strided memory, which foreign code may read."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+    if not _is_passive(type(tensor)) or tensor.layout != torch.strided:
         return False
     wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
     return not (wrapped or _functorch.is_legacy_batchedtensor(tensor) or tensor.is_neg())
@@ -102,7 +104,25 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_strided(tensor: Tensor) -> bool:
     """A quicker `is_ordinary`, for use outside transforms. It allows a lazily negated view."""
-    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return _is_passive(type(tensor)) and torch._C._has_storage(tensor)
+
+
+@lru_cache(maxsize=256)
+def _is_passive(cls: Any) -> bool:
+    """Whether this class of tensor leaves torch's operations as they are."""
+    functions = cls is Tensor or cls.__torch_function__ is nn.Parameter.__torch_function__
+    return functions and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def handles_functions(cls: Any) -> bool:
+    """Whether torch would now call the `__torch_function__` of this subclass."""
+    has_own = cls.__torch_function__ is not nn.Parameter.__torch_function__
+    return has_own and torch._C._is_torch_function_enabled()
+
+
+def wraps_tensors(tensor: Tensor) -> bool:
+    """Whether its class computes from tensors of its own, as a quantized one does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def apply_untransformed(function: Any) -> Any:

@@ -14,6 +14,8 @@ _blank = vars(nn.Module())
 HOOK_TABLES = tuple(name for name, value in _blank.items() if isinstance(value, OrderedDict))
 BOOKKEEPING = frozenset(_blank)
 COMPILED_CALL = "_compiled_call_impl"  # Set by `module.compile()`, and bound to that module.
+IS_PARAMETER = "_is_param"  # A tensor with this attribute counts as an `nn.Parameter`.
+LIST_MEMBERS = nn.Module._named_members  # Behind `parameters()` and `buffers()`.
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # Instance norm too.
 

@@ -402,6 +402,12 @@ def hook_gradient(h, x):
     return h
 
 
+# Under a vmap of the user's own, torch refuses to fill a new tensor with batched values.
+writes = partial(after_linear, "Shared and aliased state", transforms=False)
+writes("assignment", assign)
+writes("index_add_", lambda h, x: torch.zeros(2, 3).index_add_(0, torch.tensor([0, 1, 0, 0, 1]), h))
+writes("write-through-view", write_through_view)
+
 unbatched = partial(after_linear, family, batches=False, transforms=False)
 unbatched("branch", lambda h, x: h.exp() if h[0, 0] > h[1, 0] else h.sin())
 unbatched("item", lambda h, x: h * h.argmax().item())
@@ -409,17 +415,12 @@ unbatched("boolean-index", lambda h, x: h[h > 0].square().sum())
 unbatched("nonzero", lambda h, x: h * len(h.relu().nonzero()))
 unbatched("numpy", lambda h, x: h * torch.from_numpy(h.detach().sign().numpy()))
 unbatched("data", lambda h, x: h * h.data.sign())
-unbatched("assignment", assign)
-unbatched(
-    "index_add_", lambda h, x: torch.zeros(2, 3).index_add_(0, torch.tensor([0, 1, 0, 0, 1]), h)
-)
 unbatched("adds-through-an-alias", add_through_alias)
 unbatched(
     "channels-last", lambda h, x: h.expand(2, 2, 5, 3).contiguous(memory_format=torch.channels_last)
 )
 unbatched("old-Function", lambda h, x: OldSquare.apply(h))
 unbatched("fill-then-read", fill_then_read, random=True)
-unbatched("write-through-view", write_through_view)
 unbatched("caught-error", recover_from_error)
 unbatched("gradient-hook", hook_gradient, smooth=False, linear=False)
 add(family, "autograd.grad", mlp, call=autograd_residual, batches=False, transforms=False)

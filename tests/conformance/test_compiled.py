@@ -17,7 +17,7 @@ UNCOMPILED = {
     # They read values in Python, mostly to check arguments.
     *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
     *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
-    # BatchNorm with momentum=None reads its counter, which here differs between sets.
+    # BatchNorm with momentum=None reads its counter in train mode, and that differs between sets.
     *("BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))),
     # A tape cannot stand for these.
     *("CTCLoss", "TripletMarginWithDistanceLoss", "caches-on-self"),
@@ -40,4 +40,4 @@ def test_contract(case, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "This call runs uncompiled")
         checks.check_contract(trial, make_target("compile", trial.module))
-    assert any("uncompiled" in str(w.message) for w in caught) == (case.name in UNCOMPILED)
+    assert any("uncompiled" in str(w.message) for w in caught) == (str(case) in UNCOMPILED)

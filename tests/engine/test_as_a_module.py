@@ -187,3 +187,18 @@ def test_a_subclass_has_its_own_forward():
             return super().forward(sets, x).mean(0)
 
     assert Mean(nn.Linear(1, 1))(torch.ones(3, 2), x=torch.ones(1)).tolist() == [2]
+
+
+def test_a_parent_lists_the_real_layers():
+    module = mlp()
+    parent = nn.ModuleDict({"target": hl.Target(module), "module": module})
+    assert list(parent.modules()) == [parent, parent["target"], module, *module]
+    assert (
+        parent.get_submodule("target.module.0") is dict(parent.named_modules())["target.module.0"]
+    )
+
+
+def test_hooks_on_the_target_run():
+    target = hl.Target(nn.Linear(1, 1))
+    target.register_forward_hook(lambda target, args, output: output.sum())
+    assert target(torch.ones(3, 2), torch.ones(1)) == 6

@@ -232,3 +232,17 @@ def test_layers_that_share_a_container_still_share_it(target_of):
     sets, x = random_sets(module), torch.ones(3)
     close(target_of(module)(sets, x), sets["0.fc.weight"] @ x + sets["0.fc.bias"])
     assert not notes
+
+
+@pytest.mark.parametrize("use", [torch.sin, lambda t: torch.stack([t, t]), torch.Tensor.tolist])
+@pytest.mark.parametrize("backend", ["auto", "vmap"])
+def test_a_tensor_that_escapes_gets_our_message(use, backend):
+    module, x, kept = mlp(), torch.randn(5, 3), []
+    target, sets = hl.Target(module, backend=backend), random_sets(module)
+    target(sets, x)
+    module[0].register_forward_hook(lambda layer, args, output: kept.extend([output, layer.bias]))
+    target(sets, x).sum().backward()
+    for tensor in kept[-2:]:
+        assert "Target.map" in repr(tensor)
+        with pytest.raises(RuntimeError, match="kept from inside a Target's call"):
+            use(tensor)

@@ -8,11 +8,14 @@ recomputation that gives different values.
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
+from hyperloss._engine.backward.sketch import Sketch, all_match, sketch
 from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._torch.autocast import autocast_dtype, autocast_to
 
@@ -20,7 +23,7 @@ T = TypeVar("T")
 
 
 class Replay(Generic[T]):
-    """Runs code now, and again later under the same autocast state, checking that nothing changed.
+    """Runs code now, and again later in the same setting, checking that nothing changed.
 
     Args:
         device: Where the code runs.
@@ -29,30 +32,25 @@ class Replay(Generic[T]):
 
     def __init__(self, device: torch.device, witnesses: Callable[[T], Iterable[Any]]) -> None:
         self.device = device
-        self.dtype = autocast_dtype(device)
+        self.dtype, self.default_device = autocast_dtype(device), _torch.default_device()
         self.witnesses = witnesses
-        self.expected: list[Tensor] = []
+        self.expected: list[Sketch] = []
 
     def remember(self, result: T) -> T:
-        self.expected = self._fingerprint(result)
+        self.expected = self._sketches(result)
         return result
 
     def again(self, run: Callable[[], T]) -> T:
-        with torch.enable_grad(), autocast_to(self.device, self.dtype):
+        same = self.default_device == _torch.default_device()
+        default_device = nullcontext() if same else torch.device(self.default_device or "cpu")
+        with torch.enable_grad(), autocast_to(self.device, self.dtype), default_device:
             result = run()
-        found = self._fingerprint(result)
-        if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):
+        if not all_match(self._sketches(result), self.expected):
             raise _mismatch_error()
         return result
 
-    def _fingerprint(self, result: T) -> list[Tensor]:
-        tensors = [t.detach() for t in tensors_in(self.witnesses(result)) if t.requires_grad]
-        return [t.abs().nanmean() for t in tensors]
-
-    def _close(self, a: Tensor, b: Tensor) -> bool:
-        # Kernels that use atomics differ in the last digits from run to run.
-        tolerance = torch.finfo(a.dtype).eps ** 0.6
-        return torch.allclose(a, b, rtol=tolerance, atol=tolerance**2, equal_nan=True)
+    def _sketches(self, result: T) -> list[Sketch]:
+        return [sketch(t) for t in tensors_in(self.witnesses(result)) if t.requires_grad]
 
 
 def _mismatch_error() -> RuntimeError:
@@ -67,10 +65,15 @@ def _mismatch_error() -> RuntimeError:
 class _Saved:
     """One tensor that autograd saved. Autograd owns this object, and frees it with the node."""
 
-    __slots__ = ("__weakref__", "tensor")
+    __slots__ = ("__weakref__", "is_activation", "sketch", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor.detach()
+        with _torch.ignoring_function_modes():  # TorchScript saves tensors with the mode still on.
+            self.tensor: Tensor | None = tensor.detach()
+            self.version = _torch.version(self.tensor)
+            # The rest are inputs, whose versions tell, or scratch space that is partly unwritten.
+            self.is_activation = tensor.grad_fn is not None
+        self.sketch: Sketch | None = None
 
 
 class Recomputer:
@@ -96,10 +99,19 @@ class Recomputer:
             if saved.tensor is None:
                 self._refill(slots, lambda: replay.again(later))
             assert saved.tensor is not None
+            if _torch.version(saved.tensor) != saved.version:
+                raise RuntimeError(
+                    f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been "
+                    "modified by an inplace operation, so the gradients would be wrong. Call "
+                    "backward before changing it, or change a clone."
+                )
             return saved.tensor
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             result = now()
+        for slot in slots:
+            if (saved := slot()) and saved.is_activation and saved.tensor is not None:
+                saved.sketch = sketch(saved.tensor)
         _free(slots)
         return replay.remember(result)
 
@@ -115,9 +127,13 @@ class Recomputer:
             run()
         if len(recomputed) != len(slots):
             raise _mismatch_error()
-        for slot, tensor in zip(slots, recomputed, strict=True):
-            if (saved := slot()) is not None:
-                saved.tensor = tensor
+        pairs = [(saved, t) for slot, t in zip(slots, recomputed, strict=True) if (saved := slot())]
+        # Equal results are not enough: a saturated softmax hides what went into it.
+        found = [sketch(tensor) for saved, tensor in pairs if saved.sketch]
+        if not all_match(found, [saved.sketch for saved, _ in pairs if saved.sketch]):
+            raise _mismatch_error()
+        for saved, tensor in pairs:
+            saved.tensor = tensor
         self._filled = slots
 
 

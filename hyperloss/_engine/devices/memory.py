@@ -5,6 +5,7 @@ Nothing here changes a setting, and the functions for glibc are harmless with an
 
 import ctypes
 import mmap
+import os
 import sys
 from functools import cache
 from itertools import count
@@ -35,6 +36,20 @@ def room_on(device: torch.device) -> int | None:
     except RuntimeError:
         return None
     return int(_DEVICE_SHARE * free)
+
+
+def ran_out(error: BaseException) -> bool:
+    on_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_the_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def can_hold(device: torch.device, size: int) -> bool:
+    """False if `size` bytes are more than the device has in all."""
+    if size < 2**28:
+        return True
+    if device.type == "cpu":
+        return _libc is None or size <= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return room_on(device) is None or size <= torch.accelerator.get_memory_info(device)[1]
 
 
 @cache

@@ -1,5 +1,6 @@
 """The general path: the user's code in tiles of sets under vmap, or set by set."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Literal, NamedTuple
@@ -21,6 +22,7 @@ from hyperloss._engine.executors.tile_plan import TilePlan, set_by_set
 from hyperloss._engine.fallback import Obstacle
 from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, TRACKED
 from hyperloss._engine.sizes import format_bytes
 
 Strategy = Literal["keep", "per tile", "recompute"]
@@ -50,24 +52,34 @@ class Tiles(NamedTuple):
     plan: TilePlan
 
     def run(self) -> Outcome:
-        if self.call.update is not None:
-            return _step(self.call, self.plan, self.call.update)
-        return _run(self.call, self.plan, _strategy(self.call, self.plan))
+        call, plan = self
+        _check_result_fits(call, plan)
+        try:
+            if call.update is not None:
+                return _step(call, plan, call.update)
+            return _run(call, plan, _strategy(call, plan))
+        except Exception as error:
+            if memory.ran_out(error) and (changes := plan.with_less_memory(call.count)):
+                raise Replan(**changes) from None
+            raise
 
     def describe(self) -> dict[str, str]:
         call, plan = self
-        tiles = plan.tiles(call.count)
-        how = f"vmap, in {len(tiles)} tile{'s' * (len(tiles) > 1)} of {len(tiles[0])} sets"
-        reason = "all sets fit at once" if len(tiles) == 1 and not plan.obstacle else plan.reason
+        size = plan.size(call.count)
+        tiles = math.ceil(call.count / size)
+        how = f"vmap, in {tiles} tile{'s' * (tiles > 1)} of {size} sets"
+        reason = "all sets fit at once" if tiles == 1 and not plan.obstacle else plan.reason
         shared = f", and {format_bytes(plan.shared_bytes)} shared" if plan.shared_bytes else ""
         lines = {
-            "runs": f"{how if plan.batched(len(tiles[0])) else 'set by set'} ({reason})",
+            "runs": f"{how if plan.batched(size) else 'set by set'} ({reason})",
             "memory": f"up to {format_bytes(plan.set_bytes)} a set{shared}",
             "backward": _BACKWARD[_strategy(call, plan)],
         }
         compact = [name for name, form in call.compact.items() if form.parts()]
-        if copied := sorted(plan.private.difference(compact)):
+        if copied := sorted(plan.private.difference(compact, (TRACKED, EXACT_STRIDES))):
             lines["copies"] = f"{listing(copied)}, which the code writes to"
+        if EXACT_STRIDES in plan.private:
+            lines["strides"] = "those of a single model, because the code depends on them"
         if factored := [name for name in compact if name not in plan.private]:
             lines["factored"] = listing(factored)
         if built := [name for name in compact if name in plan.private]:
@@ -75,6 +87,16 @@ class Tiles(NamedTuple):
         if plan.obstacle:
             lines["obstacle"] = str(plan.obstacle)
         return lines
+
+
+def _check_result_fits(call: Call, plan: TilePlan) -> None:
+    """Otherwise the tiles would run for a long time, and then fill the memory."""
+    needed = call.count * plan.result_bytes
+    if not memory.can_hold(call.device, needed):
+        raise torch.OutOfMemoryError(
+            f"The results of {call.count:,} sets, with any gradient, need {format_bytes(needed)}, "
+            f"which is more than {call.device} has. Evaluate fewer sets in one call."
+        )
 
 
 def _strategy(call: Call, plan: TilePlan) -> Strategy:
@@ -187,8 +209,7 @@ def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: r
                 "call `loss` with only per-set tensors requiring gradients; or go without "
                 "`memory_limit` and `checkpoint`."
             ) from error
-        if (
-            batched
-        ):  # Running the sets one by one tells whether vmap or the user's code is at fault.
+        if batched and not (memory.ran_out(error) or _torch.ends_recomputation(error)):
+            # Running the sets one by one tells whether vmap or the user's code is at fault.
             raise Replan(**set_by_set(Obstacle.from_error(error))) from error
         raise

@@ -1,5 +1,6 @@
 """Running the user's code for some of a call's sets: `vmap(functional_call)`, in the sandbox."""
 
+import weakref
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -13,8 +14,9 @@ from hyperloss._engine import outputs, rules
 from hyperloss._engine.call import Call
 from hyperloss._engine.losses import as_scalar
 from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sandbox import escaped
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import Guard, tensors_in
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 
@@ -36,13 +38,15 @@ def run_tile(
         batched: Whether to use vmap.
         trial: Whether the result will be thrown away.
     """
-    named, outer = call.by_name(stacked), _outer_anchor(call)
+    named = call.by_name(stacked, exact_strides=not batched or EXACT_STRIDES in private)
+    outer = _outer_anchor(call)
     returned: list[Any] = []
+    made: list[weakref.ref[Tensor]] = []
 
     def evaluate(anchor: Tensor | None, *values: Tensor) -> tuple[Tensor, ...]:
         per_set = dict(zip(named, values, strict=True))
         guard = Guard(private, outer if anchor is None else anchor)
-        returned.extend(_evaluate(call, per_set, guard, call.draws(sets, anchor, trial)))
+        returned.extend(_evaluate(call, per_set, guard, call.draws(sets, anchor, trial), made))
         leaves, _, buffers = returned
         return (*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *buffers.values())
 
@@ -51,7 +55,10 @@ def run_tile(
         # The rules handle known random operations. vmap sees only the others, and must raise.
         anchor = torch.empty(len(sets), device=call.device)
         anchor = anchor if outer is None else anchor + outer
-        tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
+        try:
+            tensors = iter(torch.func.vmap(evaluate, randomness="error")(anchor, *named.values()))
+        finally:
+            escaped.mark(made, _torch.current_level() + 1)
     else:
         alone = evaluate(None, *(value.squeeze(0) for value in named.values()))
         tensors = (tensor.unsqueeze(0) for tensor in alone)
@@ -70,13 +77,21 @@ def _outer_anchor(call: Call) -> Tensor | None:
 
 
 def _evaluate(
-    call: Call, per_set: dict[str, Tensor], guard: Guard, draws: Draws
+    call: Call,
+    per_set: dict[str, Tensor],
+    guard: Guard,
+    draws: Draws,
+    made: list[weakref.ref[Tensor]],
 ) -> tuple[Any, ...]:
-    """One set's result as leaves and their structure, and its new buffers."""
-    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard)
-    args, kwargs = call.lend_arguments(per_set, guard, copy.replaced)
-    mode = Mode(guard, draws, copy.replaced, copy.copies)
-    mode.differentiates = call.differentiates
+    """One set's result as leaves and their structure, and its new buffers.
+
+    `made` gets the tensors that the code could keep beyond the call.
+    """
+    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard, call.fn)
+    args, kwargs = call.lend_arguments(per_set, guard, copy)
+    mode = Mode(guard, draws, copy)
+    mode.differentiates, mode.results = call.differentiates, made
+    made += map(weakref.ref, per_set.values())
 
     opaque = call.blueprint.scripts and draws.anchor is None
     with draws.seeding_torch() if opaque else nullcontext(), mode:
@@ -89,5 +104,5 @@ def _evaluate(
     leaves, node = outputs.split(as_scalar(result) if call.is_loss else result)
     buffers = call.final_buffers(copy.tensors, assigned, guard)
     call.written |= guard.written
-    guard.aliases.check(tensors_in([*leaves, *buffers.values()]))
+    guard.before_read(tensors_in([*leaves, *buffers.values()]))
     return leaves, node, buffers

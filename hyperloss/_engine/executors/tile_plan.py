@@ -14,7 +14,7 @@ from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.meter import Meter
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.sandbox.guard import NeedsCopies, tensors_in
 from hyperloss._torch.autocast import autocast_dtype
 
 # What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
@@ -42,6 +42,7 @@ class TilePlan:
     differentiates: bool = False  # Whether the code takes derivatives with autograd.
     always_vmap: bool = False  # Otherwise a tile of one set runs without it.
     obstacle: Obstacle | None = None
+    result_bytes: int = 0  # Of one set's result and gradient.
 
     def size(self, count: int) -> int:
         """How many of `count` sets go in a tile."""
@@ -66,6 +67,15 @@ class TilePlan:
         tiles = math.ceil(count / self.size(count))
         return count * self.set_bytes + tiles * self.shared_bytes > self.limit
 
+    def with_less_memory(self, count: int) -> dict[str, Any]:
+        """The changes after memory has run out: half the tile, and one tile's activations kept."""
+        size = self.size(count)
+        if size == 1 and (count == 1 or self.exceeds_limit(count)):
+            return {}
+        tile = math.ceil(size / 2)
+        limit = tile * self.set_bytes + self.shared_bytes
+        return {"tile": tile, "limit": limit, "reason": "a larger tile ran out of memory"}
+
 
 def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
     """The changes to a plan whose code has failed under vmap."""
@@ -77,6 +87,7 @@ class _Trial(NamedTuple):
     meter: Meter
     private: frozenset[str]
     closed: bool
+    result_bytes: int
 
 
 def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
@@ -88,15 +99,19 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(call.inventory.buffers)
     free = backend in ("auto", "compile")  # To choose the tiles.
-    alone, _, closed = _try(call, 1, buffers, batched=False)
+    alone, _, closed, result_bytes = _try(call, 1, buffers, batched=False)
     private = frozenset(call.written) | (buffers if call.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
+    bounds: list[tuple[int, str]] = [(1, 'backend="loop"')] if backend == "loop" else []
     if backend != "loop" and call.count > 1:
         try:
-            one, private, _ = _try(call, 1, private, batched=True)
-            two, private, _ = _try(call, 2, private, batched=True)
+            one, private, *_ = _try(call, 1, private, batched=True)
+            two, private, *_ = _try(call, 2, private, batched=True)
         except Exception as error:
-            obstacle = Obstacle.from_error(error)
+            if memory.ran_out(error):
+                bounds.append((1, "two sets ran out of memory"))
+            else:
+                obstacle = Obstacle.from_error(error)
         else:
             shared_work = max(2 * one.total - two.total, 0)
             set_work = (two.total - shared_work) // 2
@@ -107,9 +122,6 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     set_bytes = max(set_work + 3 * largest + 2 * per_set * torch.is_grad_enabled(), 1)
     shared_bytes = 2 * shared_work  # Forward and backward.
 
-    bounds: list[tuple[int, str]] = []
-    if backend == "loop":
-        bounds.append((1, 'backend="loop"'))
     source = "memory_limit"
     if limit is None and free:
         limit, source = memory.room_on(call.device), "the device's free memory"
@@ -134,6 +146,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         per_tile=at_once,
         differentiates=call.differentiates,
         always_vmap=backend == "vmap",
+        result_bytes=result_bytes,
     )
     return replace(plan, **set_by_set(obstacle)) if obstacle else plan
 
@@ -167,7 +180,9 @@ def _try(call: Call, size: int, private: frozenset[str], batched: bool) -> _Tria
             private = needed.added_to(private)
         else:
             closed = call.is_loss and not transformed and per_tile.is_closed(call, tile, stacked)
-            return _Trial(meter, private, closed)
+            gradients = [t for t in stacked.values() if t.requires_grad and torch.is_grad_enabled()]
+            kept = sum(map(_bytes, [*tensors_in(tile.leaves), *gradients]))
+            return _Trial(meter, private, closed, kept // size)
 
 
 def _bytes(tensor: Tensor) -> int:

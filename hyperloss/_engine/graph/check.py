@@ -16,6 +16,7 @@ from hyperloss._engine.call import Call
 from hyperloss._engine.graph import tape
 from hyperloss._engine.graph.tape import Reader, Record, Step, Tapes
 from hyperloss._engine.losses import as_scalar
+from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
 from hyperloss._engine.sandbox.draws import Draws, Seed
 from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_counter, tensors_in
@@ -77,7 +78,7 @@ def evaluate(
     call: Call, copy: ModuleCopy, per_set: dict[str, Tensor], guard: Guard, reader: Reader
 ) -> Result:
     """Run the call's function on the private `copy`, under `reader`."""
-    args, kwargs = call.lend_arguments(per_set, guard, copy.replaced)
+    args, kwargs = call.lend_arguments(per_set, guard, copy)
     reader.replaced = copy.replaced
     with reader:
         result = rules.call(
@@ -99,6 +100,9 @@ class WriteGuard(Guard):
             raise NeedsCopies([label])
         self.lent.append((label, tensor))
         return tensor
+
+    def tracked(self, tensor: Tensor) -> Tensor:
+        raise Unsupported("it takes a gradient in parameters whose sets want none")
 
     def before_write(self, tensor: Tensor) -> None:
         super().before_write(tensor)
@@ -130,7 +134,7 @@ class _Checker(Reader):
         per_set = start.result | counters
         self._guard = guard = WriteGuard(private, self._before_write)
         self._copy = copy = module_copy.take(
-            call.blueprint, start, partial(call.lend_state, per_set), guard
+            call.blueprint, start, partial(call.lend_state, per_set), guard, call.fn
         )
         result = evaluate(call, copy, per_set, guard, self)
         end = self._advance(describe_end(self, result))
@@ -162,7 +166,7 @@ class _Checker(Reader):
         self.forget_shared(numbers)
         if self._mode is None:
             draws = _NoDraws(Seed(0), "different", range(1), None, trial=True)
-            self._mode = Mode(self._guard, draws, self.replaced, self._copy.copies)
+            self._mode = Mode(self._guard, draws, self._copy)
         try:
             result = self._mode.__torch_function__(func, types, args, kwargs)
         except (_OffTape, NeedsCopies):

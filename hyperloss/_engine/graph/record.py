@@ -152,7 +152,7 @@ class _Recorder(Reader):
         try:
             with tracer:
                 tracer.in_call = True
-                per_set = call.by_name(given)
+                per_set = call.by_name(given, exact_strides=True)
                 per_set = {
                     label: t.clone() if label in private else t for label, t in per_set.items()
                 }
@@ -161,10 +161,12 @@ class _Recorder(Reader):
                     start = {label: self._describe_result(t) for label, t in per_set.items()}
                 self.steps.append((check.describe_start(borrowed), start))
                 per_set |= counters
-                copy = ModuleCopy(
-                    call.blueprint, call.lend_state(per_set, guard), guard
-                ).installed()
-                mode = Mode(guard, draws, copy.replaced, copy.copies, recording=True)
+                state = call.lend_state(per_set, guard)
+                with tracer.paused():
+                    copy = ModuleCopy(call.blueprint, state, guard, call.fn).installed()
+                if not all(_torch.is_ordinary(tensor) for tensor, _ in copy.stand_ins.pairs):
+                    raise Unsupported("a parameter is sparse or a subclass")
+                mode = Mode(guard, draws, copy, recording=True)
                 with mode:
                     result = check.evaluate(call, copy, per_set, guard, self)
             self._unknown = None

@@ -2,24 +2,52 @@
 
 torch's fused attention kernels have no batching rule, no second derivative and no gradient for a
 learned mask, and they draw their own dropout masks. The fast paths of `MultiheadAttention` and the
-Transformer layers need no rule: torch turns them off under a function mode.
+Transformer layers are off under a function mode, so only the values that they change are matched.
 """
 
+import sys
+import traceback
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_to, lowered
 
 
 def adapt(module: nn.Module) -> None:
-    if isinstance(module, nn.TransformerEncoder):
+    if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
         # Otherwise the encoder inspects the mask for its fast path before finding that path off.
         module.use_nested_tensor = False
+        if module.layers:
+            module.layers[-1].register_forward_hook(
+                partial(_zero_padding, module.layers[0]), with_kwargs=True
+            )
+
+
+def _zero_padding(first: nn.Module, _: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    """Give zeros at padded positions, wherever a TransformerEncoder's fast path would."""
+    mask = kwargs.get("src_key_padding_mask")
+    if mask is None or first.training or output.ndim != 3 or kwargs.get("src_mask") is not None:
+        return output
+    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
+        return output
+    trainable = any(parameter.requires_grad for parameter in first.parameters())
+    if torch.is_grad_enabled() and (trainable or _torch.requires_grad(output)):
+        return output
+    callers = (frame.f_code for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8))
+    if nn.TransformerEncoder.forward.__code__ not in callers:
+        return output
+    padded = mask != 0
+    only_at_the_end = ~(padded[:, :-1] & ~padded[:, 1:]).any()
+    return output.masked_fill((padded & only_at_the_end)[..., None], 0)
 
 
 @rule(F.scaled_dot_product_attention, always=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.values import caller
+from hyperloss._engine.sandbox.guard import TRACKED, tensors_in
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 _TENSOR: Any = Tensor
@@ -35,6 +36,8 @@ def watch_gradient(
     mode: Mode, op: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """A hook must see the gradient of a single set, at its true scale."""
+    if op != _TENSOR.grad_fn.__get__ and mode.stand_ins.any_untracked([tensor]):
+        mode.guard.require(TRACKED)
     if _torch.requires_grad(tensor):
         mode.pure = False
         if mode.level:
@@ -51,6 +54,8 @@ def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     The caller's second derivative is then a third derivative, which torch's kernels get wrong.
     """
+    if mode.stand_ins.any_untracked(tensors_in([*args, *kwargs.values()])):
+        mode.guard.require(TRACKED)
     mode.differentiates = True
     return op(*args, **kwargs)
 

@@ -26,7 +26,7 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     # Only the module's own table can take a sparse gradient: a set's is a slice of a dense tensor.
-    sparse = sparse and isinstance(weight, nn.Parameter)
+    sparse = sparse and isinstance(weight, nn.Parameter) and id(weight) not in mode.stand_ins.flags
     if not mode.general() or indices.is_floating_point():
         return op(weight, indices, padding_idx, scale_grad_by_freq, sparse)
 

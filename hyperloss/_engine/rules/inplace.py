@@ -1,4 +1,4 @@
-"""In-place operations that vmap supports only out of place."""
+"""In-place operations that vmap supports only out of place, or only on a batched tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,31 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.rules.values import calling_frame
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 _NAMES = ("addcdiv", "addcmul", "clamp", "clip", "index_copy", "lerp", "scatter", "tril", "triu")
 _OUT_OF_PLACE = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _NAMES}
 _ACCUMULATING = {getattr(Tensor, f"{n}_"): getattr(Tensor, n) for n in ("add", "sub", "mul", "div")}
 _ACCUMULATING |= {getattr(Tensor, f"__i{n}__"): getattr(Tensor, f"__{n}__") for n in ("and", "or")}
+_BLANKS = ("zeros", "ones", "empty", "full")
+
+
+@rule(*(getattr(torch, name + suffix) for name in _BLANKS for suffix in ("", "_like")))
+@rule(*(getattr(Tensor, f"new_{name}") for name in _BLANKS), torch.eye, torch.clone, Tensor.clone)
+def make(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A new tensor is shared by the sets, unless the code is known to fill it with their values."""
+    result = op(*args, **kwargs)
+    if not mode.level or mode.varies(result) or not _torch.is_strided(_torch.physical(result)):
+        return result
+    if not mode.is_innermost() or "out" in kwargs or kwargs.get("requires_grad"):
+        return result
+    frame = calling_frame()
+    line = f"<made at {frame.f_code.co_filename}:{frame.f_lineno}>"
+    if line in mode.guard.private:
+        return mode.guard.for_each_set(result)
+    mode.guard.aliases.made(result, line)
+    return result
 
 
 @rule(*_OUT_OF_PLACE)

@@ -41,6 +41,13 @@ def pool2d(
     return unfold(mode, pooled, images.shape[1] // input.shape[1])
 
 
+@rule(torch.adaptive_avg_pool1d)
+def pool1d(mode: Mode, op: Callable[..., Tensor], input: Tensor, output_size: Any) -> Tensor:
+    """Over a transposed input, torch's global average restrides in place, which does not batch."""
+    is_global = output_size in (1, (1,), [1]) and input.ndim in (2, 3)
+    return input.mean(-1, keepdim=True) if is_global else op(input, output_size)
+
+
 @rule(*_UNSUPPORTED)
 def pool_by_channel(mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any) -> Any:
     stacked = mode.stacked(input)

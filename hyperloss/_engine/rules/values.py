@@ -26,12 +26,18 @@ _MASK_SHORTCUTS = {
 }
 
 
-def caller() -> tuple[str, str]:
-    """The module and function that called the operation which a rule is handling."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("hyperloss."):
+def calling_frame() -> FrameType:
+    """That of the code which called the operation that a rule is handling."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hyperloss."):
         frame = frame.f_back
-    return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
+    return frame
+
+
+def caller() -> tuple[str, str]:
+    """The module and function of `calling_frame`."""
+    frame = calling_frame()
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
 
 
 def called_by_library() -> bool:

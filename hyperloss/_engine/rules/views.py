@@ -1,22 +1,27 @@
-"""Reshaping a tensor that the linear and convolution rules have laid out for speed.
+"""Operations whose result depends on strides, which vmap and the rules choose for speed.
 
-A reshape that is a view in a single model may need a copy here. `view` would then raise, and the
-other operations would silently stop aliasing their input, so `Aliases` tracks the copy.
+`view` would raise where it works in a single model, so it may copy here. `Aliases` tracks each
+reshape, in case the code goes on to write to one side of it.
 """
 
 from collections.abc import Callable
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperloss._engine.rules.values import called_by_library
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 _MAY_COPY: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+_MAKE_CONTIGUOUS = (Tensor.contiguous, Tensor.ravel, torch.ravel)
 
 
-@rule(*_MAY_COPY, *_MAY_COPY.values(), Tensor.flatten, Tensor.ravel, Tensor.contiguous)
-@rule(torch.reshape, torch.flatten, torch.ravel)
+@rule(*_MAY_COPY, *_MAY_COPY.values(), *_MAKE_CONTIGUOUS, Tensor.flatten)
+@rule(torch.reshape, torch.flatten)
 def reshape(
     mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -26,5 +31,19 @@ def reshape(
     if "size" in kwargs:
         args = (kwargs.pop("size"),)
     result = _MAY_COPY.get(op, op)(input, *args, **kwargs)
-    mode.guard.aliases.copied(input, result)
+    if EXACT_STRIDES in mode.guard.private and mode.is_innermost():
+        return result
+    only_splits = {1, *accumulate(result.shape, mul)}.issuperset(accumulate(input.shape, mul))
+    always_a_view = op in _MAY_COPY or (only_splits and op not in _MAKE_CONTIGUOUS)
+    mode.guard.aliases.reshaped(input, result, always_a_view)
     return result
+
+
+@rule(Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.as_strided, torch.as_strided)
+def read_strides(
+    mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Libraries ask only to choose between ways that give one result."""
+    if mode.varies(input) and (op.__name__ == "as_strided" or not called_by_library()):
+        mode.guard.require(EXACT_STRIDES)
+    return op(input, *args, **kwargs)

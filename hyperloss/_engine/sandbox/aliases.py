@@ -1,8 +1,9 @@
-"""Tensors that would share memory in a single model, but do not under vmap.
+"""Which tensors share memory under vmap, where a single model's would not, and the reverse.
 
-Batching sometimes makes a copy where a single model has a view, or skips a write to a shared tensor
-that cannot hold a value for each set. Both are harmless unless the model then reads the tensor that
-missed the write. That is rare, so it is only detected, and the call then runs set by set.
+Batching lays tensors out in its own way. So a reshape may copy where a single model has a view, or
+be a view where it has a copy. Batching also skips a write to a shared tensor that cannot hold a
+value for each set. All this is harmless unless the model then writes, and reads the other tensor.
+That is rare, so it is only detected here, and the call then starts again in a slower way.
 """
 
 from collections.abc import Iterable
@@ -10,43 +11,48 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.fallback import Unbatchable
 
-_UNWRITTEN = (
+UNWRITTEN = (
     "it writes values that differ between sets into a shared tensor, and reads that again",
     "Go on with what the write returns, as `a += b` does, or start from `h.new_zeros(...)`.",
 )
-_COPIED = (
+COPIED = (
     "it writes to a reshaped tensor in place, and reads the result through another view",
     "Make the earlier operation out of place.",
 )
 
 
 class Aliases:
+    """Each table is by memory key."""
+
     def __init__(self) -> None:
-        self.outdated: dict[int, tuple[str, str]] = {}  # By memory key.
+        self.outdated: dict[int, tuple[str, str]] = {}  # With the cause and its fix.
+        self.doubtful: set[int] = set()  # Memory of views that may be copies in a single model.
+        self.origins: dict[int, str] = {}  # For a shared tensor that the code made, the line.
         self._groups: dict[int, set[int]] = {}
         self._pins: list[object] = []
 
-    def copied(self, source: Tensor, copy: Tensor) -> None:
-        """Record that `copy` would be a view of `source` in a single model."""
-        if _torch.memory_key(source) != _torch.memory_key(copy):
-            key, copy_key = self._key(source), self._key(copy)
+    def reshaped(self, source: Tensor, result: Tensor, always_a_view: bool) -> None:
+        key = self._key(source)
+        if _torch.memory_key(result) != key:
+            copy_key = self._key(result)
             group = self._groups[copy_key] = self._groups.setdefault(key, {key})
             group.add(copy_key)
+        elif not always_a_view:
+            self.doubtful.add(key)
 
-    def wrote(self, tensor: Tensor) -> None:
-        key = _torch.memory_key(tensor)
-        self.outdated.update(dict.fromkeys(self._groups.get(key, {key}) - {key}, _COPIED))
+    def made(self, tensor: Tensor, line: str) -> None:
+        self.origins[self._key(tensor)] = line
+
+    def wrote(self, key: int) -> None:
+        self.outdated.update(dict.fromkeys(self._groups.get(key, {key}) - {key}, COPIED))
 
     def skipped_write(self, tensor: Tensor) -> None:
-        self.outdated[self._key(tensor)] = _UNWRITTEN
+        self.outdated[self._key(tensor)] = UNWRITTEN
 
-    def check(self, tensors: Iterable[Tensor]) -> None:
-        """Raise if any of `tensors`, which are about to be read, has missed a write."""
-        for tensor in tensors if self.outdated else ():
-            if reason := self.outdated.get(_torch.memory_key(tensor)):
-                raise Unbatchable(*reason)
+    def missed_writes(self, tensors: Iterable[Tensor]) -> tuple[str, str] | None:
+        """The cause and its fix, if any of `tensors` has missed a write."""
+        return next(filter(None, map(self.outdated.get, map(_torch.memory_key, tensors))), None)
 
     def _key(self, tensor: Tensor) -> int:
         self._pins.append(_torch.pin(tensor))

@@ -1,5 +1,7 @@
 """A snapshot of a module's Python objects, from which private copies of it are built."""
 
+from collections import OrderedDict
+from collections.abc import Callable
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from hyperloss import _torch
 from hyperloss._core.holder import Holder
 from hyperloss._core.inventory import Inventory
 from hyperloss._engine import structure
+from hyperloss._engine.sandbox.named import Names
 
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 _END = object()
@@ -39,19 +42,23 @@ class Blueprint:
         self.inventory = inventory
         self.parts: dict[int, Part] = {}
         self.scripts: dict[int, nn.Module] = {}
+        self._ids = inventory.modules.keys() | inventory.names.keys()
         self._record(inventory.root)
         # All modules' values are taken apart as one, so that what they share stays shared. That may
         # turn up more modules, which were hidden in a plain list, say.
         while True:
             count = len(self.parts)
-            self._values = {key: part.values for key, part in self.parts.items() if part.values}
-            self.leaves, self.node = structure.flatten(self._values)
-            for leaf in self.leaves:
+            self._values = tuple([part.values for part in self.parts.values() if part.values])
+            self.values = structure.Parts(self._values)
+            for leaf in self.values.leaves:
                 if isinstance(leaf, nn.Module):
                     self._record(leaf)
             if len(self.parts) == count:
                 break
-        self.modes = tuple([(type(m), m.training) for m in inventory.modules.values()])
+        hooks = sum(len(table) for part in self.parts.values() for table in part.hooks.values())
+        self.modes = hooks, *[(type(m), m.training) for m in inventory.modules.values()]
+        # Whether any attribute is an instance of a class of the user's, such as a configuration.
+        self.holds_objects = not all(map(_is_container, self.values.objects))
         self.idle: dict[Any, Any] = {}  # Copies that are not in use. See `module_copy.take`.
         self._watch()
 
@@ -84,9 +91,14 @@ class Blueprint:
             return False
         if self._values:
             leaves, node = structure.flatten(self._values)
-            if node != self.node or not all(map(is_, leaves, self.leaves)):
+            if node != self.values.node or not all(map(is_, leaves, self.values.leaves)):
                 return False
         return not _torch.parametrizations_are_cached()
+
+    def names(self, fn: Callable[..., Any]) -> Names:
+        """What is named by `fn`, or by any class or callable that the module may run."""
+        hooks = (h for p in self.parts.values() for table in p.hooks.values() for _, h in table)
+        return Names(lambda: [fn, *set(self._types), *hooks, *filter(callable, self.values.leaves)])
 
     def _record(self, module: nn.Module) -> None:
         if id(module) in self.parts:
@@ -112,8 +124,8 @@ class Blueprint:
         part.constants.pop(_torch.COMPILED_CALL, None)
         if part.wrapped is None:
             for name, value in part.constants.items():
-                if name not in _torch.BOOKKEEPING and type(value) not in structure.ATOMS:
-                    _sort_attribute(part, name, value)
+                if name not in _torch.BOOKKEEPING and not self._are_constants([value]):
+                    self._sort_attribute(part, name, value)
         if id(module) not in self.inventory.modules:
             # It is not registered and has no slots, so its tensors are ordinary attributes.
             part.values.update(_parameters=module._parameters, _buffers=module._buffers)
@@ -121,16 +133,23 @@ class Blueprint:
             if child is not None:
                 self._record(child)
 
+    def _sort_attribute(self, part: Part, name: str, value: Any) -> None:
+        """Find the cheapest way to give each copy its own. Most are tuples of numbers."""
+        cls = type(value)
+        items = [*value, *value.values()] if cls is dict else value
+        if cls in (tuple, list, dict) and value and self._are_constants(items):
+            if cls is not tuple:
+                part.tables[name] = value.copy()
+        else:
+            part.values[name] = value
 
-def _sort_attribute(part: Part, name: str, value: Any) -> None:
-    """Find the cheapest way to give each copy its own. Most are tuples of numbers."""
-    cls = type(value)
-    items = value.values() if cls is dict else value
-    if cls in (tuple, list, dict) and value and structure.ATOMS.issuperset(map(type, items)):
-        if cls is not tuple:
-            part.tables[name] = value.copy()
-    else:
-        part.values[name] = value
+    def _are_constants(self, values: Any) -> bool:
+        """The id of one of the module's layers or tensors is not: a copy needs that of its own."""
+        return structure.ATOMS.issuperset(map(type, values)) and self._ids.isdisjoint(values)
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (dict, list, set, OrderedDict)
 
 
 class LatestBlueprint:

@@ -4,6 +4,8 @@ A tile borrows the caller's sets and arguments and the module's parameters and b
 them all for every tile would be slow, and writing to them would be wrong. So they are lent as they
 are, and an operation that is about to write to one is stopped before it does. The call then starts
 again, with private copies of just those tensors, and the plan remembers them.
+
+Other precautions that are too slow for every call are asked for, and remembered, in the same way.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +16,14 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.operations import writes_first_argument
-from hyperloss._engine.sandbox.aliases import Aliases
+from hyperloss._engine.fallback import Unbatchable
+from hyperloss._engine.sandbox import strides
+from hyperloss._engine.sandbox.aliases import COPIED, Aliases
+
+# Autograd follows the parameters even if the sets want no gradient.
+TRACKED = "<tracked parameters>"
+# Under vmap, every tensor has the strides that it has in a single model.
+EXACT_STRIDES = "<exact strides>"
 
 
 class NeedsCopies(BaseException):
@@ -52,21 +61,46 @@ class Guard:
             if self.anchor is None or is_counter(tensor):
                 tensor = tensor.clone()
             else:
-                blank = self.anchor.new_empty(
-                    tensor.shape, dtype=tensor.dtype, device=tensor.device
-                )
-                tensor = blank.copy_(tensor)
+                tensor = self.for_each_set(tensor)
         self.lent.append((label, tensor))
         return tensor
+
+    def for_each_set(self, tensor: Tensor) -> Tensor:
+        """Under vmap, a clone that has room for a value for each set."""
+        assert self.anchor is not None
+        options: Any = {"dtype": tensor.dtype, "device": tensor.device}
+        order = strides.outermost_first(tensor.stride())
+        blank = self.anchor.new_empty([tensor.shape[axis] for axis in order], **options)
+        return blank.permute(strides.inverse(order)).copy_(tensor)
+
+    def require(self, label: str) -> None:
+        """Start the call again if it does not have this precaution."""
+        if label not in self.private:
+            raise NeedsCopies([label])
+        self.written.add(label)
+
+    def tracked(self, tensor: Tensor) -> Tensor:
+        """A leaf with the values of `tensor`, in which the code can take a gradient."""
+        self.require(TRACKED)
+        return tensor.detach().requires_grad_()
+
+    def before_read(self, tensors: Iterable[Tensor]) -> None:
+        if self.aliases.outdated and (reason := self.aliases.missed_writes(tensors)):
+            if reason is COPIED:
+                self.require(EXACT_STRIDES)
+            raise Unbatchable(*reason)
 
     def before_write(self, tensor: Tensor) -> None:
         if self._labels is None:
             self._labels = {}
             for label, lent in self.lent:
                 self._labels.setdefault(_torch.memory_key(lent), []).append(label)
-        self.aliases.wrote(tensor)
+        key = _torch.memory_key(tensor)
+        if key in self.aliases.doubtful:
+            self.require(EXACT_STRIDES)
+        self.aliases.wrote(key)
         self.writes += 1
-        labels = self._labels.get(_torch.memory_key(tensor), ())
+        labels = self._labels.get(key, ())
         if not self.private.issuperset(labels):
             raise NeedsCopies(labels)
         self.written.update(labels)
@@ -79,6 +113,9 @@ class Guard:
         if writes_first_argument(func):
             for tensor in tensors_in(args[:1] or list(kwargs.values())[:1]):
                 self.before_write(tensor)
+                line = self.aliases.origins.get(_torch.memory_key(tensor))
+                if line and any(map(_torch.is_batched, tensors_in([*args, *kwargs.values()]))):
+                    self.require(line)
         if "out" in kwargs:
             for tensor in tensors_in([kwargs["out"]]):
                 self.before_write(tensor)

@@ -1,18 +1,21 @@
 """The torch function mode under which the user's code runs."""
 
 import sys
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
-from hyperloss._core.operations import METADATA
+from hyperloss._core.operations import METADATA, writes_first_argument
+from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import Guard, tensors_in
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
+from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 
 Rule = Callable[..., Any]
@@ -61,31 +64,26 @@ class Mode(TorchFunctionMode):
     Args:
         guard: The tensors that the tile borrows.
         draws: Its random streams.
-        replaced: By id, the names of the module's tensors that its private copy does not hold.
-        modules: The modules of that copy.
+        copy: Its private copy of the module.
         recording: Whether the operations go into a graph, which must hold for any values and be
             differentiable to any order.
     """
 
     def __init__(
-        self,
-        guard: Guard,
-        draws: Draws,
-        replaced: Mapping[int, str],
-        modules: list[nn.Module],
-        recording: bool = False,
+        self, guard: Guard, draws: Draws, copy: ModuleCopy, recording: bool = False
     ) -> None:
         super().__init__()
         self.guard = guard
         self.draws = draws
-        self.replaced = replaced
-        self.modules, self.recording = modules, recording
+        self.replaced, self.modules, self.stand_ins = copy.replaced, copy.copies, copy.stand_ins
+        self.recording = recording
         self.level = 0 if draws.anchor is None else _torch.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.differentiates = False  # Whether the code takes derivatives with autograd.
         self.failure: BaseException | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
+        self.results: list[weakref.ref[Tensor]] = []  # Under vmap, all that the code has made.
         self._context = _context()
 
     def __torch_function__(
@@ -94,6 +92,17 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA:
             return func(*args, **kwargs)
+        if func in stand_ins.QUESTIONS:
+            answer = self.stand_ins.answer(func, args, kwargs)
+            if answer is not NotImplemented:
+                return answer
+        for cls in types:
+            # A subclass goes first, as it does outside. What it then calls comes back here.
+            if cls is not Tensor and cls is not Placeholder and _torch.handles_functions(cls):
+                with self:
+                    answer = cls.__torch_function__(func, types, args, kwargs)
+                if answer is not NotImplemented:
+                    return answer
         replacement, always = _RULES.get(func, (None, False))
         if replacement is not None and not (always or self.general()):
             replacement = None
@@ -109,18 +118,35 @@ class Mode(TorchFunctionMode):
                 replacement = _COMPACT_RULES.get(func) if _context() == self._context else None
         try:
             if self.guard.aliases.outdated:
-                self.guard.aliases.check(tensors_in((*args, *kwargs.values())))
+                self.guard.before_read(tensors_in((*args, *kwargs.values())))
             self.guard.before_call(func, args, kwargs)
             if replacement is None:
                 result = func(*args, **kwargs)
             else:
                 result = replacement(self, func, *args, **kwargs)
+            if self._needs_strides(replacement, always, result) and not writes_first_argument(func):
+                result = strides.as_in_torch(result, func, args, kwargs)
         except Exception as error:
             # If the model catches this, it takes a branch that a set on its own might not have.
             if self.level and not isinstance(error, AttributeError | TypeError):
                 self.failure = self.failure or error
             raise
+        if self.level:
+            self.results += map(weakref.ref, tensors_in([result]))
         return result
+
+    def _needs_strides(self, replacement: Rule | None, always: bool, result: Any) -> bool:
+        """Under vmap, rules choose strides for speed, until the code is seen to depend on them."""
+        if self.level:
+            return EXACT_STRIDES in self.guard.private and self.is_innermost()
+        if replacement is None or not self.is_innermost():
+            return False
+        # The other rules replace kernels whose results are contiguous, or like their input.
+        return always or (type(result) is Tensor and not result.is_contiguous())
+
+    def is_innermost(self) -> bool:
+        """Whether the code is outside any `torch.func` transform of its own."""
+        return _torch.current_level() == self._context[1]
 
     def general(self) -> bool:
         """Whether an operation must be able to batch and to differentiate to any order."""

@@ -7,6 +7,7 @@ Ctrl-C, and nothing for threads to race on.
 """
 
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -18,11 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.inventory import Inventory
+from hyperloss._core.inventory import Inventory, PrivateChildren
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.blueprint import Blueprint, Part
 from hyperloss._engine.sandbox.closures import cell_values, with_cells
 from hyperloss._engine.sandbox.guard import Guard
+from hyperloss._engine.sandbox.named import Names
+from hyperloss._engine.sandbox.stand_ins import StandIns
 
 _MOST_IDLE = 8
 
@@ -34,27 +37,35 @@ class ModuleCopy:
         blueprint: The module.
         tensors: The value to use for each of its parameters and buffers, by name.
         guard: Lends it any other tensor among its attributes.
+        fn: The function that will be given the copy.
     """
 
-    def __init__(self, blueprint: Blueprint, tensors: dict[str, Tensor], guard: Guard) -> None:
+    def __init__(
+        self, blueprint: Blueprint, tensors: dict[str, Tensor], guard: Guard, fn: Callable[..., Any]
+    ) -> None:
         inventory = blueprint.inventory
         self.slots, self.tensors = inventory.slots, tensors
         # The names of the module's tensors that the copy does not hold, by their ids.
         self.replaced = {
             id(t): name for name, t in inventory.tensors.items() if tensors[name] is not t
         }
+        parameters = inventory.parameters.items()
+        self.stand_ins = StandIns((tensors[n], p) for n, p in parameters if tensors[n] is not p)
+        names = blueprint.names(fn)
+        parts = {key: p for key, p in blueprint.parts.items() if not names.keeps(p.original)}
         # What stands for each of the user's modules and tensors, by id.
         twins: dict[int, Any] = {key: tensors[name] for key, name in inventory.names.items()}
         twins |= {key: copy.deepcopy(script) for key, script in blueprint.scripts.items()}
-        twins |= {key: object.__new__(type(p.original)) for key, p in blueprint.parts.items()}
+        twins |= {key: part.original for key, part in blueprint.parts.items()}
+        twins |= {key: object.__new__(type(part.original)) for key, part in parts.items()}
         labels = (f"<attribute {i}>" for i in count())
         # A closure's variables may change unseen, and so leave a rebound copy of it out of date.
-        self._has_closures = False
+        self.is_reusable = True
 
         def rebind(value: Any) -> Any:
             new = _rebind(value, twins)
             is_plain_method = type(new) is MethodType and new.__func__ is value.__func__
-            self._has_closures |= not (new is value or id(value) in twins or is_plain_method)
+            self.is_reusable &= new is value or id(value) in twins or is_plain_method
             return new
 
         def attribute(leaf: Any) -> Any:
@@ -62,14 +73,27 @@ class ModuleCopy:
                 twins[id(leaf)] = guard.lend(next(labels), leaf)
             return rebind(leaf)
 
-        values = structure.unflatten(blueprint.node, map(attribute, blueprint.leaves))
-        for key, part in blueprint.parts.items():
-            _fill(vars(twins[key]), part, twins, rebind, values.get(key, {}))
-        self.copies = [twins[key] for key in blueprint.parts]
+        held, built = blueprint.values, list[Any]()
+        leaves, rekey = map(attribute, held.leaves), partial(_rekey, twins)
+        self.kept = names.kept(held)
+        structure.unflatten(held.node, leaves, built, self.kept, rekey)
+        self._objects = dict(zip(map(id, held.objects), built, strict=True))
+        for key, part in parts.items():
+            kept = {n: part.constants[n] for n in part.tables if names.keeps(part.constants[n])}
+            _fill(
+                vars(twins[key]), part, twins, rebind, self._objects.get(id(part.values), {}) | kept
+            )
+        self.copies = [twins[key] for key in parts]
         self.model = twins[id(inventory.root)]
         self.lent = list(guard.lent)
         self.reused = False
         self.as_built: Blueprint | None = None
+
+    def counterparts(self, names: Names, arguments: structure.Parts) -> dict[int, Any]:
+        """By position, what the code gets for objects whose identity it may rely on."""
+        objects = enumerate(map(id, arguments.objects))
+        held = {position: self._objects[key] for position, key in objects if key in self._objects}
+        return names.kept(arguments) | held
 
     def evaluate(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -127,16 +151,24 @@ class _Caller(nn.Module):
 
 
 def take(
-    blueprint: Blueprint, key: Hashable, lend: Callable[[Guard], dict[str, Tensor]], guard: Guard
+    blueprint: Blueprint,
+    key: Hashable,
+    lend: Callable[[Guard], dict[str, Tensor]],
+    guard: Guard,
+    fn: Callable[..., Any],
 ) -> ModuleCopy:
     """An installed copy. One that was put back under the same `key` is used again."""
     found = blueprint.idle.pop(key, None)
+    if found is not None and blueprint.holds_objects:  # A global may now name another of them.
+        same = blueprint.names(fn).kept(blueprint.values).keys() == found.kept.keys()
+        found = found if same else None
     if found is not None and found.as_built.is_current():
         guard.lent += found.lent
+        found.stand_ins.reset()
         found.reused = True
         return found
-    made = ModuleCopy(blueprint, lend(guard), guard).installed()
-    if found is None and not made._has_closures:
+    made = ModuleCopy(blueprint, lend(guard), guard, fn).installed()
+    if found is None and made.is_reusable:
         made.as_built = Blueprint(Inventory(made.model))
     elif found is not None:  # The code changes its model, so there is no point in watching it.
         made.as_built = found.as_built
@@ -165,18 +197,31 @@ def _fill(
     for name, table in part.tables.items():
         state[name] = table.copy()
     state.update(values)
-    state["_modules"] = {name: twins.get(id(child)) for name, child in part.children.items()}
+    children = {name: twins.get(id(child)) for name, child in part.children.items()}
+    state["_modules"] = PrivateChildren(children)
     if part.wrapped:
         # The wrapper's own forward is bound to the user's module.
         state["forward"] = state["_modules"][part.wrapped].__call__
+
+
+def _rekey(twins: dict[int, Any], key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(_rekey(twins, part) for part in key)
+    return _rebind(key, twins, 0)
 
 
 def _rebind(value: Any, twins: dict[int, Any], depth: int = 3) -> Any:
     """`value`, with its references to the user's modules and tensors turned to the copy's."""
     if id(value) in twins:
         return twins[id(value)]
+    if type(value) is int and value in twins:
+        return id(twins[value])
+    if type(value) is weakref.ref and isinstance(value(), nn.Module) and id(value()) in twins:
+        return weakref.ref(twins[id(value())])
     if depth == 0:
         return value
+    if type(value) is weakref.WeakKeyDictionary:
+        return type(value)({_rekey(twins, key): item for key, item in value.items()})
     parts: list[Any]
     if isinstance(value, MethodType):
         parts = [value.__func__, value.__self__]

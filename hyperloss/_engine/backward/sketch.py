@@ -1,0 +1,58 @@
+"""A few numbers that tell whether a tensor's values have changed.
+
+They are random projections. Unlike a sum or a norm, those change with a flipped sign or a new
+order, and after a softmax too. Unlike a hash, they let rounding pass.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.sandbox.strides import outermost_first
+
+_WIDTH, _PROJECTIONS = 256, 4
+
+
+class Sketch(NamedTuple):
+    shape: torch.Size
+    projections: Tensor
+    tolerance: float  # Kernels that use atomics differ in the last digits from run to run.
+
+
+def sketch(tensor: Tensor) -> Sketch:
+    with _torch.plain_torch():
+        values = tensor.detach()
+        values = values.to_dense() if values.layout != torch.strided else values
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        tolerance = torch.finfo(values.dtype).eps ** 0.6
+        if 0 in values.stride():  # Expanded axes repeat the same values.
+            values = values[tuple(slice(None if step else 1) for step in values.stride())]
+        flat = values.permute(outermost_first(values.stride())).reshape(-1)
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        # Otherwise one set that has diverged would hide the others.
+        rows = F.pad(flat, (0, -len(flat) % _WIDTH)).nan_to_num_(0, 0, 0).view(-1, _WIDTH)
+        weights = torch.arange(len(rows), dtype=rows.dtype, device=rows.device).cos_()
+        return Sketch(tensor.shape, weights @ rows @ _probe(rows.dtype, rows.device), tolerance)
+
+
+def all_match(found: Sequence[Sketch], expected: Sequence[Sketch]) -> bool:
+    if [s.shape for s in found] != [s.shape for s in expected]:
+        return False
+    with _torch.plain_torch():
+        gaps = [
+            (a.projections - b.projections).norm() > b.tolerance * b.projections.norm()
+            for a, b in zip(found, expected, strict=True)
+            if not b.projections.is_meta
+        ]
+        return not (gaps and torch.stack([gap.to(gaps[0].device) for gap in gaps]).any())
+
+
+@cache
+def _probe(dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_WIDTH, _PROJECTIONS, generator=generator, device="cpu").to(device, dtype)

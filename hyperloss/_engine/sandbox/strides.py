@@ -1,0 +1,112 @@
+"""Giving tensors the strides that they have in a single model.
+
+Strides decide whether `reshape` and `contiguous` copy, and whether `view` works. A rule or vmap may
+give a result other strides than torch's own kernel would. Those are found by running that kernel
+once, on zeros.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine import structure
+from hyperloss._engine.devices import policy
+
+Strides = tuple[int, ...]
+_OPTIONS = structure.ATOMS | {torch.Size, torch.layout, torch.memory_format, type(...)}
+
+
+def outermost_first(strides: Strides) -> list[int]:
+    """The axes, in their order in memory. An expanded tensor counts as contiguous."""
+    axes = range(len(strides))
+    return list(axes) if 0 in strides else sorted(axes, key=lambda axis: -strides[axis])
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def laid_out(tensor: Tensor, strides: Strides) -> Tensor:
+    """`tensor`, or a copy if its last axes do not have these strides."""
+    lead, own = tensor.ndim - len(strides), tensor.stride()
+    if own[lead:] == strides or all(
+        size == 1 or a == b
+        for size, a, b in zip(tensor.shape[lead:], own[lead:], strides, strict=True)
+    ):
+        return tensor
+    order = [*range(lead), *(lead + axis for axis in outermost_first(strides))]
+    return tensor.permute(order).contiguous().permute(inverse(order))
+
+
+def as_in_torch(result: Any, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The `result` of a call, with the strides that torch would give it."""
+    several = isinstance(result, tuple) and any(isinstance(part, Tensor) for part in result)
+    if not (several or isinstance(result, Tensor)):
+        return result
+    try:
+        found = _strides_in_torch(func, _describe(args), _describe(tuple(kwargs.items())))
+    except TypeError:
+        return result
+    results = list(result) if several else [result]
+    for i, (part, strides) in enumerate(zip(results, found, strict=False)):
+        if strides is not None and isinstance(part, Tensor) and part.ndim == len(strides):
+            results[i] = laid_out(part, strides)
+    return type(result)(results) if several else results[0]
+
+
+class _Example(NamedTuple):
+    shape: torch.Size
+    strides: Strides
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _describe(value: Any) -> Hashable:
+    cls: Any = type(value)
+    if cls in _OPTIONS:
+        return cls, value
+    if cls in (tuple, list):
+        return cls, *map(_describe, value)
+    if cls is slice:
+        return cls, *map(_describe, (value.start, value.stop, value.step))
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+        return _Example(value.shape, value.stride(), value.dtype, value.device)
+    raise TypeError(f"There is no example of a {cls.__name__}.")
+
+
+def _example(described: Any, made: list[Tensor]) -> Any:
+    if type(described) is _Example:
+        shape, strides, dtype, device = described
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        zeros = torch.zeros(max(span, 0), dtype=dtype, device=device)
+        made.append(zeros)
+        return zeros.as_strided(shape, strides)
+    cls, *parts = described
+    if cls in _OPTIONS:
+        return parts[0]
+    parts = [_example(part, made) for part in parts]
+    return slice(*parts) if cls is slice else cls(parts)
+
+
+@lru_cache(maxsize=128)
+def _strides_in_torch(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Strides | None]:
+    """For each result; None where it is a view of an argument."""
+    made: list[Tensor] = []
+    with _torch.plain_torch(), policy.seeded_generators(0):
+        try:
+            result = func(*_example(args, made), **dict(_example(kwargs, made)))
+        except Exception:  # Zeros do not suit it, as with a matrix inverse.
+            return []
+        given = set(map(_torch.memory_key, made))
+        return [
+            part.stride()
+            if isinstance(part, Tensor)
+            and _torch.is_strided(part)
+            and _torch.memory_key(part) not in given
+            else None
+            for part in (result if isinstance(result, tuple) else [result])
+        ]
