@@ -14,6 +14,7 @@ from hyperloss._core.sets import SetsLike
 from hyperloss._engine.target import Target
 from hyperloss._export import own_factors, read_by_name, read_index
 from hyperloss._io import storage
+from hyperloss.heads._peft_limits import check_adaptable
 
 
 def save_adapter(
@@ -22,7 +23,7 @@ def save_adapter(
     """Write one set of a `LowRank` head as a LoRA adapter.
 
     `PeftModel.from_pretrained(module, folder)` then gives the set's outputs. Writing it does not
-    need PEFT.
+    need PEFT. A layer on which PEFT would give other outputs is refused.
 
     Args:
         target: The module that the adapter is for.
@@ -47,6 +48,8 @@ def save_adapter(
         raise ValueError("The sets hold no low-rank change. Pass those of a `LowRank` head.")
 
     modules = dict(inventory.root.named_modules(remove_duplicate=False))
+    for layer in pairs:
+        check_adaptable(layer, modules)
     rank = max(len(a) for a, _ in pairs.values())
     tensors, targets = {}, set()
     for layer, (a, b) in _with_whole_attention(pairs, modules).items():
