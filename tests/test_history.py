@@ -152,3 +152,26 @@ def test_bad_input():
     for call in (history.push, history.stack, lambda: history.backward(mse, *batch)):
         with pytest.raises(ValueError, match="changed shape"):
             call()
+
+
+@pytest.mark.parametrize("duplicate", [lambda pair: pair, copy.deepcopy])
+def test_it_is_stale_after_a_resize_to_the_same_shapes(duplicate):
+    module, batch = mlp(), regression_batches(1)[0]
+    history = hl.History(module, 2)
+    history.push()
+    module, history = duplicate((module, history))
+    hl.resize(module, batch[0], keep={"0": [2, 3]}, grow={"0": 2})
+    for use in (history.push, history.stack, lambda: history.backward(mse, *batch)):
+        with pytest.raises(ValueError, match="has been resized"):
+            use()
+
+
+def test_it_is_stale_while_other_rows_are_frozen():
+    module, batch = hl.freeze(mlp(), {"0.weight": [0, 1]}), regression_batches(1)[0]
+    history = hl.History(module, 2)
+    history.push()
+    hl.freeze(hl.unfreeze(module), {"0.weight": [2, 3]})
+    with pytest.raises(ValueError, match=r"Other parts of '0\.weight' are frozen"):
+        history.backward(mse, *batch)
+    hl.freeze(hl.unfreeze(module), {"0.weight": [0, 1]})
+    close(history.backward(mse, *batch)[0], mse(module, *batch))

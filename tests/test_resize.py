@@ -345,3 +345,48 @@ def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_pruning", None)
     with pytest.raises(ImportError, match=r"pip install .torch-pruning"):
         hl.resize(mlp(), torch.ones(1, 3), keep={"0": [0]})
+
+
+def test_a_cycle_of_slices_is_refused_and_does_not_hang():
+    def rotate(m, x):
+        h = m.a(x)
+        return m.b(h + torch.cat([-h[..., 2:], h[..., :2]], -1))
+
+    module = Lambda(rotate, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    with pytest.raises(ValueError, match="sliced and joined in another order"):
+        hl.resize(module, torch.randn(2, 5, 3), keep={"a": [0, 2]})
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_head_that_runs_in_train_mode_only_follows(training):
+    def forward(m, x):
+        h = F.dropout(m.a(x).relu(), 0.5, m.training)
+        return (m.b(h), m.auxiliary(h)) if m.training else m.b(h)
+
+    module = Lambda(forward, a=nn.Linear(3, 6), b=nn.Linear(6, 2), auxiliary=nn.Linear(6, 2))
+    x, weight = torch.randn(4, 3), module.auxiliary.weight.detach().clone()
+    hl.resize(module.train(training), x, keep={"a": [1, 4]})
+    assert module.training == training and module.auxiliary.weight.equal(weight[:, [1, 4]])
+    assert module.train()(x)[1].shape == module.eval()(x).shape == (4, 2)
+
+
+def test_a_module_that_would_break_in_train_mode_is_refused():
+    def forward(m, x):
+        return (m.noisy if m.training else m.b)(m.a(x))
+
+    module = Lambda(forward, a=nn.Linear(3, 6), b=nn.Linear(6, 2), noisy=nn.Linear(6, 2))
+    with pytest.raises(ValueError, match="would not run in train mode"):
+        hl.resize(module, torch.randn(4, 3), keep={"a": [1, 4]})
+    assert module.a.out_features == 6
+
+
+def test_a_tie_from_outside_is_refused():
+    module, outside, x = mlp(), nn.Linear(3, 4), torch.randn(4, 3)
+    outside.weight = module[0].weight
+    with pytest.raises(ValueError, match="tied to a Linear outside"):
+        hl.resize(module, x, keep={"0": [0, 1]})
+    del outside
+    target = hl.Target(module, "2")  # Its private copies hold the first layer's weight.
+    target(torch.randn(2, target.layout.size), x)
+    hl.resize(module, x, keep={"0": [0, 1]})
+    assert module[0].out_features == 2

@@ -3,12 +3,15 @@
 Each parameter stays the same object, so the optimiser's groups and any scheduler need no change.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from hyperloss._core.inventory import Inventory, PrivateChildren
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -32,6 +35,31 @@ def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:
         if isinstance(item, torch.optim.LBFGS):
             raise ValueError("LBFGS keeps all parameters in one vector. Make a new one afterwards.")
     return [] if optimizer is None else optimizers
+
+
+def holders_outside(inventory: Inventory, names: Iterable[str]) -> list[nn.Module]:
+    """The modules that share any of these parameters, but are no part of `inventory`.
+
+    A parameter does not know its holders, so this goes through all of Python's objects.
+    """
+    wanted = {id(inventory.tensors[name]) for name in names}
+
+    def scan() -> list[nn.Module]:
+        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+        seen = {id(module._parameters) for module in inventory.modules.values()}
+        return [
+            module
+            for module in modules
+            if isinstance(table := vars(module).get("_parameters"), dict)
+            and id(table) not in seen
+            and not wanted.isdisjoint(map(id, table.values()))
+            and type(module._modules) is not PrivateChildren
+        ]
+
+    if not (wanted and scan()):
+        return []
+    gc.collect()  # They may be garbage.
+    return scan()
 
 
 @torch.no_grad()

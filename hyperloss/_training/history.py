@@ -1,12 +1,14 @@
 """The last few values of a module's parameters, and gradients at them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core.derived import Indices
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
@@ -15,6 +17,7 @@ from hyperloss._engine.planner import Planner
 from hyperloss._engine.target import Target, evaluator_of
 
 _VERSION = 1
+_ALIVE: WeakSet["History"] = WeakSet()
 
 
 class History:
@@ -58,6 +61,12 @@ class History:
             cast = live.is_floating_point() and name in inventory.parameters
             options: Any = {"device": device, "dtype": dtype if cast else None}
             self._ring[name] = live.new_zeros(size, *live.shape, **options)
+        self._resized: str | None = None  # A tensor whose units have changed since the last push.
+        _ALIVE.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_resized": None} | state)
+        _ALIVE.add(self)
 
     @property
     def size(self) -> int:
@@ -157,7 +166,7 @@ class History:
                     f"The state dict has shape {list(sets[name].shape)} for {name!r}, "
                     f"but expected {[count, *ring.shape[1:]]}."
                 )
-        self._pushes = min(count, self._size)
+        self._pushes, self._resized = min(count, self._size), None
         for name, ring in self._ring.items():
             ring[: self._pushes] = sets[name].detach()[count - self._pushes :]
 
@@ -169,6 +178,17 @@ class History:
                     f"The module has changed shape: it no longer has {name!r} of shape "
                     f"{list(ring.shape[1:])}. Make a new History."
                 )
+            live = inventory.tensors[name]
+            if self._pushes and type(live) is Indices and not live.equal(ring[0].to(live.device)):
+                raise ValueError(
+                    f"Other parts of {name.rpartition('_')[0]!r} are frozen now than in the stored "
+                    "sets. Make a new History."
+                )
+        if self._resized:
+            raise ValueError(
+                f"The module has been resized, so {self._resized!r} has other units than in the "
+                "stored sets. Make a new History."
+            )
         return inventory
 
     def _check_filled(self) -> None:
@@ -197,6 +217,15 @@ class History:
         self._check_filled()
         live, rows = self._inventory().tensors, self._rows(delays)
         return {name: self._ring[name][rows].to(live[name]) for name in names or self._ring}
+
+
+def units_changed(tensors: Iterable[Tensor]) -> None:
+    """Tell each History that holds earlier values of these. Their shapes may be as before."""
+    changed = set(map(id, tensors))
+    for history in filter(len, _ALIVE):
+        for name, tensor in Inventory(history._target.module).tensors.items():
+            if id(tensor) in changed and name in history._ring:
+                history._resized = name
 
 
 class _Stale(torch.autograd.Function):

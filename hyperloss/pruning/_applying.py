@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from hyperloss import _torch
+from hyperloss._core.derived import Computed, marked
 from hyperloss._core.masks import check_finite, check_masks, maskable, spread
 from hyperloss._core.sets import resolve_names
 
@@ -49,7 +50,7 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
                 owner.get_buffer(f"{original_name}_mask").mul_(kept)
         else:
             with _torch.renaming(owner, attribute, f"{attribute}_orig"):
-                prune.custom_from_mask(owner, attribute, kept)
+                _Masked.apply(owner, attribute, kept)
     if _refresh not in _torch.pre_hooks(module).values():
         module.register_forward_pre_hook(_refresh)
     _refresh(module, ())
@@ -69,6 +70,13 @@ def make_permanent(module: nn.Module) -> nn.Module:
         for key in [key for key, hook in hooks.items() if hook is _refresh]:
             del hooks[key]
     return module
+
+
+class _Masked(prune.CustomFromMask):
+    """As torch's own method, but the module can still be deep-copied."""
+
+    def apply_mask(self, module: nn.Module) -> Tensor:
+        return marked(super().apply_mask(module), Computed)
 
 
 def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:

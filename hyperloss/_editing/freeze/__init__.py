@@ -1,12 +1,13 @@
 """Freezing part of a parameter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.derived import Indices, marked
 from hyperloss._core.errors import suggestion
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.freeze.split import (
@@ -18,7 +19,7 @@ from hyperloss._editing.freeze.split import (
     Split,
     frozen_class,
 )
-from hyperloss._editing.surgery import Change, Optimizers, commit, read_optimizers
+from hyperloss._editing.surgery import Change, Optimizers, commit, holders_outside, read_optimizers
 
 
 def freeze(
@@ -80,11 +81,13 @@ def _resolve(inventory: Inventory, alias: str) -> str:
     raise ValueError(f"The module has no parameter {alias!r}. {suggestion(alias, known)}")
 
 
-def _places(inventory: Inventory, name: str) -> list[tuple[nn.Module, str]]:
+def _places(
+    inventory: Inventory, name: str, outside: Sequence[nn.Module] = ()
+) -> list[tuple[nn.Module, str]]:
     """Each module that holds the parameter, with the attribute name of the whole tensor."""
     return [
         (owner, key.removesuffix(TRAINABLE) if isinstance(owner, Frozen) else key)
-        for owner in inventory.modules.values()
+        for owner in (*inventory.modules.values(), *outside)
         for key, parameter in owner._parameters.items()
         if parameter is inventory.parameters[name]
     ]
@@ -107,8 +110,10 @@ def _frozen_mask(owner: nn.Module, attribute: str) -> Tensor:
 class _Division:
     """The conversion of one parameter from its current split to the one that `mask` gives."""
 
-    def __init__(self, inventory: Inventory, name: str, mask: Tensor) -> None:
-        self.places = _places(inventory, name)
+    def __init__(
+        self, inventory: Inventory, name: str, mask: Tensor, outside: Sequence[nn.Module]
+    ) -> None:
+        self.places = _places(inventory, name, outside)
         for owner, attribute in self.places:
             if isinstance(owner, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(
                 owner
@@ -139,7 +144,11 @@ class _Division:
             return self.split.divide(values, sources.to(values.device), int(axis_mask.sum()))
 
         frozen, trainable = divide(whole)
-        self.buffers = {FROZEN: frozen, SOURCES: sources.int(), ORDER: sources.argsort().int()}
+        self.buffers = {
+            FROZEN: frozen,
+            SOURCES: marked(sources.int(), Indices),
+            ORDER: marked(sources.argsort().int(), Indices),
+        }
         self.change = Change(name, inventory.parameters[name], trainable, carry)
 
     def install(self) -> None:
@@ -160,7 +169,8 @@ class _Division:
 
 
 def _resplit(inventory: Inventory, masks: dict[str, Tensor], optimizers: list[Any]) -> None:
-    divisions = [_Division(inventory, name, mask) for name, mask in masks.items()]
+    outside = holders_outside(inventory, masks)
+    divisions = [_Division(inventory, name, mask, outside) for name, mask in masks.items()]
     commit([division.change for division in divisions], optimizers)
     for division in divisions:
         division.install()

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.derived import Computed, Indices, marked
 from hyperloss._core.layers import CONVOLUTIONS
+from hyperloss._editing.freeze.entry import Entry
 from hyperloss._engine.devices.matmul import shared_linear
 
 TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
@@ -49,10 +51,9 @@ class Frozen(nn.Module):
     _splits: dict[str, Split]
 
     def __getattr__(self, name: str) -> Any:
-        split = vars(self).get("_splits", {}).get(name)
-        if split is None:
+        if name not in vars(self).get("_splits", ()):
             return super().__getattr__(name)
-        return split.join(*(getattr(self, name + suffix) for suffix in (FROZEN, TRAINABLE, ORDER)))
+        return marked(self._join(name), Computed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_splits", ()):
@@ -62,8 +63,32 @@ class Frozen(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._protect_indices()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._protect_indices()
+        return self
+
+    def _protect_indices(self) -> None:
+        for name in self._splits:
+            for suffix in (SOURCES, ORDER):
+                marked(getattr(self, name + suffix), Indices)
+
+    def _indices(self, key: str) -> Tensor:
+        """As a plain tensor, which the engine can record."""
+        return getattr(self, key)[:]
+
+    def _parts_of(self, name: str) -> tuple[Tensor, Tensor]:
+        return getattr(self, name + FROZEN), getattr(self, name + TRAINABLE)
+
+    def _join(self, name: str) -> Tensor:
+        return self._splits[name].join(*self._parts_of(name), self._indices(name + ORDER))
+
     def _divide(self, name: str, whole: Tensor) -> tuple[Tensor, Tensor]:
-        split, sources = self._splits[name], getattr(self, name + SOURCES)
+        split, sources = self._splits[name], self._indices(name + SOURCES).long()
         count = getattr(self, name + FROZEN).shape[split.axis or 0]
         return split.divide(whole, sources.to(whole.device), count)
 
@@ -74,7 +99,7 @@ class Frozen(nn.Module):
         super()._save_to_state_dict(local_state, "", keep_vars)
         for key, value in local_state.items():
             if (name := key.removesuffix(TRAINABLE)) in self._splits:
-                key, value = name, getattr(self, name).detach()
+                key, value = name, Entry.of(self, name)
             destination[prefix + key] = value
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
@@ -111,7 +136,7 @@ class FrozenLayer(Frozen):
         if split.axis == 0:
             biases = (None, None) if bias is None else self._parts(bias, -1, count)
             outputs = run(input, frozen, biases[0]), run(input, trainable, biases[1])
-            return split.merge(*outputs, self.weight_order, axis)
+            return split.merge(*outputs, self._indices("weight" + ORDER), axis)
         if input.shape[axis] != split.shape[1]:
             return super().forward(input)  # Raises torch's own error.
         inputs = self._parts(input, axis, count)
@@ -122,8 +147,52 @@ class FrozenLayer(Frozen):
         position, rest = self._splits["weight"].frozen, values.shape[axis] - count
         if position == "last":
             return values.split([rest, count], axis)[::-1]
-        ordered = values if position == "first" else _select(values, axis, self.weight_sources)
-        return ordered.split([count, rest], axis)
+        if position == "scattered":
+            values = _select(values, axis, self._indices("weight" + SOURCES))
+        return values.split([count, rest], axis)
+
+
+class FrozenTable(Frozen):
+    """An Embedding or EmbeddingBag, whose options may change the weight or its gradient."""
+
+    max_norm: float | None
+    norm_type: float
+    sparse: bool
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = super().forward(input, *args, **kwargs)
+        if self.max_norm is not None and "weight" in self._splits:
+            # torch has shortened the rows in a joined copy. Only their trainable part may stay so.
+            with torch.no_grad():
+                whole = self._join("weight").clone()
+                F.embedding(input, whole, max_norm=self.max_norm, norm_type=self.norm_type)
+                self.weight_trainable.copy_(self._divide("weight", whole)[1])
+        return output
+
+    def _join(self, name: str) -> Tensor:
+        trainable = self._parts_of(name)[1]
+        if not trainable.numel():  # `max_norm` must not reach the frozen part itself.
+            return super()._join(name) if self.max_norm is None else super()._join(name).clone()
+        # Only the module's own parameter takes a sparse gradient. A set's is part of a dense one.
+        if self.sparse and not _torch.transformed() and trainable.is_leaf:
+            return _SparseJoin.apply(trainable, self, name)
+        return super()._join(name)
+
+
+class _SparseJoin(torch.autograd.Function):
+    """Joins the parts of a table. `cat` cannot take a sparse gradient back to them."""
+
+    @staticmethod
+    def forward(ctx: Any, trainable: Tensor, owner: Frozen, name: str) -> Tensor:
+        ctx.owner, ctx.name = owner, name
+        return Frozen._join(owner, name).clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = grad_outputs
+        if gradient.is_sparse and ctx.owner._splits[ctx.name].axis is None:
+            return ctx.owner._divide(ctx.name, gradient.to_dense())[1].to_sparse(), None, None
+        return ctx.owner._divide(ctx.name, gradient)[1], None, None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -139,8 +208,10 @@ def _select(values: Tensor, axis: int, indices: Tensor) -> Tensor:
 
 @cache
 def frozen_class(cls: Any) -> Any:
-    has_standard_forward = any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS))
-    return type(cls.__name__, (FrozenLayer if has_standard_forward else Frozen, cls), {})
+    mixin: Any = FrozenTable if issubclass(cls, nn.Embedding | nn.EmbeddingBag) else Frozen
+    if any(cls.forward is layer.forward for layer in (nn.Linear, *CONVOLUTIONS)):
+        mixin = FrozenLayer
+    return type(cls.__name__, (mixin, cls), {})
 
 
 def _blank(cls: Any) -> Any:

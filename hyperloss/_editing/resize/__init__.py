@@ -17,7 +17,8 @@ from hyperloss._editing.resize.draft import Draft
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.graph import INPUT
 from hyperloss._editing.resize.layers import Place
-from hyperloss._editing.surgery import Change, Optimizers, commit, read_optimizers
+from hyperloss._editing.surgery import Change, Optimizers, commit, holders_outside, read_optimizers
+from hyperloss._training.history import units_changed
 
 
 def resize(
@@ -81,7 +82,14 @@ def resize(
         if kept is not None and draft.edits:
             kept = kept[draft.edits[0].sources.get(INPUT, slice(None))]
         draft.grow(counts)
-    commit(draft.changes(inventory), optimizers)
+    changes, cut = draft.changes(inventory), draft.cuts().keys()
+    if outside := holders_outside(inventory, cut):
+        raise ValueError(
+            f"The resize reaches a weight that is tied to a {type(outside[0]).__name__} outside "
+            "the module. Pass a module that holds both layers."
+        )
+    commit(changes, optimizers)
+    units_changed(inventory.tensors[name] for name in cut)
     for edit in draft.edits:
         edit.relabel(module)
     return kept

@@ -40,6 +40,12 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
             f"The resized module would not run ({str(error).strip().splitlines()[0]}). Its forward "
             "may have a size written into it, as in `x.view(-1, 400)` for `x.flatten(1)`."
         ) from error
+    other = example.in_mode(not example.training)
+    if layers_run(before, other) and not layers_run(after, edit.example_after(other)):
+        raise ValueError(
+            f"The resized module would not run in {'train' if other.training else 'eval'} mode, "
+            "where its forward uses other layers or has a size written into it."
+        )
     for name, calls in expected.items():
         source = edit.sources.get(Place(name, "out"))
         if source is not None and edit.normed:
@@ -83,6 +89,14 @@ def layer_values(module: nn.Module, example: Example) -> dict[str, list[tuple[Te
         for hook in hooks:
             hook.remove()
     return calls
+
+
+def layers_run(module: nn.Module, example: Example) -> set[str]:
+    """The names of the Linear and Conv layers that run. None do if the module raises."""
+    try:
+        return set(layer_values(module, example))
+    except Exception:  # In train mode, it may want labels that the example lacks.
+        return set()
 
 
 def _randomised(module: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ from hyperloss._editing.surgery import Change
 
 
 class Draft:
-    """A copy of the module in eval mode, and the edits applied to it so far."""
+    """A copy of the module, and the edits applied to it so far."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
         self.module, self.example = copy_module(module).eval(), example
@@ -31,6 +31,11 @@ class Draft:
                 example.run(self.module)
         except Exception as error:
             raise ValueError(f"The module does not run on example_input: {error}") from error
+        # A layer that runs in train mode only, such as an auxiliary head, must follow too.
+        training = example.in_mode(training=True)
+        with torch.no_grad():
+            if check.layers_run(self.module, training) > check.layers_run(self.module, example):
+                self.example = training
 
     def follow(self, mask: Mapping[str, Tensor]) -> None:
         inventory = Inventory(self.module)
@@ -41,9 +46,10 @@ class Draft:
         check_finite(named)
         for name, kept in named.items():
             inventory.parameters[name].mul_(spread(kept, inventory.parameters[name]))
-        expected = self.example.run(self.module)
+        expected = self.example.in_mode(training=False).run(self.module)
         self._make(removal(self.module, self.example, masked.empty_out(self.module, self.example)))
-        if not all(map(check.agree, self.example.run(self.module), expected)):
+        actual = self.example.in_mode(training=False).run(self.module)
+        if not all(map(check.agree, actual, expected)):
             raise ValueError("Removing the mask's empty units would change the module's outputs.")
 
     def shrink(self, wanted: dict[Place, Any]) -> None:
@@ -75,11 +81,16 @@ class Draft:
                 f"{listing(mismatched)} is tied to a layer that is to grow by another number."
             )
 
-    def changes(self, inventory: Inventory) -> list[Change]:
+    def cuts(self) -> dict[str, list[tuple[int, list[int]]]]:
+        """For each tensor whose units change, the axis and the sources of each edit."""
         cuts: dict[str, list[tuple[int, list[int]]]] = {}
         for edit in self.edits:
             for name, axis, place in edit.cuts(self.module):
                 cuts.setdefault(name, []).append((axis, edit.sources[place]))
+        return cuts
+
+    def changes(self, inventory: Inventory) -> list[Change]:
+        cuts = self.cuts()
 
         def carry(name: str, values: Tensor) -> Tensor:
             for cut in cuts.get(name, ()):

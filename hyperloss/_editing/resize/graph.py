@@ -1,5 +1,6 @@
 """Which units must be resized together, from torch-pruning's dependency graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from hyperloss._editing.resize.layers import Place, width
 INPUT, OUTPUT = Place("<input>", "out"), Place("<output>", "out")
 # For each place that depends on a root layer: pairs of (index at that place, unit of the root).
 Links = dict[Place, list[tuple[int, int]]]
+_MOST_VISITS = 100  # To one node, beyond a few for each concatenation.
 
 
 class _Marker(nn.Module):
@@ -55,6 +57,21 @@ class _Concatenations(TorchFunctionMode):
         marker: Any = self.markers[self.used]
         marker.num_features, self.used = piece.shape[1], self.used + 1
         return marker(piece)
+
+
+class _Edges(list[Any]):
+    """A node's dependencies. Around some cycles, torch-pruning would follow them for ever."""
+
+    visits = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.visits += 1
+        if self.visits > _MOST_VISITS:
+            raise ValueError(
+                "The resize reaches units that are sliced and joined in another order, as in a "
+                "rotary embedding. The dependency graph cannot tell which of them belong together."
+            )
+        return super().__iter__()
 
 
 class _Probe(nn.Module):
@@ -106,7 +123,8 @@ class Graph:
                 customized_pruners={_Marker: PassThrough(), nn.RMSNorm: PassThrough()},
                 verbose=False,
             )
-        self._output = torch_pruning.ops.OPTYPE.OUTPUT
+        kinds = torch_pruning.ops.OPTYPE
+        self._output, self._concatenation = kinds.OUTPUT, kinds.CONCAT
         self._names = {
             id(part): name for name, part in (*copy.named_modules(), *copy.named_parameters())
         }
@@ -123,6 +141,11 @@ class Graph:
         units = list(range(width(layer) or 0))
         handler = graph.get_pruner_of_module(layer).prune_out_channels
         links: Links = {}
+        nodes = graph.module2node.values()
+        concatenations = sum(node.type == self._concatenation for node in nodes)
+        for node in nodes:
+            node.dependencies = _Edges(node.dependencies[:])
+            node.dependencies.visits = -4 * concatenations
         for item in graph.get_pruning_group(layer, handler, units):
             if place := self._place(item.dep):
                 links.setdefault(place, []).extend(zip(item.idxs, item.root_idxs, strict=True))
