@@ -9,6 +9,8 @@ from tests.conformance.case import agree, gradient
 from tests.conformance.hugging_face import SIZES, TEXT, gpt2, llama
 from tests.helpers import copies_of, random_sets
 
+# torch runs `_grouped_mm`, `histc` and `isin` for one set at a time, and the rest batched.
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 IDS = torch.tensor([[1, 5, 2, 9], [3, 3, 7, 4]])
 
 
@@ -45,10 +47,10 @@ GROUPED = {"num_key_value_heads": 1, **TEXT, **SIZES}
 EXPERTS = {"num_experts_per_tok": 2, **GROUPED}
 # Each gives a model and its inputs, and says whether it runs batched.
 FAMILIES = {
-    "mixtral": (lambda: causal(hf.MixtralConfig(num_local_experts=4, **EXPERTS)), False),
+    "mixtral": (lambda: causal(hf.MixtralConfig(num_local_experts=4, **EXPERTS)), True),
     "qwen3-moe": (
         lambda: causal(hf.Qwen3MoeConfig(num_experts=4, moe_intermediate_size=8, **EXPERTS)),
-        False,
+        True,
     ),
     "mamba": (
         lambda: causal(hf.MambaConfig(hidden_size=8, state_size=4, num_hidden_layers=1, **TEXT)),
@@ -99,4 +101,5 @@ def test_generate(make, beams):
     sets = random_sets(module, spread=1.0)
     expected = torch.stack([generate(twin) for twin in copies_of(module, sets)])
     assert not expected[0].equal(expected[1])
-    assert hl.Target(module).map(sets, generate).equal(expected)
+    target = hl.Target(module, backend="vmap" if beams == 1 else "auto")
+    assert target.map(sets, generate).equal(expected)

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.closures import cell_values
 
-_LIBRARIES = frozenset({"torch", "transformers", "numpy", *sys.stdlib_module_names} - {"__main__"})
+_LIBRARIES = {"hyperloss", "torch", "transformers", "numpy", *sys.stdlib_module_names}
+_LIBRARIES -= {"__main__"}
 _DEEPEST = 5  # Functions that name classes that name functions, and so on.
 _LONGEST = 256  # A longer container is data, and not a table of options.
 
@@ -58,8 +59,8 @@ def _reachable(code: Iterable[Any]) -> dict[int, Any]:
 def _named_by(owner: Any) -> Iterator[Any]:
     cls = type(owner)
     if cls is FunctionType:
-        if not _is_library(owner.__module__):
-            yield from _named_by_function(owner)
+        # A library's function may wrap one of the user's.
+        yield from (cell_values if _is_library(owner.__module__) else _named_by_function)(owner)
     elif cls in (MethodType, staticmethod, classmethod):
         yield owner.__func__
     elif cls is property:
@@ -100,5 +101,6 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     return variables, names
 
 
+@lru_cache(maxsize=1024)
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
