@@ -390,3 +390,21 @@ def test_a_tie_from_outside_is_refused():
     target(torch.randn(2, target.layout.size), x)
     hl.resize(module, x, keep={"0": [0, 1]})
     assert module[0].out_features == 2
+
+
+def test_growing_into_a_dot_product_is_refused():
+    module = Lambda(lambda m, x: m.a(x) @ m.b(x).T, a=nn.Linear(3, 4), b=nn.Linear(3, 4))
+    before = snapshot(module)
+    with pytest.raises(ValueError, match="would change the module's output"):
+        hl.resize(module, torch.randn(5, 3), grow={"a": 2})
+    assert snapshot(module) == before
+
+
+@pytest.mark.parametrize(("middle", "width"), [(nn.GLU(1), 4), (nn.PixelShuffle(2), 2)])
+def test_masked_units_stay_before_a_layer_that_changes_their_number(middle, width):
+    module = nn.Sequential(nn.Conv2d(2, 8, 1), middle, nn.Conv2d(width, 2, 1))
+    x, keep = torch.randn(1, 2, 3, 3), torch.tensor([True, False, True, True] * 2)
+    mask = {"0.weight": keep[:, None, None, None], "0.bias": keep}
+    expected = hl.pruning.apply_mask(copy.deepcopy(module), mask)(x)
+    hl.resize(module, x, mask=mask)
+    close(module(x), expected)

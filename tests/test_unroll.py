@@ -237,3 +237,22 @@ def test_bad_input(change, message):
     arguments |= {"batches": regression_batches(1), "optimizer": SGD}
     with pytest.raises((TypeError, ValueError), match=message):
         hl.unroll(**(arguments | change))
+
+
+@pytest.mark.parametrize(
+    "criterion", [nn.MSELoss(), nn.HuberLoss(delta=0.5), nn.SmoothL1Loss(beta=0.5, reduction="sum")]
+)
+def test_forward_mode_through_regression_losses(target_of, criterion):
+    target, loss_fn = target_of(mlp()), hl.supervised(criterion)
+    batch = torch.randn(8, 3), torch.randn(8, 2)
+    start, direction = torch.randn(2, 3, target.layout.size)
+
+    def after(sets):
+        trained = hl.unroll(target, sets, loss_fn, [batch] * 2, hl.optim.SGD(0.1))
+        return target.loss(trained, loss_fn, *batch)
+
+    with torch.no_grad():
+        losses, slope = torch.func.jvp(after, (start,), (direction,))
+        close(losses, after(start))
+        expected = (after(start + 1e-6 * direction) - after(start - 1e-6 * direction)) / 2e-6
+    close(slope, expected, rtol=1e-5, atol=1e-6)

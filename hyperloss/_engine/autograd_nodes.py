@@ -16,10 +16,14 @@ def mark_own(ctx: Any) -> None:
     ctx.is_hyperloss = True
 
 
+def is_own(node: Any) -> bool:
+    return hasattr(node, "is_hyperloss")
+
+
 def has_custom_backward(nodes: Iterable[Any]) -> bool:
     """Whether a backward runs code of the user's."""
     custom = (node for node in nodes if isinstance(node, BackwardCFunction))
-    return not all(hasattr(node, "is_hyperloss") for node in custom)
+    return not all(map(is_own, custom))
 
 
 def behind(*tensors: Tensor, until: Collection[Any] = ()) -> Set[Any]:

@@ -148,7 +148,7 @@ class Call:
         state = {
             name: self._assemble(name, per_set, guard)
             if name in self.compact
-            else guard.lend(name, per_set.get(name, value))
+            else guard.lend(name, per_set.get(name, value), name if name in per_set else "module")
             for name, value in self.inventory.tensors.items()
         }
         for name, parameter in (
@@ -185,7 +185,7 @@ class Call:
                     # One of the module's own tensors may be passed on purpose. It goes in as a
                     # view, so that it is not mistaken for one that the model reached by accident.
                     shared = leaf.view_as(leaf) if id(leaf) in copy.replaced else leaf
-                    lent[key] = guard.lend(label, per_set.get(label, shared))
+                    lent[key] = guard.lend(label, per_set.get(label, shared), "arguments")
                     if lent[key] is not shared and type(leaf) not in (Tensor, nn.Parameter):
                         stand_ins.dress(lent[key], leaf)
                 leaves[i] = lent[key]

@@ -38,7 +38,7 @@ def check_destination(path: PathLike) -> Path:
     destination = Path(path).expanduser().resolve()
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
-    if destination.is_dir():
+    if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     if destination.exists() and not destination.is_file():
         raise OSError(f"Cannot write {path}: it is not a regular file.")
@@ -58,11 +58,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=destination.parent))
     try:
         (temporary := folder / "new").touch()
-        mode = (destination if destination.exists() else temporary).stat().st_mode
+        before = (destination if destination.exists() else temporary).stat()
         yield temporary
         with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
-        temporary.chmod(mode)
+        with suppress(OSError, AttributeError):  # It may not be allowed, and Windows has none.
+            os.chown(temporary, before.st_uid, before.st_gid)
+        temporary.chmod(before.st_mode)
         temporary.replace(destination)
     except (OSError, safetensors.SafetensorError) as error:
         # If the folder is gone, another save to this path has just finished, and counts as later.

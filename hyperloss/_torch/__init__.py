@@ -26,6 +26,7 @@ from hyperloss._torch.functorch import (
     handles_functions,
     hollow,
     ignoring_subclasses,
+    in_forward_mode,
     is_batched,
     is_ordinary,
     is_strided,

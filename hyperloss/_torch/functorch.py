@@ -30,6 +30,11 @@ def transforms() -> tuple[tuple[str, int], ...]:
     return tuple(found)
 
 
+def in_forward_mode() -> bool:
+    """Whether this code runs under `jvp` or in a dual level."""
+    return forward_ad._current_level >= 0
+
+
 def only_vmap() -> bool:
     """Whether no transform but vmap is active, so that any derivative is ordinary autograd's."""
     return forward_ad._current_level < 0 and all(kind == "vmap" for kind, _ in transforms())

@@ -233,3 +233,52 @@ class TestNatively:
             return twin
 
         check_against_copies(native_target(module), call, make=make)
+
+
+def test_a_parameter_may_be_assigned_to_another_layer(target_of):
+    def tied(model, x):
+        model[1].weight = model[0].weight
+        return model(x)
+
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), torch.randn(5, 3)
+    sets = random_sets(module)
+    expected = torch.stack([tied(twin, x) for twin in copies_of(module, sets)])
+    close(target_of(module).map(sets, tied, x), expected)
+    assert module[1].weight is not module[0].weight
+
+
+def doubles_the_first(model, first, second):
+    first.mul_(2)
+    return model(second)
+
+
+@pytest.mark.parametrize("mark", [lambda x: x[0], hl.PerSet])
+def test_a_write_to_arguments_that_overlap_is_refused(target_of, mark):
+    module, x = mlp(), torch.randn(3, 8, 3)
+    target, sets = target_of(module), random_sets(module)
+    # Rows that alternate are apart, and give a record that the overlapping ones would match.
+    found = target.map(sets, doubles_the_first, mark(x[:, :6:2]), mark(x[:, 1:7:2]))
+    close(found, target(sets, mark(x[:, 1:7:2])))
+    with pytest.raises(ValueError, match="shares its memory"):
+        target.map(sets, doubles_the_first, mark(x[:, :6:2]), mark(x[:, 2::2]))
+
+
+def test_a_write_to_a_buffer_with_a_view_is_refused(target_of):
+    def forward(model, x):
+        model.memory.copy_(x)
+        return model.layer(model.last)
+
+    module = Lambda(forward, layer=mlp(), memory=nn.Buffer(torch.zeros(4, 3)))
+    module.last = module.memory[-1]
+    with pytest.raises(ValueError, match="shares its memory"):
+        target_of(module)(random_sets(module), torch.randn(4, 3))
+
+
+def test_a_buffer_that_is_passed_in_is_not_the_copys(target_of):
+    def drift(model, x, before):
+        return model(x).sum() + (model.running_mean - before).sum()
+
+    module, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    sets = random_sets(module)
+    expected = [drift(twin, x, module.running_mean) for twin in copies_of(module, sets)]
+    close(target_of(module).map(sets, drift, x, module.running_mean), torch.stack(expected))

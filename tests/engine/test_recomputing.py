@@ -6,7 +6,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hyperloss as hl
-from tests.helpers import close, copies_of, gradients_of, make_target, mlp, mse, random_sets
+from tests.helpers import (
+    close,
+    copies_of,
+    gradients_of,
+    make_target,
+    mlp,
+    mse,
+    native_target,
+    needs_native,
+    random_sets,
+)
 
 CHANGES = {
     "new values": lambda x: x.copy_(torch.randn_like(x)),
@@ -113,3 +123,29 @@ def test_running_out_of_memory_halves_the_tile():
     sizes.clear()
     target.loss(sets, loss, x)
     assert sizes == [3] * 4
+
+
+def test_a_recomputation_that_fails_raises_an_ordinary_error():
+    module = mlp()
+    output = make_target("recomputed", module, "0")(random_sets(module, 4, "0"), torch.randn(6, 3))
+    module.float()
+    with pytest.raises(RuntimeError, match="run the model again"):
+        output.sum().backward()
+
+
+class TestNative:
+    pytestmark = needs_native
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    @pytest.mark.parametrize("change", CHANGES)
+    @pytest.mark.parametrize("changed", ["input", "sets", "shared"])
+    def test_the_native_backward_sees_a_write_through_data(self, changed, change, dtype):
+        module = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)).to(dtype)
+        target = native_target(module, "0")
+        sets = torch.randn(4, target.layout.size, dtype=dtype, requires_grad=True)
+        x = torch.randn(3000, 6, dtype=dtype)
+        output = target(sets, x)
+        tensor = {"input": x, "sets": sets, "shared": module[2].weight}[changed].data
+        CHANGES[change](tensor)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            output.square().sum().backward()

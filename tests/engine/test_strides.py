@@ -152,3 +152,28 @@ def test_a_fixed_step_solver_batches(method):
     start, times = torch.randn(4, 2), torch.linspace(0, 1, 4)
     target = hl.Target(module, backend="vmap")
     check_against_copies(target, lambda m: odeint(m, start, times, method=method))
+
+
+def test_an_offset_counts_from_the_start_of_the_parameter(target_of):
+    def window(model):
+        return model.weight.as_strided((2, 2), (1, 2), 4) * model.bias.as_strided((2,), (1,), 1)
+
+    module = nn.Linear(3, 3)
+    target, sets = target_of(module), random_sets(module)
+    expected = torch.stack([window(twin) for twin in copies_of(module, sets)])
+    close(target.map(target.layout.flatten(sets), window), expected)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+def test_attention_has_the_strides_of_its_fast_path(target_of, context, heads):
+    def write(model, x):
+        h = model(x, x, value=x)[0]
+        h.reshape(-1).mul_(2)
+        return h
+
+    module, x = nn.MultiheadAttention(4, heads, batch_first=True).eval(), torch.randn(2, 3, 4)
+    sets = random_sets(module)
+    with context():
+        expected = torch.stack([write(twin, x) for twin in copies_of(module, sets)])
+        close(target_of(module).map(sets, write, x), expected)

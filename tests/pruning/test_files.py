@@ -122,3 +122,17 @@ def test_bad_arguments_to_save(tmp_path):
         save_mask(tmp_path / "mask", MASK)
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         save_mask(MASK, tmp_path / "missing" / "mask")
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        save_mask(MASK, f"{tmp_path}/new/")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only the superuser can give a file away.")
+def test_the_owner_is_kept(tmp_path):
+    save_mask(MASK, path := tmp_path / "mask")
+    os.chown(path, 1234, 5678)
+    save_mask(MASK, path)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)

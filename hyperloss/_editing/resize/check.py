@@ -38,7 +38,9 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         raise ValueError(
             f"The resized module would not run ({str(error).strip().splitlines()[0]}). Its forward "
-            "may have a size written into it, as in `x.view(-1, 400)` for `x.flatten(1)`."
+            "may have a size written into it, as in `x.view(-1, 400)` for `x.flatten(1)`. Or it "
+            "uses the units in a way that the dependency graph does not follow: in a weight "
+            "outside its layer, after `detach`, or in a layer such as Bilinear or GLU."
         ) from error
     other = example.in_mode(not example.training)
     if layers_run(before, other) and not layers_run(after, edit.example_after(other)):
@@ -61,6 +63,15 @@ def check(module: nn.Module, example: Example, edit: Edit) -> None:
                     "across units, such as a softmax or norm, or moves them in a way that the "
                     "dependency graph does not follow."
                 )
+    if growing:
+        outputs = zip(example.run(before), edit.example_after(example).run(after), strict=True)
+        if not all(
+            agree(new, old) for old, new in outputs if new.shape == old.shape and old.numel()
+        ):
+            raise ValueError(
+                "The new units would change the module's output: they are summed into it, as by a "
+                "dot product, with no later layer whose weights could start at zero."
+            )
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:

@@ -60,7 +60,7 @@ class Draft:
             for place, pairs in graph.links(root).items() if graph and units else ():
                 removed.setdefault(place, set()).update(i for i, unit in pairs if unit in units)
         for root, units in unwanted.items():
-            if lost := sorted(removed.get(root, set()) - units):
+            if lost := sorted(removed.get(root, set()) & set(range(self._width(root))) - units):
                 raise ValueError(
                     f"{root.name!r} is to keep units {listing(lost)}, but they are tied to units "
                     "that go, by a residual sum or the like. Keep the same ones in both."

@@ -33,6 +33,8 @@ def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
             for place, pairs in links.items()
             if place.side == "in" and units
         ]
+        if not all(reader.is_followed() for reader in readers):
+            continue
         for reader in readers:
             units -= reader.varying()
         carriers = [reader.carrier(units) for reader in readers]
@@ -81,6 +83,10 @@ class _Reader:
         self.layer, self.pairs = layer, pairs
         inputs = torch.cat([x.movedim(channel_axis(layer), 0).flatten(1) for x, _ in calls], 1)
         self.constants, self.steady = inputs[:, 0], inputs.isclose(inputs[:, :1]).all(1).tolist()
+
+    def is_followed(self) -> bool:
+        """False after GLU or PixelShuffle, which the dependency graph takes to be elementwise."""
+        return all(index < len(self.steady) for index, _ in self.pairs)
 
     def varying(self) -> set[int]:
         return {unit for index, unit in self.pairs if not self.steady[index]}

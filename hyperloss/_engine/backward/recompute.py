@@ -16,7 +16,8 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.backward.sketch import Sketch, all_match, sketch
-from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._engine.outcomes import Replan
+from hyperloss._engine.sandbox.guard import NeedsCopies, tensors_in
 from hyperloss._torch.autocast import autocast_dtype, autocast_to
 
 T = TypeVar("T")
@@ -43,8 +44,11 @@ class Replay(Generic[T]):
     def again(self, run: Callable[[], T]) -> T:
         same = self.default_device == _torch.default_device()
         default_device = nullcontext() if same else torch.device(self.default_device or "cpu")
-        with torch.enable_grad(), autocast_to(self.device, self.dtype), default_device:
-            result = run()
+        try:
+            with torch.enable_grad(), autocast_to(self.device, self.dtype), default_device:
+                result = run()
+        except (Replan, NeedsCopies) as revision:  # The plan suited the first run.
+            raise _mismatch_error() from revision.__cause__
         if not all_match(self._sketches(result), self.expected):
             raise _mismatch_error()
         return result

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.autograd_nodes import mark_own
+from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
 from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
@@ -109,7 +109,13 @@ class _Apply(torch.autograd.Function):
             for i, tensor in enumerate(inputs)
             if not needs[i]
         ]
-        ctx.save_for_backward(*compress(inputs, needs), *outputs[count:])
+        variables = list(compress(inputs, needs))
+        ctx.save_for_backward(*variables, *outputs[count:])
+        # Plain autograd might not have saved the others either, as with a first layer's weight.
+        ctx.checksums = [
+            None if node.with_gradients or is_own(tensor.grad_fn) else _checksum(tensor)
+            for tensor in variables
+        ]
         ctx.set_materialize_grads(False)
         if node.differentiable is not None and not all(node.differentiable):
             pairs = zip(outputs, node.differentiable, strict=False)
@@ -127,7 +133,7 @@ class _Apply(torch.autograd.Function):
             per_set = list(compress(node.with_gradients.per_set[-len(needs) :], needs))
             found = iter(_scaled(saved[len(per_set) :], per_set, gradients[0]))
             return None, *[next(found) if wants else None for wants in needs]
-        variables, constants = iter(saved), iter(ctx.constants)
+        variables, constants = map(_unchanged, saved, ctx.checksums), iter(ctx.constants)
         inputs = [next(variables) if wants else next(constants).value() for wants in needs]
         if _torch.transformed() or not all(map(_torch.is_strided, gradients)):
             again = partial(_set_by_set, node.program(inputs), node.sets, given)
@@ -157,24 +163,31 @@ class _Constant:
         self._checksum = None if copies or is_private else _checksum(tensor)
 
     def value(self) -> Tensor:
-        tensor, checksum = self._tensor, self._checksum
-        written = _torch.version(tensor) != self._version
-        if written or (checksum is not None and not checksum.equal(_checksum(tensor))):
-            raise RuntimeError(
-                f"A tensor of shape {list(tensor.shape)} that this call used has since been "
-                "modified by an inplace operation, but backward needs it. Pass a `.clone()`."
-            )
-        return tensor
+        written = _torch.version(self._tensor) != self._version
+        return _unchanged(self._tensor, self._checksum, written)
+
+
+def _unchanged(tensor: Tensor, checksum: Tensor | None, written: bool = False) -> Tensor:
+    if written or (checksum is not None and not checksum.equal(_checksum(tensor))):
+        raise RuntimeError(
+            f"A tensor of shape {list(tensor.shape)} that this call used has since been "
+            "modified by an inplace operation, but backward needs it. Pass a `.clone()`."
+        )
+    return tensor
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """A write through `.data` leaves the version as it was. The second sum notices a shuffle."""
+    """A write through `.data` leaves the version as it was. The later sums notice a shuffle."""
     with _torch.below_transforms():
         bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
         bits = torch.view_as_real(bits) if bits.is_complex() else bits
         bits = bits.view(_INTEGERS[bits.itemsize])
         dtype = torch.promote_types(bits.dtype, torch.int32)
-        return torch.stack([bits.sum(dtype=dtype), bits[::3].sum(dtype=dtype)])
+        # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
+        high = bits >> 4 * bits.itemsize
+        bits = high.square_().add_(bits)
+        parts = bits, bits[::3], bits.reshape(-1)[::13]
+        return torch.stack([part.sum(dtype=dtype) for part in parts])
 
 
 def derivative(

@@ -6,6 +6,7 @@ read any Python state on the way: if that changes what it computes, it leaves th
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from hyperloss._engine.graph.tape import Reader, Record, Step, Tapes
 from hyperloss._engine.losses import as_scalar
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
+from hyperloss._engine.sandbox.aliases import overlap
 from hyperloss._engine.sandbox.draws import Draws, Seed
 from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_counter, tensors_in
 from hyperloss._engine.sandbox.mode import Mode
@@ -53,7 +55,7 @@ def check(call: Call, tapes: Tapes) -> Trail | None:
     checker = _Checker(tapes.root)
     try:
         return checker.run(call, tapes.private)
-    except (_OffTape, NeedsCopies, Exception):
+    except (_OffTape, NeedsCopies, Unsupported, Exception):
         return None
 
 
@@ -61,9 +63,23 @@ def borrowed_tensors(call: Call, private: frozenset[str]) -> tuple[dict[str, Ten
     """The shared tensors that the code writes to. Each set needs its own, except of counters."""
     if not private:
         return {}, {}
-    found = {label: t for label, t in call.shared_tensors().items() if label in private}
+    shared = call.shared_tensors()
+    _check_apart(shared | call.stacked, private)
+    found = {label: t for label, t in shared.items() if label in private}
     counters = {label: t.clone() for label, t in found.items() if is_counter(t)}
     return {label: t for label, t in found.items() if label not in counters}, counters
+
+
+def _check_apart(tensors: dict[str, Tensor], private: frozenset[str]) -> None:
+    """The graph takes each input to have memory of its own."""
+    by_memory: dict[int, list[str]] = {}
+    for label, tensor in tensors.items():
+        by_memory.setdefault(_torch.memory_key(tensor), []).append(label)
+    for labels in by_memory.values() if len(by_memory) < len(tensors) else ():
+        for written, other in product(private.intersection(labels), labels):
+            a, b = tensors[written], tensors[other]
+            if a is not b and overlap(a, b):
+                raise Unsupported("it writes to a tensor that shares its memory with another")
 
 
 def describe_start(borrowed: dict[str, Tensor]) -> Hashable:
@@ -95,7 +111,7 @@ class WriteGuard(Guard):
         super().__init__(private, None)
         self._on_write = on_write
 
-    def lend(self, label: str, tensor: Tensor) -> Tensor:
+    def lend(self, label: str, tensor: Tensor, owner: str = "module") -> Tensor:
         if label in self.private and label.startswith("<attribute"):
             raise NeedsCopies([label])
         self.lent.append((label, tensor))

@@ -2,9 +2,10 @@
 
 torch's fused attention kernels have no batching rule, no second derivative and no gradient for a
 learned mask, and they draw their own dropout masks. The fast paths of `MultiheadAttention` and the
-Transformer layers are off under a function mode, so only the values that they change are matched.
+Transformer layers are off under a function mode, so only what they change is matched.
 """
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from hyperloss._torch.autocast import autocast_to, lowered
 
 
 def adapt(module: nn.Module) -> None:
+    if isinstance(module, nn.MultiheadAttention) and module.batch_first and not module.training:
+        module.register_forward_hook(_make_contiguous, with_kwargs=True, prepend=True)
     if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
         # Otherwise the encoder inspects the mask for its fast path before finding that path off.
         module.use_nested_tensor = False
@@ -32,15 +35,35 @@ def adapt(module: nn.Module) -> None:
             )
 
 
+def _allows_fast_path(layer: nn.Module, output: Tensor) -> bool:
+    if layer.training or output.ndim != 3:
+        return False
+    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
+        return False
+    trainable = any(parameter.requires_grad for parameter in layer.parameters())
+    return not (torch.is_grad_enabled() and (trainable or _torch.requires_grad(output)))
+
+
+def _make_contiguous(layer: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """The fast path of self-attention gives a contiguous output, and the slow one a transpose."""
+    if type(layer).forward is not nn.MultiheadAttention.forward:
+        return result
+    given = inspect.signature(layer.forward).bind(*args, **kwargs).arguments
+    masks = (given.get(name) for name in ("key_padding_mask", "attn_mask"))
+    fast = (
+        given["query"] is given["key"] is given["value"]
+        and not any(mask is not None and mask.is_floating_point() for mask in masks)
+        and layer.in_proj_bias is not None
+        and not (layer.num_heads % 2 or layer.bias_k is not None or layer.add_zero_attn)
+        and _allows_fast_path(layer, result[0])
+    )
+    return (result[0].contiguous(), result[1]) if fast else result
+
+
 def _zero_padding(first: nn.Module, _: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
     """Give zeros at padded positions, wherever a TransformerEncoder's fast path would."""
     mask = kwargs.get("src_key_padding_mask")
-    if mask is None or first.training or output.ndim != 3 or kwargs.get("src_mask") is not None:
-        return output
-    if torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
-        return output
-    trainable = any(parameter.requires_grad for parameter in first.parameters())
-    if torch.is_grad_enabled() and (trainable or _torch.requires_grad(output)):
+    if mask is None or kwargs.get("src_mask") is not None or not _allows_fast_path(first, output):
         return output
     callers = (frame.f_code for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8))
     if nn.TransformerEncoder.forward.__code__ not in callers:

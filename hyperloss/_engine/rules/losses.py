@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._torch.autocast import autocast_dtype
 
 Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
@@ -21,8 +22,19 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
 
 @rule(_torch.NN.mse_loss, _torch.NN.huber_loss, _torch.NN.smooth_l1_loss)
 def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
-    """Under nested transforms, torch's rule fails unless both operands are batched alike."""
+    if _torch.in_forward_mode() and all(width > 0 for width in args[1:]):
+        # The backward of torch's kernels fails in forward mode.
+        if autocast_dtype(input.device) is not None:
+            input = input.to(torch.promote_types(input.dtype, torch.float32))
+        error = input - target
+        if op is _torch.NN.mse_loss:
+            return _reduce(error.square(), args[0])
+        reduction, width = args
+        clamped = error.clamp(-width, width)
+        huber = clamped * (error - clamped / 2)
+        return _reduce(huber if op is _torch.NN.huber_loss else huber / width, reduction)
     if _torch.current_level() > 1 or not _torch.only_vmap():
+        # Under nested transforms, torch's rule fails unless both operands are batched alike.
         input, target = input + torch.zeros_like(target), target + torch.zeros_like(input)
     return op(input, target, *args)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._engine.rules.values import called_by_library
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES
 from hyperloss._engine.sandbox.mode import Mode, rule
@@ -39,11 +40,23 @@ def reshape(
     return result
 
 
-@rule(Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.as_strided, torch.as_strided)
+@rule(Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.storage_offset)
 def read_strides(
     mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Libraries ask only to choose between ways that give one result."""
-    if mode.varies(input) and (op.__name__ == "as_strided" or not called_by_library()):
+    if mode.varies(input) and not called_by_library():
         mode.guard.require(EXACT_STRIDES)
+    return op(input, *args, **kwargs)
+
+
+@rule(Tensor.as_strided, torch.as_strided, always=True)
+def as_strided(mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An offset counts from the start of the memory, so a set's parameter needs its own."""
+    if mode.varies(input):
+        mode.guard.require(EXACT_STRIDES)
+    has_offset = [*args[2:], kwargs.get("storage_offset")][0] is not None
+    parameters = (_torch.memory_key(tensor) for tensor, _ in mode.stand_ins.pairs)
+    if has_offset and _torch.memory_key(input) in parameters:
+        mode.guard.require_own_memory(_torch.memory_key(input))
     return op(input, *args, **kwargs)

@@ -8,6 +8,7 @@ That is rare, so it is only detected here, and the call then starts again in a s
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from hyperloss import _torch
@@ -19,6 +20,11 @@ UNWRITTEN = (
 COPIED = (
     "it writes to a reshaped tensor in place, and reads the result through another view",
     "Make the earlier operation out of place.",
+)
+OVERLAPS = (
+    "The code writes to a tensor, and then uses another that shares its memory: an argument or an "
+    "attribute of the module. In a call, each of those is a copy of its own.",
+    "Take the view inside the forward or the loss.",
 )
 
 
@@ -47,8 +53,8 @@ class Aliases:
     def wrote(self, key: int) -> None:
         self.outdated.update(dict.fromkeys(self._groups.get(key, {key}) - {key}, COPIED))
 
-    def skipped_write(self, tensor: Tensor) -> None:
-        self.outdated[self._key(tensor)] = UNWRITTEN
+    def skipped_write(self, tensor: Tensor, reason: tuple[str, str] = UNWRITTEN) -> None:
+        self.outdated[self._key(tensor)] = reason
 
     def missed_writes(self, tensors: Iterable[Tensor]) -> tuple[str, str] | None:
         """The cause and its fix, if any of `tensors` has missed a write."""
@@ -57,3 +63,22 @@ class Aliases:
     def _key(self, tensor: Tensor) -> int:
         self._pins.append(_torch.pin(tensor))
         return _torch.memory_key(tensor)
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether any element of one is an element of the other. Under vmap, in the first set."""
+    if _torch.memory_key(a) != _torch.memory_key(b) or not (a.numel() and b.numel()):
+        return False
+    if a.itemsize != b.itemsize:
+        return True
+    places = [(t.shape, t.stride(), int(t.storage_offset())) for t in (a, b)]
+    ends = [
+        start + sum((n - 1) * step for n, step in zip(*axes, strict=True))
+        for *axes, start in places
+    ]
+    if min(ends) < max(start for *_, start in places):
+        return False
+    with _torch.plain_torch():
+        used = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
+        used.as_strided(*places[0]).fill_(True)
+        return bool(used.as_strided(*places[1]).any())

@@ -8,7 +8,8 @@ again, with private copies of just those tensors, and the plan remembers them.
 Other precautions that are too slow for every call are asked for, and remembered, in the same way.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from hyperloss import _torch
 from hyperloss._core.operations import writes_first_argument
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox import strides
-from hyperloss._engine.sandbox.aliases import COPIED, Aliases
+from hyperloss._engine.sandbox.aliases import COPIED, OVERLAPS, Aliases, overlap
 
 # Autograd follows the parameters even if the sets want no gradient.
 TRACKED = "<tracked parameters>"
@@ -54,15 +55,22 @@ class Guard:
         self.lent: list[tuple[str, Tensor]] = []
         self.aliases = Aliases()
         self._labels: dict[int, list[str]] | None = None
+        self._loans: dict[str, tuple[str, Tensor, Tensor]] = {}  # Owner, original, and as lent.
+        self._neighbours: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
 
-    def lend(self, label: str, tensor: Tensor) -> Tensor:
-        """What the model gets in place of `tensor`."""
+    def lend(self, label: str, tensor: Tensor, owner: str = "module") -> Tensor:
+        """What the model gets in place of `tensor`.
+
+        With a real copy of the module, only tensors of the same `owner` could share memory.
+        """
+        original = tensor
         if label in self.private:
             if self.anchor is None or is_counter(tensor):
                 tensor = tensor.clone()
             else:
                 tensor = self.for_each_set(tensor)
         self.lent.append((label, tensor))
+        self._loans[label] = owner, original, tensor
         return tensor
 
     def for_each_set(self, tensor: Tensor) -> Tensor:
@@ -88,22 +96,43 @@ class Guard:
         if self.aliases.outdated and (reason := self.aliases.missed_writes(tensors)):
             if reason is COPIED:
                 self.require(EXACT_STRIDES)
-            raise Unbatchable(*reason)
+            raise ValueError(" ".join(reason)) if reason is OVERLAPS else Unbatchable(*reason)
 
     def before_write(self, tensor: Tensor) -> None:
-        if self._labels is None:
-            self._labels = {}
-            for label, lent in self.lent:
-                self._labels.setdefault(_torch.memory_key(lent), []).append(label)
         key = _torch.memory_key(tensor)
         if key in self.aliases.doubtful:
             self.require(EXACT_STRIDES)
         self.aliases.wrote(key)
         self.writes += 1
-        labels = self._labels.get(key, ())
+        for label in self.require_own_memory(key):
+            if label in self._loans:
+                self._outdate_overlapping(label)
+
+    def require_own_memory(self, key: int) -> Sequence[str]:
+        """Start the call again if this memory is borrowed. Returns the labels of copies in it."""
+        labels = self._labels_by_memory().get(key, ())
         if not self.private.issuperset(labels):
             raise NeedsCopies(labels)
         self.written.update(labels)
+        return labels
+
+    def _labels_by_memory(self) -> dict[int, list[str]]:
+        if self._labels is None:
+            self._labels = {}
+            for label, lent in self.lent:
+                self._labels.setdefault(_torch.memory_key(lent), []).append(label)
+            for label, (owner, original, _) in self._loans.items():
+                self._neighbours[owner, _torch.memory_key(original)].append(label)
+        return self._labels
+
+    def _outdate_overlapping(self, written: str) -> None:
+        """A write to a private copy does not reach the tensors that its original overlaps."""
+        owner, original, _ = self._loans[written]
+        for label in self._neighbours[owner, _torch.memory_key(original)]:
+            _, other, lent = self._loans[label]
+            if label != written and overlap(original, other):
+                self.require(label)
+                self.aliases.skipped_write(lent, OVERLAPS)
 
     def before_call(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
