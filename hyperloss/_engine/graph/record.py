@@ -297,7 +297,8 @@ class _Recorder(Reader):
 
     def _check_result(self, func: Any, result: Any) -> None:
         name = getattr(func, "__name__", "")
-        if result is None or any(True for _ in tensors_in([result])):
+        no_parts = type(result) is tuple and not result  # As from `unbind` of an empty tensor.
+        if result is None or no_parts or any(True for _ in tensors_in([result])):
             return
         is_property = name == "__get__" and type(result) in (bool, torch.device, torch.layout)
         if not (is_property or name in _METADATA or func is Tensor.__bool__):
