@@ -140,7 +140,7 @@ class TestNative:
     @pytest.mark.parametrize("change", CHANGES)
     @pytest.mark.parametrize("changed", ["input", "sets", "shared"])
     def test_the_native_backward_sees_a_write_through_data(self, changed, change, dtype):
-        module = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)).to(dtype)
+        module = nn.Sequential(nn.Linear(6, 200), nn.Tanh(), nn.Linear(200, 4)).to(dtype)
         target = native_target(module, "0")
         sets = torch.randn(4, target.layout.size, dtype=dtype, requires_grad=True)
         x = torch.randn(3000, 6, dtype=dtype)

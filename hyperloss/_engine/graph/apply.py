@@ -20,6 +20,7 @@ from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
 
 _LARGEST_COPY = 2**14  # Elements.
+_OWN_CHECKSUM = 2**12  # Up to so many elements, a copy is quicker to make and compare.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -182,6 +183,10 @@ def _checksum(tensor: Tensor) -> Tensor:
         bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
         bits = torch.view_as_real(bits) if bits.is_complex() else bits
         bits = bits.view(_INTEGERS[bits.itemsize])
+        if 0 in bits.stride():  # Expanded axes repeat the same values.
+            bits = bits[tuple(slice(None if step else 1) for step in bits.stride())]
+        if bits.numel() <= _OWN_CHECKSUM:
+            return bits.clone()
         dtype = torch.promote_types(bits.dtype, torch.int32)
         # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
         high = bits >> 4 * bits.itemsize
