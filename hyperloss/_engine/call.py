@@ -151,11 +151,10 @@ class Call:
             else guard.lend(name, per_set.get(name, value), name if name in per_set else "module")
             for name, value in self.inventory.tensors.items()
         }
-        for name, parameter in (
-            self.inventory.parameters.items() if TRACKED in guard.private else ()
-        ):
-            if parameter.requires_grad and not stand_ins.is_tracked(state[name]):
-                state[name] = guard.tracked(state[name])
+        if TRACKED in guard.private:
+            for name, parameter in self.inventory.parameters.items():
+                if parameter.requires_grad and not stand_ins.is_tracked(state[name]):
+                    state[name] = guard.tracked(state[name])
         return state
 
     def _assemble(self, name: str, per_set: Mapping[str, Tensor], guard: Guard) -> Tensor:

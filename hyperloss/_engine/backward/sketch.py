@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.sandbox.strides import outermost_first
+from hyperloss._engine.sandbox.strides import outermost_first, unexpanded
 
 _WIDTH, _PROJECTIONS = 256, 4
 
@@ -30,8 +30,7 @@ def sketch(tensor: Tensor) -> Sketch:
         values = values.to_dense() if values.layout != torch.strided else values
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
         tolerance = torch.finfo(values.dtype).eps ** 0.6
-        if 0 in values.stride():  # Expanded axes repeat the same values.
-            values = values[tuple(slice(None if step else 1) for step in values.stride())]
+        values = unexpanded(values)
         flat = values.permute(outermost_first(values.stride())).reshape(-1)
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         # Otherwise one set that has diverged would hide the others.

@@ -18,6 +18,7 @@ from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
 from hyperloss._engine.graph.program import Program
 from hyperloss._engine.outcomes import Replan
+from hyperloss._engine.sandbox.strides import unexpanded
 
 _LARGEST_COPY = 2**14  # Elements.
 _OWN_CHECKSUM = 2**12  # Up to so many elements, a copy is quicker to make and compare.
@@ -182,9 +183,7 @@ def _checksum(tensor: Tensor) -> Tensor:
     with _torch.below_transforms():
         bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
         bits = torch.view_as_real(bits) if bits.is_complex() else bits
-        bits = bits.view(_INTEGERS[bits.itemsize])
-        if 0 in bits.stride():  # Expanded axes repeat the same values.
-            bits = bits[tuple(slice(None if step else 1) for step in bits.stride())]
+        bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
         if bits.numel() <= _OWN_CHECKSUM:
             return bits.clone()
         dtype = torch.promote_types(bits.dtype, torch.int32)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.sandbox.strides import span
 
-UNWRITTEN = (
+_UNWRITTEN = (
     "it writes values that differ between sets into a shared tensor, and reads that again",
     "Go on with what the write returns, as `a += b` does, or start from `h.new_zeros(...)`.",
 )
@@ -53,7 +54,7 @@ class Aliases:
     def wrote(self, key: int) -> None:
         self.outdated.update(dict.fromkeys(self._groups.get(key, {key}) - {key}, COPIED))
 
-    def skipped_write(self, tensor: Tensor, reason: tuple[str, str] = UNWRITTEN) -> None:
+    def skipped_write(self, tensor: Tensor, reason: tuple[str, str] = _UNWRITTEN) -> None:
         self.outdated[self._key(tensor)] = reason
 
     def missed_writes(self, tensors: Iterable[Tensor]) -> tuple[str, str] | None:
@@ -72,13 +73,10 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     if a.itemsize != b.itemsize:
         return True
     places = [(t.shape, t.stride(), int(t.storage_offset())) for t in (a, b)]
-    ends = [
-        start + sum((n - 1) * step for n, step in zip(*axes, strict=True))
-        for *axes, start in places
-    ]
-    if min(ends) < max(start for *_, start in places):
+    ends = [start + span(shape, strides) for shape, strides, start in places]
+    if min(ends) <= max(start for *_, start in places):
         return False
     with _torch.plain_torch():
-        used = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
+        used = torch.zeros(max(ends), dtype=torch.bool, device="cpu")
         used.as_strided(*places[0]).fill_(True)
         return bool(used.as_strided(*places[1]).any())

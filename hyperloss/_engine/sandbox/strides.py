@@ -30,6 +30,18 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+def span(shape: Sequence[int], strides: Strides) -> int:
+    """How many elements of memory lie from a tensor's first to its last, inclusive."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view without the repeats along expanded axes."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
 def laid_out(tensor: Tensor, strides: Strides) -> Tensor:
     """`tensor`, or a copy if its last axes do not have these strides."""
     lead, own = tensor.ndim - len(strides), tensor.stride()
@@ -81,8 +93,7 @@ def _describe(value: Any) -> Hashable:
 def _example(described: Any, made: list[Tensor]) -> Any:
     if type(described) is _Example:
         shape, strides, dtype, device = described
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        zeros = torch.zeros(max(span, 0), dtype=dtype, device=device)
+        zeros = torch.zeros(max(span(shape, strides), 0), dtype=dtype, device=device)
         made.append(zeros)
         return zeros.as_strided(shape, strides)
     cls, *parts = described
