@@ -14,8 +14,10 @@ from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
 from hyperloss._export import load_sets, save_sets, to_module
-from hyperloss._stack import stack
+from hyperloss._stack import repeat, stack
 from hyperloss._training.history import History
+from hyperloss._training.implicit import implicit
+from hyperloss._training.trainer import Trainer
 from hyperloss._training.unroll import unroll
 
 __version__ = "0.1.0"
@@ -27,12 +29,15 @@ __all__ = [
     "Layout",
     "PerSet",
     "Target",
+    "Trainer",
     "freeze",
     "heads",
+    "implicit",
     "load_resized",
     "load_sets",
     "optim",
     "pruning",
+    "repeat",
     "resize",
     "save_sets",
     "stack",

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
-from hyperloss._core.sets import describe
+from hyperloss._core.sets import check_current, describe
+from hyperloss._engine.target import Target
 
 
 def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, Tensor]:
@@ -42,3 +44,32 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     parameters, buffers = torch.func.stack_module_state(modules)
     named = {first.aliases[path]: value for path, value in (parameters | buffers).items()}
     return {n: value for n, value in named.items() if n in selected or n in first.buffers}
+
+
+def repeat(module: nn.Module, k: int, select: Selection = None) -> dict[str, Tensor]:
+    """K sets that all start as `module`: views of its parameters, and copies of its buffers.
+
+    The views take no memory, and the sum of their gradients reaches the module. So this is the
+    start of K tasks in meta-learning.
+
+    >>> sets = hl.repeat(nn.Linear(2, 1), 3)
+    >>> sets["weight"].shape
+    torch.Size([3, 1, 2])
+
+    Args:
+        module: The module, or a `Target`, whose selection then applies.
+        k: The number of sets.
+        select: Which parameters to take, as for `Target`. None is all of them.
+    """
+    check_count("k", k, 1)
+    if isinstance(module, Target):
+        layout = module.layout if select is None else Layout(module.module, select)
+        module = module.module
+    else:
+        layout = Layout(module, select)
+    inventory = Inventory(module)
+    check_current(layout, inventory)
+    views = {name: inventory.parameters[name] for name in layout.shapes}
+    copies = {name: buffer.detach() for name, buffer in inventory.buffers.items()}
+    sets = {name: tensor.expand(k, *tensor.shape) for name, tensor in (views | copies).items()}
+    return sets | {name: sets[name].clone(memory_format=torch.contiguous_format) for name in copies}

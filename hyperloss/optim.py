@@ -1,41 +1,111 @@
-"""Differentiable optimisers for `unroll`, which match `torch.optim` step for step.
+"""Differentiable optimisers for `Trainer` and `unroll`, which match `torch.optim` step for step.
 
 An optimiser here is only its hyper-parameters, so one instance can serve any number of runs. Each
-hyper-parameter is a number, a scalar tensor, or a `[K]` tensor with a value for each set. Tensors
-may require gradients. The learning rate may also be a function of the step number, from 0.
+hyper-parameter is one of these, and tensors may require gradients:
+
+- a number, or a scalar tensor;
+- a `[K]` tensor, with a value for each set;
+- a tensor with the parameter's axes behind a leading K or 1, with a value for each element;
+- a dict of those by parameter name or glob, in which the first match wins.
+
+The learning rate may also be a function of the step number, from 0, that returns any of them.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+import copy
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
-from hyperloss import _torch
+from hyperloss._core.errors import suggestion
+from hyperloss._core.numerics import safe_sqrt
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
 
-_Value = float | Tensor
-_Rate = _Value | Callable[[int], _Value]
+_Value = Any  # A hyper-parameter. In a step, it is a number or a tensor.
 _State = dict[str, Tensor]
 _Coefficients = dict[str, Any]  # Each is a number or a tensor.
 
 
-@dataclass(frozen=True, eq=False)
 class Optimizer:
-    """The base of the optimisers, for type annotations."""
+    """The base of the optimisers. For one of your own, subclass it and write `update`.
 
-    lr: _Rate
+    Its hyper-parameters are its public attributes that hold numbers, tensors or dicts of them. They
+    take the same forms as those of the built-in ones. Other attributes are shared by all sets, so a
+    learned optimiser keeps its network in one.
+
+    >>> class SignSGD(hl.optim.Optimizer):
+    ...     def __init__(self, lr):
+    ...         self.lr = lr
+    ...
+    ...     def update(self, parameter, gradient, state, step):
+    ...         return parameter - self.lr * gradient.sign()
+    """
+
+    lr: _Value
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: _State, step: int) -> Tensor:
+        """The new value of one parameter of one set, in ordinary single-model code.
+
+        Each hyper-parameter of `self` holds its value for this parameter, set and step. Random
+        draws follow the Target's `randomness`. Like a loss, this may run more than once a step.
+
+        Args:
+            state: The tensors that are kept for this parameter. It starts empty; assign to it.
+            step: The number of this parameter's step, from 1, as in `torch.optim`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other hyper-parameters.
+
+        >>> hl.optim.SGD(0.1, momentum=0.9).replace(lr=0.01).momentum
+        0.9
+        """
+        new = copy.copy(self)
+        for name, value in changes.items():
+            if not hasattr(self, name):
+                raise TypeError(
+                    f"{type(self).__name__} has no hyper-parameter {name!r}. "
+                    + suggestion(name, vars(self))
+                )
+            object.__setattr__(new, name, value)
+        if isinstance(new, _BuiltIn):
+            new._check()
+        return new
+
+
+@dataclass(frozen=True, eq=False)
+class _BuiltIn(Optimizer):
+    """An optimiser whose step is elementwise, and so runs on all sets at once as it is written.
+
+    A step is split in two, so that one recorded graph can serve every step of a run: a formula,
+    and coefficients that are worked out beforehand, in the hyper-parameters' own precision.
+    """
+
+    lr: _Value
 
     def __post_init__(self) -> None:
-        for name, value in self._values():
-            if not (name == "lr" and callable(value)):
-                _check(f"{type(self).__name__}'s {name}", value, name)
+        self._check()
 
-    # A step is split in two, so that one recorded graph can serve every step of a run: a formula,
-    # and coefficients that are worked out beforehand, in the hyper-parameters' own precision.
+    def update(self, parameter: Tensor, gradient: Tensor, state: _State, step: int) -> Tensor:
+        missing = [slot for slot in self._slots() if slot not in state]
+        state |= {slot: torch.zeros_like(parameter) for slot in missing}
+        c = self._coefficients(step, bool(missing))
+        # As tensors, the numbers that change from step to step are inputs of the recorded graph.
+        for key in c.keys() & {"step", "shrink"}:
+            c[key] = torch.as_tensor(c[key], dtype=parameter.dtype, device=parameter.device)
+        return self._formula(parameter, gradient, None, state, c, self._options())
+
+    def _check(self) -> None:
+        for field in fields(_built_in_class(self)):
+            if field.type is not bool:
+                what = f"{type(self).__name__}'s {field.name}"
+                _check(what, getattr(self, field.name), field.name)
 
     def _slots(self) -> tuple[str, ...]:
         """The names of the tensors that it keeps for each parameter. They start at zero."""
@@ -43,14 +113,17 @@ class Optimizer:
 
     def _options(self) -> frozenset[str]:
         """What else its formula depends on."""
-        return frozenset()
+        return frozenset([flag for flag in ("nesterov", "maximize") if getattr(self, flag, False)])
 
-    def _coefficients(self, step: int) -> _Coefficients:
-        """For a parameter's `step`, counted from 1. Those of terms that are off are left out."""
+    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
+        """For a parameter's `step`, counted from 1. Those of terms that are off are left out.
+
+        `is_new` says whether its state has just been made.
+        """
         raise NotImplementedError
 
     @staticmethod
-    def _update(
+    def _formula(
         weight: Tensor,
         gradient: Tensor,
         gate: Tensor | None,
@@ -58,92 +131,46 @@ class Optimizer:
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        """A `[K, ...]` parameter after one step on `gradient * gate`. It updates `state`."""
+        """A parameter after one step on `gradient * gate`. It assigns to `state`."""
         raise NotImplementedError
 
-    def _values(self) -> Iterator[tuple[str, Any]]:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name == "betas":
-                yield from (("betas", beta) for beta in value)
-            elif field.type is not bool:
-                yield field.name, value
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """A copy with `change` applied to each tensor. Its values are not checked again."""
-
-        def apply(value: Any) -> Any:
-            if isinstance(value, tuple | list):
-                return tuple(map(apply, value))
-            return change(value) if isinstance(value, Tensor) else value
-
-        new = object.__new__(type(self))
-        vars(new).update({name: apply(value) for name, value in vars(self).items()})
-        return new
-
-    def _at(self, step: int, count: int) -> Self:
-        """This optimiser at one step of its schedule, checked against the number of sets."""
-        now = replace(self, lr=self.lr(step)) if callable(self.lr) else self
-        now._check_count(count)
-        return now
-
-    def _check_count(self, count: int) -> None:
-        for name, value in [
-            *vars(self).items(),
-            *(("betas", beta) for beta in getattr(self, "betas", ())),
-        ]:
-            if isinstance(value, Tensor) and value.shape not in ((), (count,)):
-                raise ValueError(
-                    f"{type(self).__name__}'s {name} has shape {list(value.shape)}, but expected "
-                    f"a scalar or one value for each set, [{count}]."
-                )
-
-    def _for_rows(self, rows: slice, count: int) -> Self:
-        """This optimiser for some of `count` sets."""
-
-        def pick(value: Any) -> Any:
-            return value[rows] if isinstance(value, Tensor) and value.ndim else value
-
-        self._check_count(count)
-        new = self._map(pick)
-        if callable(self.lr):
-            vars(new)["lr"] = lambda step: pick(self._at(step, count).lr)
-        return new
-
-    def _described(self) -> dict[str, Any]:
-        values = {f"the optimizer's {name}": value for name, value in vars(self).items()}
-        return {"the optimizer": type(self).__name__, **values}
+def _built_in_class(optimizer: _BuiltIn) -> Any:
+    """A subclass of the user's may have fields of any kind."""
+    return next(cls for cls in type(optimizer).__mro__ if cls.__module__ == __name__)
 
 
 @dataclass(frozen=True, eq=False)
-class SGD(Optimizer):
+class SGD(_BuiltIn):
     """Stochastic gradient descent, as `torch.optim.SGD`.
 
     >>> sweep = hl.optim.SGD(lr=torch.logspace(-3, 0, 8), momentum=0.9)  # For 8 sets.
+    >>> no_decay_on_biases = hl.optim.SGD(0.1, weight_decay={"*.bias": 0, "*": 1e-4})
     """
 
     momentum: _Value = 0.0
     weight_decay: _Value = 0.0
     nesterov: bool = False
+    _: KW_ONLY
+    dampening: _Value = 0.0
+    maximize: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.nesterov and _is_off(self.momentum):
-            raise ValueError("SGD's nesterov=True needs a momentum above 0.")
+    def _check(self) -> None:
+        super()._check()
+        if self.nesterov is True and (_is_off(self.momentum) or not _is_off(self.dampening)):
+            raise ValueError("SGD's nesterov=True needs a momentum above 0, and no dampening.")
 
     def _slots(self) -> tuple[str, ...]:
         return () if _is_off(self.momentum) else ("velocity",)
 
-    def _options(self) -> frozenset[str]:
-        return frozenset(["nesterov"] if self.nesterov else [])
-
-    def _coefficients(self, step: int) -> _Coefficients:
-        return {"step": _negative(self.lr)} | _unless_off(
-            momentum=self.momentum, decay=self.weight_decay
-        )
+    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
+        c = {"step": -self.lr} | _unless_off(momentum=self.momentum, decay=self.weight_decay)
+        if "momentum" in c and not (is_new or _is_off(self.dampening)):
+            c["1 - dampening"] = 1 - self.dampening * (self.momentum != 0)
+        return c
 
     @staticmethod
-    def _update(
+    def _formula(
         weight: Tensor,
         gradient: Tensor,
         gate: Tensor | None,
@@ -151,11 +178,12 @@ class SGD(Optimizer):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        if gate is not None and len(c) == 1 and not isinstance(c["step"], Tensor):
+        if gate is not None and len(c) == 1 and not (options or isinstance(c["step"], Tensor)):
             return torch.addcmul(weight, gradient, gate, value=c["step"])  # In one pass.
-        direction = _direction(weight, gradient, gate, c)
+        direction = _direction(weight, gradient, gate, c, options)
         if "momentum" in c:
-            velocity = state["velocity"] = _plus(direction, c["momentum"], state["velocity"])
+            damped = c["1 - dampening"] * direction if "1 - dampening" in c else direction
+            velocity = state["velocity"] = _plus(damped, c["momentum"], state["velocity"])
             direction = (
                 _plus(direction, c["momentum"], velocity) if "nesterov" in options else velocity
             )
@@ -163,32 +191,34 @@ class SGD(Optimizer):
 
 
 @dataclass(frozen=True, eq=False)
-class Adam(Optimizer):
+class Adam(_BuiltIn):
     """Adam, as `torch.optim.Adam`."""
 
-    lr: _Rate = 1e-3
-    betas: tuple[_Value, _Value] = (0.9, 0.999)
+    lr: _Value = 1e-3
+    betas: _Value = (0.9, 0.999)
     eps: _Value = 1e-8
     weight_decay: _Value = 0.0
     amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise TypeError(
-                f"{type(self).__name__}'s betas must be a pair, but got {self.betas!r}."
-            )
-        super().__post_init__()
+    def _check(self) -> None:
+        for pair in self.betas.values() if isinstance(self.betas, Mapping) else [self.betas]:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"{type(self).__name__}'s betas must be a pair, but got {pair!r}.")
+        super()._check()
 
     def _slots(self) -> tuple[str, ...]:
         return ("mean", "square", "peak") if self.amsgrad else ("mean", "square")
 
-    def _decay(self) -> _Coefficients:
-        return _unless_off(decay=self.weight_decay)
-
-    def _coefficients(self, step: int) -> _Coefficients:
+    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
         first, second = self.betas
-        return self._decay() | {
-            "step": _negative(self.lr) / (1 - first**step),
+        decay = _unless_off(decay=self.weight_decay)
+        if decay and self.decoupled_weight_decay:
+            decay = {"shrink": -self.lr * self.weight_decay}
+        return decay | {
+            "step": -self.lr / (1 - first**step),
             "beta1": first,
             "1 - beta1": 1 - first,
             "beta2": second,
@@ -198,7 +228,7 @@ class Adam(Optimizer):
         }
 
     @staticmethod
-    def _update(
+    def _formula(
         weight: Tensor,
         gradient: Tensor,
         gate: Tensor | None,
@@ -206,7 +236,7 @@ class Adam(Optimizer):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        gradient = _direction(weight, gradient, gate, c)
+        gradient = _direction(weight, gradient, gate, c, options)
         if "shrink" in c:
             weight = _plus(weight, c["shrink"], weight)
         mean = state["mean"] = _plus(c["beta1"] * state["mean"], c["1 - beta1"], gradient)
@@ -215,7 +245,27 @@ class Adam(Optimizer):
         )
         if "peak" in state:
             square = state["peak"] = torch.maximum(state["peak"], square)
-        return _plus(weight, c["step"], mean / (_root(square) * c["correction"] + c["eps"]))
+        return _plus(weight, c["step"], mean / (safe_sqrt(square) * c["correction"] + c["eps"]))
+
+    def _fused_step(self, weight: Tensor, gradient: Tensor, state: _State, step: int) -> None:
+        """The same step in place, by torch's kernel, which takes only numbers."""
+        adam(
+            [weight],
+            [gradient],
+            [state["mean"]],
+            [state["square"]],
+            [state["peak"]] if self.amsgrad else [],
+            [torch.full((), step - 1, dtype=torch.float32, device=weight.device)],
+            fused=True,
+            decoupled_weight_decay=bool(self.decoupled_weight_decay),
+            amsgrad=bool(self.amsgrad),
+            beta1=float(self.betas[0]),
+            beta2=float(self.betas[1]),
+            lr=float(self.lr),
+            weight_decay=float(self.weight_decay),
+            eps=float(self.eps),
+            maximize=bool(self.maximize),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,23 +273,22 @@ class AdamW(Adam):
     """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
 
     weight_decay: _Value = 1e-2
-
-    def _decay(self) -> _Coefficients:
-        return (
-            {} if _is_off(self.weight_decay) else {"shrink": _negative(self.lr) * self.weight_decay}
-        )
+    _: KW_ONLY
+    decoupled_weight_decay: bool = True
 
 
 @dataclass(frozen=True, eq=False)
-class RMSprop(Optimizer):
+class RMSprop(_BuiltIn):
     """RMSprop, as `torch.optim.RMSprop`."""
 
-    lr: _Rate = 1e-2
+    lr: _Value = 1e-2
     alpha: _Value = 0.99
     eps: _Value = 1e-8
     weight_decay: _Value = 0.0
     momentum: _Value = 0.0
     centered: bool = False
+    _: KW_ONLY
+    maximize: bool = False
 
     def _slots(self) -> tuple[str, ...]:
         return (
@@ -248,8 +297,8 @@ class RMSprop(Optimizer):
             *["velocity"] * (not _is_off(self.momentum)),
         )
 
-    def _coefficients(self, step: int) -> _Coefficients:
-        always = {"step": _negative(self.lr), "alpha": self.alpha, "1 - alpha": 1 - self.alpha}
+    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
+        always = {"step": -self.lr, "alpha": self.alpha, "1 - alpha": 1 - self.alpha}
         return (
             always
             | {"eps": self.eps}
@@ -257,7 +306,7 @@ class RMSprop(Optimizer):
         )
 
     @staticmethod
-    def _update(
+    def _formula(
         weight: Tensor,
         gradient: Tensor,
         gate: Tensor | None,
@@ -265,21 +314,24 @@ class RMSprop(Optimizer):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        gradient = _direction(weight, gradient, gate, c)
+        gradient = _direction(weight, gradient, gate, c, options)
         variance = state["square"] = _plus(
             c["alpha"] * state["square"], c["1 - alpha"], gradient.square()
         )
         if "mean" in state:
             state["mean"] = _plus(c["alpha"] * state["mean"], c["1 - alpha"], gradient)
             variance = (variance - state["mean"].square()).relu()  # Rounding may take it below 0.
-        direction = gradient / (_root(variance) + c["eps"])
+        direction = gradient / (safe_sqrt(variance) + c["eps"])
         if "momentum" in c:
             direction = state["velocity"] = _plus(direction, c["momentum"], state["velocity"])
         return _plus(weight, c["step"], direction)
 
 
-def _direction(weight: Tensor, gradient: Tensor, gate: Tensor | None, c: _Coefficients) -> Tensor:
+def _direction(
+    weight: Tensor, gradient: Tensor, gate: Tensor | None, c: _Coefficients, options: frozenset[str]
+) -> Tensor:
     gradient = gradient if gate is None else gradient * gate
+    gradient = -gradient if "maximize" in options else gradient
     return _plus(gradient, c["decay"], weight) if "decay" in c else gradient
 
 
@@ -288,7 +340,7 @@ def _unless_off(**values: _Value) -> _Coefficients:
 
 
 def _is_off(value: _Value) -> bool:
-    return not isinstance(value, Tensor) and value == 0
+    return isinstance(value, Real) and value == 0
 
 
 def _plus(tensor: Tensor, factor: _Value, other: Tensor) -> Tensor:
@@ -298,28 +350,26 @@ def _plus(tensor: Tensor, factor: _Value, other: Tensor) -> Tensor:
     return torch.add(tensor, other, alpha=factor) if factor else tensor
 
 
-def _negative(lr: _Rate) -> _Value:
-    assert not callable(lr)  # `_at` has resolved any schedule.
-    return -lr
-
-
-def _root(square: Tensor) -> Tensor:
-    """A square root whose derivative at zero, where every masked weight sits, is 0 and not NaN."""
-    if not (torch.is_grad_enabled() or _torch.transformed()):
-        return square.sqrt()
-    empty = square <= 0
-    return square.masked_fill(empty, 1).sqrt().masked_fill(empty, 0)
-
-
 def _check(what: str, value: object, name: str) -> None:
-    if isinstance(value, Tensor):
-        # Values are left alone: a learned one may stray, and reading it would wait for the device.
-        if value.ndim > 1:
-            raise ValueError(f"{what} must be a scalar or [K], but has shape {list(value.shape)}.")
-        return
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise TypeError(f"{what} must have names or globs as keys, but has {key!r}.")
+            _check(f"{what}[{key!r}]", item, name)
+    elif name == "betas" and isinstance(value, tuple | list):
+        for beta in value:
+            _check(what, beta, name)
+    # A tensor is left alone: a learned one may stray, and reading it would wait for the device.
+    elif not (isinstance(value, Tensor) or (name == "lr" and callable(value))):
+        _check_number(what, value, name)
+
+
+def _check_number(what: str, value: object, name: str) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         fix = " These optimisers take no parameters." if name == "lr" else ""
-        raise TypeError(f"{what} must be a number or tensor, but got {type(value).__name__}.{fix}")
+        raise TypeError(
+            f"{what} must be a number, tensor or dict, but got {type(value).__name__}.{fix}"
+        )
     number = float(value)
     if name == "eps" and not number > 0:
         raise ValueError(f"{what} must be above 0, or a zero gradient gives NaN, but got {value}.")

@@ -44,7 +44,8 @@ def signatures():
     for prefix in PACKAGES:
         for name, value in exported(prefix).items():
             fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-            parts = dict.fromkeys(field.name for field in fields) | members(value)
+            declared = inspect.get_annotations(value) if value is hl.optim.Optimizer else ()
+            parts = dict.fromkeys([*declared, *(field.name for field in fields)]) | members(value)
             values |= {name: value} | {f"{name}.{key}": part for key, part in parts.items()}
     found = {name: signature(value) for name, value in values.items()}
     return {

@@ -53,11 +53,13 @@ class Sparse(NamedTuple):
     def parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._fields[1:]}
 
+    def positions(self) -> Tensor:
+        """Of each entry in the flattened matrix."""
+        return self.rows.scatter(-1, self.order, self.rows) * self.base.shape[1] + self.columns
+
     def dense(self) -> Tensor:
-        positions = self.rows * self.base.shape[1] + self.columns.gather(-1, self.order)
-        zeros = self.values.new_zeros(*positions.shape[:-1], self.base.numel())
-        filled = zeros.scatter_add(-1, positions, self.values.gather(-1, self.order))
-        return filled.unflatten(-1, self.base.shape)
+        zeros = self.values.new_zeros(*self.values.shape[:-1], self.base.numel())
+        return zeros.scatter_add(-1, self.positions(), self.values).unflatten(-1, self.base.shape)
 
 
 Compact = Factors | Sparse

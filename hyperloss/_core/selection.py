@@ -48,14 +48,19 @@ def _match(inventory: Inventory, term: Any, argument: str) -> Iterable[str]:
     )
 
 
-def _match_glob(inventory: Inventory, glob: str, argument: str) -> list[str]:
-    aliases = {a: name for a, name in inventory.aliases.items() if name in inventory.parameters}
-    names = [
+def matching(inventory: Inventory, glob: str) -> list[str]:
+    """The parameters that have this name, match this glob, or lie in a submodule that does."""
+    return [
         name
-        for alias, name in aliases.items()
-        if alias == glob or fnmatchcase(alias, glob) or fnmatchcase(alias, f"{glob}.*")
+        for alias, name in inventory.aliases.items()
+        if name in inventory.parameters
+        and (alias == glob or fnmatchcase(alias, glob) or fnmatchcase(alias, f"{glob}.*"))
     ]
-    if not names:
+
+
+def _match_glob(inventory: Inventory, glob: str, argument: str) -> list[str]:
+    if not (names := matching(inventory, glob)):
+        aliases = [a for a, name in inventory.aliases.items() if name in inventory.parameters]
         raise ValueError(f"{argument}={glob!r} matches no parameter. {suggestion(glob, aliases)}")
     return names
 

@@ -217,7 +217,7 @@ def _check_names(named: Mapping[str, Tensor], layout: Layout, inventory: Invento
     if extra := [n for n in named if n in inventory.parameters and n not in selected]:
         raise ValueError(
             f"sets has {listing(extra)}, which this Target does not select. Leave them out "
-            "(`hyperloss.stack` takes `select` too), or widen the Target's `select`."
+            "(`stack` and `repeat` take `select` too), or widen the Target's `select`."
         )
     if missing := [name for name in selected if name not in named]:
         raise ValueError(

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from hyperloss import _torch
+
 _STRETCH = 2000
 
 
@@ -64,3 +66,35 @@ def leaves_of(nodes: Iterable[Any]) -> dict[int, Tensor]:
 def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
     """Whether a backward pass through `nodes` would reach no tensor but `leaves`."""
     return leaves_of(nodes).keys() <= {id(leaf) for leaf in leaves}
+
+
+class Boundary:
+    """Finds the tensors at which the graph that is made from now on joins the earlier graph."""
+
+    def __init__(self) -> None:
+        self._first = _torch.next_sequence_number()
+        self._earlier: dict[tuple[Any, int], Tensor] = {}  # By their edges in the graph.
+
+    def note(self, tensors: Iterable[Tensor]) -> None:
+        """An autograd node does not tell which tensor it belongs to, so those must be shown."""
+        for tensor in tensors:
+            node = tensor.grad_fn
+            if node is not None and _torch.sequence_number(node) < self._first:
+                self._earlier.setdefault((node, tensor.output_nr), tensor)
+
+    def ends(self, results: Collection[Tensor]) -> list[Tensor]:
+        """The earlier tensors that `results` use. For one that was not shown, its leaves."""
+        pending = [(t.grad_fn, t.output_nr) for t in results if t.grad_fn is not None]
+        found: dict[int, Tensor] = {id(t): t for t in results if t.requires_grad and t.is_leaf}
+        seen: set[Any] = {None}
+        while pending:
+            edge: Any = pending.pop()
+            end = self._earlier.get(edge, getattr(edge[0], "variable", None))
+            if end is not None:
+                found[id(end)] = end
+            elif edge[0] not in seen:
+                seen.add(edge[0])
+                pending += edge[0].next_functions
+        if len(seen) > _STRETCH:
+            _free_in_stretches(seen - {None})
+        return list(found.values())

@@ -1,9 +1,9 @@
 """One call to the engine: a function of one module, K sets, and perhaps an optimiser step."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from hyperloss._core.layout import Layout
 from hyperloss._core.low_rank import LowRankTensor
 from hyperloss._core.sets import FLAT, Sets, unflattened
 from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
@@ -20,27 +21,41 @@ from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 
-if TYPE_CHECKING:
-    from hyperloss._engine.backward.recompute import Recomputer
-
 Tensors = dict[Any, Tensor]
 
 
-class Update(NamedTuple):
-    """An optimiser step on the gradient of a call's losses. The call then gives its result.
+class Rule(NamedTuple):
+    """An optimiser's arithmetic, which an executor may build into the graph of a step.
 
-    `apply(weights, gradients, tensors, numbers)` gives a dict of new `[K, ...]` tensors. It must
-    depend on nothing but its arguments and `key`, and take scalar tensors for `numbers` too.
+    `apply(weights, gradients, tensors, numbers)` gives a dict of new `[K, ...]` tensors, under the
+    keys of the weights and tensors that they replace. It is hashable, depends on nothing but its
+    arguments, and takes scalar tensors for `numbers` too.
     """
 
     apply: Callable[[Tensors, Tensors, Tensors, list[Any]], Tensors]
-    key: Hashable
-    trained: dict[str, str]  # For each weight to train, its label in `Call.stacked`.
     tensors: Tensors  # Each is a scalar, or leads with K.
     numbers: list[float]
-    grad_enabled: bool  # Whether the result should be differentiable.
-    exact: bool  # Whether it is differentiable through the gradients too.
-    recomputer: "Recomputer | None"  # If activations should be recomputed, and not kept.
+    overwritable: Collection[Any] = ()  # The keys of those that may be updated in place.
+
+
+class Update(NamedTuple):
+    """Makes a call of a loss into a training step, which gives a `Stepped`."""
+
+    trained: dict[str, str]  # For each weight to train, its label in `Call.stacked`.
+    rule: Rule | None
+    grad_enabled: bool  # Whether the updated tensors should be differentiable.
+    exact: bool  # Whether the losses and their gradients should be too.
+    # The caller may promise to run backward at once or never, and to read no values.
+    transient: bool = False
+    needs_values: bool = True
+
+
+class Stepped(NamedTuple):
+    """An executor gives either the gradients, or what the rule makes of them."""
+
+    result: Any  # Of the loss function.
+    gradients: Tensors | None = None
+    updated: Tensors | None = None
 
 
 class Call:
@@ -86,6 +101,9 @@ class Call:
         for position, value in arguments.per_set.items():
             self.stacked[_argument_label(position)] = value
         self.device = self.inventory.parameters[next(iter(layout.shapes))].device
+        self.boundary: Boundary | None = (
+            None  # If given, it is shown the tensors that the code uses.
+        )
         # What tiles have seen the code do.
         self.written: set[str] = set()
         self.pure = True

@@ -1,4 +1,4 @@
-"""The loss convention: `loss_fn(model, *batch)` gives one number."""
+"""The loss convention: `loss_fn(model, *batch)` gives one number, or `(loss, extra)`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-LossFn = Callable[..., Tensor]
+LossFn = Callable[..., Any]
 
 
 class NotAScalar(ValueError, TypeError):
@@ -52,9 +52,22 @@ def check_function(fn: object, argument: str) -> None:
         )
 
 
-def as_scalar(loss: object) -> Tensor:
+def as_loss(result: object) -> Any:
+    """What a `loss_fn` returned, checked. The loss is then the first of its leaves."""
+    if isinstance(result, tuple) and len(result) == 2:
+        return _as_scalar(result[0]), result[1]
+    return _as_scalar(result)
+
+
+def without_extra(result: Any) -> Tensor:
+    """The K losses among what a `loss_fn` gave."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _as_scalar(loss: object) -> Tensor:
     if not isinstance(loss, Tensor):
-        fix = "Drop `.item()`." if isinstance(loss, float) else "For other results, use `map`."
+        fix = "For other results, return a pair `(loss, extra)`, or use `map`."
+        fix = "Drop `.item()`." if isinstance(loss, float) else fix
         raise NotAScalar(
             f"loss_fn must return a scalar tensor, but got {type(loss).__name__}. {fix}"
         )

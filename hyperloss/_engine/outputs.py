@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Number
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from hyperloss._engine import structure, tensordicts
+from hyperloss._engine import autograd_nodes, structure, tensordicts
 from hyperloss._engine.sandbox.closures import cell_values
 
 
@@ -66,6 +66,39 @@ def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
     for distribution in _distributions(built):
         distribution._batch_shape = torch.Size([whole.size, *distribution.batch_shape])
     return result, whole.buffers
+
+
+def as_tile(result: Any, size: int) -> Tile:
+    """The inverse of `join`, for a result whose tensors are to be replaced."""
+    leaves, node = structure.flatten(result)
+    if node is not None:
+        built: list[Any] = []
+        one_set = structure.unflatten(node, leaves, built)
+        tensordicts.remove_axis(built)
+        for distribution in _distributions(built):
+            distribution._batch_shape = distribution.batch_shape[1:]
+        leaves, node = structure.flatten(one_set)
+    return Tile(size, leaves, node, {})
+
+
+def with_tensors(tile: Tile, tensors: Iterable[Any], size: int) -> Any:
+    """A result of the same structure as that of `tile`, around the tensors of `size` sets."""
+    remaining = iter(tensors)
+    leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in tile.leaves]
+    return leaves[0] if tile.node is None else join([Tile(size, leaves, tile.node, {})])[0]
+
+
+def detached(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return result.detach()
+    leaves, node = structure.flatten(result)
+    return structure.unflatten(node, [x.detach() if isinstance(x, Tensor) else x for x in leaves])
+
+
+def reaches_beyond(result: Any, leaves: Iterable[Tensor]) -> bool:
+    """Whether a backward pass from `result` would reach any tensor but `leaves`."""
+    tensors = [leaf for leaf in structure.flatten(result)[0] if isinstance(leaf, Tensor)]
+    return not autograd_nodes.ends_at(autograd_nodes.behind(*tensors), leaves)
 
 
 def _join(column: Sequence[Any], sizes: list[int]) -> Any:

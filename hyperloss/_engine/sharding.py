@@ -7,7 +7,7 @@ tensors. So outside the node, every rank does exactly what a single process woul
 itself such a node, so derivatives of any order work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,12 +18,13 @@ from hyperloss import _torch
 from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import autograd_nodes
+from hyperloss._engine import autograd_nodes, outputs
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.call import Call
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Facts, Planner
+from hyperloss._engine.sandbox.guard import tensors_in
 
 
 class _Link(NamedTuple):
@@ -41,10 +42,12 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
         return planner.run(call)
     ranks.agree("Target.loss", partial(_describe, call))
     part, inputs = _detached(call, ranks.rows(call.count))
-    losses, buffers = planner.run(part)
+    result, buffers = planner.run(part)
+    local = outputs.as_tile(result, part.count)
+    tensors = list(tensors_in(local.leaves))
 
     inputs += [_Link(t, t, False) for t in call.inventory.tensors.values() if t.is_leaf]
-    unknown = _leaves_behind(losses, inputs)
+    unknown = _leaves_behind(tensors, inputs)
     given = [name for name in call.inventory.buffers if name in call.stacked]
     flags = [bool(unknown), *(name in buffers for name in given)]
     any_unknown, *written = ranks.anywhere("the losses", flags)
@@ -56,8 +59,17 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
 
     current = part.stacked | buffers
     changed = {name: current[name] for name, flag in zip(given, written, strict=True) if flag}
-    (whole,) = _join(ranks, call.count, [_Link(losses, losses, True)], inputs)
+    check_alike(local, ranks)
+    joined = _join(ranks, call.count, [_Link(t, t, True) for t in tensors], inputs)
+    whole = outputs.with_tensors(local, joined, call.count)
     return whole, ranks.gather(changed, call.count) if changed else {}
+
+
+def check_alike(result: outputs.Tile, ranks: Ranks) -> None:
+    """Only tensors travel, so the rest of a loss's extra results must be the same on all ranks."""
+    if result.node is not None:
+        others = [None if isinstance(leaf, Tensor) else leaf for leaf in result.leaves]
+        ranks.agree("the extra results", partial(digest, {"what is not a tensor": others}))
 
 
 def _describe(call: Call) -> Digest:
@@ -91,9 +103,9 @@ def _detached(call: Call, rows: slice) -> tuple[Call, list[_Link]]:
     return call.part(rows, stacked, leaves), [*links, *shared.values()]
 
 
-def _leaves_behind(losses: Tensor, known: Sequence[_Link]) -> dict[int, Tensor]:
+def _leaves_behind(results: Iterable[Tensor], known: Sequence[_Link]) -> dict[int, Tensor]:
     """The leaves that backward would reach, apart from the `known` ones, by id."""
-    found = autograd_nodes.leaves_of(autograd_nodes.behind(losses))
+    found = autograd_nodes.leaves_of(autograd_nodes.behind(*results))
     for link in known:
         found.pop(id(link.own), None)
     return found
@@ -113,7 +125,7 @@ def _closed_over(
         tile = run_tile(
             first, first.stacked, range(1), facts.plan().private, batched=False, trial=True
         )
-        return _leaves_behind(tile.leaves[0], [*known, *links])
+        return _leaves_behind(tensors_in(tile.leaves), [*known, *links])
 
     first_run, second_run = planner.attempt(first, trial), planner.attempt(first, trial)
     if first_run.keys() == second_run.keys() and unknown.keys() - first_run.keys():

@@ -88,13 +88,15 @@ class Target(Holder):
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
-    def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Tensor:
+    def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Any:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
 
         `loss_fn` is ordinary single-model code that returns a scalar. `model` acts as the module
         holding one set, with all its methods and submodules. This is faster than computing the
         loss from the module's outputs, and needs less memory. If you will not call backward, run
         it under `torch.no_grad()`, because gradients may be computed ahead of time.
+
+        If `loss_fn` returns `(loss, extra)`, so does this, with `extra` stacked as by `map`.
         """
         return self._evaluator().evaluate(
             sets, loss_fn, batch, kwargs, True, self._distributed.value
@@ -183,6 +185,10 @@ def evaluator_of(target: Target, caller: str) -> Evaluator:
     """The way into the engine for the rest of the package."""
     check_target(target, caller)
     return target._evaluator()
+
+
+def distribution_of(target: Target) -> Distributed:
+    return target._distributed.value
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,12 +7,15 @@ exercises them one by one, so a torch release that moves one fails there first.
 from hyperloss._torch.autograd import (
     hooks_suspended,
     in_backward,
+    is_sole_owner,
     may_overwrite_saved,
     memory_key,
+    next_sequence_number,
     owns_memory,
     pin,
     replaying_views,
     saving_unseen,
+    sequence_number,
     version,
     view_base,
 )

@@ -61,6 +61,21 @@ def owns_memory(tensor: Tensor) -> bool:
     return tensor.untyped_storage().resizable()
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor, such as a view or a detached one, has the same memory."""
+    storage = tensor.untyped_storage()  # This object counts too.
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def next_sequence_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -12,7 +12,7 @@ from hyperloss._core.derived import Indices
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.target import Target, evaluator_of
 
@@ -116,7 +116,7 @@ class History:
         forward. With several delays, both the gradient and that update are the mean over them.
 
         Args:
-            loss_fn: `loss_fn(model, *batch, **kwargs)`, a scalar.
+            loss_fn: `loss_fn(model, *batch, **kwargs)`, a scalar. Any extra result is dropped.
             delay: How many pushes back, or several such numbers. 0 is the newest set. Until the
                 ring has filled, a delay past its oldest set means that one.
 
@@ -130,7 +130,8 @@ class History:
             evaluator = evaluator._replace(planner=Planner("loop", None).kept_for(evaluator.module))
         with torch.enable_grad():
             sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
-            losses, written = evaluator.evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+            result, written = evaluator.evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+            losses = without_extra(result)
             losses.mean().backward()
         with torch.no_grad():
             for name, rows in written.items():

@@ -1,29 +1,34 @@
-"""K sets in training, one differentiable step at a time."""
+"""K sets in training: their state, and the choice of how each step keeps its graph."""
 
-from collections.abc import Collection, Mapping
-from itertools import product
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.compact import Compact, Sparse, sparsify
+from hyperloss._core.compact import Sparse, sparsify
+from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import spread
-from hyperloss._core.sets import Sets
+from hyperloss._distributed.digest import Digest, digest
+from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.arguments import Arguments
-from hyperloss._engine.backward.recompute import Recomputer
-from hyperloss._engine.call import Call, Tensors, Update, part_label
+from hyperloss._engine.call import Tensors
 from hyperloss._engine.devices import policy
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.tile_plan import TilePlan
-from hyperloss._engine.losses import LossFn, check_function
-from hyperloss._engine.outcomes import Outcome
+from hyperloss._engine.losses import LossFn, check_function, without_extra
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._torch.autocast import autocast_dtype
+from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
-from hyperloss._training.update import GATE, formula_for
+from hyperloss._training.members import Members
+from hyperloss._training.replay import Replayer
+from hyperloss._training.stepping import State, Step, Stepper, is_differentiated
+from hyperloss._training.update import GATE, has_formula
+from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
 # A weight is trained as a list of its kept entries if it is this large, and keeps at most so much.
@@ -31,32 +36,40 @@ _SMALLEST_SPARSE = 2**13
 _DENSEST_SPARSE = 0.1
 
 
-def check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer)
-        raise TypeError(
-            "optimizer must come from `hyperloss.optim`, as in `hyperloss.optim.SGD(lr=0.1)`, "
-            f"but got {kind.__module__}.{kind.__name__}."
-        )
-
-
-def check_training(loss_fn: LossFn, optimizer: Optimizer) -> None:
+def check_training(loss_fn: LossFn, optimizer: Optimizer, snapshots: int | None = None) -> None:
     check_function(loss_fn, "loss_fn")
-    check_optimizer(optimizer)
+    hyperparameters.check_optimizer(optimizer)
+    if snapshots is not None:
+        check_count("snapshots", snapshots, 1)
+    _check_grad_is_available()
+
+
+def _check_grad_is_available() -> None:
     if torch.is_inference_mode_enabled():
         raise RuntimeError(
             "Training steps need gradients, which `inference_mode` forbids. Use `torch.no_grad()`."
         )
 
 
+class Options(NamedTuple):
+    """The first five are those of `Trainer`."""
+
+    first_order: bool = False
+    checkpoint: bool = False
+    snapshots: int | None = None
+    clip_norm: float | Tensor | None = None
+    transform: Transform | None = None
+    fixed: Collection[str] = ()  # The selected parameters that are not trained.
+    # Whether gradients are multiplied by the masks too, by the masks as constants, or by nothing.
+    gating: Literal["masks", "constants", "none"] = "masks"
+    may_be_sparse: bool = True  # Whether the state may hold just the entries that a mask keeps.
+
+
 class Unrolling:
-    """K sets in training.
+    """K sets in training. With several ranks, all tensors are this rank's rows.
 
     Args:
         masks: Factors for the start of some parameters.
-        gating: Whether their gradients are multiplied by the masks too, by the masks as constants,
-            or by nothing.
-        fixed: The selected parameters that are not trained.
     """
 
     def __init__(
@@ -67,140 +80,160 @@ class Unrolling:
         loss_fn: LossFn,
         optimizer: Optimizer,
         masks: Mapping[str, Tensor],
-        first_order: bool,
-        checkpoint: bool,
-        fixed: Collection[str] = (),
-        gating: Literal["masks", "constants", "none"] = "masks",
+        options: Options,
+        members: Members | None = None,
     ) -> None:
-        check_training(loss_fn, optimizer)
+        check_training(loss_fn, optimizer, options.snapshots)
         self.evaluator, self.loss_fn, self.optimizer = evaluator, loss_fn, optimizer
-        self.start = {name: start[name] for name in evaluator.layout.shapes}
-        self.state: Tensors = {}  # The optimiser's, and the gates. See `Formula`.
-        # For these, the weights, gates and optimiser state hold the kept entries alone.
-        self.sparse: dict[str, Sparse] = {}
+        weights = {name: start[name] for name in evaluator.layout.shapes}
+        self.options, self.steps = options, 0
+        count = len(next(iter(weights.values())))
+        self.members = members or Members(Ranks(False, evaluator.module), count)
+
+        gates: Tensors = {}
+        sparse: dict[str, Sparse] = {}
+        is_elementwise = has_formula(optimizer) and options.transform is None
+        may_be_sparse = options.may_be_sparse and options.gating != "none" and is_elementwise
         for name, mask in masks.items():
-            weights = self.start[name]
-            if gating != "none" and _gains_from_sparsity(inventory, name, mask):
-                self.sparse[name], gate = sparsify(weights, mask)
-                self.start[name] = self.sparse[name].values
+            if may_be_sparse and _gains_from_sparsity(inventory, name, mask):
+                sparse[name], gate = sparsify(weights[name], mask)
+                weights[name] = sparse[name].values
             else:
                 gate = spread(mask, inventory.parameters[name])
-                self.start[name] = weights * gate
-            if gating != "none":
-                self.state[name, GATE] = gate if gating == "masks" else gate.detach()
-        first = next(iter(self.start.values()))
-        self.count = len(first)
-        self.exact = _is_differentiated() and not first_order
-        recomputes = checkpoint and self.exact and torch.is_grad_enabled()
-        self.recomputer = Recomputer(first.device) if recomputes else None
-        self.steps = 0
-        self.weights = {name: w if self.exact else w.detach() for name, w in self.start.items()}
-        # Those that were given, and later any that the module writes to.
-        self.buffers = {
-            name: value.clone() for name, value in start.items() if name not in self.start
-        }
-        # For each weight to train: its label in a call, and the steps that gave it a gradient.
-        self.labels = {
-            n: part_label(n, "values") if n in self.sparse else n
-            for n in self.start
-            if n not in fixed
-        }
-        self.steps_of = dict.fromkeys(self.labels, 0)
-        for name, slot in product(self.labels, optimizer._slots()):
-            weights = self.weights[name]
-            self.state[name, slot] = torch.zeros_like(weights[:1].detach()).expand_as(weights)
+                weights[name] = weights[name] * gate
+            if options.gating != "none":
+                gates[name, GATE] = gate if options.gating == "masks" else gate.detach()
+        trained = [name for name in weights if name not in options.fixed]
+        self.stepper = Stepper(evaluator, inventory, trained, sparse, options.first_order)
+        buffers = {name: value.clone() for name, value in start.items() if name not in weights}
+        self.restart(State({}, gates, buffers, {}, {}), weights)
+
+    def restart(self, state: State, weights: Tensors | None = None) -> None:
+        """Go on from a state that no step has given, optionally with new `weights` in it."""
+        if weights is not None:
+            keeps_graph = is_differentiated() and not self.options.first_order
+            own = weights if keeps_graph else {name: w.detach() for name, w in weights.items()}
+            starts = weights if is_differentiated() and not keeps_graph else {}
+            starts = {n: w for n, w in starts.items() if w.requires_grad or _torch.transformed()}
+            state = state._replace(weights=own, starts=starts)
+        self.state = state
+        self._replayer: Replayer | None = None
+        self._own: set[Any] = set()  # The keys of the tensors that plain steps have made.
+        self._steps_with_graph = 0
+
+    def keep_state(self) -> None:
+        """Make the next step leave the present tensors as they are."""
+        self._own = set()
+
+    def detach(self) -> None:
+        self.restart(self.state._replace(starts={}).map(Tensor.detach))
+
+    def select(self, indices: Sequence[int]) -> None:
+        count, clip_norm = self.members.total, self.options.clip_norm
+        optimizer = hyperparameters.for_rows(self.optimizer, indices, count)
+        clip_norm = hyperparameters.pick_rows("clip_norm", clip_norm, indices, count)
+        self.restart(self.state.replaced(self.members.select(self.state.flat(), indices)))
+        self.optimizer, self.options = optimizer, self.options._replace(clip_norm=clip_norm)
+        self.members = self.members._replace(total=len(indices))
 
     def sets(self) -> dict[str, Tensor]:
-        tensors = self._tensors()
-        return tensors | {name: form.dense() for name, form in self._compact(tensors).items()}
+        weights, forms = self.stepper.weights(self.state), self.stepper.sparse
+        dense = {name: form._replace(values=weights[name]).dense() for name, form in forms.items()}
+        return weights | dense | self.state.buffers
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
-        call, grad_enabled = self._call(self._tensors(), batch, seed), torch.is_grad_enabled()
+        step = Step(self.loss_fn, batch, {}, seed, self.optimizer, None, None, self.members.total)
+        call = self.stepper.call(self.stepper.weights(self.state), self.state, step)
+        grad_enabled, self._own = torch.is_grad_enabled(), set()
         with torch.enable_grad():  # The loss may take derivatives of its own.
-            losses = self.evaluator.planner.run(call)[0]
+            losses = without_extra(self.evaluator.planner.run(call)[0])
         return losses if grad_enabled else losses.detach()
 
     def plan(self, batch: Batch) -> TilePlan:
         """How many sets the engine would run at once in the next step, and what each would keep."""
-        call = self._call(self.weights | self.buffers, batch, Seed(0), self._update())
+        return self._plan(self._next(batch, {}, Seed(0), False))
+
+    def step(
+        self,
+        batch: Batch,
+        seed: Seed,
+        keywords: dict[str, Any] | None = None,
+        wants_losses: bool = False,
+    ) -> Any:
+        """Returns what the loss function gave. After an error, the state is as it was."""
+        _check_grad_is_available()
+        step, options = self._next(batch, keywords or {}, seed, wants_losses), self.options
+        if step.rows is not None:
+            self.members.ranks.agree("a training step", partial(self._describe, step))
+        saves_memory = (options.checkpoint or options.snapshots) and not options.first_order
+        if not is_differentiated():
+            result = self._plain_step(step)
+        elif (saves_memory or step.rows is not None) and not _torch.transformed():
+            if self._replayer is None:
+                self._replayer = Replayer(self.stepper, options.snapshots, self.members.ranks)
+            result, self.state = self._replayer.advance(self.state, step)
+            self._own = set()
+        else:
+            self._warn_of_memory(step, bool(saves_memory))
+            result, self.state = self.stepper.advance(self.state, step)
+            self._own, self._replayer = set(), None
+            self._steps_with_graph += 1
+        self.steps += 1
+        return result
+
+    def _next(self, batch: Batch, keywords: dict[str, Any], seed: Seed, wants_losses: bool) -> Step:
+        optimizer, options = hyperparameters.at_step(self.optimizer, self.steps), self.options
+        training = optimizer, options.clip_norm, options.transform
+        members = self.members.total, self.members.rows
+        return Step(self.loss_fn, batch, keywords, seed, *training, *members, wants_losses)
+
+    def _plain_step(self, step: Step) -> Any:
+        """It overwrites the tensors that only this run holds, so the user's never change."""
+        state = self.state if self._own else self.state._replace(starts={}).map(Tensor.detach)
+        before = state.weights | state.slots
+        overwritable = {key for key in self._own if key in before and _is_unshared(before[key])}
+        result, self.state = self.stepper.advance(state, step, overwritable)
+        after = self.state.weights | self.state.slots
+        self._own = overwritable | {key for key, t in after.items() if t is not before.get(key)}
+        self._replayer, self._steps_with_graph = None, 0
+        return result
+
+    def _plan(self, step: Step) -> TilePlan:
+        call = self.stepper.planned_call(self.state, step)
         with torch.enable_grad():
             return self.evaluator.planner.prepare(call)[0].plan
 
-    def step(self, batch: Batch, seed: Seed) -> None:
-        planner, update = self.evaluator.planner, self._update()
-        if update is not None and _torch.transformed():
-            updated, buffers = self._transformed_step(batch, seed, update)
-        else:
-            keeps_activations = self.exact and self.recomputer is None and planner.limit is not None
-            if keeps_activations and self.plan(batch).exceeds_limit(self.count * (self.steps + 1)):
+    def _warn_of_memory(self, step: Step, saves_memory: bool) -> None:
+        planner = self.evaluator.planner
+        if _torch.transformed():
+            if saves_memory and self.options.snapshots and not _torch.in_forward_mode():
+                planner.warn_once("snapshots", _UNDER_A_TRANSFORM)
+        elif planner.limit is not None and not self.options.first_order:
+            kept = self.members.total * (self._steps_with_graph + 1)
+            if self._plan(step._replace(seed=Seed(0))).exceeds_limit(kept):
                 planner.warn_once("unroll", _OVER_LIMIT)
-            call = self._call(self.weights | self.buffers, batch, seed, update)
-            with torch.enable_grad():
-                updated, buffers = planner.run(call)
-        for key, value in updated.items() if update else ():
-            if key in self.weights:
-                self.weights[key] = value
-                self.steps_of[key] += 1
-            else:
-                self.state[key] = value
-        self.buffers |= buffers
-        self.steps += 1
 
-    def _update(self) -> Update | None:
-        """The next optimiser step. None if there is nothing to train."""
-        optimizer = self.optimizer._at(self.steps, self.count)
-        if not self.labels:
-            return None
-        like = self.weights[next(iter(self.labels))]
-        formula, tensors, numbers = formula_for(optimizer, self.steps_of, like)
-        options = (torch.is_grad_enabled(), self.exact, self.recomputer)
-        return Update(formula, formula, self.labels, tensors | self.state, numbers, *options)
-
-    def _compact(self, tensors: dict[str, Tensor]) -> dict[str, Compact]:
-        return {name: form._replace(values=tensors[name]) for name, form in self.sparse.items()}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        weights = dict(self.weights)
-        if _is_differentiated() and not self.exact:  # The derivative in the start is the identity.
-            for name, start in self.start.items():
-                if start.requires_grad or _torch.transformed():
-                    weights[name] = weights[name] + (start - start.detach())
-        return weights | self.buffers
-
-    def _call(
-        self, tensors: dict[str, Tensor], batch: Batch, seed: Seed, update: Update | None = None
-    ) -> Call:
-        dense = {name: value for name, value in tensors.items() if name not in self.sparse}
-        sets = Sets(self.count, dense, compact=self._compact(tensors))
-        return self.evaluator.call(
-            sets, self.loss_fn, Arguments(batch, {}, self.count), True, seed, update
-        )
-
-    def _transformed_step(self, batch: Batch, seed: Seed, update: Update) -> Outcome:
-        """Under the user's own `torch.func` transform, where autograd is not available."""
-
-        def total(weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-            losses, buffers = self.evaluator.planner.run(
-                self._call(weights | self.buffers, batch, seed)
-            )
-            return losses.sum(), buffers
-
-        gradients, buffers = torch.func.grad(total, has_aux=True)(self.weights)
-        gradients = {name: g if self.exact else g.detach() for name, g in gradients.items()}
-        return update.apply(self.weights, gradients, update.tensors, update.numbers), buffers
+    def _describe(self, step: Step) -> Digest:
+        leaves = Arguments(step.batch, step.keywords, step.total).leaves
+        inventory = self.evaluator.latest.of(self.evaluator.module).inventory
+        held = self.state.weights | self.state.buffers
+        values: dict[str, Any] = {f"argument {i}": leaf for i, leaf in enumerate(leaves)}
+        values |= {f"the module's {n!r}": t for n, t in inventory.tensors.items() if n not in held}
+        values |= {"clip_norm": step.clip_norm, "train mode": inventory.root.training}
+        values["recording gradients"] = torch.is_grad_enabled()
+        return digest(values | hyperparameters.describe(step.optimizer))
 
 
-def _is_differentiated() -> bool:
-    """`no_grad` does not turn forward mode off."""
-    return torch.is_grad_enabled() or _torch.transformed()
+def _is_unshared(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and _torch.is_sole_owner(tensor)
 
 
 def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool:
     """A derivative in the masks would need the pruned entries, so this is for plain training."""
     weight = inventory.parameters[name]
     return (
-        not _is_differentiated()
+        not is_differentiated()
         and isinstance(inventory.owners[name], nn.Linear)
         and masks.shape[1:] == weight.shape
         and weight.ndim == 2
@@ -215,5 +248,9 @@ def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool
 
 _OVER_LIMIT = (
     "Exact unrolling keeps the activations of every step, which passes memory_limit. "
-    "Use checkpoint=True, first_order=True, or fewer sets a call."
+    "Use checkpoint=True, snapshots, first_order=True, or fewer sets a call."
+)
+_UNDER_A_TRANSFORM = (
+    "Under a torch.func transform, every step is kept for backward in spite of `snapshots`. "
+    "Use `backward` or `torch.autograd.grad` instead."
 )

@@ -11,7 +11,7 @@ from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import Mask
 from hyperloss._engine import structure
 from hyperloss._engine.backward.per_tile import differentiate
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.target import Target
 from hyperloss.pruning._problem import Method, Problem
 
@@ -67,8 +67,8 @@ def _grasp(problem: Problem) -> Score:
     def score(masks: Mask) -> Mask:
         sets = scorer.start(masks)
         weights = {name: sets[name].requires_grad_() for name in masks}
-        losses = scorer.evaluator.evaluate(sets, loss_fn, problem.stream.take(1)[0], {}, True)[0]
-        gradients = differentiate(losses, weights, create_graph=True)
+        result = scorer.evaluator.evaluate(sets, loss_fn, problem.stream.take(1)[0], {}, True)[0]
+        gradients = differentiate(without_extra(result), weights, create_graph=True)
         flow = sum((g * g.detach()).flatten(1).sum(1) for g in gradients.values())
         assert isinstance(flow, Tensor)
         hessian_products = differentiate(flow, weights)

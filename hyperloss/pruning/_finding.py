@@ -20,7 +20,8 @@ from hyperloss._engine.target import Backend
 from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
 from hyperloss._training.batches import Stream
-from hyperloss._training.unrolling import check_optimizer, check_training
+from hyperloss._training.hyperparameters import check_optimizer, for_rows
+from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint
 from hyperloss.pruning._criteria import CRITERIA, ByCriterion
@@ -136,7 +137,7 @@ def find_mask(
             saved = None
             if checkpoint_path is not None:
                 saved = Checkpoint(checkpoint_path, make_digest(), stream, ranks)
-            local = optimizer._for_rows(ranks.rows(count), count)
+            local = for_rows(optimizer, ranks.rows(count), count)
             allowed = _allowed(inventory, names)
             problem = Problem(
                 scorer, stream, structure, allowed, local, steps, rounds, bar, ranks, saved

@@ -14,8 +14,9 @@ from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.target import Backend, Target, evaluator_of
 from hyperloss._io.progress import progress_bar
+from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
-from hyperloss._training.unrolling import Unrolling
+from hyperloss._training.unrolling import Options, Unrolling
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scores import Scores
 
@@ -70,12 +71,15 @@ class Scorer:
         every_step: bool = True,
         first_order: bool = False,
         checkpoint: bool = False,
+        snapshots: int | None = None,
     ) -> Unrolling:
         """From the module's weights, unless `[K, ...]` others are given."""
         start = weights or self._repeated(masks)
         gating: Any = "constants" if every_step else "none"
-        options = (masks, first_order, checkpoint, self.fixed, gating)
-        return Unrolling(self.evaluator, self.inventory, start, self.loss_fn, optimizer, *options)
+        options = Options(first_order, checkpoint, snapshots, fixed=self.fixed, gating=gating)
+        return Unrolling(
+            self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options
+        )
 
     def score(
         self,
@@ -88,6 +92,7 @@ class Scorer:
         first_order: bool = False,
         gradients: bool = True,
         checkpoint: bool = False,
+        snapshots: int | None = None,
         progress: bool = False,
     ) -> Scores:
         """Each tile of candidates takes all its steps, and its meta-gradient, before the next."""
@@ -97,7 +102,9 @@ class Scorer:
         losses = []
         found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
         with torch.set_grad_enabled(gradients):
-            tiles = self._tiles(masks, batches[0], optimizer, kept, checkpoint, every_step)
+            live = min(kept, 1) if checkpoint or snapshots else kept
+            held = min(kept, snapshots or kept)
+            tiles = self._tiles(masks, batches[0], optimizer, live, held, every_step)
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
         with bar, torch.set_grad_enabled(gradients):
             for rows in tiles:
@@ -106,11 +113,12 @@ class Scorer:
                     copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
                 run = self.train(
                     copies,
-                    optimizer._for_rows(rows, count),
+                    hyperparameters.for_rows(optimizer, rows, count),
                     weights and {name: weight[rows] for name, weight in weights.items()},
                     every_step=every_step,
                     first_order=first_order,
                     checkpoint=checkpoint,
+                    snapshots=snapshots,
                 )
                 for batch, seed in zip(batches[:-1], seeds, strict=False):
                     run.step(batch, seed)
@@ -135,18 +143,20 @@ class Scorer:
         masks: Mask,
         batch: Batch,
         optimizer: Optimizer,
-        steps: int,
-        checkpoint: bool,
+        live: int,
+        held: int,
         every_step: bool,
     ) -> list[slice]:
-        """Runs of candidates that suit the engine, and whose `steps` exact steps fit in memory."""
+        """Runs of candidates that suit the engine, and fit in memory.
+
+        Each keeps the activations of `live` exact steps, and the states of `held` ones.
+        """
         count = len(next(iter(masks.values())))
         first = {name: mask[:2].detach() for name, mask in masks.items()}
-        optimizer = optimizer._for_rows(slice(0, 2), count)
+        optimizer = hyperparameters.for_rows(optimizer, slice(0, 2), count)
         plan = self.train(first, optimizer, every_step=every_step).plan(batch)
         own = sum(weight.nbytes for weight in self.weights.values())
-        live = min(steps, 1) if checkpoint else steps
-        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (steps + 1) * own
+        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (held + 1) * own
         size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
 
@@ -154,4 +164,4 @@ class Scorer:
 def describe(inventory: Inventory, optimizer: Optimizer) -> dict[str, Any]:
     """What training starts from, for a `digest`."""
     tensors = {f"the module's {name!r}": tensor for name, tensor in inventory.tensors.items()}
-    return tensors | {"train mode": inventory.root.training} | optimizer._described()
+    return tensors | {"train mode": inventory.root.training} | hyperparameters.describe(optimizer)

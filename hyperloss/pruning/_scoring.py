@@ -14,6 +14,7 @@ from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
 from hyperloss._training.batches import Batch, describe_batches, read_batches
+from hyperloss._training.hyperparameters import for_rows
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scorer import Scorer, describe
@@ -31,6 +32,7 @@ def score_masks(
     first_order: bool = False,
     gradients: bool = True,
     checkpoint: bool = False,
+    snapshots: int | None = None,
     backend: Backend = "auto",
     memory_limit: float | str | None = None,
     distributed: Distributed = False,
@@ -56,14 +58,15 @@ def score_masks(
         masks: name -> `[K, *shape]`, bool or float, or a list of K masks. An axis may be shorter
             than the parameter's by a whole factor; an entry then covers a block, such as a unit,
             a channel or an attention head.
-        loss_fn: `loss_fn(model, *batch)`, a scalar.
+        loss_fn: `loss_fn(model, *batch)`, a scalar. Any extra result is dropped.
         batches: A finite iterable, as for `unroll`.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
         masking: "every_step" masks each gradient too, so that a candidate stays sparse.
             "first_step" masks only the starting weights, which then regrow.
         first_order: Give `weight * gradient of the last loss`, instead of the exact meta-gradient.
         gradients: False gives the losses only, for any number of steps in constant memory.
-        checkpoint: Keep the activations of only one step, as for `unroll`.
+        checkpoint: Keep the activations of only one step, as for `Trainer`.
+        snapshots: Hold the states of at most this many steps, as for `Trainer`.
         backend: As for `Target`.
         memory_limit: A bound on the working memory, beside the masks and the results.
         distributed: True, or a process group, splits the candidates over the ranks. Each gets all
@@ -72,7 +75,7 @@ def score_masks(
     """
     with Ranks(distributed, module).together() as ranks:
         check_choice("masking", masking, ("every_step", "first_step"))
-        check_training(loss_fn, optimizer)
+        check_training(loss_fn, optimizer, snapshots)
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
         scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
@@ -84,11 +87,12 @@ def score_masks(
         local = scorer.score(
             {name: mask[rows] for name, mask in named.items()},
             data,
-            optimizer._for_rows(rows, count),
+            for_rows(optimizer, rows, count),
             every_step=masking == "every_step",
             first_order=first_order,
             gradients=gradients,
             checkpoint=checkpoint,
+            snapshots=snapshots,
             progress=progress and ranks.rank == 0,
         )
         losses = ranks.gather({"losses": local.losses}, count)["losses"]

@@ -14,13 +14,14 @@ Again = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def attach(
-    losses: Tensor, inputs: Sequence[Tensor], gradients: Sequence[Tensor], again: Again
-) -> Tensor:
-    """K `losses`, as a differentiable function of per-set `inputs` whose `gradients` are known.
+    results: Sequence[Tensor], inputs: Sequence[Tensor], gradients: Gradients, again: Again
+) -> Sequence[Tensor]:
+    """`results`, as a differentiable function of per-set `inputs`.
 
-    For a higher derivative, `again(inputs)` must compute the losses with ordinary operations.
+    The first result is K losses, whose `gradients` are known. For any other derivative,
+    `again(inputs)` must compute the results with ordinary operations.
     """
-    return _Attach.apply((losses, gradients, again), *inputs)
+    return _Attach.apply((results, gradients, again), *inputs)
 
 
 def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
@@ -38,16 +39,20 @@ def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, known: Any, *inputs: Tensor) -> Tensor:
-        losses, gradients, ctx.again = known
+    def forward(ctx: Any, known: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results, gradients, ctx.again = known
         ctx.save_for_backward(*inputs, *gradients)
-        return losses.detach()
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         inputs, gradients = saved[: len(wanted)], saved[len(wanted) :]
-        if torch.is_grad_enabled():
+        given = [i for i, gradient in enumerate(grad_outputs) if gradient is not None]
+        if not given:
+            return (None,) * (1 + len(wanted))
+        if torch.is_grad_enabled() or given != [0]:
             return None, *by_autograd(ctx.again, inputs, wanted, grad_outputs)
         if _torch.may_overwrite_saved(grad_outputs[0]):
             ctx.again = None  # It would hold the sets and the batch for as long as the losses live.
@@ -55,20 +60,20 @@ class _Attach(torch.autograd.Function):
 
 
 def by_autograd(
-    again: Again, inputs: Sequence[Tensor], wanted: Sequence[bool], grad_outputs: Sequence[Tensor]
+    again: Again, inputs: Sequence[Tensor], wanted: Sequence[bool], grad_outputs: Gradients
 ) -> Gradients:
     """A backward that computes the results again with a graph, and differentiates that."""
     with torch.enable_grad(), _torch.below_transforms():
         # Views keep these derivatives partial, where one input was computed from another.
         views = [t.view_as(t) if wants else t for t, wants in zip(inputs, wanted, strict=True)]
         results = again(views)
-    pairs = [pair for pair in zip(results, grad_outputs, strict=True) if pair[0].requires_grad]
-    results, grad_outputs = zip(*pairs, strict=True)
+    pairs = zip(results, grad_outputs, strict=True)
+    results, given = zip(
+        *[(y, g) for y, g in pairs if y.requires_grad and g is not None], strict=True
+    )
     sources = [view for view, wants in zip(views, wanted, strict=True) if wants]
     create_graph = torch.is_grad_enabled()
     found = iter(
-        torch.autograd.grad(
-            results, sources, grad_outputs, create_graph=create_graph, allow_unused=True
-        )
+        torch.autograd.grad(results, sources, given, create_graph=create_graph, allow_unused=True)
     )
     return [next(found) if wants else None for wants in wanted]

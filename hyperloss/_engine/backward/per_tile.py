@@ -9,15 +9,17 @@ opens it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hyperloss._core.sets import FLAT, unflattened
-from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward
+from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward, leaves_of
 from hyperloss._engine.call import Call
 from hyperloss._engine.outcomes import Replan
 from hyperloss._engine.outputs import Tile
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._torch.autocast import autocast_to
 
 
@@ -29,14 +31,17 @@ def is_closed(call: Call, tile: Tile, leaves: Mapping[str, Tensor]) -> bool:
     loss = tile.leaves[0]
     if not call.pure or loss.grad_fn is None or not loss.is_floating_point():
         return False
-    nodes = behind(loss)
+    nodes = behind(*tensors_in(tile.leaves))
     return not has_custom_backward(nodes) and ends_at(nodes, leaves.values())
 
 
 def sweep(
     call: Call, tiles: Iterable[range], run_tile: Callable[[dict[str, Tensor], range], Tile]
-) -> tuple[list[Tile], dict[str, Tensor]]:
-    """Every tile's losses, detached, and the gradient of each loss in its own row."""
+) -> tuple[list[Tile], dict[str, Tensor | None]]:
+    """Every tile's results, without their graph, and the gradient of each loss in its own row.
+
+    A tensor that only the extra results depend on has the gradient None.
+    """
     whole = {
         key: torch.empty_like(value, memory_format=torch.contiguous_format)
         for key, value in call.stacked.items()
@@ -46,29 +51,40 @@ def sweep(
     buffers, values = unflattened(whole, call.layout), unflattened(call.stacked, call.layout)
     done: list[Tile] = []
     used: set[str] = set()
+    reached: set[str] = set()
     for sets in tiles:
         rows = slice(sets.start, sets.stop)
         leaves = as_leaves({name: value[rows] for name, value in values.items()})
         tile = run_tile(leaves, sets)
         if not is_closed(call, tile, leaves):
             raise Replan(per_tile=False)
+        ends = leaves_of(behind(*tensors_in(tile.leaves[1:])))
+        reached |= {name for name, leaf in leaves.items() if id(leaf) in ends}
         found = differentiate(tile.leaves[0], {n: t for n, t in leaves.items() if t.requires_grad})
         for name in used | found.keys():
             if name not in used:
                 buffers[name][: sets.start] = 0
             buffers[name][rows] = found.get(name, 0)
         used |= found.keys()
-        done.append(tile._replace(leaves=[tile.leaves[0].detach()]))
+        done.append(tile._replace(leaves=[_cut(leaf) for leaf in tile.leaves]))
         del tile, found  # Before the next tile allocates its own.
 
     keys = {name if name in whole else FLAT for name in used}
     for name in buffers.keys() - used - whole.keys() if FLAT in keys else ():
         buffers[name].zero_()
-    return done, {key: gradient for key, gradient in whole.items() if key in keys}
+    gradients: dict[str, Tensor | None] = {n if n in whole else FLAT: None for n in sorted(reached)}
+    return done, gradients | {key: gradient for key, gradient in whole.items() if key in keys}
+
+
+def _cut(leaf: Any) -> Any:
+    return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
 
 def differentiate(
-    losses: Tensor, inputs: Mapping[str, Tensor], create_graph: bool = False
+    losses: Tensor,
+    inputs: Mapping[str, Tensor],
+    create_graph: bool = False,
+    retain_graph: bool | None = None,
 ) -> dict[str, Tensor]:
     """Each set's gradient. Like `torch.optim`, this skips inputs that the loss does not use."""
     if not inputs:
@@ -76,7 +92,7 @@ def differentiate(
     check_differentiable(losses.requires_grad)
     with autocast_to(losses.device, None):
         found = torch.autograd.grad(
-            losses.sum(), list(inputs.values()), create_graph=create_graph, allow_unused=True
+            losses.sum(), list(inputs.values()), None, retain_graph, create_graph, allow_unused=True
         )
     return {name: g for name, g in zip(inputs, found, strict=True) if g is not None}
 

@@ -2,13 +2,13 @@
 
 The autograd graph itself stays, so gradients of any order reach every tensor that the code used.
 `torch.utils.checkpoint` has the same idea, but is not used for two reasons: it reruns the code
-during the forward if the code calls `autograd.grad`, as an optimiser step does; and it accepts a
-recomputation that gives different values.
+during the forward if the code calls `autograd.grad`, as a physics-informed loss does; and it
+accepts a recomputation that gives different values.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,6 +23,21 @@ from hyperloss._torch.autocast import autocast_dtype, autocast_to
 T = TypeVar("T")
 
 
+class Setting:
+    """The autocast dtype and the default device as they are now, to be restored in backward."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._dtype = device, autocast_dtype(device)
+        self._default_device = _torch.default_device()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        same = self._default_device == _torch.default_device()
+        default_device = nullcontext() if same else torch.device(self._default_device or "cpu")
+        with torch.enable_grad(), autocast_to(self._device, self._dtype), default_device:
+            yield
+
+
 class Replay(Generic[T]):
     """Runs code now, and again later in the same setting, checking that nothing changed.
 
@@ -32,8 +47,7 @@ class Replay(Generic[T]):
     """
 
     def __init__(self, device: torch.device, witnesses: Callable[[T], Iterable[Any]]) -> None:
-        self.device = device
-        self.dtype, self.default_device = autocast_dtype(device), _torch.default_device()
+        self.setting = Setting(device)
         self.witnesses = witnesses
         self.expected: list[Sketch] = []
 
@@ -42,22 +56,20 @@ class Replay(Generic[T]):
         return result
 
     def again(self, run: Callable[[], T]) -> T:
-        same = self.default_device == _torch.default_device()
-        default_device = nullcontext() if same else torch.device(self.default_device or "cpu")
         try:
-            with torch.enable_grad(), autocast_to(self.device, self.dtype), default_device:
+            with self.setting.restored():
                 result = run()
         except (Replan, NeedsCopies) as revision:  # The plan suited the first run.
-            raise _mismatch_error() from revision.__cause__
+            raise mismatch_error() from revision.__cause__
         if not all_match(self._sketches(result), self.expected):
-            raise _mismatch_error()
+            raise mismatch_error()
         return result
 
     def _sketches(self, result: T) -> list[Sketch]:
         return [sketch(t) for t in tensors_in(self.witnesses(result)) if t.requires_grad]
 
 
-def _mismatch_error() -> RuntimeError:
+def mismatch_error() -> RuntimeError:
     return RuntimeError(
         "Backward had to run the model again, and got a different result, so the gradients would "
         "be wrong. Either something that the model or loss_fn reads has changed since the call, "
@@ -130,12 +142,12 @@ class Recomputer:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             run()
         if len(recomputed) != len(slots):
-            raise _mismatch_error()
+            raise mismatch_error()
         pairs = [(saved, t) for slot, t in zip(slots, recomputed, strict=True) if (saved := slot())]
         # Equal results are not enough: a saturated softmax hides what went into it.
         found = [sketch(tensor) for saved, tensor in pairs if saved.sketch]
         if not all_match(found, [saved.sketch for saved, _ in pairs if saved.sketch]):
-            raise _mismatch_error()
+            raise mismatch_error()
         for saved, tensor in pairs:
             saved.tensor = tensor
         self._filled = slots

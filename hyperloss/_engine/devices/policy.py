@@ -33,6 +33,12 @@ def tiles_fit_the_cache(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def has_fused_optimizers(tensor: Tensor) -> bool:
+    """In half precision they round otherwise than `torch.optim` does by default."""
+    is_dense = tensor.layout == torch.strided
+    return tensor.is_cpu and is_dense and tensor.dtype in (torch.float32, torch.float64)
+
+
 def trains_sparse_weights(device: torch.device) -> bool:
     return device.type == "cpu"
 

@@ -15,7 +15,7 @@ from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.program import under_vmap
+from hyperloss._engine.graph.program import Overwritable, under_vmap
 from hyperloss._engine.graph.record import Limits
 from hyperloss._engine.graph.simplify import functional_graph
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
@@ -71,7 +71,7 @@ class _Kernel:
         kernel = under_vmap(graph, examples, per_set)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            batched = functional_graph(lambda *inputs: kernel(inputs, size) or [], tile)
+            batched = functional_graph(lambda *inputs: kernel(inputs, size, None) or [], tile)
         batched.outputs = [value for value in batched.outputs if value is not None]
         try:
             with _torch.plain_torch(), torch.no_grad():
@@ -79,7 +79,7 @@ class _Kernel:
         except Exception as error:
             raise Unsupported(why_not(error).reason) from error
 
-    def __call__(self, inputs: Sequence[Tensor], count: int) -> list[Any]:
+    def __call__(self, inputs: Sequence[Tensor], count: int, _: Overwritable) -> list[Any]:
         with torch.no_grad(), autocast_to(inputs[0].device, None):
             tiles = [self._run(*self._tile(inputs, start)) for start in range(0, count, self._size)]
         last = count - self._size * (len(tiles) - 1)

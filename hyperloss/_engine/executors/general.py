@@ -10,16 +10,17 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
-from hyperloss._engine import autograd_nodes, outputs
+from hyperloss._engine import outputs
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.attach import attach
 from hyperloss._engine.backward.recompute import Recomputer, Replay
-from hyperloss._engine.call import Call, Update
+from hyperloss._engine.call import Call, Stepped, Update
 from hyperloss._engine.devices import memory
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.executors.tile_plan import TilePlan, set_by_set
 from hyperloss._engine.fallback import Obstacle
+from hyperloss._engine.losses import without_extra
 from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES, TRACKED
@@ -133,16 +134,25 @@ def _run_with_gradients(call: Call, plan: TilePlan) -> Outcome:
         done, gradients = per_tile.sweep(
             call, plan.tiles(call.count), partial(_run_tile, call, plan)
         )
-    losses, buffers = outputs.join(done)
+    whole = outputs.merge(done)
+    places = [i for i, x in enumerate(whole.leaves) if isinstance(x, Tensor) and x.requires_grad]
     later, keys = call.for_later(), list(gradients)
     replay: Replay[list[Tensor]] = Replay(call.device, list)
 
     def again(inputs: list[Tensor]) -> list[Tensor]:
         stacked = later.stacked | dict(zip(keys, inputs, strict=True))
-        return replay.again(lambda: outputs.merge(_run_tiles(later, plan, stacked)).leaves)
 
-    attached = attach(losses, [call.stacked[key] for key in keys], list(gradients.values()), again)
-    return replay.remember([attached])[0], buffers
+        def results() -> list[Tensor]:
+            leaves = outputs.merge(_run_tiles(later, plan, stacked)).leaves
+            return [leaves[i] for i in places]
+
+        return replay.again(results)
+
+    results, inputs = [whole.leaves[i] for i in places], [call.stacked[key] for key in keys]
+    attached = replay.remember(list(attach(results, inputs, list(gradients.values()), again)))
+    for i, result in zip(places, attached, strict=True):
+        whole.leaves[i] = result
+    return outputs.join([whole])
 
 
 def with_weight_handles(call: Call) -> Call:
@@ -160,25 +170,14 @@ def with_weight_handles(call: Call) -> Call:
 
 def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
     """Only the forward runs under vmap. Autograd differentiates it outside, so any code works."""
-    weights = {name: call.stacked[label] for name, label in update.trained.items()}
+    tracked = any(call.stacked[label].requires_grad for label in update.trained.values())
     call = with_weight_handles(call)
     handles = {name: call.stacked[label] for name, label in update.trained.items()}
-    tracked = any(weight.requires_grad for weight in weights.values())
-
-    def advance(call: Call) -> Outcome:
-        losses, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
-        # If nothing outside wants a gradient, a graph would only pile up.
-        create_graph = update.exact and (
-            tracked or not autograd_nodes.ends_at(autograd_nodes.behind(losses), handles.values())
-        )
-        gradients = per_tile.differentiate(losses, handles, create_graph)
-        with torch.set_grad_enabled(update.grad_enabled):
-            return update.apply(weights, gradients, update.tensors, update.numbers), buffers
-
-    if update.recomputer is None:
-        return advance(call)
-    now, later = partial(advance, call), partial(advance, call.for_later())
-    return update.recomputer.run(now, later, lambda outcome: outcome[0].values())
+    result, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
+    # If nothing outside wants a gradient, a graph would only pile up.
+    create_graph = update.exact and (tracked or outputs.reaches_beyond(result, handles.values()))
+    gradients = per_tile.differentiate(without_extra(result), handles, create_graph)
+    return Stepped(result if create_graph else outputs.detached(result), gradients), buffers
 
 
 def _run_tiles(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor]) -> list[Tile]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import check_differentiable
-from hyperloss._engine.call import Call, Update
+from hyperloss._engine.call import Call, Rule, Stepped, Update
 from hyperloss._engine.graph import apply
 from hyperloss._engine.graph.cache import Match
 from hyperloss._engine.graph.graph import Graph
@@ -44,8 +44,7 @@ class Recorded:
         key: Hashable = executor
         if update is not None:
             self.inputs, grad_enabled = _step_inputs(call, match, update), update.grad_enabled
-            extra = tuple([(t.dtype, t.shape[1:], t.ndim) for t in update.tensors.values()])
-            key = executor, update.key, update.exact, tuple(update.tensors), extra
+            key = executor, tuple(update.trained), update.exact, update.rule and _key(update.rule)
         if key not in record.programs:
             record.programs[key] = _Programs(call, match, self.inputs, build)
         self.programs: _Programs = record.programs[key]
@@ -61,28 +60,43 @@ class Recorded:
         return "each set runs again, so no activations are kept"
 
     def run(self) -> Outcome:
-        programs, sets, inputs = self.programs, self._sets, self.inputs
+        programs, sets, update = self.programs, self._sets, self.call.update
         if self.differentiates:
-            with_gradients = self.program if self.derivative is None else None
-            forward = partial(programs.forward, sets, fallback=True)
-            copies = self.call.update is None or self.call.update.recomputer is None
-            private = len(inputs) - len(self._match.inputs)  # The optimiser's state and numbers.
-            node = apply.Node(
-                forward, sets, programs.differentiable, with_gradients, copies, private
-            )
-            found = apply.apply(node, inputs)
+            found = apply.apply(self._node(), self.inputs)
         else:
-            found = apply.run(self.program, sets, inputs)
-        leaves, structure, buffers = self._match.result
-        first_buffer = len(found) - len(buffers)
-        buffers = dict(zip(buffers, found[first_buffer:], strict=True))
-        if self.call.update is not None:
-            return dict(zip(programs.names, found, strict=False)), buffers
-        if structure is None and first_buffer:
-            return found[0], buffers
-        remaining = iter(found)
-        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return outputs.join([outputs.Tile(sets.count, leaves, structure, buffers)])
+            found = apply.run(self.program, sets, self.inputs, self._overwritable())
+        leaves, structure, names = self._match.result
+        end = len(self._match.record.graph.outputs)
+        buffers = dict(zip(names, found[end - len(names) : end], strict=True)) if names else {}
+        if structure is None and end > len(names):
+            result = found[0]
+        else:
+            result = outputs.with_tensors(outputs.Tile(1, leaves, structure, {}), found, sets.count)
+        if update is None:
+            return result, buffers
+        made = dict(zip(programs.keys, found[end:], strict=True))
+        return Stepped(result, made) if update.rule is None else Stepped(
+            result, None, made
+        ), buffers
+
+    def _node(self) -> apply.Node:
+        programs, update = self.programs, self.call.update
+        forward = partial(programs.forward, self._sets, fallback=True)
+        with_gradients = self.program if self.derivative is None else None
+        node = apply.Node(forward, self._sets, programs.differentiable, with_gradients)
+        if update is None:
+            return node
+        # The optimiser's state and numbers come last.
+        private = len(self.inputs) - (0 if update.transient else len(self._match.inputs))
+        return node._replace(private=private, needs_values=update.needs_values)
+
+    def _overwritable(self) -> dict[int, int]:
+        """For each output of a step that may take the memory of an input, that input."""
+        update = self.call.update
+        if update is None or update.rule is None or not update.rule.overwritable:
+            return {}
+        allowed = update.rule.overwritable
+        return {output: i for key, output, i in self.programs.successors if key in allowed}
 
 
 def why_not(error: BaseException) -> Declined:
@@ -104,14 +118,22 @@ class _Programs:
         self._build, self._draws = build, draws
         self._is_loss = call.is_loss and update is None
         self.differentiable = list(record.differentiable)
-        self.names: list[Any] = []  # Of the outputs of a step.
+        self._given = tuple(i for i, flag in enumerate(self.differentiable) if flag)
+        self.keys: list[Any] = []  # Of the outputs that a step adds to those of the loss.
+        self._positions: dict[Any, int] = {}  # Of its weights and its rule's tensors.
         if update is not None:
-            check_differentiable(record.differentiable[0] or not update.trained)
-            self._per_set += [*(t.ndim > 0 for t in update.tensors.values()), False]
-            labels = list(call.stacked)
-            weights = {name: draws + labels.index(label) for name, label in update.trained.items()}
-            step = partial(_step, record.graph, weights, update.apply, list(update.tensors))
-            self._fn = partial(step, update.exact, self.names)
+            check_differentiable(record.differentiable[0])
+            self.differentiable = [flag and update.exact for flag in self.differentiable]
+            labels, rule = list(call.stacked), update.rule
+            self._positions = {name: labels.index(label) for name, label in update.trained.items()}
+            weights = {name: draws + position for name, position in self._positions.items()}
+            keys = list(rule.tensors) if rule else []
+            self._positions |= {key: len(match.inputs) + i for i, key in enumerate(keys)}
+            if rule is not None:
+                self._per_set += [*(t.ndim > 0 for t in rule.tensors.values()), False]
+            step = partial(_step, record.graph, weights, rule and rule.apply, keys)
+            self._fn = partial(step, update.exact, self.keys)
+        self.successors: list[tuple[Any, int, int]] = []  # A key, its output and its input.
         self._forward: Program | None = None
         self._prepared: dict[Hashable, tuple[Program, Program | None]] = {}
 
@@ -123,10 +145,11 @@ class _Programs:
             self._forward = Program(
                 self._fn, self._per_set, examples, self._build, fallback=fallback
             )
-            if self.names:
-                self.differentiable = [
-                    i < len(self.names) for i in range(len(self._forward.outputs))
-                ]
+            if self.keys:
+                self._given = tuple(range(len(self.differentiable), len(self._forward.outputs)))
+                self.differentiable += [True] * len(self.keys)
+                inputs_at = map(self._positions.__getitem__, self.keys)
+                self.successors = list(zip(self.keys, self._given, inputs_at, strict=True))
         return self._forward
 
     def prepare(
@@ -149,9 +172,8 @@ class _Programs:
             else:
                 program = self.forward(sets, inputs)
                 if any(needs):
-                    given = tuple(i for i, flag in enumerate(self.differentiable) if flag)
                     derivative = apply.derivative(
-                        program, sets, inputs, needs, given, fallback=False
+                        program, sets, inputs, needs, self._given, fallback=False
                     )
             self._prepared[needs, at_once] = program, derivative
         return self._prepared[needs, at_once]
@@ -171,13 +193,16 @@ def _step_inputs(call: Call, match: Match, update: Update) -> list[Tensor]:
     if update.grad_enabled and not update.exact:  # The gradients are constants.
         kept = [label in update.trained.values() for label in call.stacked]
         inputs = [t if i < len(kept) and kept[i] else t.detach() for i, t in enumerate(inputs)]
+    if update.rule is None:
+        return inputs
     weight = call.stacked[next(iter(update.trained.values()))]
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    return [
-        *inputs,
-        *update.tensors.values(),
-        _as_tensor(tuple(update.numbers), dtype, call.device),
-    ]
+    numbers = _as_tensor(tuple(update.rule.numbers), dtype, call.device)
+    return [*inputs, *update.rule.tensors.values(), numbers]
+
+
+def _key(rule: Rule) -> Hashable:
+    return rule.apply, *[(key, t.dtype, t.shape[1:], t.ndim) for key, t in rule.tensors.items()]
 
 
 @lru_cache(maxsize=1)  # Many optimisers have the same numbers at every step.
@@ -188,23 +213,28 @@ def _as_tensor(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.dev
 def _step(
     graph: Graph,
     weights: dict[str, int],
-    update: Callable[..., dict[Any, Tensor]],
-    keys: list[Any],
+    rule: Callable[..., dict[Any, Tensor]] | None,
+    rule_keys: list[Any],
     exact: bool,
-    names: list[Any],
+    keys: list[Any],
     *tensors: Tensor,
 ) -> list[Tensor]:
-    """One set's training step: its updated tensors, whose keys go into `names`, and its buffers."""
-    inputs, (*extra, numbers) = tensors[: len(graph.inputs)], tensors[len(graph.inputs) :]
+    """One set's training step: the outputs of `graph`, and then the updated tensors.
+
+    Without a rule, the gradients take their place. The keys of either go into `keys`.
+    """
+    inputs, extra = tensors[: len(graph.inputs)], tensors[len(graph.inputs) :]
     with torch.set_grad_enabled(exact and torch.is_grad_enabled()):
         found = outputs_and_gradients(graph, list(weights.values()), *inputs)
     pairs = zip(weights, found[len(graph.outputs) :], strict=True)
-    # The update expects a leading K axis.
-    updated = update(
-        {name: inputs[position][None] for name, position in weights.items()},
-        {name: gradient[None] for name, gradient in pairs if gradient is not None},
-        {key: tensor[None] for key, tensor in zip(keys, extra, strict=True)},
-        list(numbers.unbind()),
-    )
-    names[:] = updated
-    return [*(tensor[0] for tensor in updated.values()), *found[1 : len(graph.outputs)]]
+    # The rule expects a leading K axis.
+    made = {name: gradient[None] for name, gradient in pairs if gradient is not None}
+    if rule is not None:
+        made = rule(
+            {name: inputs[position][None] for name, position in weights.items()},
+            made,
+            {key: tensor[None] for key, tensor in zip(rule_keys, extra[:-1], strict=True)},
+            list(extra[-1].unbind()),
+        )
+    keys[:] = made
+    return [*found[: len(graph.outputs)], *(tensor[0] for tensor in made.values())]

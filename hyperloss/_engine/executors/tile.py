@@ -12,7 +12,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine import outputs, rules
 from hyperloss._engine.call import Call
-from hyperloss._engine.losses import as_scalar
+from hyperloss._engine.losses import as_loss
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox import escaped
 from hyperloss._engine.sandbox.draws import Draws
@@ -90,7 +90,7 @@ def _evaluate(
     copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard, call.fn)
     args, kwargs = call.lend_arguments(per_set, guard, copy)
     mode = Mode(guard, draws, copy)
-    mode.differentiates, mode.results = call.differentiates, made
+    mode.differentiates, mode.results, mode.boundary = call.differentiates, made, call.boundary
     made += map(weakref.ref, per_set.values())
 
     opaque = call.blueprint.scripts and draws.anchor is None
@@ -101,7 +101,7 @@ def _evaluate(
     call.pure &= mode.pure
     call.differentiates = mode.differentiates
 
-    leaves, node = outputs.split(as_scalar(result) if call.is_loss else result)
+    leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
     buffers = call.final_buffers(copy.tensors, assigned, guard)
     call.written |= guard.written
     guard.before_read(tensors_in([*leaves, *buffers.values()]))

@@ -16,7 +16,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
-from hyperloss._engine.graph.program import Program
+from hyperloss._engine.graph.program import Overwritable, Program
 from hyperloss._engine.outcomes import Replan
 from hyperloss._engine.sandbox.strides import unexpanded
 
@@ -35,21 +35,27 @@ class Sets:
     budget: int  # For the draws and the unsummed outputs of the sets that run together.
 
 
-def run(program: Program, sets: Sets, inputs: Sequence[Tensor]) -> list[Any]:
+def run(
+    program: Program, sets: Sets, inputs: Sequence[Tensor], overwritable: Overwritable = None
+) -> list[Any]:
     """The program's outputs, outside autograd."""
     if sets.noise is None and not program.summed:
-        return _checked(program.kernel(inputs, sets.count))
+        return _checked(program.kernel(inputs, sets.count, overwritable))
     threads = torch.get_num_threads()
     size = max(sets.budget // max(sets.noise_bytes + sum(program.summed.values()), 1), 1)
     size -= size % threads if size > threads else 0
-    per_set = program.per_set[len(program.per_set) - len(inputs) :]
+    draws = len(program.per_set) - len(inputs)
+    per_set = program.per_set[draws:]
+    # A later tile may fail, and the inputs must then be as they were.
+    in_place = {i: draws + j for i, j in overwritable.items()} if overwritable else None
+    in_place = in_place if size >= sets.count else None
     results: list[Any] = [None] * len(program.outputs)
     for start in range(0, sets.count, size):
         tile = range(start, min(start + size, sets.count))
         rows = slice(tile.start, tile.stop)
         given = [t[rows] if flag else t for t, flag in zip(inputs, per_set, strict=True)]
         found = _checked(
-            program.kernel((sets.noise(tile) if sets.noise else []) + given, len(tile))
+            program.kernel((sets.noise(tile) if sets.noise else []) + given, len(tile), in_place)
         )
         for i, part in enumerate(found):
             if i in program.summed:
@@ -88,8 +94,8 @@ class Node(NamedTuple):
     differentiable: Sequence[bool] | None  # For each output. None is all that can be.
     # For a loss, a program that also gives its gradient in each input that requires one.
     with_gradients: Program | None = None
-    copies: bool = True  # Whether to copy small inputs for backward.
-    private: int = 0  # How many of the last inputs the user cannot reach.
+    private: int = 0  # How many of the last inputs the user cannot change before backward.
+    needs_values: bool = True  # If not, the outputs are only there to run backward from.
 
 
 def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
@@ -100,23 +106,22 @@ def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: Node, *inputs: Tensor) -> tuple[Tensor | None, ...]:
-        outputs = run(node.with_gradients or node.program(inputs), node.sets, inputs)
+        program = node.with_gradients or node.program(inputs)
+        outputs = run(program, node.sets, inputs) if node.needs_values else _blanks(program, node)
         count = len(outputs if node.differentiable is None else node.differentiable)
         mark_own(ctx)
         ctx.node, needs = node, ctx.needs_input_grad[1:]
         # The inputs that require no gradient are kept apart, since backward may not need them.
         first_private = len(inputs) - node.private
         ctx.constants = [
-            _Constant(tensor, node.copies, i >= first_private)
-            for i, tensor in enumerate(inputs)
-            if not needs[i]
+            _Constant(tensor, i >= first_private) for i, tensor in enumerate(inputs) if not needs[i]
         ]
         variables = list(compress(inputs, needs))
         ctx.save_for_backward(*variables, *outputs[count:])
         # Plain autograd might not have saved the others either, as with a first layer's weight.
         ctx.checksums = [
-            None if node.with_gradients or is_own(tensor.grad_fn) else _checksum(tensor)
-            for tensor in variables
+            None if node.with_gradients or i >= first_private or is_own(t.grad_fn) else _checksum(t)
+            for i, t in compress(enumerate(inputs), needs)
         ]
         ctx.set_materialize_grads(False)
         if node.differentiable is not None and not all(node.differentiable):
@@ -131,7 +136,7 @@ class _Apply(torch.autograd.Function):
         gradients = [grad_outputs[i] for i in given]
         if not given:
             return (None,) * (1 + len(needs))
-        if node.with_gradients is not None and not torch.is_grad_enabled():
+        if node.with_gradients is not None and given == (0,) and not torch.is_grad_enabled():
             per_set = list(compress(node.with_gradients.per_set[-len(needs) :], needs))
             found = iter(_scaled(saved[len(per_set) :], per_set, gradients[0]))
             return None, *[next(found) if wants else None for wants in needs]
@@ -148,6 +153,16 @@ class _Apply(torch.autograd.Function):
         return None, *[next(found) if wants else None for wants in needs]
 
 
+def _blanks(program: Program, node: Node) -> list[Any]:
+    return [
+        value
+        and torch.empty((), dtype=value.dtype, device=value.device).expand(
+            node.sets.count, *value.shape
+        )
+        for value in program.outputs
+    ]
+
+
 class _Constant:
     """An input that requires no gradient, as backward will need it.
 
@@ -157,8 +172,8 @@ class _Constant:
 
     __slots__ = ("_checksum", "_tensor", "_version")
 
-    def __init__(self, tensor: Tensor, may_copy: bool, is_private: bool) -> None:
-        small = may_copy and not is_private and tensor.numel() <= _LARGEST_COPY
+    def __init__(self, tensor: Tensor, is_private: bool) -> None:
+        small = not is_private and tensor.numel() <= _LARGEST_COPY
         copies = small or tensor.is_inference()
         self._tensor = tensor.clone() if copies else tensor
         self._version = _torch.version(self._tensor)

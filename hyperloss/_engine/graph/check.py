@@ -16,7 +16,7 @@ from hyperloss._engine import outputs, rules, structure
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import tape
 from hyperloss._engine.graph.tape import Reader, Record, Step, Tapes
-from hyperloss._engine.losses import as_scalar
+from hyperloss._engine.losses import as_loss
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
 from hyperloss._engine.sandbox.aliases import overlap
@@ -100,7 +100,7 @@ def evaluate(
         result = rules.call(
             () if copy.reused else copy.copies, call.fn, copy.model, *args, **kwargs
         )
-        leaves, node = outputs.split(as_scalar(result) if call.is_loss else result)
+        leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
         return Result(leaves, node, call.final_buffers(copy.tensors, copy.assigned(), guard))
 
 
@@ -144,6 +144,7 @@ class _Checker(Reader):
 
     def run(self, call: Call, private: frozenset[str]) -> Trail:
         borrowed, counters = borrowed_tensors(call, private)
+        self._boundary = call.boundary
         start = self._advance(describe_start(borrowed))
         for tensor in start.result.values():
             self.add_varying(tensor)
@@ -158,6 +159,8 @@ class _Checker(Reader):
         if not counters:
             module_copy.put_back(call.blueprint, start, copy)
         self._guard = self._mode = None  # type: ignore[assignment]  # No cycle keeps data alive.
+        if call.boundary is not None:
+            call.boundary.note([*borrowed.values(), *self.shared])
         copies = [tensor.clone() for tensor in borrowed.values()]  # Backward may need these values.
         return Trail(end.records, copies + self.inputs, self.numbers, result)
 
@@ -183,6 +186,7 @@ class _Checker(Reader):
         if self._mode is None:
             draws = _NoDraws(Seed(0), "different", range(1), None, trial=True)
             self._mode = Mode(self._guard, draws, self._copy)
+            self._mode.boundary = self._boundary
         try:
             result = self._mode.__torch_function__(func, types, args, kwargs)
         except (_OffTape, NeedsCopies):

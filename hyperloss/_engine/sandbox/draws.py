@@ -32,6 +32,17 @@ class Seed:
             return int(torch.randint(2**62, (), device="cpu"))
 
 
+class NextSeed(Seed):
+    """For a second call, whose draws must differ from those of the first."""
+
+    def __init__(self, first: Seed) -> None:
+        self._first = first
+
+    @cached_property
+    def value(self) -> int:
+        return self._first.value + 1
+
+
 class Request(NamedTuple):
     """The arguments of `Draws.noise`."""
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.operations import METADATA, writes_first_argument
+from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
@@ -84,6 +85,7 @@ class Mode(TorchFunctionMode):
         self.failure: BaseException | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
         self.results: list[weakref.ref[Tensor]] = []  # Under vmap, all that the code has made.
+        self.boundary: Boundary | None = None
         self._context = _context()
 
     def __torch_function__(
@@ -116,6 +118,8 @@ class Mode(TorchFunctionMode):
             elif type(tensor) is Placeholder:
                 # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
                 replacement = _COMPACT_RULES.get(func) if _context() == self._context else None
+        if self.boundary is not None:
+            self.boundary.note(tensors_in((*args, *kwargs.values())))
         try:
             if self.guard.aliases.outdated:
                 self.guard.before_read(tensors_in((*args, *kwargs.values())))

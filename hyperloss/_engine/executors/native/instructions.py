@@ -92,6 +92,24 @@ def encode(instructions: Sequence[Instruction], kernels: Mapping[str, int]) -> "
     return array("q", words)
 
 
+def may_share_memory(instructions: Sequence[Instruction], output: int, input: int) -> bool:
+    """Whether all of the run's tensor `input` has been read before `output` is written over it."""
+    written, loop_end = False, 0
+    for position, (kernel, sizes, *_, operands, may_overwrite) in enumerate(instructions):
+        if kernel == "repeat":
+            loop_end = position + 1 + sizes[2]
+            continue
+        reads = [operand for operand in operands if operand.buffer.tensor == input]
+        if reads and written:
+            return False
+        if operands[0].buffer.tensor == output:
+            in_step = may_overwrite and all(read[1:] == operands[0][1:] for read in reads)
+            if position < loop_end or (reads and not in_step):
+                return False
+            written = True
+    return True
+
+
 def _lifetimes(instructions: Sequence[Instruction], setup: int) -> dict[Buffer, list[float]]:
     """For each buffer in the arena, the first and the last instruction that needs its memory."""
     spans: dict[Buffer, list[float]] = {}

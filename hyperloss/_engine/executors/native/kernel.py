@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor
 from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.native import expressions as ex
-from hyperloss._engine.executors.native.instructions import encode
+from hyperloss._engine.executors.native.instructions import encode, may_share_memory
 from hyperloss._engine.executors.native.lowering import Lowering
-from hyperloss._engine.executors.native.translation import decompositions, translate
+from hyperloss._engine.executors.native.translation import Translation, decompositions, translate
+from hyperloss._engine.executors.native.views import CONSTANTS
 from hyperloss._engine.graph.graph import Graph
+from hyperloss._engine.graph.program import Overwritable
 from hyperloss._engine.graph.simplify import decomposed
 from hyperloss._engine.outcomes import Declined, Unsupported
 
@@ -55,11 +59,45 @@ class Kernel:
         if isinstance(library, Declined):
             raise Unsupported(library.reason)
 
+        self._routine = _Routine(graph, translation, per_set, library)
+        self.instructions, self.arena_bytes = self._routine.instructions, self._routine.arena_bytes
+        if limit is not None and self.arena_bytes * min(count, torch.get_num_threads()) > limit:
+            raise Unsupported("a set for each thread would pass memory_limit")
+        failures = ex.in_order(translation.failures)
+        self._checks_are_cheap = sum(ex.work(x) for x in failures if x.per_set) < self._work / 8
+        no_outputs = replace(graph, outputs=[]), translation._replace(outputs=[])
+        self._checks = cache(partial(_Routine, *no_outputs, per_set, library))
+        memory.reuse_between_tiles()
+
+    def __call__(
+        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable
+    ) -> list[Any] | None:
+        threads = max(
+            min(torch.get_num_threads(), count, count * self._work // _WORK_FOR_A_THREAD), 1
+        )
+        if overwritable and self._routine.may_fail_midway:
+            # The sets before the one that fails would have been updated. So all are checked first.
+            if not self._checks_are_cheap:
+                overwritable = None
+            elif self._checks()(inputs, count, threads, None) is None:
+                return None
+        return self._routine(inputs, count, threads, overwritable)
+
+
+class _Routine:
+    """The encoded instructions for one translation."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        translation: Translation,
+        per_set: Sequence[bool],
+        library: build.Library,
+    ) -> None:
         lowering = Lowering(graph, translation, library.lanes)
         self.instructions, setup, self._arena_size = lowering.listing.finish()
         self.arena_bytes = self._arena_size * translation.dtype.itemsize
-        if limit is not None and self.arena_bytes * min(count, torch.get_num_threads()) > limit:
-            raise Unsupported("a set for each thread would pass memory_limit")
+        self.may_fail_midway = any(i.kernel == "assertion" for i in self.instructions[setup:])
         self._run_sets, self._dtype = library.run_sets, translation.dtype
         self._code = encode(self.instructions, library.kernels)
         self._header = [self._code.buffer_info()[0], setup, len(self.instructions)]
@@ -68,24 +106,35 @@ class Kernel:
         )
         self._inputs = [(i, per_set[i] * graph.inputs[i].nbytes) for i in lowering.used]
         self._outputs = [None if v is None else (v.shape, v.dtype, v.nbytes) for v in graph.outputs]
-        memory.reuse_between_tiles()
+        self._may_share = cache(self._may_share_uncached)
 
-    def __call__(self, inputs: Sequence[Tensor], count: int) -> list[Any] | None:
-        threads = max(
-            min(torch.get_num_threads(), count, count * self._work // _WORK_FOR_A_THREAD), 1
-        )
+    def _may_share_uncached(self, output: int, input: int) -> bool:
+        present = [i for i, description in enumerate(self._outputs) if description is not None]
+        used, first = [i for i, _ in self._inputs], CONSTANTS + 1
+        if input not in used:
+            return True
+        tensors = first + present.index(output), first + len(present) + used.index(input)
+        return may_share_memory(self.instructions, *tensors)
+
+    def __call__(
+        self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable
+    ) -> list[Any] | None:
         arenas = torch.empty(threads * self._arena_size, dtype=self._dtype, device=_CPU)
         tensors = [arenas.data_ptr(), self.arena_bytes, self._constants.data_ptr(), 0]
         outputs: list[Any] = []
-        for description in self._outputs:
+        for i, description in enumerate(self._outputs):
             if description is None:
                 outputs.append(None)
+                continue
+            shape, dtype, nbytes = description
+            if overwritable and i in overwritable and self._may_share(i, overwritable[i]):
+                output = inputs[overwritable[i]]
             else:
-                shape, dtype, nbytes = description
-                outputs.append(output := torch.empty(count, *shape, dtype=dtype, device=_CPU))
-                tensors += output.data_ptr(), nbytes
+                output = torch.empty(count, *shape, dtype=dtype, device=_CPU)
                 if count * nbytes >= memory.FRESH_BYTES:
                     memory.prefer_huge_pages(output)
+            outputs.append(output)
+            tensors += output.data_ptr(), nbytes
         held = []  # Copies must outlive the run.
         for i, stride in self._inputs:
             tensor = inputs[i]

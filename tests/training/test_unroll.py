@@ -17,7 +17,7 @@ from tests.helpers import (
     random_sets,
     regression_batches,
 )
-from tests.test_optim import train
+from tests.training.test_optim import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
 

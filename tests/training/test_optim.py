@@ -3,12 +3,23 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import close, copies_of, mlp, mse, random_sets, regression_batches
+from tests.helpers import (
+    close,
+    copies_of,
+    general_target,
+    mlp,
+    mse,
+    random_sets,
+    regression_batches,
+)
 
 SETTINGS = [
     ("SGD", {"lr": 0.1}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}),
     ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.05}),
+    ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "maximize": True, "weight_decay": 0.05}),
+    ("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True, "maximize": True}),
+    ("RMSprop", {"maximize": True, "weight_decay": 0.1}),
     ("Adam", {}),
     ("Adam", {"lr": 0.05, "betas": (0.8, 0.5), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": True}),
     ("AdamW", {}),
@@ -31,11 +42,14 @@ def train(module, optimizer, batches, scheduler=None):
 
 @settings
 @pytest.mark.parametrize("steps", [1, 2, 7])
-def test_matches_torch(name, options, steps):
+@pytest.mark.parametrize("plain", [False, True])
+def test_matches_torch(name, options, steps, plain):
     module, batches = mlp(), regression_batches(steps)
     module.register_parameter("unused", nn.Parameter(torch.ones(2)))  # It must not decay.
     sets = random_sets(module)
-    found = hl.unroll(hl.Target(module), sets, mse, batches, getattr(hl.optim, name)(**options))
+    target = (general_target if plain else hl.Target)(module)  # Plain steps there are in place.
+    with torch.set_grad_enabled(not plain):
+        found = hl.unroll(target, sets, mse, batches, getattr(hl.optim, name)(**options))
     for k, twin in enumerate(copies_of(module, sets)):
         expected = train(twin, getattr(torch.optim, name)(twin.parameters(), **options), batches)
         close({n: value[k] for n, value in found.items()}, expected)
@@ -102,7 +116,11 @@ def test_schedule():
         (lambda: hl.optim.SGD(-1), "lr must be finite and not negative"),
         (lambda: hl.optim.SGD(mlp().parameters(), 0.1), "take no parameters"),
         (lambda: hl.optim.SGD(0.1, nesterov=True), "needs a momentum"),
-        (lambda: hl.optim.SGD(torch.ones(2, 2)), r"scalar or \[K\]"),
+        (lambda: hl.optim.SGD({0: 0.1}), "names or globs as keys"),
+        (lambda: hl.optim.SGD({"*": -1}), r"lr\['\*'\] must be finite"),
+        (lambda: hl.optim.SGD(0.1, 0.9, nesterov=True, dampening=0.1), "no dampening"),
+        (lambda: hl.optim.SGD(0.1).replace(rate=1), "no hyper-parameter 'rate'"),
+        (lambda: hl.optim.SGD(0.1).replace(lr=-1), "must be finite"),
         (lambda: hl.optim.Adam(betas=(0.9, 1.0)), "below 1"),
         (lambda: hl.optim.Adam(betas=0.9), "pair"),
         (lambda: hl.optim.RMSprop(eps=0), "above 0"),

@@ -1,0 +1,283 @@
+"""Steps that keep no graph. Each is one autograd node, whose backward takes the step again.
+
+The node's inputs are the state and whatever else the step turned out to use: hyper-parameters,
+shared parameters, batches, and tensors that the loss closes over. The state itself is saved with
+the node, or is recomputed from a snapshot. With several ranks, the node is also where the gradients
+in shared tensors are added up.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._distributed.digest import digest
+from hyperloss._distributed.ranks import Ranks
+from hyperloss._engine import outputs
+from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.autograd_nodes import Boundary, mark_own
+from hyperloss._engine.backward.recompute import Setting, mismatch_error
+from hyperloss._engine.sandbox.closures import frozen
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._training import hyperparameters
+from hyperloss._training.snapshots import Snapshots
+from hyperloss._training.stepping import State, Step, Stepper
+
+_SAMPLES = 64  # Of each set's entries of a weight, by which a step is recognised.
+
+
+class _Record(NamedTuple):
+    """What is needed to take a step again, and to tell that it came out the same."""
+
+    step: Step
+    setting: Setting
+    witness: Tensor
+
+
+class _Taken(NamedTuple):
+    """A step with its graph."""
+
+    result: outputs.Tile
+    after: State
+    changed: list[Any]  # The keys of the state's new tensors.
+    outputs: list[Tensor]  # The tensors of the result, and then those.
+    boundary: Boundary
+
+    def witness(self) -> Tensor:
+        with torch.no_grad():
+            rows = [w.reshape(len(w), -1) for w in self.after.weights.values()]
+            samples = [row[:, :: row.shape[1] // _SAMPLES + 1].abs().sum(1) for row in rows]
+            return torch.stack([self.outputs[0], *samples])
+
+    def shared(self, before: State) -> list[Tensor]:
+        """The tensors beside the state that the outputs are differentiable in."""
+        own = set(map(id, before.flat().values()))
+        return [end for end in self.boundary.ends(self.outputs) if id(end) not in own]
+
+
+class Replayer:
+    """Takes consecutive steps. Each must start from the state that the one before gave.
+
+    Args:
+        snapshots: How many states to hold. None is all of them.
+    """
+
+    def __init__(self, stepper: Stepper, snapshots: int | None, ranks: Ranks) -> None:
+        self._stepper, self.ranks = stepper, ranks
+        self.snapshots: Snapshots[State] | None = Snapshots(snapshots) if snapshots else None
+        self.records: list[_Record] = []  # Only with snapshots.
+        self._confirmed: set[int] = set()  # The steps that have come out the same in this backward.
+
+    def advance(self, state: State, step: Step) -> tuple[Any, State]:
+        step, start = self._pinned(step), state.map(_leaf)
+        taken = self.take(start, step)
+        record = _Record(step, Setting(taken.outputs[0].device), taken.witness())
+        flags = [output.requires_grad for output in taken.outputs]
+        values = [output.detach() for output in taken.outputs]
+        result, changed, steps = taken.result, taken.changed, taken.after.steps
+        result = result._replace(leaves=outputs.detached(result.leaves))
+        slots = {key: t for key, t in state.slots.items() if key in taken.after.slots}
+        after = state._replace(slots=slots, steps=steps)
+        # Leaves that the loss makes for itself die with the graph.
+        found = [weakref.ref(tensor) for tensor in taken.shared(start)]
+        del taken
+        places = [i for i, tensor in enumerate(found) if tensor() is not None]
+        shared: list[Any] = [found[i]() for i in places]
+        self.ranks.agree("a training step", partial(_describe, shared, flags))
+
+        if self.snapshots is not None:
+            self.snapshots.offer(len(self.records), start)
+            self.records.append(record)
+        if any(flags):
+            inputs = state.flat()
+            layout = state._replace(weights={}, slots={}, buffers={}, starts={}), list(inputs)
+            node = _Node(self, len(self.records) - 1, record, *layout, shared, places)
+            values = _Replayed.apply((node, values, flags), *inputs.values(), *shared)
+        new = dict(zip(changed, values[len(values) - len(changed) :], strict=True))
+        return outputs.with_tensors(result, values, result.size), after.replaced(new)
+
+    def _pinned(self, step: Step) -> Step:
+        """The step as it is now, whatever the user changes for the next."""
+        evaluator = self._stepper.evaluator
+        values = hyperparameters.mapped(hyperparameters.values_of(step.optimizer), _kept)
+        return step._replace(
+            loss_fn=frozen(step.loss_fn),
+            transform=step.transform and frozen(step.transform),
+            optimizer=hyperparameters.with_values(step.optimizer, values),
+            clip_norm=_kept(step.clip_norm),
+            blueprint=evaluator.latest.of(evaluator.module),
+        )
+
+    def take(self, state: State, step: Step, needs_values: bool = True) -> _Taken:
+        boundary, before = Boundary(), state.flat()
+        given = [step.clip_norm, hyperparameters.values_of(step.optimizer)]
+        boundary.note(tensors_in([*before.values(), *hyperparameters.leaves(given)]))
+        boundary.note(tensors_in(Arguments(step.batch, step.keywords, step.total).leaves))
+        with _torch.saving_unseen():
+            result, after = self._stepper.advance(
+                state, step._replace(boundary=boundary, needs_values=needs_values)
+            )
+        tile = outputs.as_tile(result, len(next(iter(state.weights.values()))))
+        new = {key: t for key, t in after.flat().items() if t is not before.get(key)}
+        return _Taken(tile, after, list(new), [*tensors_in(tile.leaves), *new.values()], boundary)
+
+    def take_again(self, state: State, record: _Record, needs_values: bool = True) -> _Taken:
+        with record.setting.restored():
+            taken = self.take(state, record.step, needs_values)
+        if needs_values and not _is_close(taken.witness(), record.witness):
+            raise mismatch_error()
+        return taken
+
+    def before(self, index: int) -> tuple[State, bool]:
+        """The state before a step, and whether that step is known to come out the same."""
+
+        def advance(state: State, steps: range) -> State:
+            for i in steps:
+                state = self.take_again(state, self.records[i]).after.map(_leaf)
+            self._confirmed.update(steps)
+            return state
+
+        assert self.snapshots is not None
+        state, is_confirmed = self.snapshots.before(index, advance), index in self._confirmed
+        self._confirmed.discard(index)
+        return state, is_confirmed
+
+
+class _Node(NamedTuple):
+    replayer: Replayer
+    position: int  # Among the replayer's records.
+    record: _Record
+    empty: State
+    keys: list[Any]  # Of the state's tensors, which are the first inputs.
+    shared: list[Tensor]  # The other inputs.
+    places: list[int]  # Where those were in `_Taken.shared`.
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.node, values, flags = known
+        mark_own(ctx)
+        keeps_state = ctx.node.replayer.snapshots is None
+        ctx.save_for_backward(*(inputs if keeps_state else ctx.node.shared))
+        ctx.set_materialize_grads(False)
+        values = [value.detach() for value in values]
+        ctx.mark_non_differentiable(*(v for v, flag in zip(values, flags, strict=True) if not flag))
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+        saved, node = ctx.saved_tensors, ctx.node
+        given = [gradient for gradient in grad_outputs if gradient is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        with node.replayer.ranks.together():
+            gradients = _backward(node, saved, grad_outputs)
+        if _torch.may_overwrite_saved(given[0]):
+            ctx.node = None  # It would hold the batches for as long as the result lives.
+        return None, *gradients
+
+
+def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> list[Any]:
+    replayer, create_graph = node.replayer, torch.is_grad_enabled()
+    if create_graph and (replayer.snapshots is not None or replayer.ranks.size > 1):
+        raise RuntimeError(
+            "With `snapshots` or several ranks, the gradient through training cannot be "
+            "differentiated again. Go without `create_graph`, or use `checkpoint=True` on one rank."
+        )
+    with _torch.below_transforms():
+        if replayer.snapshots is None:
+            state = node.empty.replaced(dict(zip(node.keys, saved, strict=False)))
+            state = state.map((lambda t: t.view_as(t)) if create_graph else _leaf)
+            is_confirmed = False
+        else:
+            state, is_confirmed = replayer.before(node.position)
+        taken = replayer.take_again(state, node.record, needs_values=not is_confirmed)
+        shared = _counterparts(node, taken.shared(state))
+    flat = state.flat()
+    inputs = [*(flat[key] for key in node.keys), *shared]
+    gradients = _partial_derivatives(taken.outputs, inputs, grad_outputs, create_graph)
+    first = len(node.keys)
+    return gradients[:first] + _summed(gradients[first:], shared, replayer.ranks)
+
+
+def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor]:
+    """What the step has used this time for each shared input, which may be an equal tensor."""
+    if set(map(id, node.shared)) <= set(map(id, found)):
+        return node.shared
+    matched = [found[i] for i in node.places if i < len(found)]
+    if len(matched) != len(node.shared) or not all(map(torch.equal, matched, node.shared)):
+        raise mismatch_error()
+    return matched
+
+
+def _partial_derivatives(
+    results: list[Tensor], inputs: list[Tensor], grad_outputs: Sequence[Any], create_graph: bool
+) -> list[Any]:
+    """Backward stops at each input, even if it was computed from another."""
+    pairs = [(y, g) for y, g in zip(results, grad_outputs, strict=True) if g is not None]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    with ExitStack() as hooks, _torch.hooks_suspended(wanted):
+        for tensor in wanted:
+            if tensor.grad_fn is not None:
+                hooks.enter_context(
+                    tensor.grad_fn.register_prehook(partial(_stop, tensor.output_nr))
+                )
+        # The graph is retained, because part of it is the caller's.
+        found = iter(
+            torch.autograd.grad(
+                [y for y, _ in pairs],
+                wanted,
+                [g for _, g in pairs],
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+        )
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+def _stop(position: int, grad_outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *grad_outputs[:position], None, *grad_outputs[position + 1 :]
+
+
+def _summed(gradients: list[Any], like: list[Tensor], ranks: Ranks) -> list[Any]:
+    if ranks.size == 1:
+        return gradients
+    present = ranks.anywhere("the backward of a training step", [g is not None for g in gradients])
+    totals = ranks.add(
+        {
+            str(i): torch.zeros_like(like[i]) if gradient is None else gradient.to_dense()
+            for i, gradient in enumerate(gradients)
+            if present[i]
+        }
+    )
+    return [totals.get(str(i)) for i in range(len(gradients))]
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _kept(value: Any) -> Any:
+    """The user may change a hyper-parameter in place. Small ones are cheap to copy."""
+    is_small = isinstance(value, Tensor) and value.ndim < 2 and not value.requires_grad
+    return value.clone() if is_small else value
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    """Kernels that use atomics differ in the last digits from run to run."""
+    if expected.is_meta or found.equal(expected):
+        return True
+    tolerance = torch.finfo(expected.dtype).eps ** 0.6
+    return torch.allclose(found, expected, tolerance, tolerance**2, equal_nan=True)
+
+
+def _describe(shared: list[Tensor], flags: list[bool]) -> Any:
+    tensors = {f"shared tensor {i} that wants a gradient": t for i, t in enumerate(shared)}
+    return digest(tensors | {"what is differentiable": flags})

@@ -1,0 +1,79 @@
+"""From the arguments of `Trainer` and `unroll` to a run."""
+
+from functools import partial
+
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.errors import listing
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.masks import MasksLike, maskable, read_masks
+from hyperloss._core.sets import SetsLike, unflattened
+from hyperloss._distributed.digest import digest
+from hyperloss._distributed.ranks import Distributed, Ranks
+from hyperloss._engine.evaluator import Evaluator
+from hyperloss._engine.losses import LossFn
+from hyperloss._training import hyperparameters
+from hyperloss._training.members import Members
+from hyperloss._training.unrolling import Options, Unrolling
+from hyperloss.optim import Optimizer
+
+
+def start_run(
+    evaluator: Evaluator,
+    sets: SetsLike,
+    loss_fn: LossFn,
+    optimizer: Optimizer,
+    masks: MasksLike | None,
+    options: Options,
+    distributed: Distributed,
+) -> Unrolling:
+    # A transform's tensors cannot be sent, so under one, each rank trains all the sets.
+    ranks = Ranks(False if _torch.transformed() else distributed, evaluator.module)
+    with ranks.together():
+        check_step_options(options)
+        inventory, start = read_start(evaluator, sets)
+        members = Members(ranks, len(next(iter(start.values()))))
+        named = {} if masks is None else _read_masks(masks, evaluator, members.total)
+        labelled = {f"sets[{name!r}]": value for name, value in start.items()}
+        labelled |= {f"the mask for {name!r}": mask for name, mask in named.items()}
+        ranks.agree("the start of training", partial(digest, labelled))
+        options = options._replace(fixed=frozen_names(evaluator, inventory))
+        start, named = members.scatter(start), members.scatter(named)
+        return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, members)
+
+
+def check_step_options(options: Options) -> None:
+    hyperparameters.check_clip_norm(options.clip_norm)
+    if not (options.transform is None or callable(options.transform)):
+        raise TypeError(
+            "transform must be a function from a dict of gradients to another, "
+            f"but got {type(options.transform).__name__}."
+        )
+
+
+def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[str, Tensor]]:
+    """What the module holds, and the sets by name, in its dtypes."""
+    inventory, checked = evaluator.read(sets)
+    named = unflattened(checked.tensors, evaluator.layout)
+    return inventory, {
+        name: value.to(inventory.tensors[name].dtype) for name, value in named.items()
+    }
+
+
+def frozen_names(evaluator: Evaluator, inventory: Inventory) -> set[str]:
+    """The parameters that `requires_grad=False` keeps from being trained.
+
+    A selection overrides the flags. A wholly frozen module is only a template for the sets.
+    """
+    frozen = {name for name, p in inventory.parameters.items() if not p.requires_grad}
+    return set() if evaluator.has_selection or len(frozen) == len(inventory.parameters) else frozen
+
+
+def _read_masks(masks: MasksLike, evaluator: Evaluator, count: int) -> dict[str, Tensor]:
+    named, found = read_masks(masks, maskable(evaluator.module))
+    if found != count:
+        raise ValueError(f"There are {found} masks, but {count} sets. Give one mask for each set.")
+    if shared := [name for name in named if name not in evaluator.layout.shapes]:
+        raise ValueError(f"masks has {listing(shared)}, which this Target does not select.")
+    return named

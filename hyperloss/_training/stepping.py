@@ -1,0 +1,253 @@
+"""One optimiser step on K sets, as a function from one state to the next."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.compact import Sparse
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.sets import Sets
+from hyperloss._engine import outputs, structure
+from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.autograd_nodes import Boundary
+from hyperloss._engine.backward.per_tile import differentiate
+from hyperloss._engine.call import Call, Rule, Stepped, Tensors, Update, part_label
+from hyperloss._engine.evaluator import Evaluator
+from hyperloss._engine.losses import LossFn, without_extra
+from hyperloss._engine.sandbox.blueprint import Blueprint
+from hyperloss._engine.sandbox.draws import NextSeed, Seed
+from hyperloss._training import hyperparameters, update, user_update
+from hyperloss._training.batches import Batch
+from hyperloss.optim import Optimizer
+
+
+class State(NamedTuple):
+    """All that one step hands to the next. Every tensor leads with the sets' axis."""
+
+    weights: Tensors
+    slots: Tensors  # The optimiser's state, and the masks. See `update.Formula`.
+    buffers: Tensors  # Those that were given, and later any that the module writes to.
+    starts: Tensors  # In first-order training, the starting weights that want a gradient.
+    steps: Mapping[str, int]  # For each weight, the steps that gave it a gradient.
+
+    def flat(self) -> dict[tuple[int, Any], Tensor]:
+        return {(i, key): t for i, table in enumerate(self[:4]) for key, t in table.items()}
+
+    def replaced(self, flat: Mapping[tuple[int, Any], Tensor]) -> "State":
+        tables: list[Any] = [dict(table) for table in self[:4]]
+        for (i, key), tensor in flat.items():
+            tables[i][key] = tensor
+        return State(*tables, self.steps)  # type: ignore[call-arg]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "State":
+        return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
+
+
+class Step(NamedTuple):
+    """All that a step takes beside the state. The batch and hyper-parameters are for all ranks."""
+
+    loss_fn: LossFn
+    batch: Batch
+    keywords: dict[str, Any]
+    seed: Seed
+    optimizer: Optimizer  # With no schedule left in it.
+    clip_norm: float | Tensor | None
+    transform: user_update.Transform | None
+    total: int  # K.
+    rows: slice | None = None  # This rank's, if there are several.
+    wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
+    blueprint: Blueprint | None = None  # The module, if not as it is now.
+    # For a step that is replayed. See `Call` and `Update`.
+    boundary: Boundary | None = None
+    needs_values: bool = True
+
+
+class Stepper:
+    """What stays the same over the steps of one run.
+
+    Args:
+        trained: The selected parameters that are updated.
+        sparse: The weights for which the state holds the kept entries alone.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        inventory: Inventory,
+        trained: Collection[str],
+        sparse: dict[str, Sparse],
+        first_order: bool,
+    ) -> None:
+        self.evaluator, self.sparse, self.first_order = evaluator, sparse, first_order
+        self.labels = {n: part_label(n, "values") if n in sparse else n for n in trained}
+        self.by_parameter = hyperparameters.ByParameter(inventory, evaluator.layout.shapes, trained)
+
+    def weights(self, state: State) -> Tensors:
+        """As the user sees them. In first order, their derivative in the start is the identity."""
+        if not (state.starts and is_differentiated()):
+            return state.weights
+        shifts = {name: start - start.detach() for name, start in state.starts.items()}
+        return state.weights | {name: state.weights[name] + shifts[name] for name in shifts}
+
+    def advance(
+        self, state: State, step: Step, overwritable: Collection[Any] = ()
+    ) -> tuple[Any, State]:
+        """What the loss function gave, and the next state. Only `overwritable` tensors change."""
+        optimizers, clip_norm, rule = self._optimizers(state, step)
+        if rule is not None and overwritable:
+            rule = rule._replace(overwritable=overwritable)
+        grad_enabled = torch.is_grad_enabled()
+        if _torch.transformed():
+            stepped, buffers = self._under_transform(state, step)
+        elif self.first_order and grad_enabled and step.wants_losses:
+            stepped, buffers = self._with_first_order_losses(state, step)
+        else:
+            call = self.call(state.weights, state, step, self.update(rule, step))
+            with torch.enable_grad():
+                stepped, buffers = self.evaluator.planner.run(call)
+
+        result, gradients, updated = stepped
+        if updated is not None or not gradients:
+            updated = updated or {}
+        elif rule is None:
+            options = step.transform, state.weights, gradients, state.slots, state.steps
+            fn, arguments = user_update.call_for(optimizers, clip_norm, *options)
+            updated = self._run_update(fn, arguments, step)
+            slots = {key: t for key, t in state.slots.items() if _outlasts(key, gradients)}
+            state = state._replace(slots=slots)
+        elif is_differentiated():
+            updated = rule.apply(state.weights, gradients, rule.tensors, rule.numbers)
+        else:
+            updated = update.apply_in_place(rule, optimizers, state.weights, gradients, state.steps)
+        return result, _after(state, updated, buffers)
+
+    def update(self, rule: Rule | None, step: Step) -> Update | None:
+        if not self.labels:
+            return None
+        grad_enabled = torch.is_grad_enabled()
+        exact, transient = grad_enabled and not self.first_order, step.boundary is not None
+        return Update(
+            self.labels, rule, grad_enabled, exact, transient, step.needs_values or rule is None
+        )
+
+    def planned_call(self, state: State, step: Step) -> Call:
+        """The call that `advance` would make."""
+        rule = self._optimizers(state, step)[2]
+        return self.call(state.weights, state, step, self.update(rule, step))
+
+    def call(
+        self, weights: Tensors, state: State, step: Step, update: Update | None = None
+    ) -> Call:
+        """The loss function on the step's batch."""
+        tensors = weights | state.buffers
+        compact: Any = {n: form._replace(values=tensors.pop(n)) for n, form in self.sparse.items()}
+        arguments, count = Arguments(step.batch, step.keywords, step.total), _local_count(step)
+        if step.rows is not None:
+            arguments.per_set = {i: value[step.rows] for i, value in arguments.per_set.items()}
+        sets = Sets(count, tensors, compact=compact)
+        call = self.evaluator.call(
+            sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
+        )
+        return _placed(call, step)
+
+    def _optimizers(
+        self, state: State, step: Step
+    ) -> tuple[dict[str, Optimizer], Any, Rule | None]:
+        """This rank's hyper-parameters, and the rule for them unless the user's code is needed."""
+        optimizer, clip_norm = step.optimizer, step.clip_norm
+        if step.rows is not None:
+            optimizer = hyperparameters.for_rows(optimizer, step.rows, step.total)
+        if isinstance(clip_norm, Tensor):
+            clip_norm = hyperparameters.pick_rows(
+                "clip_norm", clip_norm, step.rows or slice(None), step.total
+            )
+        optimizers = self.by_parameter(optimizer, _local_count(step))
+        for name in self.sparse.keys() & optimizers.keys():
+            optimizers[name] = _at_kept_entries(optimizers[name], self.sparse[name])
+        if step.transform is not None or not (optimizers and update.has_formula(optimizer)):
+            return optimizers, clip_norm, None
+        rule = update.rule_for(optimizers, clip_norm, state.weights, state.slots, state.steps)
+        return optimizers, clip_norm, rule
+
+    def _run_update(self, fn: Callable[..., Any], arguments: Batch, step: Step) -> Tensors:
+        count, seed = _local_count(step), NextSeed(step.seed)
+        given = Arguments(arguments, {}, count)
+        call = self.evaluator.call(Sets(count, {}), fn, given, False, seed, None, step.blueprint)
+        return self.evaluator.planner.run(_placed(call, step))[0]
+
+    def _under_transform(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
+        """Under the user's own `torch.func` transform, where autograd is not available."""
+        shell: list[Any] = []
+
+        def total(trained: Tensors) -> tuple[Tensor, tuple[list[Tensor], Tensors]]:
+            call = self.call(weights | trained, state, step)
+            result, buffers = self.evaluator.planner.run(call)
+            shell[:] = structure.flatten(result)
+            tensors = [leaf for leaf in shell[0] if isinstance(leaf, Tensor)]
+            return without_extra(result).sum(), (tensors, buffers)
+
+        weights = self.weights(state)
+        trained = {name: weights[name] for name in self.labels}
+        gradients, (tensors, buffers) = torch.func.grad(total, has_aux=True)(trained)
+        remaining = iter(tensors)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in shell[0]]
+        if self.first_order:
+            gradients = {name: gradient.detach() for name, gradient in gradients.items()}
+        return Stepped(structure.unflatten(shell[1], leaves), gradients), buffers
+
+    def _with_first_order_losses(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
+        """The losses keep their graph, and the gradients have none."""
+        weights = self.weights(state)
+        leaves = {n: weights[n].detach().requires_grad_() for n in self.labels}
+        leaves = {n: leaf for n, leaf in leaves.items() if not weights[n].requires_grad}
+        handles = {n: leaves.get(n, weights[n].view_as(weights[n])) for n in self.labels}
+        result, buffers = self.evaluator.planner.run(self.call(weights | handles, state, step))
+        gradients = differentiate(without_extra(result), handles, retain_graph=True)
+        if len(leaves) == len(handles) and not outputs.reaches_beyond(result, leaves.values()):
+            result = outputs.detached(result)
+        return Stepped(result, gradients), buffers
+
+
+def is_differentiated() -> bool:
+    """`no_grad` does not turn forward mode off."""
+    return torch.is_grad_enabled() or _torch.transformed()
+
+
+def _local_count(step: Step) -> int:
+    return step.total if step.rows is None else step.rows.stop - step.rows.start
+
+
+def _placed(call: Call, step: Step) -> Call:
+    call.first, call.boundary = 0 if step.rows is None else step.rows.start, step.boundary
+    return call
+
+
+def _outlasts(key: tuple[str, str], updated: Collection[str]) -> bool:
+    """The user's `update` gives a parameter's whole state, and may have removed some of it."""
+    return key[0] not in updated or key[1] == update.GATE
+
+
+def _after(state: State, updated: Tensors, buffers: Tensors) -> State:
+    weights, slots, steps = dict(state.weights), dict(state.slots), dict(state.steps)
+    for key, value in updated.items():
+        if type(key) is str:
+            weights[key], steps[key] = value, steps.get(key, 0) + 1
+        else:
+            slots[key] = value
+    return State(weights, slots, state.buffers | buffers, state.starts, steps)
+
+
+def _at_kept_entries(optimizer: Optimizer, form: Sparse) -> Optimizer:
+    def kept(value: Any) -> Any:
+        if getattr(value, "ndim", 0) < 2:
+            return value
+        whole = value.to(form.base.device).expand(len(form.values), *form.base.shape)
+        return whole.flatten(1).gather(1, form.positions())
+
+    values = hyperparameters.values_of(optimizer)
+    if all(getattr(value, "ndim", 0) < 2 for value in hyperparameters.leaves(values)):
+        return optimizer
+    return hyperparameters.with_values(optimizer, hyperparameters.mapped(values, kept))

@@ -1,0 +1,245 @@
+"""`Trainer`: K models in training, one step at a time."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._core.masks import MasksLike
+from hyperloss._core.sets import SetsLike
+from hyperloss._distributed.digest import digest
+from hyperloss._distributed.ranks import Distributed
+from hyperloss._engine import outputs, sharding
+from hyperloss._engine.losses import LossFn
+from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._engine.target import Target, distribution_of, evaluator_of
+from hyperloss._training import hyperparameters, saving
+from hyperloss._training.starting import check_step_options, read_start, start_run
+from hyperloss._training.stepping import is_differentiated
+from hyperloss._training.unrolling import Options
+from hyperloss._training.update import GATE
+from hyperloss._training.user_update import Transform
+from hyperloss.optim import Optimizer
+
+
+class Trainer:
+    """Trains K sets at once, each as `torch.optim` would train its own copy of the module.
+
+    With gradients on, every step is differentiable, as in `unroll`. Under `torch.no_grad()` this is
+    plain training of K models, in place and in constant memory.
+
+    >>> target = hl.Target(nn.Linear(1, 1, bias=False))
+    >>> optimizer = hl.optim.SGD(lr=torch.tensor([0.1, 0.5]))
+    >>> run = hl.Trainer(target, torch.zeros(2, 1), hl.supervised(F.mse_loss), optimizer)
+    >>> for _ in range(2):
+    ...     losses = run.step(torch.ones(1), torch.ones(1))
+    >>> losses
+    tensor([0.6400, 0.0000])
+
+    Args:
+        target: The module. Only its selected parameters are trained. Without a `select`, those
+            with `requires_grad=False` are left alone, unless all are frozen.
+        sets: Where each member starts. They are copied, and left as they are.
+        loss_fn: `loss_fn(model, *batch)`, a scalar or `(loss, extra)`.
+        optimizer: One from `hyperloss.optim`, or a subclass of `Optimizer`.
+        masks: K masks, to train sparse networks: they multiply the starting sets and every
+            gradient.
+        first_order: Treat the steps as constants, so that the derivative of later sets in the
+            starting ones is the identity. This needs no second derivatives.
+        checkpoint: Keep no activations, and repeat each step during backward. The gradients are
+            the same.
+        clip_norm: Clip each member's gradients to this total norm, as `clip_grad_norm_` does. It is
+            a number, a scalar or `[K]`.
+        transform: A function from one member's gradients, as a dict by name, to those that the
+            optimiser should get. It comes after `clip_norm`.
+        snapshots: As `checkpoint`, but hold the weights and optimiser state of at most this many
+            steps, and recompute the others. The gradients are the same.
+        distributed: True, or a process group, splits the members over the ranks. All must then
+            make the same calls with the same values. None does as the Target does.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        sets: SetsLike,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        *,
+        masks: MasksLike | None = None,
+        first_order: bool = False,
+        checkpoint: bool = False,
+        clip_norm: float | Tensor | None = None,
+        transform: Transform | None = None,
+        snapshots: int | None = None,
+        distributed: "Distributed | None" = None,
+    ) -> None:
+        evaluator = evaluator_of(target, "Trainer")
+        distributed = distribution_of(target) if distributed is None else distributed
+        options = Options(first_order, checkpoint, snapshots, clip_norm, transform)
+        options = options._replace(may_be_sparse=False)  # Users may read and write the state.
+        run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
+        run.restart(run.state.map(_copy))
+        self._run = run
+        self.optimizer, self.clip_norm = optimizer, clip_norm
+
+    def step(self, *batch: Any, **kwargs: Any) -> Any:
+        """One optimiser step on `loss_fn(model, *batch)`. Mark a member's own data with `PerSet`.
+
+        Returns the `[K]` losses from before the update, or `(losses, extra)` as `Target.loss` does.
+        """
+        members = self._run.members
+        if members.rows is None:
+            return self._run.step(batch, Seed(), kwargs, wants_losses=True)
+        before = self._run.state, self._run.steps
+        try:
+            with members.ranks.together():
+                # `before` holds these very tensors, so the step must not overwrite them.
+                self._run.keep_state()
+                result = self._run.step(batch, Seed(), kwargs, wants_losses=True)
+                local = outputs.as_tile(result, 1)
+                sharding.check_alike(local, members.ranks)
+                whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
+        except Exception:
+            self._run.restart(before[0])
+            self._run.steps = before[1]
+            raise
+        return outputs.with_tensors(local, whole.values(), members.total)
+
+    @property
+    def sets(self) -> dict[str, Tensor]:
+        """The present sets, with any buffers that were given or that training has updated.
+
+        Later steps leave these tensors as they are. To change the weights and keep the optimiser's
+        state, assign sets of the same K.
+        """
+        run = self._run
+        with run.members.ranks.together():
+            found = run.members.gather(run.sets())
+        # A call in train mode would update the buffers in place.
+        return {
+            name: t.clone() if name in run.state.buffers else _alias(t) for name, t in found.items()
+        }
+
+    @sets.setter
+    def sets(self, sets: SetsLike) -> None:
+        run = self._run
+        named = read_start(run.evaluator, sets)[1]
+        if (count := len(next(iter(named.values())))) != len(self):
+            raise ValueError(
+                f"There are {count} sets, but {len(self)} members. Use `select` to change K."
+            )
+        local = {name: _copy(t) for name, t in run.members.scatter(named).items()}
+        weights = {name: local.pop(name) for name in run.state.weights}
+        for (name, slot), gate in run.state.slots.items():
+            if slot == GATE:
+                weights[name] = weights[name].masked_fill(gate == 0, 0)
+        run.restart(run.state._replace(buffers=run.state.buffers | local), weights)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimiser, with its values for the present members. Assign one to change them.
+
+        As in `run.optimizer = run.optimizer.replace(lr=0.01)`. The optimiser's state is kept,
+        unless the new one is of another class.
+        """
+        return self._run.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        run = self._run
+        hyperparameters.check_optimizer(optimizer)
+        if not hyperparameters.has_schedule(optimizer):
+            run.stepper.by_parameter(optimizer, len(self))  # For its checks.
+        if type(optimizer) is not type(run.optimizer):
+            gates = {key: t for key, t in run.state.slots.items() if key[1] == GATE}
+            run.restart(run.state._replace(slots=gates, steps={}))
+        run.optimizer = optimizer
+
+    @property
+    def clip_norm(self) -> float | Tensor | None:
+        """As it was given, for the present members. It may be assigned."""
+        return self._run.options.clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, clip_norm: float | Tensor | None) -> None:
+        options = self._run.options._replace(clip_norm=clip_norm)
+        check_step_options(options)
+        if isinstance(clip_norm, Tensor):
+            hyperparameters.check_leading_axis("clip_norm", clip_norm, len(self))
+        self._run.options = options
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken. A schedule gets this number."""
+        return self._run.steps
+
+    def __len__(self) -> int:
+        return self._run.members.total
+
+    def detach(self) -> None:
+        """Cut the graph, so that no later gradient reaches back past here. No value changes."""
+        self._run.detach()
+
+    def select(self, indices: Sequence[int] | Tensor) -> None:
+        """Keep, copy or reorder members: member k becomes what member `indices[k]` was.
+
+        Each takes its buffers, mask, optimiser state and hyper-parameters along. A `[K]` bool
+        tensor keeps the members at which it is True.
+        """
+        with self._run.members.ranks.together() as ranks:
+            chosen = _read_indices(indices, len(self))
+            ranks.agree("select", partial(digest, {"indices": chosen}))
+            self._run.select(chosen)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of all members' sets, masks, optimiser state and hyper-parameters.
+
+        It holds only tensors and plain values, so `torch.load` reads it with `weights_only=True`.
+        """
+        with self._run.members.ranks.together(), torch.no_grad():
+            return saving.state_dict(self._run)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, with its K and its hyper-parameters.
+
+        A schedule, the loss and a `transform` are code, so they stay as this Trainer has them.
+        """
+        saving.load_state_dict(self._run, state)
+
+    def __repr__(self) -> str:
+        module, optimizer = type(self._run.evaluator.module), type(self.optimizer)
+        return (
+            f"Trainer({module.__name__}, K={len(self)}, {optimizer.__name__}, steps={self.steps})"
+        )
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """As long as this lives, no step writes to its memory."""
+    return tensor.view_as(tensor) if is_differentiated() else tensor.detach()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _read_indices(indices: Any, count: int) -> list[int]:
+    given = indices.tolist() if hasattr(indices, "tolist") else indices
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(f"select takes a list or a 1-D tensor of indices, but got {indices!r}.")
+    given = [item.tolist() if hasattr(item, "tolist") else item for item in given]
+    if given and all(isinstance(item, bool) for item in given):
+        if len(given) != count:
+            raise ValueError(f"select got {len(given)} flags, but there are {count} members.")
+        given = [k for k, keep in enumerate(given) if keep]
+    if not given:
+        raise ValueError("select would leave no member, but K must be at least 1.")
+    for index in given:
+        if isinstance(index, bool) or not isinstance(index, Integral):
+            raise TypeError(f"select takes integer indices, but got {index!r}.")
+        if not -count <= int(index) < count:
+            raise IndexError(f"select got index {index}, but there are {count} members.")
+    return [int(index) % count for index in given]
