@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +39,15 @@ class Rule(NamedTuple):
     overwritable: Collection[Any] = ()  # The keys of those that may be updated in place.
 
 
+@dataclass
+class Memo:
+    """Where the engine may keep, from step to step, what the trained weights do not affect."""
+
+    kept: Any = None
+    # Whether the user's code runs between the steps, and so might write through `.data` or NumPy.
+    is_exposed: bool = True
+
+
 class Update(NamedTuple):
     """Makes a call of a loss into a training step, which gives a `Stepped`."""
 
@@ -48,6 +58,7 @@ class Update(NamedTuple):
     # The caller may promise to run backward at once or never, and to read no values.
     transient: bool = False
     needs_values: bool = True
+    memo: Memo | None = None
 
 
 class Stepped(NamedTuple):
@@ -79,6 +90,7 @@ class Call:
         self.blueprint, self.inventory, self.layout = blueprint, blueprint.inventory, layout
         self.fn, self.arguments, self.is_loss, self.update = fn, arguments, is_loss, update
         self.randomness, self.seed = randomness, seed
+        self.hoists = update is not None and update.memo is not None
         self.count = sets.count
         self.first = 0  # Where its sets begin among those of all ranks, which decides their draws.
         self.compact = dict(sets.compact)

@@ -166,7 +166,9 @@ class Facts:
             if declined := cache.hindrance(self.call):
                 return declined
             key = record_key(self.call)
-            self._tapes = self._planner.tapes.get(key) or self._planner.tapes.put(key, Tapes())
+            self._tapes = self._planner.tapes.get(key) or self._planner.tapes.put(
+                key, Tapes(everything=self.call.hoists, prefers_everything=self.call.hoists)
+            )
         if executor in self._tapes.declined:
             return Declined(self._tapes.declined[executor])
         if self._match is None:

@@ -61,7 +61,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
     return (
         call.is_loss,
         call.randomness,
-        call.update and call.update.exact,
+        call.update and (call.update.exact, call.hoists),
         _of(call.fn, numbers=False),
         tuple(
             [

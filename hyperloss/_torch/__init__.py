@@ -91,4 +91,5 @@ from hyperloss._torch.operators import (
     is_composite,
     is_mutating,
     onednn_linear,
+    written_arguments,
 )

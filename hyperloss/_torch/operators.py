@@ -1,6 +1,6 @@
 """Private operators that torch's own layers and distributions call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +31,14 @@ def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
 
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
 @cache

@@ -14,7 +14,7 @@ from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward.per_tile import differentiate
-from hyperloss._engine.call import Call, Rule, Stepped, Tensors, Update, part_label
+from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update, part_label
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.sandbox.blueprint import Blueprint
@@ -59,6 +59,7 @@ class Step(NamedTuple):
     total: int  # K.
     rows: slice | None = None  # This rank's, if there are several.
     wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
+    lost: Mapping[int, int] | None = None  # Members that have diverged, and a stand-in for each.
     blueprint: Blueprint | None = None  # The module, if not as it is now.
     # For a step that is replayed. See `Call` and `Update`.
     boundary: Boundary | None = None
@@ -83,6 +84,8 @@ class Stepper:
     ) -> None:
         self.evaluator, self.sparse, self.first_order = evaluator, sparse, first_order
         self.labels = {n: part_label(n, "values") if n in sparse else n for n in trained}
+        self.memo = Memo()
+        self._has_untrained = len(trained) < len(inventory.parameters)
         self.by_parameter = hyperparameters.ByParameter(inventory, evaluator.layout.shapes, trained)
 
     def weights(self, state: State) -> Tensors:
@@ -96,6 +99,8 @@ class Stepper:
         self, state: State, step: Step, overwritable: Collection[Any] = ()
     ) -> tuple[Any, State]:
         """What the loss function gave, and the next state. Only `overwritable` tensors change."""
+        if step.lost:
+            return self._advance_without(state, step, step.lost)
         optimizers, clip_norm, rule = self._optimizers(state, step)
         if rule is not None and overwritable:
             rule = rule._replace(overwritable=overwritable)
@@ -124,14 +129,37 @@ class Stepper:
             updated = update.apply_in_place(rule, optimizers, state.weights, gradients, state.steps)
         return result, _after(state, updated, buffers)
 
+    def _advance_without(
+        self, state: State, step: Step, lost: Mapping[int, int]
+    ) -> tuple[Any, State]:
+        """Each lost member takes the step with another's tensors, and ends up as NaN."""
+        rows = range(_local_count(step))
+        sources, is_lost = [lost.get(k, k) for k in rows], torch.tensor([k in lost for k in rows])
+
+        def where_lost(value: Tensor, replacement: Any) -> Tensor:
+            column = is_lost.to(value.device).view(-1, *[1] * (value.ndim - 1))
+            return torch.where(column, replacement, value)
+
+        def blanked(value: Any) -> Any:
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            return where_lost(value, torch.nan) if is_float else value
+
+        patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[sources]))
+        result, after = self.advance(patched, step._replace(lost=None))
+        leaves, node = structure.flatten(result)
+        weights = {name: blanked(weight) for name, weight in after.weights.items()}
+        masks = {key: t for key, t in state.slots.items() if key[1] == update.GATE}
+        after = after._replace(weights=weights, slots=after.slots | masks, starts=state.starts)
+        return structure.unflatten(node, map(blanked, leaves)), after
+
     def update(self, rule: Rule | None, step: Step) -> Update | None:
         if not self.labels:
             return None
         grad_enabled = torch.is_grad_enabled()
         exact, transient = grad_enabled and not self.first_order, step.boundary is not None
-        return Update(
-            self.labels, rule, grad_enabled, exact, transient, step.needs_values or rule is None
-        )
+        needs_values = step.needs_values or rule is None
+        memo = self.memo if self._has_untrained and not transient else None
+        return Update(self.labels, rule, grad_enabled, exact, transient, needs_values, memo)
 
     def planned_call(self, state: State, step: Step) -> Call:
         """The call that `advance` would make."""

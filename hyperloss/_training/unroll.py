@@ -58,6 +58,7 @@ def unroll(
     options = Options(first_order, checkpoint, snapshots, clip_norm, transform)
     evaluator = evaluator_of(target, "unroll")
     run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
+    run.stepper.memo.is_exposed = type(batches) not in (list, tuple)
     given = run.state.weights.keys() | run.state.buffers.keys()
     with run.members.ranks.together():
         for batch in read_batches(batches, "batches"):

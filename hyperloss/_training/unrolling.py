@@ -1,5 +1,6 @@
 """K sets in training: their state, and the choice of how each step keeps its graph."""
 
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -9,20 +10,20 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.compact import Sparse, sparsify
-from hyperloss._core.errors import check_count
+from hyperloss._core.errors import BatchingError, check_count, listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import spread
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.call import Tensors
-from hyperloss._engine.devices import policy
+from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.losses import LossFn, check_function, without_extra
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._torch.autocast import autocast_dtype
-from hyperloss._training import hyperparameters
+from hyperloss._training import divergence, hyperparameters
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.replay import Replayer
@@ -120,13 +121,17 @@ class Unrolling:
         self._replayer: Replayer | None = None
         self._own: set[Any] = set()  # The keys of the tensors that plain steps have made.
         self._steps_with_graph = 0
+        self._lost: dict[int, int] = {}  # See `Step`.
+        self.stepper.memo.kept = None
 
     def keep_state(self) -> None:
         """Make the next step leave the present tensors as they are."""
         self._own = set()
 
     def detach(self) -> None:
+        lost = self._lost
         self.restart(self.state._replace(starts={}).map(Tensor.detach))
+        self._lost = lost
 
     def select(self, indices: Sequence[int]) -> None:
         count, clip_norm = self.members.total, self.options.clip_norm
@@ -163,9 +168,18 @@ class Unrolling:
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
         _check_grad_is_available()
-        step, options = self._next(batch, keywords or {}, seed, wants_losses), self.options
+        step = self._next(batch, keywords or {}, seed, wants_losses)
         if step.rows is not None:
             self.members.ranks.agree("a training step", partial(self._describe, step))
+        try:
+            result = self._take(step)
+        except divergence.ERRORS as error:
+            result = self._take_without_diverged(step, error)
+        self.steps += 1
+        return result
+
+    def _take(self, step: Step) -> Any:
+        options = self.options
         saves_memory = (options.checkpoint or options.snapshots) and not options.first_order
         if not is_differentiated():
             result = self._plain_step(step)
@@ -179,14 +193,38 @@ class Unrolling:
             result, self.state = self.stepper.advance(self.state, step)
             self._own, self._replayer = set(), None
             self._steps_with_graph += 1
-        self.steps += 1
+        return result
+
+    def _take_without_diverged(self, step: Step, error: Exception) -> Any:
+        """The error stands unless other weights for some members make it go away."""
+        cannot_tell = self.stepper.sparse or _torch.transformed() or memory.ran_out(error)
+        if cannot_tell or isinstance(error, BatchingError):
+            raise error
+        lost = divergence.lost_members(self.stepper, self.state, step)
+        try:
+            result = self._take(step._replace(lost=lost)) if lost else None
+        except divergence.ERRORS:
+            lost = {}
+        if not lost:
+            raise error
+        first = step.rows.start if step.rows else 0
+        if new := [first + k for k in lost if k not in self._lost]:
+            warn(
+                f"Members {listing(new)} seem to have diverged: with their weights, the step "
+                f"raised {type(error).__name__}: {textwrap.shorten(str(error), 200)} Their losses "
+                "and weights are NaN from here on. The other members go on as usual.",
+                RuntimeWarning,
+            )
+        self._lost = lost
         return result
 
     def _next(self, batch: Batch, keywords: dict[str, Any], seed: Seed, wants_losses: bool) -> Step:
         optimizer, options = hyperparameters.at_step(self.optimizer, self.steps), self.options
         training = optimizer, options.clip_norm, options.transform
         members = self.members.total, self.members.rows
-        return Step(self.loss_fn, batch, keywords, seed, *training, *members, wants_losses)
+        return Step(
+            self.loss_fn, batch, keywords, seed, *training, *members, wants_losses, self._lost
+        )
 
     def _plain_step(self, step: Step) -> Any:
         """It overwrites the tensors that only this run holds, so the user's never change."""

@@ -72,7 +72,7 @@ def test_it_goes_on_to_the_same_mask(options, stops, tmp_path):
 
 def test_finished_rounds_are_not_run_again(tmp_path, monkeypatch):
     expected = find(tmp_path / "search")
-    monkeypatch.setattr(hl.optim.SGD, "_update", lambda *args: interrupt())
+    monkeypatch.setattr(hl.optim.SGD, "_coefficients", lambda *args: interrupt())
     close(find(tmp_path / "search"), expected)
 
 

@@ -433,3 +433,25 @@ def test_repeat():
     )
     with pytest.raises(ValueError, match="k must be at least 1"):
         hl.repeat(module, 0)
+
+
+@modes
+def test_a_member_whose_weights_make_the_loss_raise_spoils_no_other(target_of, grad, options):
+    def likelihood(model, x, y):
+        return -torch.distributions.Normal(model(x), 1, validate_args=True).log_prob(y).mean(), x[0]
+
+    module, batches = mlp(), regression_batches(6)
+    sets, lr = random_sets(module), torch.tensor([0.1, torch.inf, 0.05], requires_grad=True)
+    run = hl.Trainer(target_of(module), sets, likelihood, hl.optim.SGD(lr), **options)
+    healthy = {name: value[::2] for name, value in sets.items()}
+    expected = hl.Trainer(target_of(module), healthy, likelihood, hl.optim.SGD(lr[::2]), **options)
+    with torch.set_grad_enabled(grad), pytest.warns(RuntimeWarning, match="Members 1 seem") as seen:
+        results = [(run.step(*batch)[0], expected.step(*batch)[0]) for batch in batches]
+    assert len([warning for warning in seen if warning.category is RuntimeWarning]) == 1
+    losses, reference = results[-1]
+    close(losses[::2], reference)
+    assert losses[1].isnan()
+    if grad:
+        close(*(torch.autograd.grad(each.sum(), lr)[0][::2] for each in (losses[::2], reference)))
+    run.select([0, 0, 2])
+    assert run.step(*batches[0])[0].isfinite().all()

@@ -113,7 +113,8 @@ class _Programs:
         record, update = match.record, call.update
         draws = len(record.requests)
         self._per_set = [call.randomness != "same"] * draws + [True] * len(call.stacked)
-        self._per_set += [False] * (len(match.inputs) - len(call.stacked))
+        self._per_set += [False] * (len(match.inputs) - len(call.stacked) - len(record.hoisted))
+        self._per_set += record.hoisted
         self._fn: Callable[..., Any] = record.graph
         self._build, self._draws = build, draws
         self._is_loss = call.is_loss and update is None

@@ -17,12 +17,8 @@ from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
 from hyperloss._engine.graph.program import Overwritable, Program
+from hyperloss._engine.graph.watch import Constant, checksum_of, unchanged
 from hyperloss._engine.outcomes import Replan
-from hyperloss._engine.sandbox.strides import unexpanded
-
-_LARGEST_COPY = 2**14  # Elements.
-_OWN_CHECKSUM = 2**12  # Up to so many elements, a copy is quicker to make and compare.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -114,13 +110,15 @@ class _Apply(torch.autograd.Function):
         # The inputs that require no gradient are kept apart, since backward may not need them.
         first_private = len(inputs) - node.private
         ctx.constants = [
-            _Constant(tensor, i >= first_private) for i, tensor in enumerate(inputs) if not needs[i]
+            Constant(tensor, i >= first_private) for i, tensor in enumerate(inputs) if not needs[i]
         ]
         variables = list(compress(inputs, needs))
         ctx.save_for_backward(*variables, *outputs[count:])
         # Plain autograd might not have saved the others either, as with a first layer's weight.
         ctx.checksums = [
-            None if node.with_gradients or i >= first_private or is_own(t.grad_fn) else _checksum(t)
+            None
+            if node.with_gradients or i >= first_private or is_own(t.grad_fn)
+            else checksum_of(t)
             for i, t in compress(enumerate(inputs), needs)
         ]
         ctx.set_materialize_grads(False)
@@ -140,7 +138,7 @@ class _Apply(torch.autograd.Function):
             per_set = list(compress(node.with_gradients.per_set[-len(needs) :], needs))
             found = iter(_scaled(saved[len(per_set) :], per_set, gradients[0]))
             return None, *[next(found) if wants else None for wants in needs]
-        variables, constants = map(_unchanged, saved, ctx.checksums), iter(ctx.constants)
+        variables, constants = map(unchanged, saved, ctx.checksums), iter(ctx.constants)
         inputs = [next(variables) if wants else next(constants).value() for wants in needs]
         if _torch.transformed() or not all(map(_torch.is_strided, gradients)):
             again = partial(_set_by_set, node.program(inputs), node.sets, given)
@@ -161,52 +159,6 @@ def _blanks(program: Program, node: Node) -> list[Any]:
         )
         for value in program.outputs
     ]
-
-
-class _Constant:
-    """An input that requires no gradient, as backward will need it.
-
-    Plain autograd might not have saved it, and the user may then change it before backward. So it
-    is copied where that costs next to nothing, and otherwise watched.
-    """
-
-    __slots__ = ("_checksum", "_tensor", "_version")
-
-    def __init__(self, tensor: Tensor, is_private: bool) -> None:
-        small = not is_private and tensor.numel() <= _LARGEST_COPY
-        copies = small or tensor.is_inference()
-        self._tensor = tensor.clone() if copies else tensor
-        self._version = _torch.version(self._tensor)
-        self._checksum = None if copies or is_private else _checksum(tensor)
-
-    def value(self) -> Tensor:
-        written = _torch.version(self._tensor) != self._version
-        return _unchanged(self._tensor, self._checksum, written)
-
-
-def _unchanged(tensor: Tensor, checksum: Tensor | None, written: bool = False) -> Tensor:
-    if written or (checksum is not None and not checksum.equal(_checksum(tensor))):
-        raise RuntimeError(
-            f"A tensor of shape {list(tensor.shape)} that this call used has since been "
-            "modified by an inplace operation, but backward needs it. Pass a `.clone()`."
-        )
-    return tensor
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """A write through `.data` leaves the version as it was. The later sums notice a shuffle."""
-    with _torch.below_transforms():
-        bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
-        bits = torch.view_as_real(bits) if bits.is_complex() else bits
-        bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
-        if bits.numel() <= _OWN_CHECKSUM:
-            return bits.clone()
-        dtype = torch.promote_types(bits.dtype, torch.int32)
-        # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
-        high = bits >> 4 * bits.itemsize
-        bits = high.square_().add_(bits)
-        parts = bits, bits[::3], bits.reshape(-1)[::13]
-        return torch.stack([part.sum(dtype=dtype) for part in parts])
 
 
 def derivative(

@@ -79,6 +79,11 @@ def _record(call: Call, tapes: Tapes, lift: set[int], limits: Limits) -> None:
             tapes.start_over(tapes.private | needed.labels, tapes.everything)
         except NeedsEverything:
             tapes.start_over(tapes.private, everything=True)
+        except Unsupported:
+            if not tapes.prefers_everything:
+                raise
+            tapes.prefers_everything = False
+            tapes.start_over(tapes.private, everything=False)
 
 
 def _changing_numbers(trail: Trail | None) -> set[int]:

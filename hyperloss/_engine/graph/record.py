@@ -33,6 +33,8 @@ _METADATA = frozenset(
 )
 # These read lengths straight from memory, where no tracer sees it.
 _READ_LENGTHS = (_torch.PACK_SEQUENCE, _torch.PAD_SEQUENCE, torch.ctc_loss)
+# Hoisted work needs no arena. It is bounded only because a recording holds all its results at once.
+_HOISTED_SHARE = 1 / 8
 
 
 class Limits(NamedTuple):
@@ -134,6 +136,8 @@ class _Recorder(Reader):
         self._unknown: str | None = None
         self._written: list[Tensor] = []
         self._differentiates = False
+        # If part of a step will be hoisted, the limits hold for what the trained weights reach.
+        self._stepped: set[Value] | None = None
 
     def run(self, call: Call, private: frozenset[str]) -> Record:
         tracer = self._tracer
@@ -147,6 +151,9 @@ class _Recorder(Reader):
             for label, t in borrowed.items()
         }
         inputs = [tracer.add_input(tensor) for tensor in given.values()]
+        if call.hoists:
+            trained = call.update.trained.values() if call.update else ()
+            self._stepped = {v for label, v in zip(given, inputs, strict=True) if label in trained}
         self._draws = draws = _RecordedDraws(call.randomness, tracer)
         guard = check.WriteGuard(private, self._written.append)
         try:
@@ -182,7 +189,9 @@ class _Recorder(Reader):
         constants = {i: number for i, number in enumerate(self.numbers) if i not in self._lifted}
         lifted = {i: value.dtype for i, value in self._lifted.items()}
         flags = [tensor.requires_grad for tensor in outputs]
-        return Record(tracer.graph, draws.requests, flags, constants, lifted)
+        written = [value for label, value in zip(given, inputs, strict=True) if label in private]
+        changing = [*written, *self._lifted.values()]
+        return Record(tracer.graph, draws.requests, flags, constants, lifted, changing)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self._tracer
@@ -309,12 +318,16 @@ class _Recorder(Reader):
         tracer = self._tracer
         nodes = tracer.graph.nodes[first:]
         for node in nodes:
-            if not self._limits.accepts(node):
+            is_hoisted = self._stepped is not None and self._stepped.isdisjoint(node.operands())
+            if self._stepped is not None and not is_hoisted:
+                self._stepped.update(values_in(node.result))
+            if not (is_hoisted or self._limits.accepts(node)):
                 raise Unsupported(f"it has no kernel for {node.op}")
             if _has_dynamic_shape(node.op, node.args):
                 raise Unsupported("the shape of a result depends on values")
             if not node.op.is_view:
-                self._bytes_left -= sum(value.nbytes for value in values_in(node.result))
+                made = sum(value.nbytes for value in values_in(node.result))
+                self._bytes_left -= made * (_HOISTED_SHARE if is_hoisted else 1)
         if len(tracer.graph.nodes) > self._limits.operators or self._bytes_left < 0:
             raise Unsupported("one set is too large to record")
         used = {value for node in nodes for value in node.operands()}

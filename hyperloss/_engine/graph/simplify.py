@@ -22,7 +22,7 @@ def functional_graph(
     graph = trace(fn, examples)
     if any(_torch.is_mutating(node.op) for node in graph.nodes):
         graph = trace(torch.func.functionalize(graph), examples)
-    return _pruned(graph)
+    return pruned(graph)
 
 
 def decomposed(
@@ -32,7 +32,7 @@ def decomposed(
     if not any(node.op in table for node in graph.nodes):
         return graph
     traced = trace(graph, examples, table)
-    return replace(functional_graph(_pruned(traced), examples), origins=traced.origins)
+    return replace(functional_graph(pruned(traced), examples), origins=traced.origins)
 
 
 def _for_any_strides(node: Node) -> Node:
@@ -46,7 +46,7 @@ def _for_any_strides(node: Node) -> Node:
     return node._replace(kwargs={}) if node.op is aten.clone.default else node
 
 
-def _pruned(graph: Graph) -> Graph:
+def pruned(graph: Graph) -> Graph:
     needed, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
         has_effect = node.result is None or _torch.is_mutating(node.op)

@@ -7,7 +7,7 @@ The tapes of one kind of call form a tree, which forks where the code has been s
 things. The way from one `Step` to the next is the description of a call.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
-from hyperloss._engine.graph.graph import Graph
+from hyperloss._engine.graph.graph import Graph, Value
 from hyperloss._engine.sandbox.draws import Request
 
 # These are answered by the tensor itself, whether it has values or not.
@@ -56,6 +56,8 @@ class Record:
     # those that were seen to change, which are lifted to inputs of this dtype.
     constants: dict[int, float]
     lifted: dict[int, torch.dtype]
+    changing: list[Value]  # The inputs that the code writes to, and the lifted numbers.
+    hoisted: Sequence[bool] = ()  # For the last inputs, if `hoist` added any: which are per set.
     programs: dict[Hashable, Any] = field(default_factory=dict)  # What executors made of it.
 
 
@@ -100,6 +102,7 @@ class Tapes:
     # Whether calls on shared tensors are on the tape too. Autograd inside the code needs to see
     # them, and so does a later write to their results.
     everything: bool = False
+    prefers_everything: bool = False  # Whether that is only so that they can be hoisted.
     root: Step = field(default_factory=Step)
     count: int = 0  # Of records.
     declined: dict[str, str] = field(default_factory=dict)  # By executor, with its reason.

@@ -20,6 +20,7 @@ from hyperloss._engine.executors.native.translation import may_translate
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
+from hyperloss._engine.graph.hoist import hoisted
 from hyperloss._engine.graph.record import Limits
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
 from hyperloss._engine.sizes import format_bytes
@@ -63,10 +64,11 @@ def prepare(facts: Facts) -> Native | Declined:
     match = build.switched_off() or facts.match("native")
     if isinstance(match, Declined):
         return match
+    builder = partial(Kernel, call.count, facts.limit)
     try:
-        recorded = Recorded(
-            call, match, facts.limit, "native", partial(Kernel, call.count, facts.limit)
-        )
+        if call.hoists:
+            match = hoisted(call, match, builder, LIMITS.accepts, facts.limit)
+        recorded = Recorded(call, match, facts.limit, "native", builder)
     except (Unsupported, Exception) as error:
         return why_not(error)
     return Native(recorded, facts.limit)
