@@ -340,7 +340,7 @@ def _unless_off(**values: _Value) -> _Coefficients:
 
 
 def _is_off(value: _Value) -> bool:
-    return isinstance(value, Real) and value == 0
+    return not isinstance(value, Tensor) and value == 0
 
 
 def _plus(tensor: Tensor, factor: _Value, other: Tensor) -> Tensor:

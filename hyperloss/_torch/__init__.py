@@ -8,6 +8,7 @@ from hyperloss._torch.autograd import (
     hooks_suspended,
     in_backward,
     is_sole_owner,
+    is_unused,
     may_overwrite_saved,
     memory_key,
     next_sequence_number,

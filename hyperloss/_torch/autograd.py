@@ -67,6 +67,11 @@ def is_sole_owner(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor has this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def next_sequence_number() -> int:
     """Each thread numbers the autograd nodes that it makes."""
     return torch._C._autograd._get_sequence_nr()

@@ -1,7 +1,7 @@
 """From hyper-parameters as users give them to their values for one step, set and parameter."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ T = TypeVar("T", bound=Optimizer)
 Rows = slice | Sequence[int]
 
 _NUMBERS = frozenset({float, int, bool})
+_USUAL = _NUMBERS | {Tensor}
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -46,29 +47,35 @@ def check_clip_norm(clip_norm: object) -> None:
 
 def values_of(optimizer: Optimizer) -> dict[str, Any]:
     """Its hyper-parameters, by name."""
-    names = [*getattr(optimizer, "__dataclass_fields__", ()), *vars(optimizer)]
-    found = {name: getattr(optimizer, name, None) for name in names if name[0] != "_"}
-    return {
-        name: value
-        for name, value in found.items()
-        if type(value) in _NUMBERS
-        or all(
-            isinstance(x, Real | Tensor) or (name == "lr" and callable(x)) for x in leaves(value)
-        )
-    }
+    found = {}
+    for name in (*getattr(optimizer, "__dataclass_fields__", ()), *vars(optimizer)):
+        if name not in found and name[0] != "_":
+            value = getattr(optimizer, name, None)
+            if type(value) in _USUAL or all([_is_value(leaf, name) for leaf in leaves(value)]):  # noqa: C419
+                found[name] = value
+    return found
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def _is_value(leaf: Any, name: str) -> bool:
+    return isinstance(leaf, Tensor | Real) or (name == "lr" and callable(leaf))
+
+
+def leaves(value: Any) -> list[Any]:
     """The numbers, tensors and schedules in a hyper-parameter."""
-    if isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
-    else:
-        yield value
+    if type(value) in _USUAL or not isinstance(value, (tuple, list, Mapping)):
+        return [value]
+    items = value.values() if isinstance(value, Mapping) else value
+    return [leaf for item in items for leaf in leaves(item)]
+
+
+def tensors_of(optimizer: Optimizer) -> list[Tensor]:
+    return [leaf for leaf in leaves(values_of(optimizer)) if isinstance(leaf, Tensor)]
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """A hyper-parameter with `change` applied to each of its leaves."""
+    if type(value) in _USUAL:
+        return change(value)
     if isinstance(value, Mapping):
         return {key: mapped(item, change) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -163,7 +170,7 @@ class ByParameter:
     def __call__(self, optimizer: Optimizer, count: int) -> dict[str, Optimizer]:
         """Parameters whose values are the same objects get the same optimiser."""
         values, kind = values_of(optimizer), type(optimizer).__name__
-        varied = {name: value for name, value in values.items() if not _is_numbers(value)}
+        varied = {name: value for name, value in values.items() if not _fits_all(value, count)}
         if not varied:
             return dict.fromkeys(self._trained, optimizer)
         found, made = {}, {}
@@ -222,10 +229,11 @@ class ByParameter:
         return names
 
 
-def _is_numbers(value: Any) -> bool:
+def _fits_all(value: Any, count: int) -> bool:
+    """Whether a hyper-parameter is the same for every parameter, and has a valid shape."""
     if type(value) is tuple:
-        return _NUMBERS.issuperset(map(type, value))
-    return type(value) in _NUMBERS
+        return all([_fits_all(item, count) for item in value])  # noqa: C419
+    return type(value) in _NUMBERS or (isinstance(value, Tensor) and value.shape in ((), (count,)))
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:

@@ -8,7 +8,7 @@ in shared tensors are added up.
 
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,13 +22,16 @@ from hyperloss._engine import outputs
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary, mark_own
 from hyperloss._engine.backward.recompute import Setting, mismatch_error
+from hyperloss._engine.devices import memory
+from hyperloss._engine.devices.pool import Pool
+from hyperloss._engine.losses import without_extra
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training import hyperparameters
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.stepping import State, Step, Stepper
 
-_SAMPLES = 64  # Of each set's entries of a weight, by which a step is recognised.
+_SAMPLES = 16  # Of each set's entries of a weight, by which a step is recognised.
 
 
 class _Record(NamedTuple):
@@ -37,6 +40,8 @@ class _Record(NamedTuple):
     step: Step
     setting: Setting
     witness: Tensor
+    tracked: frozenset[Any]  # The keys of the tensors that required a gradient after it.
+    is_fused: bool  # If so, it rounds in the same way without a graph.
 
 
 class _Taken(NamedTuple):
@@ -48,12 +53,6 @@ class _Taken(NamedTuple):
     outputs: list[Tensor]  # The tensors of the result, and then those.
     boundary: Boundary
 
-    def witness(self) -> Tensor:
-        with torch.no_grad():
-            rows = [w.reshape(len(w), -1) for w in self.after.weights.values()]
-            samples = [row[:, :: row.shape[1] // _SAMPLES + 1].abs().sum(1) for row in rows]
-            return torch.stack([self.outputs[0], *samples])
-
     def shared(self, before: State) -> list[Tensor]:
         """The tensors beside the state that the outputs are differentiable in."""
         own = set(map(id, before.flat().values()))
@@ -64,19 +63,24 @@ class Replayer:
     """Takes consecutive steps. Each must start from the state that the one before gave.
 
     Args:
-        snapshots: How many states to hold. None is all of them.
+        snapshots: Where to hold some of the states. With None, each node holds its own.
     """
 
-    def __init__(self, stepper: Stepper, snapshots: int | None, ranks: Ranks) -> None:
+    def __init__(self, stepper: Stepper, snapshots: Snapshots[State] | None, ranks: Ranks) -> None:
         self._stepper, self.ranks = stepper, ranks
-        self.snapshots: Snapshots[State] | None = Snapshots(snapshots) if snapshots else None
+        self.snapshots = snapshots
+        self.pooled = Pool().in_use if snapshots else nullcontext
         self.records: list[_Record] = []  # Only with snapshots.
         self._confirmed: set[int] = set()  # The steps that have come out the same in this backward.
 
     def advance(self, state: State, step: Step) -> tuple[Any, State]:
         step, start = self._pinned(step), state.map(_leaf)
-        taken = self.take(start, step)
-        record = _Record(step, Setting(taken.outputs[0].device), taken.witness())
+        with self.pooled():
+            taken = self.take(start, step)
+        losses, is_fused = taken.outputs[0], self._stepper.was_fused
+        tracked = frozenset([key for key, t in taken.after.flat().items() if t.requires_grad])
+        witness = self._witness(losses, taken.after, is_fused)
+        record = _Record(step, Setting(losses.device), witness, tracked, is_fused)
         flags = [output.requires_grad for output in taken.outputs]
         values = [output.detach() for output in taken.outputs]
         result, changed, steps = taken.result, taken.changed, taken.after.steps
@@ -115,13 +119,15 @@ class Replayer:
 
     def take(self, state: State, step: Step, needs_values: bool = True) -> _Taken:
         boundary, before = Boundary(), state.flat()
-        given = [step.clip_norm, hyperparameters.values_of(step.optimizer)]
-        boundary.note(tensors_in([*before.values(), *hyperparameters.leaves(given)]))
+        boundary.note(before.values())
+        boundary.note(tensors_in([step.clip_norm, hyperparameters.tensors_of(step.optimizer)]))
         boundary.note(tensors_in(Arguments(step.batch, step.keywords, step.total).leaves))
         with _torch.saving_unseen():
             result, after = self._stepper.advance(
                 state, step._replace(boundary=boundary, needs_values=needs_values)
             )
+        if self.snapshots is not None and not self._stepper.was_fused:  # It has no pool.
+            memory.release_holes(without_extra(result).device)
         tile = outputs.as_tile(result, len(next(iter(state.weights.values()))))
         new = {key: t for key, t in after.flat().items() if t is not before.get(key)}
         return _Taken(tile, after, list(new), [*tensors_in(tile.leaves), *new.values()], boundary)
@@ -129,23 +135,40 @@ class Replayer:
     def take_again(self, state: State, record: _Record, needs_values: bool = True) -> _Taken:
         with record.setting.restored():
             taken = self.take(state, record.step, needs_values)
-        if needs_values and not _is_close(taken.witness(), record.witness):
-            raise mismatch_error()
+        if needs_values:
+            _confirm(self._witness(taken.outputs[0], taken.after, record.is_fused), record.witness)
         return taken
 
     def before(self, index: int) -> tuple[State, bool]:
         """The state before a step, and whether that step is known to come out the same."""
-
-        def advance(state: State, steps: range) -> State:
-            for i in steps:
-                state = self.take_again(state, self.records[i]).after.map(_leaf)
-            self._confirmed.update(steps)
-            return state
-
         assert self.snapshots is not None
-        state, is_confirmed = self.snapshots.before(index, advance), index in self._confirmed
+        state = self.snapshots.before(index, self._repeat)
+        is_confirmed = index in self._confirmed
         self._confirmed.discard(index)
         return state, is_confirmed
+
+    def _witness(self, losses: Tensor, after: State, is_fused: bool) -> Tensor:
+        if is_fused and self.snapshots is not None:  # The next step's losses vouch for the update.
+            return losses.detach().clone()
+        rows = [weight.detach().reshape(len(weight), -1) for weight in after.weights.values()]
+        samples = torch.cat([row[:, :: row.shape[1] // _SAMPLES + 1] for row in rows], 1)
+        return torch.stack([losses.detach(), samples.abs().sum(1)])
+
+    def _repeat(self, state: State, steps: range) -> State:
+        """The state after some steps, taken again for their values."""
+        own: set[Any] = set()
+        for i in steps:
+            if not (record := self.records[i]).is_fused:
+                state = state if i == steps.start else _as_leaves(state, self.records[i - 1])
+                state, own = self.take_again(state, record).after, set()
+                continue
+            before = state.weights | state.slots
+            with record.setting.restored(), torch.no_grad():
+                result, state = self._stepper.advance(state, record.step, own)
+            _confirm(self._witness(without_extra(result), state, True), record.witness)
+            own |= {k for k, t in (state.weights | state.slots).items() if t is not before.get(k)}
+        self._confirmed.update(steps)
+        return _as_leaves(state, record)
 
 
 class _Node(NamedTuple):
@@ -176,7 +199,7 @@ class _Replayed(torch.autograd.Function):
         given = [gradient for gradient in grad_outputs if gradient is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        with node.replayer.ranks.together():
+        with node.replayer.ranks.together(), node.replayer.pooled():
             gradients = _backward(node, saved, grad_outputs)
         if _torch.may_overwrite_saved(given[0]):
             ctx.node = None  # It would hold the batches for as long as the result lives.
@@ -270,12 +293,20 @@ def _kept(value: Any) -> Any:
     return value.clone() if is_small else value
 
 
-def _is_close(found: Tensor, expected: Tensor) -> bool:
+def _as_leaves(state: State, made_by: _Record) -> State:
+    flat = state.flat().items()
+    return state.replaced(
+        {key: t.detach().requires_grad_(key in made_by.tracked) for key, t in flat}
+    )
+
+
+def _confirm(found: Tensor, expected: Tensor) -> None:
     """Kernels that use atomics differ in the last digits from run to run."""
-    if expected.is_meta or found.equal(expected):
-        return True
     tolerance = torch.finfo(expected.dtype).eps ** 0.6
-    return torch.allclose(found, expected, tolerance, tolerance**2, equal_nan=True)
+    if expected.is_meta or found.equal(expected):
+        return
+    if not torch.allclose(found, expected, tolerance, tolerance**2, equal_nan=True):
+        raise mismatch_error()
 
 
 def _describe(shared: list[Tensor], flags: list[bool]) -> Any:

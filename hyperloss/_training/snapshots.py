@@ -1,8 +1,8 @@
 """Visiting the states of a run in reverse order, while holding only a few of them.
 
 With s snapshots, and each step run at most r times, C(s + r, s) - 1 steps can be reversed (Griewank
-1992). On the way forward the number of steps is not known, so snapshots are placed as by Wang, Moin
-and Iaccarino (2009). On the way back, each stretch is split at its best point.
+1992). Each stretch of a known length is split at its best point. Where the number of steps is not
+known on the way forward, snapshots are placed as by Wang, Moin and Iaccarino (2009).
 """
 
 from collections.abc import Callable
@@ -19,17 +19,25 @@ class _Snapshot(NamedTuple, Generic[T]):
 
 
 class Snapshots(Generic[T]):
-    """Holds at most `limit` states, the first of which is always the start."""
+    """Holds at most `limit` states, the first of which is always the start.
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    Args:
+        expected: How many steps there will probably be, or 0.
+    """
+
+    def __init__(self, limit: int, expected: int = 0) -> None:
+        self._limit, self._expected = limit, expected
+        self._due = 0  # The next step to hold, if there are as many as expected.
         self._held: list[_Snapshot[T]] = []
 
     def offer(self, step: int, state: T) -> None:
         """Called with the state before each step, in order."""
         held, level = self._held, 0
-        if len(held) == self._limit == 1:
+        if step < self._due or len(held) == self._limit == 1:
             return
+        if step < self._expected:
+            left, free = self._expected - step, self._limit - len(held)
+            self._due = step + _best_stride(left, free) if free > 1 else self._expected
         if len(held) == self._limit:
             # A snapshot can be spared once a later one has a higher level.
             levels = [snapshot.level for snapshot in held]
@@ -51,9 +59,6 @@ class Snapshots(Generic[T]):
             if at < step:
                 held.append(_Snapshot(at, 0, state))
         return state
-
-    def clear(self) -> None:
-        self._held.clear()
 
 
 def _best_stride(length: int, snapshots: int) -> int:

@@ -60,8 +60,8 @@ class Step(NamedTuple):
     rows: slice | None = None  # This rank's, if there are several.
     wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
     lost: Mapping[int, int] | None = None  # Members that have diverged, and a stand-in for each.
-    blueprint: Blueprint | None = None  # The module, if not as it is now.
-    # For a step that is replayed. See `Call` and `Update`.
+    # For a step that is replayed: the module as it was then. See `Call` and `Update` for the rest.
+    blueprint: Blueprint | None = None
     boundary: Boundary | None = None
     needs_values: bool = True
 
@@ -85,6 +85,7 @@ class Stepper:
         self.evaluator, self.sparse, self.first_order = evaluator, sparse, first_order
         self.labels = {n: part_label(n, "values") if n in sparse else n for n in trained}
         self.memo = Memo()
+        self.was_fused = False  # Whether an executor had the last step's update in its graph.
         self._has_untrained = len(trained) < len(inventory.parameters)
         self.by_parameter = hyperparameters.ByParameter(inventory, evaluator.layout.shapes, trained)
 
@@ -115,6 +116,7 @@ class Stepper:
                 stepped, buffers = self.evaluator.planner.run(call)
 
         result, gradients, updated = stepped
+        self.was_fused = updated is not None
         if updated is not None or not gradients:
             updated = updated or {}
         elif rule is None:
@@ -156,7 +158,7 @@ class Stepper:
         if not self.labels:
             return None
         grad_enabled = torch.is_grad_enabled()
-        exact, transient = grad_enabled and not self.first_order, step.boundary is not None
+        exact, transient = grad_enabled and not self.first_order, step.blueprint is not None
         needs_values = step.needs_values or rule is None
         memo = self.memo if self._has_untrained and not transient else None
         return Update(self.labels, rule, grad_enabled, exact, transient, needs_values, memo)

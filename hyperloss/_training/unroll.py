@@ -1,6 +1,7 @@
 """`unroll`: training K sets at once, differentiably."""
 
 from collections.abc import Iterable
+from operator import length_hint
 from typing import Any
 
 from torch import Tensor
@@ -55,7 +56,8 @@ def unroll(
             Mark tensors with `PerSet` to give each set its own data.
         distributed: As for `Trainer`, but off unless it is given here.
     """
-    options = Options(first_order, checkpoint, snapshots, clip_norm, transform)
+    expected = length_hint(batches) if snapshots else 0
+    options = Options(first_order, checkpoint, snapshots, clip_norm, transform, expected)
     evaluator = evaluator_of(target, "unroll")
     run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
     run.stepper.memo.is_exposed = type(batches) not in (list, tuple)

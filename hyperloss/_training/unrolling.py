@@ -27,6 +27,7 @@ from hyperloss._training import divergence, hyperparameters
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.replay import Replayer
+from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.stepping import State, Step, Stepper, is_differentiated
 from hyperloss._training.update import GATE, has_formula
 from hyperloss._training.user_update import Transform
@@ -60,6 +61,7 @@ class Options(NamedTuple):
     snapshots: int | None = None
     clip_norm: float | Tensor | None = None
     transform: Transform | None = None
+    expected_steps: int = 0  # Snapshots are placed a little better if this is known.
     fixed: Collection[str] = ()  # The selected parameters that are not trained.
     # Whether gradients are multiplied by the masks too, by the masks as constants, or by nothing.
     gating: Literal["masks", "constants", "none"] = "masks"
@@ -185,7 +187,9 @@ class Unrolling:
             result = self._plain_step(step)
         elif (saves_memory or step.rows is not None) and not _torch.transformed():
             if self._replayer is None:
-                self._replayer = Replayer(self.stepper, options.snapshots, self.members.ranks)
+                limit = options.snapshots
+                snapshots = Snapshots[State](limit, options.expected_steps) if limit else None
+                self._replayer = Replayer(self.stepper, snapshots, self.members.ranks)
             result, self.state = self._replayer.advance(self.state, step)
             self._own = set()
         else:

@@ -121,8 +121,11 @@ def rule_for(
     kinds, members = [], []
     coefficients: dict[tuple[int, str], Any] = {} if clip_norm is None else {_CLIP: clip_norm}
     state: Tensors = {}
+    previous = None
     for name, optimizer in optimizers.items():
-        weight, kept, is_new = weights[name], optimizer._slots(), False
+        if optimizer is not previous:
+            previous, kept = optimizer, optimizer._slots()
+        weight, is_new = weights[name], False
         for slot in kept:
             if (value := slots.get((name, slot))) is None:
                 value, is_new = torch.zeros_like(weight[:1].detach()).expand_as(weight), True
@@ -150,8 +153,9 @@ def rule_for(
 
 
 def _tensors_of(optimizer: Optimizer) -> list[Tensor]:
-    values = hyperparameters.leaves(list(vars(optimizer).values()))
-    return [value for value in values if isinstance(value, Tensor)]
+    """Quicker than `hyperparameters.tensors_of`, for a built-in one whose dicts are resolved."""
+    values = *vars(optimizer).values(), *getattr(optimizer, "betas", ())
+    return [value for value in values if type(value) is not float and isinstance(value, Tensor)]
 
 
 def _aligned(optimizer: _BuiltIn) -> _BuiltIn:

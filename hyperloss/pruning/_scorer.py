@@ -72,11 +72,19 @@ class Scorer:
         first_order: bool = False,
         checkpoint: bool = False,
         snapshots: int | None = None,
+        steps: int = 0,
     ) -> Unrolling:
         """From the module's weights, unless `[K, ...]` others are given."""
         start = weights or self._repeated(masks)
         gating: Any = "constants" if every_step else "none"
-        options = Options(first_order, checkpoint, snapshots, fixed=self.fixed, gating=gating)
+        options = Options(
+            first_order,
+            checkpoint,
+            snapshots,
+            expected_steps=steps,
+            fixed=self.fixed,
+            gating=gating,
+        )
         return Unrolling(
             self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options
         )
@@ -119,6 +127,7 @@ class Scorer:
                     first_order=first_order,
                     checkpoint=checkpoint,
                     snapshots=snapshots,
+                    steps=len(batches) - 1,
                 )
                 for batch, seed in zip(batches[:-1], seeds, strict=False):
                     run.step(batch, seed)

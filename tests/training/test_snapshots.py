@@ -21,9 +21,9 @@ replayed = pytest.mark.parametrize("options", [{"checkpoint": True}, {"snapshots
 SGD = hl.optim.SGD(0.1, momentum=0.9)
 
 
-@given(st.integers(1, 400), st.integers(1, 20))
-def test_the_schedule_keeps_its_limit_and_the_binomial_bound(steps, limit):
-    snapshots, runs = Snapshots(limit), [1] * steps
+@given(st.integers(1, 400), st.integers(1, 20), st.sampled_from([0, 0.5, 1, 2]))
+def test_the_schedule_keeps_its_limit_and_the_binomial_bound(steps, limit, guess):
+    snapshots, runs = Snapshots(limit, int(guess * steps)), [1] * steps
 
     def advance(state, stretch):
         assert state == stretch.start
@@ -39,7 +39,7 @@ def test_the_schedule_keeps_its_limit_and_the_binomial_bound(steps, limit):
         ::-1
     ]
     repeats = next(r for r in range(steps + 1) if comb(limit + r, limit) >= steps)
-    assert max(runs) <= repeats + 1
+    assert guess not in (0, 1) or max(runs) <= repeats + 1
 
 
 @pytest.mark.parametrize("snapshots", [1, 3, 50])

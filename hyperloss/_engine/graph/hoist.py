@@ -165,7 +165,8 @@ def _varying(graph: Graph, memory: Callable[[Value], Value], varying: set[Value]
             operands, written = set(map(memory, node.operands())), map(memory, _written(node))
             # A write cannot move ahead of an operator that has read the earlier values.
             is_late = not read.isdisjoint(written)
-            flags.append(is_late or node.result is None or not varying.isdisjoint(operands))
+            touched = operands.union(map(memory, values_in(node.result)))
+            flags.append(is_late or node.result is None or not varying.isdisjoint(touched))
             if flags[-1]:
                 read |= operands
                 varying.update(map(memory, [*values_in(node.result), *_written(node)]))

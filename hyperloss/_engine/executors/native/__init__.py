@@ -5,7 +5,7 @@ model needs no compiler. A `kernel` makes that list in three steps:
 
 1. `translation` turns ATen operators into `expressions`, by the table in `operators`.
 2. `blocking` splits a long batch into loops over its samples.
-3. `lowering` writes the `instructions`, with the help of `fusion` and `layouts`.
+3. `lowering` writes the `instructions`, with the help of `fusion`, `layouts` and `strips`.
 """
 
 from functools import partial

@@ -4,7 +4,7 @@ import itertools
 import math
 from array import array
 from bisect import insort
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from hyperloss._engine.outcomes import Unsupported
 _OPERANDS = 5  # As in instruction.h.
 _ALIGNMENT = 16  # Elements: a cache line or two.
 _MOST_INSTRUCTIONS = 50_000
+STRIPS = 1  # The option of a loop whose instructions are all elementwise, and line up.
 
 
 class Operand(NamedTuple):
@@ -74,10 +75,12 @@ class Listing:
                 operands.append(Operand(view.buffer, view.offset + shift, view.step, own))
             chosen.append(Instruction(kernel, sizes, depth, option, operands, may_overwrite))
 
-    def finish(self) -> tuple[list[Instruction], int, int]:
+    def finish(
+        self, rewrite: Callable[[list[Instruction]], list[Instruction]]
+    ) -> tuple[list[Instruction], int, int]:
         """The instructions, how many of them a thread runs only once, and the arena's size."""
         setup = self._lists[Level.THREAD]
-        instructions = setup + self._lists[Level.SET]
+        instructions = setup + rewrite(self._lists[Level.SET])
         return instructions, len(setup), _place_buffers(instructions, len(setup))
 
 
@@ -94,17 +97,19 @@ def encode(instructions: Sequence[Instruction], kernels: Mapping[str, int]) -> "
 
 def may_share_memory(instructions: Sequence[Instruction], output: int, input: int) -> bool:
     """Whether all of the run's tensor `input` has been read before `output` is written over it."""
-    written, loop_end = False, 0
-    for position, (kernel, sizes, *_, operands, may_overwrite) in enumerate(instructions):
+    written, loop_end, in_strips = False, 0, False
+    reads: list[Operand] = []  # Of this instruction, or of its loop so far.
+    for position, (kernel, sizes, _, option, operands, may_overwrite) in enumerate(instructions):
         if kernel == "repeat":
-            loop_end = position + 1 + sizes[2]
+            loop_end, in_strips, reads = position + 1 + sizes[2], option == STRIPS, []
             continue
-        reads = [operand for operand in operands if operand.buffer.tensor == input]
-        if reads and written:
+        own = [operand for operand in operands if operand.buffer.tensor == input]
+        reads = reads + own if position < loop_end else own
+        if own and written:
             return False
         if operands[0].buffer.tensor == output:
             in_step = may_overwrite and all(read[1:] == operands[0][1:] for read in reads)
-            if position < loop_end or (reads and not in_step):
+            if (position < loop_end and not in_strips) or (reads and not in_step):
                 return False
             written = True
     return True

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._engine.devices import memory, policy
+from hyperloss._engine.devices import memory, policy, pool
 from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.instructions import encode, may_share_memory
 from hyperloss._engine.executors.native.lowering import Lowering
+from hyperloss._engine.executors.native.strips import in_strips
 from hyperloss._engine.executors.native.translation import Translation, decompositions, translate
 from hyperloss._engine.executors.native.views import CONSTANTS
 from hyperloss._engine.graph.graph import Graph
@@ -95,7 +96,7 @@ class _Routine:
         library: build.Library,
     ) -> None:
         lowering = Lowering(graph, translation, library.lanes)
-        self.instructions, setup, self._arena_size = lowering.listing.finish()
+        self.instructions, setup, self._arena_size = lowering.listing.finish(in_strips)
         self.arena_bytes = self._arena_size * translation.dtype.itemsize
         self.may_fail_midway = any(i.kernel == "assertion" for i in self.instructions[setup:])
         self._run_sets, self._dtype = library.run_sets, translation.dtype
@@ -119,7 +120,7 @@ class _Routine:
     def __call__(
         self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable
     ) -> list[Any] | None:
-        arenas = torch.empty(threads * self._arena_size, dtype=self._dtype, device=_CPU)
+        arenas = pool.empty((threads * self._arena_size,), self._dtype)
         tensors = [arenas.data_ptr(), self.arena_bytes, self._constants.data_ptr(), 0]
         outputs: list[Any] = []
         for i, description in enumerate(self._outputs):
@@ -129,10 +130,10 @@ class _Routine:
             shape, dtype, nbytes = description
             if overwritable and i in overwritable and self._may_share(i, overwritable[i]):
                 output = inputs[overwritable[i]]
-            else:
+            elif count * nbytes < pool.SMALLEST:
                 output = torch.empty(count, *shape, dtype=dtype, device=_CPU)
-                if count * nbytes >= memory.FRESH_BYTES:
-                    memory.prefer_huge_pages(output)
+            else:
+                output = pool.empty((count, *shape), dtype)
             outputs.append(output)
             tensors += output.data_ptr(), nbytes
         held = []  # Copies must outlive the run.
