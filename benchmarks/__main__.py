@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import jobs, layers, losses, scoring, sharding, soak, waiting
+from benchmarks import jobs, layers, losses, scoring, sharding, soak, training, waiting
 
 PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "scaling", "memory", "scoring"]
-PARTS += ["unroll", "ranking", "low-rank", "freezing", "shrinking", "sharding"]
+PARTS += ["training", "meta-learning", "unroll", "snapshots", "ranking"]
+PARTS += ["low-rank", "freezing", "shrinking", "sharding"]
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=15, help="of timing for each workload")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--no-peers", action="store_true", help="skip torch.compile, JAX and higher, which are slow"
+        "--no-peers", action="store_true", help="skip torch.compile and other libraries: slow"
     )
     parser.add_argument(
         "--chart", type=Path, help="where to draw jobs, losses, scoring and scaling"
@@ -42,6 +43,9 @@ def main() -> None:
         "memory": lambda: losses.memory(names, device),
         "scoring": lambda: scoring.speed(device, seconds, not options.no_peers),
         "unroll": lambda: scoring.long_unroll(device),
+        "training": lambda: training.speed(device, seconds),
+        "meta-learning": lambda: training.meta_learning(device, seconds, not options.no_peers),
+        "snapshots": lambda: training.snapshots(device),
         "ranking": lambda: scoring.many_candidates(device),
         "low-rank": lambda: layers.low_rank(device, seconds),
         "freezing": lambda: layers.freezing(device, seconds),

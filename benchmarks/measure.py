@@ -1,6 +1,7 @@
 """Timing contenders against each other, and measuring their peak memory."""
 
 import gc
+import resource
 import statistics
 import sys
 import time
@@ -147,6 +148,12 @@ def peak_bytes(run: Callable[[], object], device: str = "cpu") -> int:
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def peak_resident_mb() -> float:
+    """Of this process, since it began."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,8 +2,6 @@
 
 import copy
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -125,7 +123,7 @@ class Problem:
         gradients, losses = vmap(grad_and_value(self.unrolled))(masks)
         return [losses, *gradients.values()]
 
-    def engine(self, **options: bool) -> list[Tensor]:
+    def engine(self, **options: int) -> list[Tensor]:
         scores = hl.pruning.score_masks(
             self.module, self.masks, LOSS, self.batches, hl.optim.SGD(LR), progress=False, **options
         )
@@ -157,6 +155,7 @@ def long_unroll(device: str, steps: int = 100) -> None:
         "loop by hand": problem.loop,
         "hyperloss": problem.engine,
         "hyperloss, checkpoint=True": lambda: problem.engine(checkpoint=True),
+        "hyperloss, snapshots=10": lambda: problem.engine(snapshots=10),
     }
     measure.check_equal(contenders)
     ms = measure.times(contenders, device, seconds=0)
@@ -174,8 +173,7 @@ def _rank(device: str, count: int, steps: int) -> tuple[float, float]:
     problem = Problem(WORKLOADS["LeNet-300-100"]._replace(count=count), steps, device)
     start = time.perf_counter()
     problem.engine(gradients=False)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return time.perf_counter() - start, measure.peak_resident_mb()
 
 
 def many_candidates(device: str, count: int = 1000, steps: int = 10) -> None:

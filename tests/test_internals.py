@@ -191,3 +191,32 @@ def test_the_end_of_a_recomputation_is_recognised():
     seen = []
     checkpoint(block, torch.ones((), requires_grad=True), use_reentrant=False).backward()
     assert seen == [True]
+
+
+def test_who_holds_a_tensors_memory():
+    tensor = torch.ones(2)
+    assert _torch.is_sole_owner(tensor)
+    view = tensor[0]
+    assert not _torch.is_sole_owner(tensor)
+    storage = tensor.untyped_storage()
+    del tensor
+    assert not _torch.is_unused(storage)
+    del view
+    assert _torch.is_unused(storage)
+
+
+def test_autograd_nodes_are_numbered_in_order():
+    earlier = torch.ones((), requires_grad=True).sin()
+    now = _torch.next_sequence_number()
+    assert (
+        _torch.sequence_number(earlier.grad_fn)
+        < now
+        <= _torch.sequence_number(earlier.sin().grad_fn)
+    )
+
+
+def test_the_arguments_that_an_operator_writes_to():
+    aten = torch.ops.aten
+    assert _torch.written_arguments(aten.add_.Tensor, "ab", {}) == ["a"]
+    assert _torch.written_arguments(aten.add.out, "ab", {"out": "c"}) == ["c"]
+    assert _torch.written_arguments(aten.t.default, "a", {}) == []

@@ -18,9 +18,9 @@ def lost_members(stepper: Stepper, state: State, step: Step) -> dict[int, int]:
     """For each member whose loss raises, one whose loss does not. Empty if there is no such one."""
     state, first = state.map(torch.Tensor.detach), step.rows.start if step.rows else 0
 
-    def raises(k: int) -> bool:
-        alone = state.map(lambda tensor: tensor[k : k + 1])
-        own = step._replace(rows=slice(first + k, first + k + 1), seed=Seed(0))
+    def raises(k: int, count: int = 1) -> bool:
+        alone = state.map(lambda tensor: tensor[k : k + count])
+        own = step._replace(rows=slice(first + k, first + k + count), seed=Seed(0))
         with suppress(*ERRORS), torch.enable_grad():
             stepper.evaluator.planner.run(stepper.call(alone.weights, alone, own))
             return False
@@ -30,6 +30,6 @@ def lost_members(stepper: Stepper, state: State, step: Step) -> dict[int, int]:
     sizes = sum(w.abs().reshape(len(w), -1).sum(1) for w in state.weights.values())
     assert isinstance(sizes, torch.Tensor)
     smallest = int(sizes.nan_to_num(torch.inf).argmin())
-    if raises(smallest):
+    if raises(smallest) or not raises(0, len(sizes)):
         return {}
     return {k: smallest for k in range(len(sizes)) if k != smallest and raises(k)}

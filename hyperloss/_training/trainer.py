@@ -83,7 +83,7 @@ class Trainer:
         options = options._replace(may_be_sparse=False)  # Users may read and write the state.
         run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
         run.restart(run.state.map(_copy))
-        self._run = run
+        self._target, self._run = target, run
         self.optimizer, self.clip_norm = optimizer, clip_norm
 
     def step(self, *batch: Any, **kwargs: Any) -> Any:
@@ -210,11 +210,32 @@ class Trainer:
         """
         saving.load_state_dict(self._run, state)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the arguments and the state dict, and none of the graph."""
+        run = self._run
+        if run.members.rows is not None:
+            raise TypeError(
+                "A Trainer whose members are on several ranks cannot be copied or pickled. "
+                "Call `state_dict()` on every rank, and save that."
+            )
+        names = "first_order", "checkpoint", "clip_norm", "transform", "snapshots"
+        options = {name: getattr(run.options, name) for name in names}
+        return _rebuilt, (self._target, run.loss_fn, run.optimizer, options, self.state_dict())
+
     def __repr__(self) -> str:
         module, optimizer = type(self._run.evaluator.module), type(self.optimizer)
         return (
             f"Trainer({module.__name__}, K={len(self)}, {optimizer.__name__}, steps={self.steps})"
         )
+
+
+def _rebuilt(
+    target: Target, loss_fn: LossFn, optimizer: Optimizer, options: dict[str, Any], state: Any
+) -> Trainer:
+    """Users' `torch.save` files name this function."""
+    run = Trainer(target, state["sets"], loss_fn, optimizer, distributed=False, **options)
+    run.load_state_dict(state)
+    return run
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -455,3 +455,17 @@ def test_a_member_whose_weights_make_the_loss_raise_spoils_no_other(target_of, g
         close(*(torch.autograd.grad(each.sum(), lr)[0][::2] for each in (losses[::2], reference)))
     run.select([0, 0, 2])
     assert run.step(*batches[0])[0].isfinite().all()
+
+
+def test_a_copy_or_a_pickle_goes_on_alike():
+    module, batches, file = mlp(), regression_batches(3), io.BytesIO()
+    optimizer = hl.optim.Adam(torch.tensor(RATES))
+    run = hl.Trainer(hl.Target(module), random_sets(module), mse, optimizer, clip_norm=0.1)
+    run.step(*batches[0])
+    run.select([2, 0])
+    torch.save(run, file)
+    file.seek(0)
+    copies = [torch.load(file, weights_only=False), copy.deepcopy(run), copy.copy(run)]
+    for each in (run, *copies):
+        each.step(*batches[1])
+    close([each.sets for each in copies], [run.sets] * 3)

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.sets import FLAT, unflattened
 from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward, leaves_of
 from hyperloss._engine.call import Call
+from hyperloss._engine.devices import memory
 from hyperloss._engine.outcomes import Replan
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox.guard import tensors_in
@@ -47,6 +49,8 @@ def sweep(
         for key, value in call.stacked.items()
         if value.requires_grad
     }
+    for gradient in filter(_torch.is_ordinary, whole.values()):
+        memory.prefer_huge_pages(gradient)
     # Flat sets are differentiated by name, straight into their part of the flat gradient.
     buffers, values = unflattened(whole, call.layout), unflattened(call.stacked, call.layout)
     done: list[Tile] = []

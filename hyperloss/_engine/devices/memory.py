@@ -18,7 +18,7 @@ _tiles = count(1)
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _trim = getattr(_libc, "malloc_trim", None)
 # glibc maps a block of this size anew each time, and never reuses a freed one.
-FRESH_BYTES = 2**25
+_FRESH_BYTES = 2**25
 # The rest is left for the hypernetwork, the optimiser, and kernels' scratch space.
 _DEVICE_SHARE = 0.75
 
@@ -65,7 +65,7 @@ def reuse_between_tiles() -> None:
 
 def prefer_huge_pages(tensor: Tensor) -> None:
     """As NumPy does for a large new array, whose page faults may take longer than filling it."""
-    if _libc is not None:
+    if tensor.nbytes >= _FRESH_BYTES and _libc is not None and tensor.is_cpu:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped
         _libc.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

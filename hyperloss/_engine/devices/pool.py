@@ -57,6 +57,5 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     else:
         tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(pool.block(size))
         tensor.resize_(tuple(shape))
-    if size >= memory.FRESH_BYTES:
-        memory.prefer_huge_pages(tensor)
+    memory.prefer_huge_pages(tensor)
     return tensor
