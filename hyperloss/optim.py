@@ -103,9 +103,11 @@ class _BuiltIn(Optimizer):
 
     def _check(self) -> None:
         for field in fields(_built_in_class(self)):
+            what, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
             if field.type is not bool:
-                what = f"{type(self).__name__}'s {field.name}"
-                _check(what, getattr(self, field.name), field.name)
+                _check(what, value, field.name)
+            elif isinstance(value, Tensor) and value.ndim:
+                raise TypeError(f"{what} is the same for all sets. Give a bool, or a dict of them.")
 
     def _slots(self) -> tuple[str, ...]:
         """The names of the tensors that it keeps for each parameter. They start at zero."""
@@ -367,6 +369,9 @@ def _check(what: str, value: object, name: str) -> None:
 def _check_number(what: str, value: object, name: str) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         fix = " These optimisers take no parameters." if name == "lr" else ""
+        if isinstance(value, list | tuple) and all(isinstance(item, Real) for item in value):
+            fix = " For a value for each set, pass `torch.tensor(values)`."
+        fix = " Pass `torch.as_tensor(values)`." if hasattr(value, "__array__") else fix
         raise TypeError(
             f"{what} must be a number, tensor or dict, but got {type(value).__name__}.{fix}"
         )

@@ -116,6 +116,7 @@ class Call:
         self.boundary: Boundary | None = (
             None  # If given, it is shown the tensors that the code uses.
         )
+        self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
         # What tiles have seen the code do.
         self.written: set[str] = set()
         self.pure = True
@@ -240,7 +241,13 @@ class Call:
                 )
         if not guard.written <= guard.private:
             raise NeedsCopies(guard.written)
-        return {name: final[name].detach() for name in buffers if name in guard.private}
+        if not guard.private:
+            return {}
+        kept = [
+            *buffers,
+            *(n for n in self.layout.shapes if self.keeps_writes and n in self.stacked),
+        ]
+        return {name: final[name].detach() for name in kept if name in guard.private}
 
 
 def _argument_label(position: int) -> str:

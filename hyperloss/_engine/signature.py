@@ -60,6 +60,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
     selected = map(parameters.__getitem__, call.layout.shapes)
     return (
         call.is_loss,
+        call.keeps_writes,
         call.randomness,
         call.update and (call.update.exact, call.hoists),
         _of(call.fn, numbers=False),

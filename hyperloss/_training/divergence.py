@@ -9,13 +9,13 @@ from contextlib import suppress
 import torch
 
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._training.stepping import State, Step, Stepper
+from hyperloss._training.stepping import Lost, State, Step, Stepper
 
 ERRORS = (RuntimeError, ValueError)
 
 
-def lost_members(stepper: Stepper, state: State, step: Step) -> dict[int, int]:
-    """For each member whose loss raises, one whose loss does not. Empty if there is no such one."""
+def lost_members(stepper: Stepper, state: State, step: Step) -> Lost | None:
+    """None if the error is not one of the loss, or if no member is spared."""
     state, first = state.map(torch.Tensor.detach), step.rows.start if step.rows else 0
 
     def raises(k: int, count: int = 1) -> bool:
@@ -26,10 +26,13 @@ def lost_members(stepper: Stepper, state: State, step: Step) -> dict[int, int]:
             return False
         return True
 
-    # If even the member with the smallest weights fails, the mistake is in the code or the batch.
     sizes = sum(w.abs().reshape(len(w), -1).sum(1) for w in state.weights.values())
     assert isinstance(sizes, torch.Tensor)
-    smallest = int(sizes.nan_to_num(torch.inf).argmin())
-    if raises(smallest) or not raises(0, len(sizes)):
-        return {}
-    return {k: smallest for k in range(len(sizes)) if k != smallest and raises(k)}
+    smallest, rows = int(sizes.nan_to_num(torch.inf).argmin()), range(len(sizes))
+    if not raises(0, len(rows)):
+        return None
+    if not raises(smallest):
+        return Lost(frozenset(filter(raises, rows)), smallest)
+    # Even the smallest weights fail, so the mistake is likely in the code or the batch. But another
+    # rank may have members that are well.
+    return Lost(frozenset(filter(raises, rows)), None) if len(rows) < step.total else None

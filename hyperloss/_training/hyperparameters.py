@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hyperloss._core.errors import listing, suggestion
+from hyperloss._core.errors import listing, suggestion, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import matching
 from hyperloss.optim import Optimizer
@@ -206,7 +206,14 @@ class ByParameter:
         if keys not in self._keys:
             found: dict[str, str] = {}
             for key in keys:
-                found = dict.fromkeys(self._matches(what, key), key) | found
+                names = self._matches(what, key)
+                if key != "*" and found.keys() >= set(names):
+                    warn(
+                        f"{what} has {key!r}, which has no effect: the first match wins, and "
+                        f"{found[names[0]]!r} comes before it.",
+                        UserWarning,
+                    )
+                found = dict.fromkeys(names, key) | found
             if missing := [name for name in self._trained if name not in found]:
                 raise ValueError(
                     f'{what} has no value for {listing(missing)}. End the dict with "*" to give '

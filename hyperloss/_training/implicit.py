@@ -18,10 +18,11 @@ from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import differentiate
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.target import Target, evaluator_of
-from hyperloss._training.starting import frozen_names, read_start
+from hyperloss._training.starting import follows_requires_grad, read_start
 
-# A set is not at a minimum if the loss falls along its gradient for this share of the set's norm.
+# A set is not at a minimum if a Newton step would move it by this share of its norm.
 _FURTHEST = 1e-2
+_NEWTON_ITERATIONS = 10  # These give a lower bound on that step's length.
 
 
 def implicit(
@@ -33,6 +34,7 @@ def implicit(
     iterations: int = 1000,
     tolerance: float | None = None,
     damping: float = 0.0,
+    **kwargs: Any,
 ) -> Any:
     """The same sets, with the gradient that they have as minima of `loss_fn(model, *batch)`.
 
@@ -50,27 +52,29 @@ def implicit(
     Args:
         target: The module. The minimum is over the parameters that `Trainer` would train.
         sets: K minima. Flat sets come back flat, and others as a dict.
-        loss_fn: The loss that they minimise, with any weight decay written into it.
+        loss_fn: The loss that they minimise, with any weight decay written into it. It gets
+            any other keyword arguments.
         iterations: The most Hessian-vector products in a solve.
         tolerance: A solve stops when its residual is this share of what it began with. The default
-            is 1e-4 in float32, and 1e-8 in float64.
+            is 1e-6 in float32, and 1e-10 in float64.
         damping: Added to the Hessian's diagonal, for a minimum that is flat in some direction.
     """
     evaluator = evaluator_of(target, "implicit")
     _check_options(iterations, tolerance, damping)
     inventory, named = read_start(evaluator, sets)
-    fixed = frozen_names(evaluator, inventory)
-    free = [name for name in target.layout.shapes if name not in fixed]
+    free = list(target.layout.shapes)
+    if follows_requires_grad(evaluator, inventory):
+        free = [name for name in free if inventory.parameters[name].requires_grad]
     result = named | {name: named[name].detach() for name in free}
     if torch.is_grad_enabled():
         weights = {name: result[name].detach().requires_grad_() for name in free}
         buffers = {name: named[name].clone() for name in named if name in inventory.buffers}
-        losses = without_extra(target.loss(named | weights | buffers, loss_fn, *batch))
+        losses = without_extra(target.loss(named | weights | buffers, loss_fn, *batch, **kwargs))
         gradients = differentiate(losses, weights, create_graph=True)
         hessian = _Hessian([weights[name] for name in gradients], [*gradients.values()], damping)
         if gradients and outputs.reaches_beyond(gradients, weights.values()):
-            _check_minimum(hessian)
-            solve = iterations, tolerance or (1e-8 if losses.dtype == torch.float64 else 1e-4)
+            _check_minimum(hessian, losses.detach())
+            solve = iterations, tolerance or (1e-10 if losses.dtype == torch.float64 else 1e-6)
             found = _Implicit.apply((hessian, *solve), *gradients.values())
             result |= dict(zip(gradients, found, strict=True))
     return target.layout.flatten(result) if isinstance(sets, Tensor) else result
@@ -124,15 +128,16 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.vecdot(a, b).real[:, None]
 
 
-def _check_minimum(hessian: _Hessian) -> None:
-    """How far the loss goes on falling along the gradient, by the curvature in that direction."""
+def _check_minimum(hessian: _Hessian, losses: Tensor) -> None:
     gradients, weights = _joined(hessian.gradients), _joined(hessian.weights)
-    slope = gradients.norm(dim=1, keepdim=True)
-    direction = gradients / slope.clamp(min=torch.finfo(slope.dtype).tiny)
-    curvature = _dot(direction, hessian.times(direction))
-    allowed = _FURTHEST * weights.norm(dim=1, keepdim=True) + torch.finfo(slope.dtype).eps ** 0.5
+    step, not_convex, _ = _solve(hessian, gradients, _NEWTON_ITERATIONS, _FURTHEST)
+    eps = torch.finfo(gradients.dtype).eps
+    is_near = step.norm(dim=1, keepdim=True) <= _FURTHEST * weights.norm(dim=1, keepdim=True)
+    # In a flat direction, rounding errors alone make a long step. But that gains nothing.
+    gain = _dot(gradients, step + not_convex * gradients)
+    is_level = gain <= 100 * eps * (losses.abs()[:, None] + eps)
     _warn_of(
-        ~(slope <= allowed * curvature),
+        ~((is_near & ~not_convex) | is_level),
         "are not at a minimum of loss_fn: its gradient there is not close to zero. Train them "
         "further, and write any weight decay into loss_fn.",
     )
@@ -155,12 +160,28 @@ class _Implicit(torch.autograd.Function):
             )
         saved, count = list(ctx.saved_tensors), len(grad_outputs)
         hessian = _Hessian(saved[:count], saved[count:], ctx.damping)
-        solved = _solve(hessian, _joined(grad_outputs), ctx.iterations, ctx.tolerance)
+        targets = _joined(grad_outputs)
+        solved, not_convex, converged = _solve(hessian, targets, ctx.iterations, ctx.tolerance)
+        _warn_of(
+            not_convex,
+            "are not at a strict minimum of loss_fn: in some direction it is flat or curves "
+            "downwards. Add weight decay to loss_fn, or pass `damping`.",
+        )
+        _warn_of(
+            ~(converged | not_convex),
+            f"have a solve that did not converge in {ctx.iterations} iterations. "
+            "Raise `iterations`, or pass `damping`.",
+        )
         return None, *hessian.split(-solved)
 
 
-def _solve(hessian: _Hessian, targets: Tensor, iterations: int, tolerance: float) -> Tensor:
-    """Conjugate gradients, for each row on its own. A row stops once it has converged."""
+def _solve(
+    hessian: _Hessian, targets: Tensor, iterations: int, tolerance: float
+) -> tuple[Tensor, ...]:
+    """Conjugate gradients, for each row on its own. A row stops once it has converged.
+
+    Returns the solutions, which rows met a curvature that is not positive, and which converged.
+    """
     scale = targets.abs().amax(1, keepdim=True).clamp(min=torch.finfo(targets.real.dtype).tiny)
     residual = direction = targets / scale  # Or the squares might underflow.
     solution, squared = torch.zeros_like(residual), _dot(residual, residual)
@@ -179,17 +200,7 @@ def _solve(hessian: _Hessian, targets: Tensor, iterations: int, tolerance: float
         before, squared = squared, _dot(residual, residual)
         active &= squared > goal
         direction = torch.where(active, residual + squared / before * direction, 0)
-    _warn_of(
-        not_convex,
-        "are not at a strict minimum of loss_fn: in some direction it is flat or curves downwards. "
-        "Add weight decay to loss_fn, or pass `damping`.",
-    )
-    _warn_of(
-        ~(squared <= goal) & ~not_convex,
-        f"have a solve that did not converge in {iterations} iterations. "
-        "Raise `iterations`, or pass `damping`.",
-    )
-    return solution * scale
+    return solution * scale, not_convex, squared <= goal
 
 
 def _warn_of(flags: Tensor, problem: str) -> None:

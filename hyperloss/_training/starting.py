@@ -38,7 +38,9 @@ def start_run(
         labelled = {f"sets[{name!r}]": value for name, value in start.items()}
         labelled |= {f"the mask for {name!r}": mask for name, mask in named.items()}
         ranks.agree("the start of training", partial(digest, labelled))
-        options = options._replace(fixed=frozen_names(evaluator, inventory))
+        options = options._replace(
+            fixed=None if follows_requires_grad(evaluator, inventory) else ()
+        )
         start, named = members.scatter(start), members.scatter(named)
         return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, members)
 
@@ -61,13 +63,13 @@ def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[st
     }
 
 
-def frozen_names(evaluator: Evaluator, inventory: Inventory) -> set[str]:
-    """The parameters that `requires_grad=False` keeps from being trained.
+def follows_requires_grad(evaluator: Evaluator, inventory: Inventory) -> bool:
+    """Whether `requires_grad=False` keeps a parameter from being trained.
 
     A selection overrides the flags. A wholly frozen module is only a template for the sets.
     """
-    frozen = {name for name, p in inventory.parameters.items() if not p.requires_grad}
-    return set() if evaluator.has_selection or len(frozen) == len(inventory.parameters) else frozen
+    parameters = inventory.parameters.values()
+    return not evaluator.has_selection and any(p.requires_grad for p in parameters)
 
 
 def _read_masks(masks: MasksLike, evaluator: Evaluator, count: int) -> dict[str, Tensor]:

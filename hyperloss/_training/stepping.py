@@ -46,6 +46,13 @@ class State(NamedTuple):
         return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
 
 
+class Lost(NamedTuple):
+    """Members with whose weights the loss raises an error."""
+
+    rows: frozenset[int]
+    stand_in: int | None  # One with whose weights it does not. None stands for the module's own.
+
+
 class Step(NamedTuple):
     """All that a step takes beside the state. The batch and hyper-parameters are for all ranks."""
 
@@ -59,7 +66,7 @@ class Step(NamedTuple):
     total: int  # K.
     rows: slice | None = None  # This rank's, if there are several.
     wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
-    lost: Mapping[int, int] | None = None  # Members that have diverged, and a stand-in for each.
+    lost: Lost | None = None
     # For a step that is replayed: the module as it was then. See `Call` and `Update` for the rest.
     blueprint: Blueprint | None = None
     boundary: Boundary | None = None
@@ -105,8 +112,14 @@ class Stepper:
         optimizers, clip_norm, rule = self._optimizers(state, step)
         if rule is not None and overwritable:
             rule = rule._replace(overwritable=overwritable)
-        grad_enabled = torch.is_grad_enabled()
-        if _torch.transformed():
+        grad_enabled, differentiated = torch.is_grad_enabled(), is_differentiated()
+        if not self.labels:
+            with torch.enable_grad():  # The loss may take derivatives of its own.
+                result, buffers = self.evaluator.planner.run(
+                    self.call(self.weights(state), state, step)
+                )
+            stepped = Stepped(result if differentiated else outputs.detached(result))
+        elif _torch.transformed():
             stepped, buffers = self._under_transform(state, step)
         elif self.first_order and grad_enabled and step.wants_losses:
             stepped, buffers = self._with_first_order_losses(state, step)
@@ -116,6 +129,8 @@ class Stepper:
                 stepped, buffers = self.evaluator.planner.run(call)
 
         result, gradients, updated = stepped
+        if buffers:
+            state, buffers = _rewritten(state, buffers)
         self.was_fused = updated is not None
         if updated is not None or not gradients:
             updated = updated or {}
@@ -125,18 +140,16 @@ class Stepper:
             updated = self._run_update(fn, arguments, step)
             slots = {key: t for key, t in state.slots.items() if _outlasts(key, gradients)}
             state = state._replace(slots=slots)
-        elif is_differentiated():
+        elif differentiated:
             updated = rule.apply(state.weights, gradients, rule.tensors, rule.numbers)
         else:
             updated = update.apply_in_place(rule, optimizers, state.weights, gradients, state.steps)
         return result, _after(state, updated, buffers)
 
-    def _advance_without(
-        self, state: State, step: Step, lost: Mapping[int, int]
-    ) -> tuple[Any, State]:
-        """Each lost member takes the step with another's tensors, and ends up as NaN."""
+    def _advance_without(self, state: State, step: Step, lost: Lost) -> tuple[Any, State]:
+        """Each lost member takes the step with the stand-in's tensors, and ends up as NaN."""
         rows = range(_local_count(step))
-        sources, is_lost = [lost.get(k, k) for k in rows], torch.tensor([k in lost for k in rows])
+        is_lost, source = torch.tensor([k in lost.rows for k in rows]), lost.stand_in
 
         def where_lost(value: Tensor, replacement: Any) -> Tensor:
             column = is_lost.to(value.device).view(-1, *[1] * (value.ndim - 1))
@@ -146,7 +159,19 @@ class Stepper:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             return where_lost(value, torch.nan) if is_float else value
 
-        patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[sources]))
+        if source is not None:
+            patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[source]))
+        else:
+            own = (
+                step.blueprint or self.evaluator.latest.of(self.evaluator.module)
+            ).inventory.tensors
+            patched = state.replaced(
+                {
+                    key: where_lost(t, own[key[1]].detach())
+                    for key, t in state.flat().items()
+                    if key[1] in own
+                }
+            )
         result, after = self.advance(patched, step._replace(lost=None))
         leaves, node = structure.flatten(result)
         weights = {name: blanked(weight) for name, weight in after.weights.items()}
@@ -181,6 +206,7 @@ class Stepper:
         call = self.evaluator.call(
             sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
         )
+        call.keeps_writes = True
         return _placed(call, step)
 
     def _optimizers(
@@ -258,6 +284,18 @@ def _placed(call: Call, step: Step) -> Call:
 def _outlasts(key: tuple[str, str], updated: Collection[str]) -> bool:
     """The user's `update` gives a parameter's whole state, and may have removed some of it."""
     return key[0] not in updated or key[1] == update.GATE
+
+
+def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
+    """The state with what the forward wrote to its weights, and the buffers that are left.
+
+    An Embedding's `max_norm` does that. Autograd does not see such a write, here as in torch.
+    """
+    weights, buffers = dict(state.weights), dict(written)
+    for name in weights.keys() & written.keys():
+        old, new = weights[name], buffers.pop(name)
+        weights[name] = new + (old - old.detach()) if is_differentiated() else new
+    return state._replace(weights=weights), buffers
 
 
 def _after(state: State, updated: Tensors, buffers: Tensors) -> State:

@@ -28,7 +28,7 @@ from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.replay import Replayer
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.stepping import State, Step, Stepper, is_differentiated
+from hyperloss._training.stepping import Lost, State, Step, Stepper, is_differentiated
 from hyperloss._training.update import GATE, has_formula
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
@@ -62,7 +62,8 @@ class Options(NamedTuple):
     clip_norm: float | Tensor | None = None
     transform: Transform | None = None
     expected_steps: int = 0  # Snapshots are placed a little better if this is known.
-    fixed: Collection[str] = ()  # The selected parameters that are not trained.
+    # The selected parameters that are not trained. None is those that are frozen at each step.
+    fixed: Collection[str] | None = ()
     # Whether gradients are multiplied by the masks too, by the masks as constants, or by nothing.
     gating: Literal["masks", "constants", "none"] = "masks"
     may_be_sparse: bool = True  # Whether the state may hold just the entries that a mask keeps.
@@ -106,8 +107,8 @@ class Unrolling:
                 weights[name] = weights[name] * gate
             if options.gating != "none":
                 gates[name, GATE] = gate if options.gating == "masks" else gate.detach()
-        trained = [name for name in weights if name not in options.fixed]
-        self.stepper = Stepper(evaluator, inventory, trained, sparse, options.first_order)
+        self._inventory = inventory
+        self.stepper = Stepper(evaluator, inventory, self._trained(), sparse, options.first_order)
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
         self.restart(State({}, gates, buffers, {}, {}), weights)
 
@@ -123,7 +124,7 @@ class Unrolling:
         self._replayer: Replayer | None = None
         self._own: set[Any] = set()  # The keys of the tensors that plain steps have made.
         self._steps_with_graph = 0
-        self._lost: dict[int, int] = {}  # See `Step`.
+        self._lost: Lost | None = None
         self.stepper.memo.kept = None
 
     def keep_state(self) -> None:
@@ -170,6 +171,9 @@ class Unrolling:
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
         _check_grad_is_available()
+        if self.options.fixed is None and (trained := self._trained()) != list(self.stepper.labels):
+            options = trained, self.stepper.sparse, self.options.first_order
+            self.stepper, self._replayer = Stepper(self.evaluator, self._inventory, *options), None
         step = self._next(batch, keywords or {}, seed, wants_losses)
         if step.rows is not None:
             self.members.ranks.agree("a training step", partial(self._describe, step))
@@ -179,6 +183,12 @@ class Unrolling:
             result = self._take_without_diverged(step, error)
         self.steps += 1
         return result
+
+    def _trained(self) -> list[str]:
+        names, fixed = self.evaluator.layout.shapes, self.options.fixed
+        if fixed is None:
+            return [name for name in names if self._inventory.parameters[name].requires_grad]
+        return [name for name in names if name not in fixed]
 
     def _take(self, step: Step) -> Any:
         options = self.options
@@ -204,15 +214,14 @@ class Unrolling:
         cannot_tell = self.stepper.sparse or _torch.transformed() or memory.ran_out(error)
         if cannot_tell or isinstance(error, BatchingError):
             raise error
-        lost = divergence.lost_members(self.stepper, self.state, step)
-        try:
-            result = self._take(step._replace(lost=lost)) if lost else None
-        except divergence.ERRORS:
-            lost = {}
-        if not lost:
+        if (lost := divergence.lost_members(self.stepper, self.state, step)) is None:
             raise error
-        first = step.rows.start if step.rows else 0
-        if new := [first + k for k in lost if k not in self._lost]:
+        try:
+            result = self._take(step._replace(lost=lost))
+        except divergence.ERRORS:
+            raise error from None
+        first, known = step.rows.start if step.rows else 0, self._lost.rows if self._lost else ()
+        if new := sorted(first + k for k in lost.rows.difference(known)):
             warn(
                 f"Members {listing(new)} seem to have diverged: with their weights, the step "
                 f"raised {type(error).__name__}: {textwrap.shorten(str(error), 200)} Their losses "

@@ -61,7 +61,8 @@ def score_masks(
         loss_fn: `loss_fn(model, *batch)`, a scalar. Any extra result is dropped.
         batches: A finite iterable, as for `unroll`.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
-        masking: "every_step" masks each gradient too, so that a candidate stays sparse.
+        masking: "every_step" masks each gradient too, so that a candidate stays sparse. The
+            meta-gradient is in the mask on the starting weights; this one counts as a constant.
             "first_step" masks only the starting weights, which then regrow.
         first_order: Give `weight * gradient of the last loss`, instead of the exact meta-gradient.
         gradients: False gives the losses only, for any number of steps in constant memory.

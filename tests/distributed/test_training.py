@@ -179,3 +179,28 @@ def go_wrong(fault):
 )
 def test_a_fault_on_one_rank_undoes_the_step_on_all(three, fault, message):
     assert all(message in str(error) for error in three.errors(go_wrong, fault))
+
+
+def diverging():
+    def likelihood(model, x, y):
+        return -torch.distributions.Normal(model(x), 1, validate_args=True).log_prob(y).mean()
+
+    @torch.no_grad()
+    def run(distributed):
+        module, optimizer = mlp(), hl.optim.SGD(torch.tensor([0.1, 0.2, torch.inf, torch.inf]))
+        trainer = hl.Trainer(
+            hl.Target(module),
+            random_sets(module, 4),
+            likelihood,
+            optimizer,
+            distributed=distributed,
+        )
+        losses = [trainer.step(*batch) for batch in regression_batches(4)][-1]
+        assert losses[2:].isnan().all()
+        return losses[:2]
+
+    same_as_alone(run)
+
+
+def test_a_rank_whose_members_all_diverge_stops_no_other(two):
+    two.run(diverging)

@@ -341,3 +341,9 @@ def test_bad_input(options, message):
     arguments = target, hl.repeat(target, 3), mse, regression_batches(1)
     with pytest.raises((TypeError, ValueError), match=message):
         hl.unroll(*arguments, **({"optimizer": hl.optim.SGD(0.1)} | options))
+
+
+def test_a_key_that_never_wins_warns():
+    target = hl.Target(mlp())
+    with pytest.warns(UserWarning, match="'0.weight', which has no effect"):
+        hl.Trainer(target, hl.repeat(target, 1), mse, hl.optim.SGD({"*": 0.1, "0.weight": 0}))

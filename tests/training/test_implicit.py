@@ -92,6 +92,11 @@ def test_a_set_that_is_not_stationary_is_named():
         through(sets, torch.ones(3, 3))
 
 
+def test_a_steep_direction_hides_no_distance_in_a_shallow_one():
+    with pytest.warns(RuntimeWarning, match="Sets 0 are not at a minimum"):
+        through(torch.tensor([[1.001, 1.3, 1]]), torch.tensor([[1e4, 1, 1]]))
+
+
 def test_a_saddle_is_named_and_damping_mends_a_flat_direction():
     with pytest.warns(RuntimeWarning, match="Sets 1 are not at a strict minimum"):
         through(torch.ones(2, 3), torch.tensor([[1.0, 2, 3], [1, -1, 3]]))
@@ -144,3 +149,29 @@ def test_limits():
     with pytest.raises(ValueError, match="damping"):
         solve(centre, damping=-1)
     assert not solve(centre.detach()).requires_grad
+
+
+def test_softmax_regression_with_a_free_bias_in_float32():
+    """Adding a constant to all biases changes nothing, so the Hessian is singular."""
+    x, labels, found = torch.randn(200, 10) * torch.logspace(0, 1, 10), torch.randint(4, (200,)), []
+
+    def loss_fn(model, x, labels, *, strength):
+        return F.cross_entropy(model(x), labels) + (strength * model.weight.square()).sum()
+
+    module, strength = nn.Linear(10, 4), torch.full((10,), 0.01, requires_grad=True)
+    search = torch.optim.LBFGS(module.parameters(), 1, 500, None, 1e-12, 0, 100, "strong_wolfe")
+
+    def closure():
+        search.zero_grad()
+        (loss := loss_fn(module, x, labels, strength=strength.detach())).backward()
+        return loss
+
+    search.step(closure)
+    for dtype in (torch.float64, torch.float32):
+        target, batch = hl.Target(module.to(dtype)), (x.to(dtype), labels)
+        sets = hl.implicit(
+            target, hl.repeat(module, 1), loss_fn, *batch, strength=strength.to(dtype)
+        )
+        outer = target.loss(sets, hl.supervised(F.cross_entropy), batch[0][:50], labels[:50])
+        found.append(torch.autograd.grad(outer, strength)[0])
+    close(*found, rtol=1e-3, atol=1e-6)

@@ -12,11 +12,13 @@ from torch import nn
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from tests.helpers import (
+    Lambda,
     close,
     copies_of,
     dot,
     finite_difference,
     general_target,
+    make_target,
     mlp,
     mse,
     random_sets,
@@ -469,3 +471,53 @@ def test_a_copy_or_a_pickle_goes_on_alike():
     for each in (run, *copies):
         each.step(*batches[1])
     close([each.sets for each in copies], [run.sets] * 3)
+
+
+def _constrained(module, x):
+    module.net[2].weight.data = torch.renorm(module.net[2].weight.data, 2, 0, 0.5)
+    return module.net(x)
+
+
+def _clamped(module, x):
+    with torch.no_grad():
+        module.net[2].weight.clamp_(-0.2, 0.2)
+    return module.net(x)
+
+
+@modes
+@pytest.mark.parametrize("forward", [_constrained, _clamped, "max_norm"])
+@pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+def test_what_the_forward_writes_to_its_weights_stays(way, grad, options, forward):
+    module, batches = Lambda(forward, net=mlp()), regression_batches(4)
+    if forward == "max_norm":
+        module = nn.Embedding(5, 2, max_norm=0.5)
+        batches = [(torch.randint(5, (6,)), y) for _, y in batches]
+    sets = random_sets(module)
+    reference = Reference(module, sets, adam_for)
+    target = make_target("auto" if way == "vmap" else way, module)
+    run = hl.Trainer(target, sets, mse, hl.optim.Adam(torch.tensor(RATES)), **options)
+    with torch.set_grad_enabled(grad):
+        for batch in batches:
+            losses = run.step(*batch)
+            close(losses, reference.step(*batch))
+    close(run.sets, reference.sets)
+    if grad:
+        losses.sum().backward()
+
+
+@modes
+def test_freezing_and_unfreezing_between_steps(grad, options):
+    module = mlp()
+    sets = random_sets(module)
+    run = hl.Trainer(hl.Target(module), sets, mse, hl.optim.Adam(torch.tensor(RATES)), **options)
+    reference = Reference(module, sets, adam_for)
+    for i, batch in enumerate(regression_batches(5)):
+        for each in (module, *(twin for twin, _ in reference.members)):
+            each[0].requires_grad_(i not in (1, 2))
+        with torch.set_grad_enabled(grad):
+            close(run.step(*batch), reference.step(*batch))
+    module.requires_grad_(False)
+    with torch.set_grad_enabled(grad):
+        losses = run.step(*batch)
+    close(run.sets, reference.sets)
+    assert losses.requires_grad == grad

@@ -31,6 +31,10 @@ class Recorded:
     def __init__(
         self, call: Call, match: Match, limit: int | None, executor: Hashable, build: Builder
     ) -> None:
+        if call.update and not call.layout.shapes.keys().isdisjoint(match.result.buffers):
+            # The code writes to its weights, and the update must start from what it wrote.
+            call = call.with_stacked(call.stacked)
+            call.update = call.update and call.update._replace(rule=None)
         self.call, self._match, self.inputs = call, match, match.inputs
         record, update = match.record, call.update
         noise, noise_bytes = None, 0
