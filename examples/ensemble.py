@@ -1,6 +1,7 @@
 """Train a deep ensemble on Fashion-MNIST as one model, each member on batches of its own."""
 
 import argparse
+import math
 import time
 from pathlib import Path
 
@@ -32,16 +33,15 @@ def network():
     return nn.Sequential(nn.Flatten(), *layers).to(options.device)
 
 
-def train(name, parameters, loss_of, shape):
-    optimizer = torch.optim.Adam(parameters, 1e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+def cosine(step):
+    return 1e-3 * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def train(name, step, shape):
     start = time.perf_counter()
     for _ in trange(steps, desc=name):
         rows = torch.randint(len(x), shape)
-        optimizer.zero_grad()
-        loss_of(x[rows], y[rows]).backward()
-        optimizer.step()
-        schedule.step()
+        step(x[rows], y[rows])
     return time.perf_counter() - start
 
 
@@ -51,20 +51,33 @@ def judge(probabilities):
 
 
 single = network()
-target, sets = hl.Target(single), hl.stack(network() for _ in range(members))
+optimizer = torch.optim.Adam(single.parameters(), 1e-3, fused=True)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+target = hl.Target(single)
+run = hl.Trainer(
+    target, hl.stack(network() for _ in range(members)), loss_fn, hl.optim.Adam(cosine)
+)
+
+
+def single_step(x, y):
+    optimizer.zero_grad()
+    loss_fn(single, x, y).backward()
+    optimizer.step()
+    schedule.step()
+
+
+@torch.no_grad()  # In place, and not differentiable.
+def ensemble_step(x, y):
+    run.step(hl.PerSet(x), hl.PerSet(y))
+
+
 seconds = {
-    "single model": train("single", single.parameters(), lambda *b: loss_fn(single, *b), (128,)),
-    # The sum, so that each member gets the gradient that it would get alone.
-    f"ensemble of {members}": train(
-        "ensemble",
-        sets.values(),
-        lambda x, y: target.loss(sets, loss_fn, hl.PerSet(x), hl.PerSet(y)).sum(),
-        (members, 128),
-    ),
+    "single model": train("single", single_step, (128,)),
+    f"ensemble of {members}": train("ensemble", ensemble_step, (members, 128)),
 }
 
 with torch.no_grad():
-    alone, each = judge(single(x_test).softmax(-1)), target(sets, x_test).softmax(-1)
+    alone, each = judge(single(x_test).softmax(-1)), target(run.sets, x_test).softmax(-1)
 growing = [judge(each[: count + 1].mean(0)) for count in range(members)]
 for (name, took), (accuracy, loss) in zip(seconds.items(), (alone, growing[-1]), strict=True):
     print(f"{name}: test accuracy {accuracy:.1f}%, log loss {loss:.3f}, trained in {took:.0f} s")

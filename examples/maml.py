@@ -4,6 +4,7 @@ Each set is one task's copy of the network, with that task's own data.
 """
 
 import argparse
+import copy
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -37,19 +38,20 @@ def tasks(count):
 
 
 def adapt(start, log_lr, support, steps=3):
-    sets = start.expand(len(support[0].value), -1)
+    sets = hl.repeat(start, len(support[0].value))
     return hl.unroll(target, sets, loss_fn, [support] * steps, hl.optim.SGD(log_lr.exp()))
 
 
 def meta_train(name, steps):
-    start = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
+    start = copy.deepcopy(model)
     log_lr = torch.tensor(0.005, device=options.device).log().requires_grad_()
-    optimizer = torch.optim.Adam([start, log_lr], 3e-3)
+    parameters = [*start.parameters(), log_lr]
+    optimizer = torch.optim.Adam(parameters, 3e-3)
     for _ in trange(5 if options.quick else 2000, desc=name):
         support, query = tasks(25)
         optimizer.zero_grad()
         target.loss(adapt(start, log_lr, support, steps), loss_fn, *query).mean().backward()
-        nn.utils.clip_grad_norm_([start, log_lr], 10.0)
+        nn.utils.clip_grad_norm_(parameters, 10.0)
         optimizer.step()
     return start, log_lr
 

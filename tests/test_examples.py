@@ -35,6 +35,8 @@ needs_data = pytest.mark.skipif(
                 "neural_fields",
                 "continual",
                 "ensemble",
+                "population",
+                "clean_labels",
                 "staleness",
                 "shrink",
             )
