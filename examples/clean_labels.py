@@ -52,7 +52,7 @@ target, starts = hl.Target(network()), hl.stack(network() for _ in range(members
 weights = torch.ones(size, device=options.device, requires_grad=True)
 # Backward needs every batch again, so they hold only indices.
 orders = torch.rand(epochs, size).argsort().to(options.device)
-batches = orders.view(-1, 100)
+batches = orders.flatten().split(100)
 
 # A low rate keeps training smooth. At the baseline's rate, the gradient ranks far worse.
 progress = tqdm(batches, desc="meta-gradient")
