@@ -9,7 +9,7 @@ from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, unflattened
-from hyperloss._distributed.digest import digest
+from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn
@@ -35,14 +35,17 @@ def start_run(
         inventory, start = read_start(evaluator, sets)
         members = Members(ranks, len(next(iter(start.values()))))
         named = {} if masks is None else _read_masks(masks, evaluator, members.total)
-        labelled = {f"sets[{name!r}]": value for name, value in start.items()}
-        labelled |= {f"the mask for {name!r}": mask for name, mask in named.items()}
-        ranks.agree("the start of training", partial(digest, labelled))
+        ranks.agree("the start of training", partial(_describe, start, named))
         options = options._replace(
             fixed=None if follows_requires_grad(evaluator, inventory) else ()
         )
         start, named = members.scatter(start), members.scatter(named)
         return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, members)
+
+
+def _describe(start: dict[str, Tensor], masks: dict[str, Tensor]) -> Digest:
+    labelled = {f"sets[{name!r}]": value for name, value in start.items()}
+    return digest(labelled | {f"the mask for {name!r}": mask for name, mask in masks.items()})
 
 
 def check_step_options(options: Options) -> None:

@@ -61,15 +61,19 @@ def unchanged(tensor: Tensor, checksum: Tensor | None, written: bool = False) ->
 
 def checksum_of(tensor: Tensor) -> Tensor:
     """A write through `.data` leaves the version as it was. The later sums notice a shuffle."""
-    with _torch.below_transforms():
-        bits = torch.atleast_1d(tensor.detach().resolve_conj().resolve_neg())
+    if _torch.current_level():
+        with _torch.below_transforms():
+            return checksum_of(tensor)
+    bits = tensor.detach() if tensor.ndim else tensor.detach()[None]
+    if bits.is_complex() or bits.is_neg():
+        bits = bits.resolve_conj().resolve_neg()
         bits = torch.view_as_real(bits) if bits.is_complex() else bits
-        bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
-        if bits.numel() <= _OWN_CHECKSUM:
-            return bits.clone()
-        dtype = torch.promote_types(bits.dtype, torch.int32)
-        # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
-        high = bits >> 4 * bits.itemsize
-        bits = torch.addcmul(bits, high, high, out=high)
-        parts = bits, bits[::3], bits.reshape(-1)[::13]
-        return torch.stack([part.sum(dtype=dtype) for part in parts])
+    bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
+    if bits.numel() <= _OWN_CHECKSUM:
+        return bits.clone()
+    dtype = torch.promote_types(bits.dtype, torch.int32)
+    # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
+    high = bits >> 4 * bits.itemsize
+    bits = torch.addcmul(bits, high, high, out=high)
+    parts = bits, bits[::3], bits.reshape(-1)[::13]
+    return torch.stack([part.sum(dtype=dtype) for part in parts])

@@ -120,7 +120,11 @@ class _Routine:
     def __call__(
         self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable
     ) -> list[Any] | None:
-        arenas = pool.empty((threads * self._arena_size,), self._dtype)
+        size = threads * self._arena_size
+        if threads * self.arena_bytes < pool.SMALLEST:
+            arenas = torch.empty(size, dtype=self._dtype, device=_CPU)
+        else:
+            arenas = pool.empty((size,), self._dtype)
         tensors = [arenas.data_ptr(), self.arena_bytes, self._constants.data_ptr(), 0]
         outputs: list[Any] = []
         for i, description in enumerate(self._outputs):
