@@ -26,6 +26,7 @@ def plan_key(call: Call) -> tuple[Any, ...]:
     arguments, stacked = call.arguments, call.stacked
     return (
         call.is_loss,
+        call.update is not None and call.update.exact,
         _of(call.fn),
         tuple(
             [

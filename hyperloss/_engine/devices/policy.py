@@ -48,6 +48,19 @@ def recurrent_kernels_differentiate_twice(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def lstm_is_faster_set_by_set(input: Tensor, count: int, steps: int, state: int) -> bool:
+    """Whether oneDNN's LSTM for each of `count` sets beats a loop over the steps for all.
+
+    A call of the kernel takes about 350 microseconds, and 2 more a step, beside the arithmetic. A
+    step of the loop takes about 130. With a large `state` (batch times width), the kernel's fused
+    arithmetic is faster too.
+    """
+    has_kernel = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if not (has_kernel and input.is_cpu and input.dtype == torch.float32):
+        return False
+    return state >= 2**11 or count * (350 + 2 * steps) < 130 * steps
+
+
 def norm_dtype(input: Tensor) -> torch.dtype:
     """Of layer and group norm, which autocast runs in float32, except on the CPU."""
     widened = input.device.type != "cpu" and autocast_dtype(input.device) is not None

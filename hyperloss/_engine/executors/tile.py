@@ -91,6 +91,7 @@ def _evaluate(
     args, kwargs = call.lend_arguments(per_set, guard, copy)
     mode = Mode(guard, draws, copy)
     mode.differentiates, mode.results, mode.boundary = call.differentiates, made, call.boundary
+    mode.second_order = call.update is not None and call.update.exact
     made += map(weakref.ref, per_set.values())
 
     opaque = call.blueprint.scripts and draws.anchor is None

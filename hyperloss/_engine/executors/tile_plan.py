@@ -102,6 +102,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     alone, _, closed, result_bytes = _try(call, 1, buffers, batched=False)
     private = frozenset(call.written) | (buffers if call.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
+    operations = alone.operations
     bounds: list[tuple[int, str]] = [(1, 'backend="loop"')] if backend == "loop" else []
     if backend != "loop" and call.count > 1:
         try:
@@ -115,6 +116,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         else:
             shared_work = max(2 * one.total - two.total, 0)
             set_work = (two.total - shared_work) // 2
+            operations = max(operations, two.operations)  # A rule may write a fused operator out.
             largest = min(two.largest // 2, set_work)
 
     # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
@@ -129,7 +131,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         bounds.append((max((limit - shared_bytes) // set_bytes, 1), f"sized to {source}"))
     if free and policy.tiles_fit_the_cache(call.device):
         memory.reuse_between_tiles()
-        size = _cache_tile(call, max(set_work + per_set, 1), shared_work, alone.operations)
+        size = _cache_tile(call, max(set_work + per_set, 1), shared_work, operations)
         bounds.append((size, "sized to the CPU cache"))
     tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
 

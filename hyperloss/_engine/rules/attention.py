@@ -1,8 +1,11 @@
 """Scaled dot-product attention.
 
-torch's fused attention kernels have no batching rule, no second derivative and no gradient for a
-learned mask, and they draw their own dropout masks. The fast paths of `MultiheadAttention` and the
-Transformer layers are off under a function mode, so only what they change is matched.
+torch's fused attention kernels have no batching rule and no second derivative, and they draw their
+own dropout masks. So they get the sets as part of the batch, and attention is written out only for
+dropout, short sequences, the user's transforms, and a backward that is differentiated again.
+
+The fast paths of `MultiheadAttention` and the Transformer layers are off under a function mode, so
+only what they change is matched.
 """
 
 import inspect
@@ -18,9 +21,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._engine.autograd_nodes import mark_own
+from hyperloss._engine.backward.attach import by_autograd
+from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_to, lowered
+
+_MOST_RECORDED_WEIGHTS = 2**22
+# Up to so many keys for each feature of a head, batched products are faster and take little memory.
+_SHORT = 4
 
 
 def adapt(module: nn.Module) -> None:
@@ -86,9 +96,77 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     if not (dropout_p or torch.is_grad_enabled() or mode.general()):
-        return op(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return op(query, key, value, attn_mask, **options)
+    if mode.recording and query.shape[:-1].numel() * key.shape[-2] > _MOST_RECORDED_WEIGHTS:
+        raise Unsupported("its attention weights are too large to write out")
+    tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
+    is_short = mode.level and key.shape[-2] <= _SHORT * key.shape[-1]
+    if not (dropout_p or mode.second_order or is_short) and mode.is_plain() and _can_fuse(tensors):
+        return _fused(mode, op, tensors, options)
+    return _written_out(partial(drop, mode, p=dropout_p), *tensors, **options)
 
+
+def _can_fuse(tensors: list[Tensor]) -> bool:
+    query, key, value, *mask = tensors
+    alike = (
+        query.ndim == key.ndim == value.ndim
+        and query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
+    )
+    is_plain = all(_torch.is_ordinary(_torch.physical(tensor)) for tensor in tensors)
+    return alike and query.ndim <= 4 and is_plain and all(2 <= m.ndim <= query.ndim for m in mask)
+
+
+def _fused(mode: Mode, op: Callable[..., Tensor], tensors: list[Tensor], options: Any) -> Tensor:
+    inputs = [lowered(tensor)[(None,) * (4 - tensor.ndim)] for tensor in tensors]
+    count, batch = len(mode.draws.sets), len(inputs[0])
+    varies = any(map(mode.varies, tensors))
+    for i, tensor in enumerate(inputs) if varies else ():
+        is_broadcast_mask = i == 3 and len(tensor) == 1 and not mode.varies(tensor)
+        if not is_broadcast_mask:
+            inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1), count).flatten(0, 1)
+    with _torch.below_transforms():
+        output = op(*inputs, **options)
+        if output.requires_grad:
+            output = _EitherBackward.apply(options, output, *inputs)
+    output = mode.unstacked(output.unflatten(0, (count, batch))) if varies else output
+    return output[(0,) * (4 - tensors[0].ndim)]
+
+
+class _EitherBackward(torch.autograd.Function):
+    """Passes the gradient to the fused kernel's `output`, unless a second derivative may follow."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Any, output: Tensor, *inputs: Tensor) -> Tensor:
+        mark_own(ctx)
+        ctx.options = options
+        ctx.save_for_backward(*inputs)
+        return output.clone()  # The kernel's backward needs it, and the caller may write to it.
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled() and _torch.is_ordinary(grad_outputs[0]):
+            return None, grad_outputs[0], *[None] * len(wanted)
+
+        def again(inputs: list[Tensor]) -> list[Tensor]:
+            return [_written_out(lambda weights: weights, *inputs, **ctx.options)]
+
+        return None, None, *by_autograd(again, ctx.saved_tensors, wanted, grad_outputs)
+
+
+def _written_out(
+    dropout: Callable[[Tensor], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+) -> Tensor:
     dtype = lowered(query).dtype
     math_dtype = torch.promote_types(dtype, torch.float32)
     query, key, value = (lowered(tensor).to(math_dtype) for tensor in (query, key, value))
@@ -114,7 +192,7 @@ def attention(
     with autocast_to(query.device, None):
         scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
         weights = (scores if bias is None else scores + bias).softmax(-1)
-        output = drop(mode, weights, dropout_p) @ value
+        output = dropout(weights) @ value
     return (output if empty_rows is None else output.masked_fill(empty_rows, 0)).to(dtype)
 
 

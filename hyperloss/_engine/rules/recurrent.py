@@ -1,7 +1,8 @@
 """RNN, GRU and LSTM, as layers and as cells, which vmap does not support.
 
 They are written out as linear and pointwise operations. Each layer's input projection is one
-product over all time steps, so only the recurrent product is left inside the loop.
+product over all time steps, so only the recurrent product is left inside the loop. Where torch's
+own layer is faster, it runs on all sets as one batch if they share the weights, or else set by set.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._torch.autocast import lowered
+from hyperloss._torch.autocast import autocast_dtype, lowered
 
 State = tuple[Tensor, ...]  # (h,) or (h, c).
 
@@ -110,8 +111,11 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
     p = p if train and num_layers > 1 else 0.0
     # torch's kernels draw their own dropout.
-    if not p and not mode.general() and policy.recurrent_kernels_differentiate_twice(input.device):
-        return op(input, *args)
+    if not p and mode.is_plain() and policy.recurrent_kernels_differentiate_twice(input.device):
+        if not mode.level:
+            return op(input, *args)
+        if not packed and (found := _by_torch(mode, op, input, *args)):
+            return found
 
     if packed:
         rows, sizes = input, _as_list(batch_sizes)
@@ -134,6 +138,45 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         rows = rows.unflatten(0, steps.shape[:2])
         rows = rows.transpose(0, 1) if batch_first else rows
     return rows, *(torch.stack(part) for part in zip(*final, strict=True))
+
+
+def _by_torch(
+    mode: Mode, op: Any, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
+) -> tuple[Tensor, ...] | None:
+    """The layers' results under vmap, unless writing them out is faster."""
+    state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
+    if mode.second_order or autocast_dtype(input.device) is not None:
+        return None
+
+    def run(input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
+        with _torch.below_transforms():
+            return op(input, state[0] if isinstance(hx, Tensor) else state, parameters, *options)
+
+    if not any(map(mode.varies, (input, *state, *parameters))):
+        return run(input, state, parameters)
+    if not any(map(mode.varies, parameters)):
+        axes = batch_axis, *[1] * len(state)
+        folded = [
+            mode.for_each(tensor, count).movedim(0, axis).flatten(axis, axis + 1)
+            for tensor, axis in zip((input, *state), axes, strict=True)
+        ]
+        pairs = zip(run(folded[0], folded[1:], parameters), axes, strict=True)
+        return tuple(mode.unstacked(t.unflatten(i, (count, -1)).movedim(i, 0)) for t, i in pairs)
+
+    sizes = count, input.shape[1 - batch_axis], state[0].shape[1:].numel()
+    has_projection = state[0].shape != state[-1].shape
+    if (
+        op is not torch.lstm
+        or has_projection
+        or not policy.lstm_is_faster_set_by_set(input, *sizes)
+    ):
+        return None
+    columns = [
+        [tensor] * count if (rows := mode.stacked(tensor)) is None else rows.unbind()
+        for tensor in (input, *state, *parameters)
+    ]
+    results = [run(one[0], one[1:3], one[3:]) for one in zip(*columns, strict=True)]
+    return tuple(mode.unstacked(torch.stack(parts)) for parts in zip(*results, strict=True))
 
 
 @rule(_torch.PACK_SEQUENCE)

@@ -82,6 +82,7 @@ class Mode(TorchFunctionMode):
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.differentiates = False  # Whether the code takes derivatives with autograd.
+        self.second_order = False  # Whether its gradient is known to be differentiated again.
         self.failure: BaseException | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
         self.results: list[weakref.ref[Tensor]] = []  # Under vmap, all that the code has made.
@@ -155,6 +156,11 @@ class Mode(TorchFunctionMode):
     def general(self) -> bool:
         """Whether an operation must be able to batch and to differentiate to any order."""
         return self.recording or _torch.transformed()
+
+    def is_plain(self) -> bool:
+        """Whether no recording or transform is active, apart from the engine's own vmap."""
+        only_own = _torch.current_level() == self.level <= 1 and not _torch.in_forward_mode()
+        return only_own and not self.recording
 
     def varies(self, tensor: Tensor | None) -> bool:
         """Whether `tensor` is batched over the tile's sets."""
