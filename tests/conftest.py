@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -11,6 +13,13 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Full collections would otherwise walk every imported library, for a tenth of the time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=WAYS)

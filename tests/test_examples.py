@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hyperloss as hl
-from benchmarks import jobs, losses, measure, models, scoring
+from benchmarks import jobs, losses, measure, models, scoring, training
 from examples import fashion_mnist
 from tests.distributed.world import LOOPBACK
 
@@ -69,6 +69,13 @@ def test_benchmark_contenders_agree():
     measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
     with pytest.raises(AssertionError, match="b differs from a"):
         measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
+
+
+def test_the_training_contenders_agree():
+    trainers = training.trainers(losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4)), "cpu")
+    for _ in range(3):
+        measure.check_equal(trainers, 1e-9)
+    measure.check_equal(training.anil(lambda: models.mlp(4, 5, 6), 3, (4,), "cpu"), 1e-9)
 
 
 @pytest.mark.parametrize("name", jobs.JOBS)

@@ -25,3 +25,8 @@ def test_objects_that_have_been_used_can_be_saved_again():
     torch.save(made, file)
     file.seek(0)
     torch.testing.assert_close(objects.use(torch.load(file, weights_only=False)), results)
+
+
+def test_a_pickled_trainer_goes_on():
+    saved = torch.load(Path(__file__).with_name("trainer-0.2.0.pt"), weights_only=False)
+    torch.testing.assert_close([saved["run"].step(*saved["batch"]) for _ in "ab"], saved["losses"])

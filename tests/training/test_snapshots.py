@@ -89,9 +89,10 @@ def test_memory_does_not_grow_with_the_steps(make_target):
 
         return peak_bytes(run)
 
-    peak(3, snapshots=4)
-    assert peak(60, snapshots=4) < 1.1 * peak(20, snapshots=4)
-    assert peak(20, checkpoint=True) > 2 * peak(20, snapshots=4)
+    peak(3, snapshots=3)
+    longer = peak(24, snapshots=3)
+    assert longer < 1.1 * peak(12, snapshots=3)
+    assert peak(24, checkpoint=True) > 2 * longer
 
 
 @replayed

@@ -494,7 +494,7 @@ def test_what_the_forward_writes_to_its_weights_stays(way, grad, options, forwar
         batches = [(torch.randint(5, (6,)), y) for _, y in batches]
     sets = random_sets(module)
     reference = Reference(module, sets, adam_for)
-    target = make_target("auto" if way == "vmap" else way, module)
+    target = make_target(way, module)
     run = hl.Trainer(target, sets, mse, hl.optim.Adam(torch.tensor(RATES)), **options)
     with torch.set_grad_enabled(grad):
         for batch in batches:

@@ -6,6 +6,7 @@ from torch import nn
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from tests.helpers import (
+    WAYS,
     Lambda,
     close,
     copies_of,
@@ -44,6 +45,7 @@ def gradients(losses, leaves):
 
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("way", WAYS)
 def test_meta_gradient_against_finite_differences_of_torch_optim(target_of, norm, checkpoint):
     module, batches = mlp(NORMS[norm]()), regression_batches(4)
     sets = random_sets(module)
