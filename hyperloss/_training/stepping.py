@@ -162,16 +162,10 @@ class Stepper:
         if source is not None:
             patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[source]))
         else:
-            own = (
-                step.blueprint or self.evaluator.latest.of(self.evaluator.module)
-            ).inventory.tensors
-            patched = state.replaced(
-                {
-                    key: where_lost(t, own[key[1]].detach())
-                    for key, t in state.flat().items()
-                    if key[1] in own
-                }
-            )
+            blueprint = step.blueprint or self.evaluator.latest.of(self.evaluator.module)
+            own, flat = blueprint.inventory.tensors, state.flat()
+            keys = [key for key in flat if key[1] in own]  # Those of weights and buffers.
+            patched = state.replaced({k: where_lost(flat[k], own[k[1]].detach()) for k in keys})
         result, after = self.advance(patched, step._replace(lost=None))
         leaves, node = structure.flatten(result)
         weights = {name: blanked(weight) for name, weight in after.weights.items()}
