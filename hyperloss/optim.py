@@ -159,7 +159,8 @@ class SGD(_BuiltIn):
 
     def _check(self) -> None:
         super()._check()
-        if self.nesterov is True and (_is_off(self.momentum) or not _is_off(self.dampening)):
+        for_all = self.nesterov and not isinstance(self.nesterov, Mapping)
+        if for_all and (_is_off(self.momentum) or not _is_off(self.dampening)):
             raise ValueError("SGD's nesterov=True needs a momentum above 0, and no dampening.")
 
     def _slots(self) -> tuple[str, ...]:

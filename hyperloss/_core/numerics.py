@@ -1,4 +1,4 @@
-"""Functions whose usual derivative would be NaN where training often is."""
+"""What depends on whether a derivative may be taken."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,14 @@ from torch import Tensor
 from hyperloss import _torch
 
 
+def is_differentiated() -> bool:
+    """`no_grad` does not turn forward mode off."""
+    return torch.is_grad_enabled() or _torch.transformed()
+
+
 def safe_sqrt(square: Tensor) -> Tensor:
     """A square root whose derivative at zero, where every masked weight sits, is 0 and not NaN."""
-    if not (torch.is_grad_enabled() or _torch.transformed()):
+    if not is_differentiated():
         return square.sqrt()
     empty = square <= 0
     return square.masked_fill(empty, 1).sqrt().masked_fill(empty, 0)

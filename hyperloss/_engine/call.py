@@ -113,9 +113,7 @@ class Call:
         for position, value in arguments.per_set.items():
             self.stacked[_argument_label(position)] = value
         self.device = self.inventory.parameters[next(iter(layout.shapes))].device
-        self.boundary: Boundary | None = (
-            None  # If given, it is shown the tensors that the code uses.
-        )
+        self.boundary: Boundary | None = None  # It is shown the tensors that the code uses.
         self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
         # What tiles have seen the code do.
         self.written: set[str] = set()

@@ -41,11 +41,8 @@ class Members(NamedTuple):
                 if indices[row] not in (ranks.share(self.total, rank) or [0])
             }
         )
-        fetched, own = (
-            ranks.fetch(local, self.total, moving),
-            range(self.total)[ranks.rows(self.total)],
-        )
-        held = [*own, *moving]
+        fetched = ranks.fetch(local, self.total, moving)
+        held = [*range(self.total)[ranks.rows(self.total)], *moving]
         order = [held.index(index) for index in indices[ranks.rows(new.total)]]
         return {key: torch.cat([t, fetched[key]])[order] for key, t in local.items()}
 
@@ -93,9 +90,8 @@ class _Move(torch.autograd.Function):
                 if is_present
             ]
             moved = members.move(given, not ctx.gathers)
-        if ctx.gathers and not ranks.share(
-            members.total
-        ):  # This rank only repeats the first member.
+        # A rank with no share only repeats the first member.
+        if ctx.gathers and not ranks.share(members.total):
             moved = [torch.zeros_like(gradient) for gradient in moved]
         remaining = iter(moved)
         return None, None, *(next(remaining) if is_present else None for is_present in present)

@@ -21,6 +21,7 @@ from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine import outputs
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary, mark_own
+from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.backward.recompute import Setting, mismatch_error
 from hyperloss._engine.devices import memory
 from hyperloss._engine.devices.pool import Pool
@@ -74,7 +75,7 @@ class Replayer:
         self._confirmed: set[int] = set()  # The steps that have come out the same in this backward.
 
     def advance(self, state: State, step: Step) -> tuple[Any, State]:
-        step, start = self._pinned(step), state.map(_leaf)
+        step, start = self._pinned(step), state.map(as_leaf)
         with self.pooled():
             taken = self.take(start, step)
         losses, is_fused = taken.outputs[0], self._stepper.was_fused
@@ -216,7 +217,7 @@ def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any])
     with _torch.below_transforms():
         if replayer.snapshots is None:
             state = node.empty.replaced(dict(zip(node.keys, saved, strict=False)))
-            state = state.map((lambda t: t.view_as(t)) if create_graph else _leaf)
+            state = state.map((lambda t: t.view_as(t)) if create_graph else as_leaf)
             is_confirmed = False
         else:
             state, is_confirmed = replayer.before(node.position)
@@ -281,10 +282,6 @@ def _summed(gradients: list[Any], like: list[Tensor], ranks: Ranks) -> list[Any]
         }
     )
     return [totals.get(str(i)) for i in range(len(gradients))]
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _kept(value: Any) -> Any:

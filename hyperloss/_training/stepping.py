@@ -9,6 +9,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.compact import Sparse
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import Sets
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments
@@ -251,19 +252,16 @@ class Stepper:
     def _with_first_order_losses(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
         """The losses keep their graph, and the gradients have none."""
         weights = self.weights(state)
-        leaves = {n: weights[n].detach().requires_grad_() for n in self.labels}
-        leaves = {n: leaf for n, leaf in leaves.items() if not weights[n].requires_grad}
-        handles = {n: leaves.get(n, weights[n].view_as(weights[n])) for n in self.labels}
+        untracked = [name for name in self.labels if not weights[name].requires_grad]
+        leaves = {name: weights[name].detach().requires_grad_() for name in untracked}
+        handles = {
+            n: leaves[n] if n in leaves else weights[n].view_as(weights[n]) for n in self.labels
+        }
         result, buffers = self.evaluator.planner.run(self.call(weights | handles, state, step))
         gradients = differentiate(without_extra(result), handles, retain_graph=True)
         if len(leaves) == len(handles) and not outputs.reaches_beyond(result, leaves.values()):
             result = outputs.detached(result)
         return Stepped(result, gradients), buffers
-
-
-def is_differentiated() -> bool:
-    """`no_grad` does not turn forward mode off."""
-    return torch.is_grad_enabled() or _torch.transformed()
 
 
 def _local_count(step: Step) -> int:

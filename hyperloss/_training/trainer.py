@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.masks import MasksLike
+from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import SetsLike
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
@@ -19,7 +20,6 @@ from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.target import Target, distribution_of, evaluator_of
 from hyperloss._training import hyperparameters, saving
 from hyperloss._training.starting import check_step_options, read_start, start_run
-from hyperloss._training.stepping import is_differentiated
 from hyperloss._training.unrolling import Options
 from hyperloss._training.update import GATE
 from hyperloss._training.user_update import Transform

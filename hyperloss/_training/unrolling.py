@@ -13,6 +13,7 @@ from hyperloss._core.compact import Sparse, sparsify
 from hyperloss._core.errors import BatchingError, check_count, listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import spread
+from hyperloss._core.numerics import is_differentiated
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.arguments import Arguments
@@ -28,7 +29,7 @@ from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.replay import Replayer
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.stepping import Lost, State, Step, Stepper, is_differentiated
+from hyperloss._training.stepping import Lost, State, Step, Stepper
 from hyperloss._training.update import GATE, has_formula
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer

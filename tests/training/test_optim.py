@@ -118,6 +118,7 @@ def test_schedule():
         (lambda: hl.optim.SGD(0.1, nesterov=True), "needs a momentum"),
         (lambda: hl.optim.SGD([0.1, 0.2]), r"torch\.tensor\(values"),
         (lambda: hl.optim.SGD(0.1, maximize=torch.ones(2) > 0), "same for all sets"),
+        (lambda: hl.optim.SGD(0.1, nesterov=1), "needs a momentum"),
         (lambda: hl.optim.SGD({0: 0.1}), "names or globs as keys"),
         (lambda: hl.optim.SGD({"*": -1}), r"lr\['\*'\] must be finite"),
         (lambda: hl.optim.SGD(0.1, 0.9, nesterov=True, dampening=0.1), "no dampening"),

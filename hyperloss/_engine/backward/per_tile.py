@@ -9,7 +9,6 @@ opens it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +24,12 @@ from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._torch.autocast import autocast_to
 
 
+def as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
 def as_leaves(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: t.detach().requires_grad_(t.requires_grad) for key, t in tensors.items()}
+    return {key: as_leaf(t) for key, t in tensors.items()}
 
 
 def is_closed(call: Call, tile: Tile, leaves: Mapping[str, Tensor]) -> bool:
@@ -70,7 +73,8 @@ def sweep(
                 buffers[name][: sets.start] = 0
             buffers[name][rows] = found.get(name, 0)
         used |= found.keys()
-        done.append(tile._replace(leaves=[_cut(leaf) for leaf in tile.leaves]))
+        cut = [as_leaf(leaf) if isinstance(leaf, Tensor) else leaf for leaf in tile.leaves]
+        done.append(tile._replace(leaves=cut))
         del tile, found  # Before the next tile allocates its own.
 
     keys = {name if name in whole else FLAT for name in used}
@@ -78,10 +82,6 @@ def sweep(
         buffers[name].zero_()
     gradients: dict[str, Tensor | None] = {n if n in whole else FLAT: None for n in sorted(reached)}
     return done, gradients | {key: gradient for key, gradient in whole.items() if key in keys}
-
-
-def _cut(leaf: Any) -> Any:
-    return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
 
 def differentiate(

@@ -79,9 +79,9 @@ class Recorded:
         if update is None:
             return result, buffers
         made = dict(zip(programs.keys, found[end:], strict=True))
-        return Stepped(result, made) if update.rule is None else Stepped(
-            result, None, made
-        ), buffers
+        if update.rule is None:
+            return Stepped(result, gradients=made), buffers
+        return Stepped(result, updated=made), buffers
 
     def _node(self) -> apply.Node:
         programs, update = self.programs, self.call.update
