@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperloss._engine.graph.derivatives import differentiable
+
 
 class Value:
     """Stands for one tensor in a graph."""
@@ -71,7 +73,8 @@ class Graph:
                 with torch.no_grad():
                     node.store(node.op(*args, **kwargs), known)
             else:
-                node.store(node.op(*args, **kwargs), known)
+                op = differentiable(node.op) if grad_enabled else node.op
+                node.store(op(*args, **kwargs), known)
         return [None if value is None else known[value] for value in self.outputs]
 
 

@@ -30,6 +30,7 @@ class Library(NamedTuple):
     run_sets: Callable[[int], int]
     kernels: dict[str, int]
     lanes: int
+    panel: int  # How many vectors wide the block of a product is.
 
 
 @cache
@@ -57,7 +58,7 @@ def _loaded(path: Path) -> Library:
     handle.kernel_name.argtypes, handle.kernel_name.restype = [ctypes.c_int64], ctypes.c_char_p
     names = itertools.takewhile(bool, map(handle.kernel_name, itertools.count()))
     kernels = {name.decode(): number for number, name in enumerate(names)}
-    return Library(handle.run_sets, kernels, handle.vector_lanes())
+    return Library(handle.run_sets, kernels, handle.vector_lanes(), handle.panel_vectors())
 
 
 def _platform_flags() -> list[str]:

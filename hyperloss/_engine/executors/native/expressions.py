@@ -10,6 +10,8 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+from hyperloss._engine.executors.native.geometry import Slide, Windows
+
 Shape = tuple[int, ...]
 
 _SERIALS = itertools.count()
@@ -221,8 +223,42 @@ def _without_repeats(x: Expression, axis: int) -> Expression:
     return x
 
 
+def convolution(weight: Expression, source: Expression, slides: tuple[Slide, Slide]) -> Expression:
+    """Of `[groups, out, in, height, width]` and images whose rows are packed for the second slide.
+
+    The option is `(slides, relu)`. Fusion adds what it does for a product.
+    """
+    channels = weight.shape[0] * weight.shape[1]
+    shape = source.shape[0], channels, slides[0].result, slides[1].packed_result
+    return make("convolution", [weight, source], shape, (slides, False))
+
+
+def weight_gradient(
+    grad: Expression, source: Expression, groups: int, slides: tuple[Slide, Slide]
+) -> Expression:
+    """Of a `convolution` that is not transposed. The option is the slides."""
+    channels = grad.shape[1] // groups, source.shape[1] // groups
+    shape = groups, *channels, slides[0].kernel, slides[1].kernel
+    return make("weight_gradient", [grad, source], shape, slides)
+
+
+def over_windows(
+    kernel: str, operands: Sequence[Expression], axis: int, windows: Windows
+) -> Expression:
+    """One value for each window along `axis`. The option is `(axis, kernel, windows)`."""
+    shape = resized(operands[0].shape, axis, len(windows.members))
+    return make("windows", operands, shape, (axis, kernel, windows))
+
+
+def is_argmax(x: Expression) -> bool:
+    """Whether it is the indices of max pooling, each of which lies in its window."""
+    return x.kind == "windows" and x.option[1] == "argmax"
+
+
 def gather(source: Expression, index: Expression, axis: int) -> Expression:
     """As `torch.gather`, with sizes that agree on every other axis."""
+    if is_argmax(index) and index.option[0] == axis and index.args[0].shape == source.shape:
+        return over_windows("gather", [source, index], axis, index.option[2])
     return make("gather", [source, index], index.shape, axis)
 
 
@@ -237,6 +273,13 @@ def work(expression: Expression) -> int:
     """Its cost, counted in the multiplications of a matrix product."""
     if expression.kind == "product":
         return expression.size * (expression.args[0].shape[-1] + 4)
+    if expression.kind == "convolution":
+        terms = math.prod(expression.args[0].shape[2:])
+        phases = math.prod(slide.stride for slide in expression.option[0] if slide.transposed)
+        return expression.size * (terms // phases + 4)
+    if expression.kind == "weight_gradient":
+        grad = expression.args[0]
+        return expression.size * (grad.size // grad.shape[1] + 4)
     if expression.kind in VIEWS or not expression.args:
         return 0
     return 4 * max(expression.size, expression.args[-1].size)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression
 
+_PRODUCTS = ("product", "convolution")
 _WITH_PRODUCT = {"add": "multiply_add", "mul": "multiply_twice"}
 
 
@@ -21,7 +22,7 @@ def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expr
         candidates = [
             (i, arg) for i, arg in enumerate(expression.args) if uses[arg] == 1 and arg in forms
         ]
-        for i, arg in sorted(candidates, key=lambda pair: pair[1].kind != "product"):
+        for i, arg in sorted(candidates, key=lambda pair: pair[1].kind not in _PRODUCTS):
             if arg.per_set == expression.per_set and (form := _merged(expression, i, forms[arg])):
                 forms[expression] = form
                 del forms[arg]
@@ -33,13 +34,18 @@ def _merged(user: Expression, position: int, inner: Expression) -> Expression | 
     kernel, others = user.option, [*user.args[:position], *user.args[position + 1 :]]
     if inner.kind == "pointwise" and inner.option == "mul" and kernel in _WITH_PRODUCT:
         return ex.make("pointwise", [*inner.args, *others], user.shape, _WITH_PRODUCT[kernel])
-    if inner.kind != "product" or inner.option or len(inner.args) > 3:
+    if inner.kind not in _PRODUCTS or _has_relu(inner) or len(inner.args) > 3:
         return None
     if kernel == "relu":
-        return ex.make("product", inner.args, user.shape, True)
+        option = inner.kind == "product" or (inner.option[0], True)
+        return ex.make(inner.kind, inner.args, user.shape, option)
     if kernel == "add" and len(inner.args) == 2:
-        return ex.make("product", [*inner.args, *others], user.shape, False)
+        return ex.make(inner.kind, [*inner.args, *others], user.shape, inner.option)
     if kernel == "relu_backward" and position == 0:
         addend = inner.args[2:] or [ex.full(user.shape, 0)]
-        return ex.make("product", [*inner.args[:2], *addend, *others], user.shape, False)
+        return ex.make(inner.kind, [*inner.args[:2], *addend, *others], user.shape, inner.option)
     return None
+
+
+def _has_relu(product: Expression) -> bool:
+    return product.option if product.kind == "product" else product.option[1]

@@ -12,6 +12,7 @@ from hyperloss._engine.executors.native.views import ARENA, Buffer, Level, Run, 
 from hyperloss._engine.outcomes import Unsupported
 
 _OPERANDS = 5  # As in instruction.h.
+_WORDS = 8 + 6 * _OPERANDS
 _ALIGNMENT = 16  # Elements: a cache line or two.
 _MOST_INSTRUCTIONS = 50_000
 STRIPS = 1  # The option of a loop whose instructions are all elementwise, and line up.
@@ -31,6 +32,7 @@ class Instruction(NamedTuple):
     option: int
     operands: list[Operand]  # The first is the result.
     may_overwrite: bool = False  # Whether the result may take the place of an operand.
+    table: tuple[int, ...] = ()  # Any further numbers that the kernel needs.
 
 
 class Listing:
@@ -55,6 +57,7 @@ class Listing:
         option: int = 0,
         level: Level = Level.THREAD,
         may_overwrite: bool = False,
+        table: tuple[int, ...] = (),
     ) -> None:
         """Run `kernel` over `runs`, of which the last two are the rows and the columns."""
         runs = [(1, (0,) * len(views))] * (3 - len(runs)) + list(runs)
@@ -73,7 +76,7 @@ class Listing:
                     else 0
                 )
                 operands.append(Operand(view.buffer, view.offset + shift, view.step, own))
-            chosen.append(Instruction(kernel, sizes, depth, option, operands, may_overwrite))
+            chosen.append(Instruction(kernel, sizes, depth, option, operands, may_overwrite, table))
 
     def finish(
         self, rewrite: Callable[[list[Instruction]], list[Instruction]]
@@ -87,19 +90,24 @@ class Listing:
 def encode(instructions: Sequence[Instruction], kernels: Mapping[str, int]) -> "array[int]":
     """As an array of the `Instruction` in instruction.h."""
     words: list[int] = []
-    for kernel, sizes, depth, option, operands, _ in instructions:
-        words += kernels[kernel], *sizes, depth, option, len(operands)
+    tables: list[int] = []  # These follow the instructions.
+    places: dict[tuple[int, ...], int] = {}
+    for kernel, sizes, depth, option, operands, _, table in instructions:
+        if table not in places:
+            places[table] = len(instructions) * _WORDS + len(tables)
+            tables += table
+        words += kernels[kernel], *sizes, depth, option, places[table] - len(words), len(operands)
         for buffer, offset, step, strides in operands:
             words += buffer.tensor, buffer.offset + offset, step, *strides
         words += [0] * 6 * (_OPERANDS - len(operands))
-    return array("q", words)
+    return array("q", words + tables)
 
 
 def may_share_memory(instructions: Sequence[Instruction], output: int, input: int) -> bool:
     """Whether all of the run's tensor `input` has been read before `output` is written over it."""
     written, loop_end, in_strips = False, 0, False
     reads: list[Operand] = []  # Of this instruction, or of its loop so far.
-    for position, (kernel, sizes, _, option, operands, may_overwrite) in enumerate(instructions):
+    for position, (kernel, sizes, _, option, operands, may_overwrite, _) in enumerate(instructions):
         if kernel == "repeat":
             loop_end, in_strips, reads = position + 1 + sizes[2], option == STRIPS, []
             continue

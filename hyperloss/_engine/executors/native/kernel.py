@@ -95,14 +95,14 @@ class _Routine:
         per_set: Sequence[bool],
         library: build.Library,
     ) -> None:
-        lowering = Lowering(graph, translation, library.lanes)
-        self.instructions, setup, self._arena_size = lowering.listing.finish(in_strips)
+        lowering = Lowering(graph, translation, library)
+        self.instructions, setup, self._arena_size = lowering.out.listing.finish(in_strips)
         self.arena_bytes = self._arena_size * translation.dtype.itemsize
         self.may_fail_midway = any(i.kernel == "assertion" for i in self.instructions[setup:])
         self._run_sets, self._dtype = library.run_sets, translation.dtype
         self._code = encode(self.instructions, library.kernels)
         self._header = [self._code.buffer_info()[0], setup, len(self.instructions)]
-        self._constants = torch.tensor(lowering.constants, dtype=torch.float64, device=_CPU).to(
+        self._constants = torch.tensor(lowering.out.constants, dtype=torch.float64, device=_CPU).to(
             self._dtype
         )
         self._inputs = [(i, per_set[i] * graph.inputs[i].nbytes) for i in lowering.used]

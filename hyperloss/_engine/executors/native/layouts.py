@@ -48,14 +48,19 @@ class Layouts:
                 if way != DEPTH and 2 * min(rows, columns) > self.lanes:
                     wishes = [(form.args[way == COLUMNS], rank + way)]
                 wishes += [(arg, axis) for arg in form.args[2:]]
+            elif form.kind in ("convolution", "weight_gradient"):
+                images = form.args[form.kind == "convolution" :]
+                wishes = [(arg, 0 if arg.shape[0] > 1 else 3) for arg in images]
             elif axis is None:
                 continue
-            elif form.kind in ("pointwise", "cat", "slice"):
+            elif form.kind in ("pointwise", "cat", "slice", "windows"):
                 wishes = [(arg, axis) for arg in form.args]
             elif form.kind == "axes":
                 wishes = [(form.args[0], form.option[axis])]
             elif form.kind == "reshape" and axis == rank - 1:
                 wishes = [(form.args[0], len(form.args[0].shape) - 1)]
+            elif form.kind == "reshape" and axis == 0 and form.shape[0] == form.args[0].shape[0]:
+                wishes = [(form.args[0], 0)]
             for arg, wish in wishes:
                 if wish is not None and arg.shape[wish] > 1:
                     wanted.setdefault(arg, wish)

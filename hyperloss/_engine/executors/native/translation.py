@@ -9,9 +9,8 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.executors.native import expressions as ex
-from hyperloss._engine.executors.native import indexing, losses  # noqa: F401  These fill TABLE.
 from hyperloss._engine.executors.native.expressions import Expression, pointwise
-from hyperloss._engine.executors.native.operators import TABLE, Checked, overload
+from hyperloss._engine.executors.native.operators.table import TABLE, Checked, overload
 from hyperloss._engine.graph.graph import Graph, Node, Value, values_in
 from hyperloss._engine.outcomes import Unsupported
 
@@ -139,6 +138,8 @@ class _Translator(dict[Value, Expression]):
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
+        if ex.is_argmax(x.args[0] if x.kind == "reshape" else x):
+            return x
         self._check_range(x)
         # An integer has no -0. Adding 0 removes it, and `pointwise` would leave that sum out.
         return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")

@@ -120,3 +120,7 @@ def merged(views: Sequence[View], order: Sequence[int]) -> list[Run]:
                 size *= runs.pop()[0]
             runs.append((size, strides))
     return runs
+
+
+def longest_last(runs: Sequence[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: run[0])

@@ -58,7 +58,7 @@ INLINE Vec exp_parts(Vec x, Ints& n) {
     const Vec shifted = x * Real(1.4426950408889634) + ROUNDER, whole = shifted - ROUNDER;
     const Vec r = x - whole * LN2_HIGH - whole * LN2_LOW;
     n = (Ints)shifted - (Ints)splat(ROUNDER);
-    return r * series < SINGLE ? 8 : 14, inverse_factorial, 1 > (r);
+    return r * series<SINGLE ? 8 : 14, inverse_factorial, 1>(r);
 }
 
 INLINE Vec power_of_two(Ints n) { return (Vec)((n + EXPONENT_BIAS) << MANTISSA_BITS); }
@@ -97,7 +97,7 @@ INLINE Vec logarithm(Vec x) {
     const Vec m = (Vec)(bits - (n << MANTISSA_BITS)), r = (m - 1) / (m + 1);
     const Vec whole = (Vec)(n - (subnormal & MANTISSA_BITS) + (Ints)splat(ROUNDER)) - ROUNDER;
     const Vec y =
-        whole * LN2_HIGH + (r * series < SINGLE ? 5 : 11, atanh_term > (r * r) + whole * LN2_LOW);
+        whole * LN2_HIGH + (r * series<SINGLE ? 5 : 11, atanh_term>(r * r) + whole * LN2_LOW);
     const Vec special = x == Real(0) ? splat(-INFINITE) : x < Real(0) ? splat(NOT_A_NUMBER) : x;
     return (x > Real(0)) & (x < INFINITE) ? y : special;
 }
@@ -119,11 +119,8 @@ INLINE Vec sine(Vec x) {
                          : x - n * Real(1.5707963267341256) - n * Real(6.077100506303966e-11) -
                                n * Real(2.0222662487959506e-21);
     const Ints quarter = (Ints)shifted + QUARTERS;
-    const Vec y = (quarter & 1) != 0 ? series < SINGLE ? 6 : 10,
-              cosine_term > (r * r)
-        : r * series < SINGLE ? 5
-                              : 9,
-              sine_term > (r * r);
+    const Vec y = (quarter & 1) != 0 ? series<SINGLE ? 6 : 10, cosine_term>(r * r)
+                                     : r * series<SINGLE ? 5 : 9, sine_term>(r * r);
     return (quarter & 2) != 0 ? -y : y;
 }
 

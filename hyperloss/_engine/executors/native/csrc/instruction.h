@@ -18,8 +18,12 @@ struct Instruction {
     int64_t matrices, rows, columns;
     int64_t depth;   // Of a product. A gather or scatter has the length of the indexed axis here.
     int64_t option;  // For a gather or scatter, that axis's stride.
+    int64_t table_distance;  // In words, from here.
     int64_t operand_count;
     Operand operands[OPERANDS];
+
+    // Any further numbers that the kernel needs.
+    const int64_t* table() const { return reinterpret_cast<const int64_t*>(this) + table_distance; }
 };
 
 // One matrix of an operand.

@@ -6,10 +6,12 @@
 #include <iterator>
 #include <vector>
 
+#include "convolutions.h"
 #include "movement.h"
 #include "pointwise.h"
 #include "products.h"
 #include "reductions.h"
+#include "windows.h"
 
 namespace {
 
@@ -25,6 +27,13 @@ const NamedKernel KERNELS[] = {
     {"max", reduce<Max>},
     {"product", product},
     {"dot_products", dot_products},
+    {"convolution", convolution},
+    {"weight_gradient", weight_gradient},
+    {"window_sum", over_windows<WeightedSum>},
+    {"window_max", over_windows<Largest<false>>},
+    {"window_argmax", over_windows<Largest<true>>},
+    {"window_gather", over_windows<Chosen<false>>},
+    {"window_scatter", over_windows<Chosen<true>>},
     {"strided_copy", strided_copy},
     {"transposed_copy", transposed_copy},
     {"gather", gather},
@@ -85,7 +94,7 @@ extern "C" int run_sets(const Run* run) {
     std::atomic<bool> passed{true};
     const Instruction *const first = run->instructions, *const body = first + run->setup;
     const int64_t chunk = std::max<int64_t>(run->sets / (16 * run->threads), 1);
-#pragma omp parallel num_threads(run->threads) if (run->threads > 1)
+#pragma omp parallel num_threads(run->threads) if (run -> threads > 1)
     {
         std::vector<Real*> bases(run->tensor_count);
         const auto point = [&](int64_t i, int64_t row) {
@@ -110,3 +119,4 @@ extern "C" const char* kernel_name(int64_t i) {
 }
 
 extern "C" int vector_lanes() { return LANES; }
+extern "C" int panel_vectors() { return COLUMNS; }

@@ -53,14 +53,14 @@
     X(lt, 2, truth(a < b))                               \
     X(le, 2, truth(a <= b))                              \
     X(relu_backward, 2, b <= Real(0) ? Vec{} : a)        \
-    X(tanh_backward, 2, a*(1 - b * b))                   \
-    X(sigmoid_backward, 2, a*(1 - b) * b)                \
+    X(tanh_backward, 2, a * (1 - b * b))                 \
+    X(sigmoid_backward, 2, a * (1 - b) * b)              \
     X(silu_backward, 2, a* silu_derivative(b))           \
     X(gelu_backward, 2, a* gelu_derivative(b))           \
     X(gelu_tanh_backward, 2, a* gelu_tanh_derivative(b)) \
     X(where, 3, a != Real(0) ? b : c)                    \
     X(multiply_add, 3, a* b + c)                         \
-    X(multiply_twice, 3, a* b* c)
+    X(multiply_twice, 3, a * b * c)
 
 INLINE Vec silu_derivative(Vec x) {
     const Vec s = sigmoid(x);

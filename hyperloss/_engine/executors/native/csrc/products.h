@@ -18,27 +18,50 @@ constexpr int ROWS = 4, COLUMNS = 4;
 constexpr int ROWS = 6, COLUMNS = 2;
 #endif
 
+#define EACH_SUM                                        \
+    _Pragma("GCC unroll 8") for (int i = 0; i < M; ++i) \
+        _Pragma("GCC unroll 4") for (int j = 0; j < N; ++j)
+
+// A shift of the left matrix and of the right one.
+struct Tap {
+    int64_t left, right;
+};
+
+// What to multiply. The result is the sum of the products at every pair of a row's tap and a
+// column's, which is a part of a convolution. A plain product has one pair, with no shift.
+template <typename Taps>
+struct Product {
+    const Instruction& instruction;
+    const Matrix* operands;
+    int64_t columns;
+    Taps row_taps, column_taps;
+};
+
 // M rows of N vectors, from (m, n) on. If PARTIAL, the last vector has only `last` lanes.
-template <int M, int N, bool PARTIAL>
-INLINE void product_block(const Instruction& instruction, const Matrix* operands, int64_t m,
-                          int64_t n, int64_t last) {
+template <int M, int N, bool PARTIAL, typename Taps>
+INLINE void product_block(const Product<Taps>& product, int64_t m, int64_t n, int64_t last) {
+    const Instruction& instruction = product.instruction;
+    const Matrix* const operands = product.operands;
     const auto read = [=](const Real* from, int j) {
         return PARTIAL && j == N - 1 ? load(from + j * LANES, last) : load(from + j * LANES);
     };
     const int64_t left_row = operands[1].row, left_step = operands[1].column,
-                  right_step = operands[2].row;
-    const Real *left = operands[1].data + m * left_row, *right = operands[2].data + n;
+                  right_step = operands[2].row, depth = instruction.depth;
+    const Real *const first_left = operands[1].data + m * left_row, *const first_right =
+                                                                        operands[2].data + n;
     Vec sums[M][N];
-#define EACH_SUM                                        \
-    _Pragma("GCC unroll 8") for (int i = 0; i < M; ++i) \
-        _Pragma("GCC unroll 4") for (int j = 0; j < N; ++j)
     EACH_SUM sums[i][j] = Vec{};
-    for (int64_t k = instruction.depth; k; --k, left += left_step, right += right_step) {
-        Vec row[N];
+    for (const Tap row_tap : product.row_taps)
+        for (const Tap column_tap : product.column_taps) {
+            const Real *left = first_left + row_tap.left + column_tap.left,
+                       *right = first_right + row_tap.right + column_tap.right;
+            for (int64_t k = depth; k; --k, left += left_step, right += right_step) {
+                Vec row[N];
 #pragma GCC unroll 4
-        for (int j = 0; j < N; ++j) row[j] = read(right, j);
-        EACH_SUM sums[i][j] += left[i * left_row] * row[j];
-    }
+                for (int j = 0; j < N; ++j) row[j] = read(right, j);
+                EACH_SUM sums[i][j] += left[i * left_row] * row[j];
+            }
+        }
     if (const Matrix addend = operands[3]; instruction.operand_count > 3) {
         if (addend.column == 0) {
             EACH_SUM sums[i][j] += addend.data[(m + i) * addend.row];
@@ -57,42 +80,60 @@ INLINE void product_block(const Instruction& instruction, const Matrix* operands
         Real* const to = result.data + (m + i) * result.row + n + j * LANES;
         PARTIAL&& j == N - 1 ? store(to, sums[i][j], last) : store(to, sums[i][j]);
     }
-#undef EACH_SUM
 }
 
-template <int N, bool PARTIAL>
-void product_panel(const Instruction& instruction, const Matrix* operands, int64_t n,
-                   int64_t last) {
-    // A narrow panel takes more rows, to have enough independent sums in flight.
-    constexpr int M = 2 * N <= COLUMNS ? 8 : ROWS;
-    int64_t m = 0;
-    for (const int64_t rows = instruction.rows; m < rows;) {
+template <int SIZE>
+using Size = std::integral_constant<int, SIZE>;
+
+// Calls `block(Size<height>, first row)` for blocks of at most M rows.
+template <int M, typename Block>
+INLINE void each_block(int64_t rows, Block block) {
+    for (int64_t m = 0; m < rows;) {
         if (m + M <= rows && rows - m != M + 2)
-            product_block<M, N, PARTIAL>(instruction, operands, m, n, last), m += M;
+            block(Size<M>(), m), m += M;
         else if (m + 4 <= rows)
-            product_block<4, N, PARTIAL>(instruction, operands, m, n, last), m += 4;
+            block(Size<4>(), m), m += 4;
         else if (m + 2 <= rows)
-            product_block<2, N, PARTIAL>(instruction, operands, m, n, last), m += 2;
+            block(Size<2>(), m), m += 2;
         else
-            product_block<1, N, PARTIAL>(instruction, operands, m, n, last), m += 1;
+            block(Size<1>(), m), m += 1;
     }
 }
 
-template <int N = COLUMNS>
-void product_last_panel(const Instruction& instruction, const Matrix* operands, int64_t n) {
-    const int64_t last = instruction.columns - n - (N - 1) * LANES;
-    if (last == LANES) return product_panel<N, false>(instruction, operands, n, last);
-    if (last > 0) return product_panel<N, true>(instruction, operands, n, last);
-    if constexpr (N > 1) product_last_panel<N - 1>(instruction, operands, n);
+template <int N, bool PARTIAL, typename Taps>
+void product_panel(const Product<Taps>& product, int64_t n, int64_t last) {
+    // A narrow panel takes more rows, to have enough independent sums in flight.
+    each_block<2 * N <= COLUMNS ? 8 : ROWS>(
+        product.instruction.rows, [&](auto height, int64_t m) ALWAYS_INLINE {
+            product_block<height, N, PARTIAL>(product, m, n, last);
+        });
+}
+
+template <int N = COLUMNS, typename Taps>
+void product_last_panel(const Product<Taps>& product, int64_t n) {
+    const int64_t last = product.columns - n - (N - 1) * LANES;
+    if (last == LANES) return product_panel<N, false>(product, n, last);
+    if (last > 0) return product_panel<N, true>(product, n, last);
+    if constexpr (N > 1) product_last_panel<N - 1>(product, n);
 }
 
 // The rows of the result and of the right matrix are contiguous. The left may have any strides.
-inline bool product(const Instruction& instruction, const Matrix* operands) {
+template <typename Taps>
+INLINE void multiply(const Product<Taps>& product) {
     int64_t n = 0;
-    for (; n + COLUMNS * LANES < instruction.columns; n += COLUMNS * LANES)
-        product_panel<COLUMNS, false>(instruction, operands, n, LANES);
-    product_last_panel(instruction, operands, n);
-    return true;
+    for (; n + COLUMNS * LANES < product.columns; n += COLUMNS * LANES)
+        product_panel<COLUMNS, false>(product, n, LANES);
+    product_last_panel(product, n);
+}
+
+struct NoShift {
+    static constexpr Tap TAP = {0, 0};
+    const Tap* begin() const { return &TAP; }
+    const Tap* end() const { return &TAP + 1; }
+};
+
+inline bool product(const Instruction& instruction, const Matrix* operands) {
+    return multiply(Product<NoShift>{instruction, operands, instruction.columns}), true;
 }
 
 template <int M>

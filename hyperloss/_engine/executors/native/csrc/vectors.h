@@ -12,7 +12,15 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
+
+// GCC would otherwise load a vector again for each instruction that uses it.
+#if defined(__AVX__)
+#define IN_REGISTER(vector) asm("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector)
+#endif
 
 using Real = REAL;
 constexpr bool SINGLE = std::is_same_v<Real, float>;

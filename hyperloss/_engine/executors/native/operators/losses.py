@@ -1,10 +1,10 @@
-"""The entries of `operators.TABLE` for losses whose decompositions are slow, or skip a check."""
+"""Losses whose decompositions are slow, or skip a check."""
 
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression, pointwise
-from hyperloss._engine.executors.native.operators import (
+from hyperloss._engine.executors.native.operators.arithmetic import clamp
+from hyperloss._engine.executors.native.operators.table import (
     Checked,
-    clamp,
     operator,
     positions,
     squeezed,

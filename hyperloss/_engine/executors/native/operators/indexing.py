@@ -1,4 +1,4 @@
-"""The entries of `operators.TABLE` that move values: views, concatenation, gathers and scatters."""
+"""Operators that move values: views, concatenation, gathers and scatters."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression, Operand, pointwise
-from hyperloss._engine.executors.native.operators import (
+from hyperloss._engine.executors.native.operators.table import (
     Checked,
     Dims,
     operator,

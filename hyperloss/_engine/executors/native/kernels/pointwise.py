@@ -1,0 +1,22 @@
+"""Elementwise operations."""
+
+from collections.abc import Sequence
+
+from hyperloss._engine.executors.native.kernels.emitter import Emitter
+from hyperloss._engine.executors.native.views import (
+    Level,
+    View,
+    longest_last,
+    merged,
+)
+
+
+def pointwise(
+    out: Emitter, kernel: str, result: View, views: Sequence[View], level: Level = Level.THREAD
+) -> None:
+    if 1 in result.strides:
+        inner = result.strides.index(1)
+        views = [out.contiguous(view, inner) if view.strides[inner] else view for view in views]
+    runs = merged([result, *views], result.order())
+    runs = longest_last(runs[:-1]) + runs[-1:]
+    out.listing.add(kernel, [result, *views], runs, level=level, may_overwrite=True)
