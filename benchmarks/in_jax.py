@@ -14,7 +14,7 @@ from benchmarks import measure, models
 def contenders(
     module: nn.Module, sets: Tensor, x: Tensor, y: Tensor
 ) -> dict[str, measure.Contender]:
-    x = x.permute(0, 2, 3, 1) if x.ndim == 4 else x
+    x, y = (t.permute(0, 2, 3, 1) if t.ndim == 4 else t for t in (x, y))
     arrays = [jnp.asarray(tensor.detach().cpu().numpy()) for tensor in (sets, x, y)]
 
     def loss(flat, x, y):
@@ -62,9 +62,19 @@ def apply(m, weights, x):
         case nn.Conv2d():
             padding, axes = [(p, p) for p in m.padding], ("NHWC", "OIHW", "NHWC")
             x = jax.lax.conv_general_dilated(
-                x, weights[m.weight], m.stride, padding, None, None, axes
+                x, weights[m.weight], m.stride, padding, None, None, axes, m.groups
             )
-            return x + weights[m.bias]
+            return x if m.bias is None else x + weights[m.bias]
+        case models.BasicBlock():
+            return jax.nn.relu(apply(m.branch, weights, x) + apply(m.shortcut, weights, x))
+        case models.Level():
+            x = apply(m.down, weights, x)
+            return apply(m.up, weights, jnp.concatenate([x, apply(m.inner, weights, x)], -1))
+        case nn.Upsample(mode="nearest"):
+            return x.repeat(int(m.scale_factor), 1).repeat(int(m.scale_factor), 2)
+        case nn.BatchNorm2d():
+            x = jax.nn.standardize(x, (0, 1, 2), epsilon=m.eps)
+            return x * weights[m.weight] + weights[m.bias]
         case nn.MaxPool2d():
             window = (1, m.kernel_size, m.kernel_size, 1)
             return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")

@@ -1,4 +1,4 @@
-"""Nine whole jobs on dense networks, beside the fastest of several hand-written versions."""
+"""Whole jobs, beside the fastest of several hand-written versions."""
 
 import re
 from collections.abc import Callable
@@ -64,6 +64,11 @@ def _meta_field() -> steps.Step:
     return steps.MetaLearning(module, 3, *zip(x, y, strict=True))
 
 
+def _few_shot() -> steps.Step:
+    batches = [(torch.randn(8, n, 1, 28, 28), torch.randint(5, (8, n))) for n in (5, 25)]
+    return steps.MetaLearning(models.conv4(), 3, *batches, criterion=F.cross_entropy)
+
+
 def _masks() -> steps.Step:
     batches = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(4)]
     return steps.MaskScoring(models.mlp(64, 32, 32, 10), 256, batches)
@@ -82,11 +87,13 @@ JOBS: dict[str, Callable[[], steps.Step]] = {
     "physics": _physics,
     "maml": _maml,
     "meta-field": _meta_field,
+    "few-shot": _few_shot,
     "masks": _masks,
     "ensemble": _ensemble,
 }
 # A ReLU that rounds the other way in one step changes all the later ones.
 TOLERANCES = dict.fromkeys(JOBS, 2e-3) | {"maml": 1e-2, "masks": 1e-2, "ensemble": 1e-2}
+TOLERANCES["few-shot"] = 5e-2
 
 
 def make(name: str, device: str) -> steps.Step:

@@ -13,7 +13,9 @@ def contenders(name: str, step: steps.Step) -> dict[str, measure.Contender]:
 
     def forward(weights, x):
         by_parameter = dict(zip(step.module.parameters(), weights, strict=True))
-        return in_jax.apply(step.module, by_parameter, x)
+        return in_jax.apply(
+            step.module, by_parameter, x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
+        )
 
     build, loss_fn = _JOBS[name]
     one_set, per_set, shared = build(step, partial(loss_fn, forward))
@@ -138,6 +140,7 @@ _JOBS = {
     "physics": (_loss_and_gradient, _poisson),
     "maml": (_meta_learning, _squared_error),
     "meta-field": (_meta_learning, _squared_error),
+    "few-shot": (_meta_learning, _cross_entropy),
     "masks": (_mask_scoring, _cross_entropy),
     "ensemble": (_ensemble_training, _cross_entropy),
 }

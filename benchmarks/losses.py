@@ -33,6 +33,9 @@ WORKLOADS = {
     "wide": Workload(lambda: models.mlp(784, 300, 100, 10), 64, (128, 784)),
     "lenet": Workload(models.lenet5, 32, (64, 1, 28, 28)),
     "cnn": Workload(models.cnn, 16, (32, 3, 32, 32)),
+    "resnet": Workload(models.resnet, 8, (24, 3, 32, 32)),
+    "separable": Workload(models.separable, 16, (32, 3, 32, 32)),
+    "unet": Workload(models.unet, 16, (1, 2, 64, 64)),
     "transformer": Workload(models.transformer, 32, (16, 32, 32)),
     "lstm": Workload(models.Recurrent, 64, (16, 20, 8), vmap_runs=False),
 }

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 
@@ -46,6 +47,66 @@ def cnn(batch_norm: bool = False) -> nn.Sequential:
         pool = nn.MaxPool2d(2) if b < 64 else nn.AdaptiveAvgPool2d(1)
         layers += [nn.Conv2d(a, b, 3, padding=1), norm, nn.ReLU(), pool]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 10))
+
+
+def _normalized(a: int, b: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(a, b, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(4, b))
+
+
+def _classifier(channels: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 10)]
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, a: int, b: int) -> None:
+        super().__init__()
+        stride = b // a
+        self.branch = nn.Sequential(_normalized(a, b, 3, stride), nn.ReLU(), _normalized(b, b))
+        self.shortcut = nn.Sequential() if a == b else _normalized(a, b, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu()
+
+
+def resnet() -> nn.Sequential:
+    blocks = [BasicBlock(a, b) for a, b in pairwise((16, 16, 32, 64))]
+    return nn.Sequential(_normalized(3, 16), nn.ReLU(), *blocks, *_classifier(64))
+
+
+def separable() -> nn.Sequential:
+    layers = [_normalized(3, 16), nn.ReLU()]
+    for a, b in pairwise((16, 32, 64)):
+        layers += [_normalized(a, a, 3, 2, a), nn.ReLU(), _normalized(a, b, 1), nn.ReLU()]
+    return nn.Sequential(*layers, *_classifier(64))
+
+
+class Level(nn.Module):
+    """One level of a UNet, around all the coarser ones."""
+
+    def __init__(self, inputs: int, *widths: int) -> None:
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv2d(inputs, widths[0], 3, padding=1), nn.ReLU())
+        inner = Level(*widths) if len(widths) > 2 else nn.Conv2d(*widths, 3, padding=1)
+        self.inner = nn.Sequential(nn.MaxPool2d(2), inner, nn.Upsample(scale_factor=2))
+        self.up = nn.Sequential(nn.Conv2d(sum(widths[:2]), widths[0], 3, padding=1), nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(x)
+        return self.up(torch.cat([x, self.inner(x)], 1))
+
+
+def unet() -> nn.Sequential:
+    return nn.Sequential(Level(2, 16, 32, 32, 32), nn.Conv2d(16, 2, 3, padding=1))
+
+
+def conv4(width: int = 32, ways: int = 5) -> nn.Sequential:
+    """The usual network for few-shot learning, on images of 28 by 28."""
+    layers: list[nn.Module] = []
+    for channels in (1, width, width, width):
+        norm = nn.BatchNorm2d(width, track_running_stats=False)
+        layers += [nn.Conv2d(channels, width, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, ways))
 
 
 def transformer() -> nn.Sequential:

@@ -181,10 +181,15 @@ class MetaLearning(Step):
     lr = 0.01
 
     def __init__(
-        self, module: nn.Module, steps: int, support: Sequence[Tensor], query: Sequence[Tensor]
+        self,
+        module: nn.Module,
+        steps: int,
+        support: Sequence[Tensor],
+        query: Sequence[Tensor],
+        criterion: LossFn = F.mse_loss,
     ) -> None:
         batch = [hl.PerSet(part) for part in support]
-        super().__init__(module, len(support[0]), hl.supervised(F.mse_loss), batch)
+        super().__init__(module, len(support[0]), hl.supervised(criterion), batch)
         self.steps, self.support, self.query = steps, support, query
         self.start = {name: w.clone().requires_grad_() for name, w in self.weights.items()}
 
@@ -221,7 +226,7 @@ class MetaLearning(Step):
             return [torch.stack(losses), *totals]
 
         # With few samples a task, the loop is ten times behind or more.
-        return {"loop": loop} if self.support[0].shape[1] > 100 else {}
+        return {"loop": loop} if self.support[0][0].numel() > 100 else {}
 
     def expanded(self) -> Weights:
         return {name: w.expand(self.count, *w.shape) for name, w in self.start.items()}
