@@ -48,7 +48,7 @@ def pairs(*values):
 @settings(max_examples=60)
 @given(
     batch=st.sampled_from([1, 2, 5, 16, 19]),
-    channels=pairs(1, 2, 3, 7, 9, 17),
+    channels=pairs(1, 2, 3, 9, 9, 17, 35),
     groups=st.sampled_from([1, 1, 3]),
     size=pairs(1, 2, 5, 8, 11),
     kernel=pairs(1, 2, 3, 4),

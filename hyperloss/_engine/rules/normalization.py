@@ -48,7 +48,7 @@ def layer_norm(
         return op(input, normalized_shape, weight, bias, eps)
     if _can_use_kernel(mode):
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
-    return _affine(_standardize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
+    return _affine(_normalize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
 
 
 @rule(torch.group_norm)
@@ -71,8 +71,10 @@ def group_norm(
     if (_torch.only_vmap() and not mode.recording) or input.shape[1] % num_groups:
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
-    output = _standardize(groups, range(2, groups.ndim), eps)[0].flatten(1, 2)
-    return _channel_affine(output, weight, bias).to(policy.norm_dtype(input))
+    shape = *groups.shape[1:3], *[1] * (input.ndim - 2)
+    affine = (None if tensor is None else tensor.reshape(shape) for tensor in (weight, bias))
+    output = _normalize(groups, range(2, groups.ndim), eps, *affine)[0]
+    return output.flatten(1, 2).to(policy.norm_dtype(input))
 
 
 @rule(torch.nn.functional.batch_norm)
@@ -130,8 +132,9 @@ def norm_channels(
 
     if not training:
         mean, variance = (_per_channel(tensor, input) for tensor in running)
-        output = (input - mean) * (variance + eps).rsqrt()
-        return _channel_affine(output, weight, bias).to(input.dtype)
+        scale = _channel_affine((variance + eps).rsqrt()[None], weight, None)[0]
+        shift = None if bias is None else _per_channel(bias, input)
+        return _affine(input - mean, scale, shift).to(input.dtype)
 
     use_kernel = _can_use_kernel(mode) and all(tensor.dtype == input.dtype for tensor in running)
     # The kernel keeps its statistics in float32 for narrower types, which would need casts.
@@ -146,9 +149,11 @@ def norm_channels(
     ):
         count = images.shape[1] // input.shape[1]
         output, statistics = _batch_norm_folded(mode, images, count, weight, bias, eps)
-    else:
-        output, statistics = (_by_kernel if use_kernel else _by_formula)(op, input, eps)
+    elif use_kernel:
+        output, statistics = _by_kernel(op, input, eps)
         output = _channel_affine(output, weight, bias)
+    else:
+        output, statistics = _by_formula(op, input, weight, bias, eps)
     with torch.no_grad():
         for tensor, value in zip(running, statistics, strict=False):
             tensor.mul_(1 - momentum).add_(value.detach() * momentum)
@@ -165,10 +170,11 @@ def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Te
 
 
 def _by_formula(
-    op: Callable[..., Tensor], input: Tensor, eps: float
+    op: Callable[..., Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
     axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
-    output, mean, variance = _standardize(input, axes, eps)
+    affine = (None if tensor is None else _per_channel(tensor, input) for tensor in (weight, bias))
+    output, mean, variance = _normalize(input, axes, eps, *affine)
     count = input.numel() // mean.numel()
     return output, [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
 
@@ -200,12 +206,25 @@ def _centre_pixel(images: Tensor) -> Tensor:
     return images.detach()[:, :, images.shape[2] // 2, images.shape[3] // 2]
 
 
-def _standardize(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _normalize(
+    input: Tensor,
+    axes: Sequence[int],
+    eps: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the mean and the variance.
+
+    The input is centred by a constant, and `offset`, whose value is 0, carries the derivatives of
+    the mean. In this form, autograd's backward makes half as many passes over the input.
+    """
     upcast = input.to(torch.promote_types(input.dtype, torch.float32))
     mean = upcast.mean(list(axes), keepdim=True)
-    centred = upcast - mean
-    variance = centred.square().mean(list(axes), keepdim=True)
-    return centred * (variance + eps).rsqrt(), mean, variance
+    centred, offset = upcast - mean.detach(), mean - mean.detach()
+    variance = centred.square().mean(list(axes), keepdim=True) - offset * offset
+    scale = _affine((variance + eps).rsqrt(), weight, None)
+    shift = -offset * scale if bias is None else bias - offset * scale
+    return centred * scale + shift, mean, variance
 
 
 def _affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

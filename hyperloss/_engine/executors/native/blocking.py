@@ -186,7 +186,7 @@ class _Blocking:
             # Every block passes over the weights and their gradients.
             weights = sum(x.size for x in [*operands, *targets] if x not in self.found)
             too_costly = total > _MOST_WORK * work or weights > max(_elements(inside) // 4, _CACHED)
-            if too_costly or len(loops) == _MOST_LOOPS or 2 * size > self._count:
+            if too_costly or len(loops) == _MOST_LOOPS or 3 * size > 2 * self._count:
                 return []
             rounds, rest = divmod(self._count, size)
             body = self._block(inside, targets, size, None)

@@ -112,6 +112,13 @@ def full(shape: Sequence[int], value: Operand) -> Expression:
     return axes(value, [*[None] * (len(shape) - len(value.shape)), *range(len(value.shape))], shape)
 
 
+def as_number(expression: Expression) -> float | None:
+    """Its one value, if it is a constant."""
+    inner = expression.args[0] if expression.kind == "axes" else expression
+    is_single = inner.kind == "constant" and inner.size == 1
+    return float.fromhex(inner.option[0]) if is_single else None
+
+
 def is_number(expression: Expression, value: float) -> bool:
     inner = expression.args[0] if expression.kind == "axes" else expression
     return inner.kind == "constant" and inner.option == (float(value).hex(),)
@@ -131,8 +138,16 @@ def axes(
     return make("axes", [x], shape, tuple(sources))
 
 
+def before_reshape(x: Expression) -> Expression:
+    """The same elements in the same order, in the shape that they were computed in."""
+    if x.kind == "axes" and x.size == x.args[0].size:
+        sources = [axis for axis in x.option if axis is not None]
+        x = x.args[0] if sources == sorted(sources) else x
+    return x.args[0] if x.kind == "reshape" else x
+
+
 def reshape(x: Expression, shape: Sequence[int]) -> Expression:
-    x = x.args[0] if x.kind == "reshape" else x
+    x = before_reshape(x)
     if x.kind == "axes" and x.args[0].size == 1:
         return axes(x.args[0], [None] * len(shape), shape)
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -194,6 +209,10 @@ def pointwise(kernel: str, *operands: Operand) -> Expression:
         if small != shape:
             return full(shape, pointwise(kernel, *(axes(x.args[0], x.option, small) for x in args)))
     return make("pointwise", args, shape, kernel)
+
+
+def is_pointwise(x: Expression, kernel: str) -> bool:
+    return x.kind == "pointwise" and x.option == kernel
 
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}

@@ -7,7 +7,12 @@ from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression
 
 _PRODUCTS = ("product", "convolution")
-_WITH_PRODUCT = {"add": "multiply_add", "mul": "multiply_twice"}
+_PAIRS = {
+    ("mul", "add"): "multiply_add",
+    ("mul", "mul"): "multiply_twice",
+    ("add", "relu"): "add_relu",
+    ("multiply_add", "relu"): "multiply_add_relu",
+}
 
 
 def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expression, Expression]:
@@ -16,7 +21,7 @@ def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expr
     forms: dict[Expression, Expression] = {}
     for expression in order:
         forms[expression] = expression
-        if expression.kind != "pointwise":
+        if expression.kind not in ("pointwise", "reduce"):
             continue
         # A product is tried first, as it gains the most.
         candidates = [
@@ -32,8 +37,11 @@ def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expr
 
 def _merged(user: Expression, position: int, inner: Expression) -> Expression | None:
     kernel, others = user.option, [*user.args[:position], *user.args[position + 1 :]]
-    if inner.kind == "pointwise" and inner.option == "mul" and kernel in _WITH_PRODUCT:
-        return ex.make("pointwise", [*inner.args, *others], user.shape, _WITH_PRODUCT[kernel])
+    if user.kind == "reduce":
+        multiplies = kernel[0] == "sum" and inner.kind == "pointwise" and inner.option == "mul"
+        return ex.make("reduce", inner.args, user.shape, kernel) if multiplies else None
+    if inner.kind == "pointwise" and (both := _PAIRS.get((inner.option, kernel))):
+        return ex.make("pointwise", [*inner.args, *others], user.shape, both)
     if inner.kind not in _PRODUCTS or _has_relu(inner) or len(inner.args) > 3:
         return None
     if kernel == "relu":

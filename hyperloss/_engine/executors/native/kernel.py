@@ -29,6 +29,7 @@ _WORK_TO_SPLIT = 2**26  # From here on, torch does better with several threads o
 # Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
 _LARGEST_MATRIX = 2**20
 _LARGE_SHARED_MATRIX = 2**16
+_LARGEST_BLOCK = 2**24  # Bytes.
 
 
 class Kernel:
@@ -120,12 +121,14 @@ class _Routine:
     def __call__(
         self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable
     ) -> list[Any] | None:
-        size = threads * self._arena_size
-        if threads * self.arena_bytes < pool.SMALLEST:
-            arenas = torch.empty(size, dtype=self._dtype, device=_CPU)
-        else:
-            arenas = pool.empty((size,), self._dtype)
-        tensors = [arenas.data_ptr(), self.arena_bytes, self._constants.data_ptr(), 0]
+        # The allocator maps a very large block afresh each time, so each thread then has its own.
+        together = threads if threads * self.arena_bytes < _LARGEST_BLOCK else 1
+        blocks = [
+            _arenas(together, self._arena_size, self._dtype) for _ in range(threads // together)
+        ]
+        starts = [b.data_ptr() + i * self.arena_bytes for b in blocks for i in range(together)]
+        arenas = array("q", starts)
+        tensors = [arenas.buffer_info()[0], 0, self._constants.data_ptr(), 0]
         outputs: list[Any] = []
         for i, description in enumerate(self._outputs):
             if description is None:
@@ -150,6 +153,12 @@ class _Routine:
         # As the `Run` in interpreter.cpp.
         run = array("q", [*self._header, count, threads, len(tensors) // 2, *tensors])
         return outputs if self._run_sets(run.buffer_info()[0]) else None
+
+
+def _arenas(count: int, size: int, dtype: torch.dtype) -> Tensor:
+    if count * size * dtype.itemsize < pool.SMALLEST:
+        return torch.empty(count, size, dtype=dtype, device=_CPU)
+    return pool.empty((count, size), dtype)
 
 
 def _with_contiguous_sets(tensor: Tensor, per_set: bool) -> Tensor:

@@ -102,12 +102,30 @@ class Layouts:
             order = leader.order(inner)
             result = dense(leader.buffer, shape, order)
             kept = [view for view in views if view.strides[inner] in (0, 1)]
-            columns = merged([result, *kept], order)[-1][0]
+            as_is = [view for view in kept if self.axis_to_repeat(view, order) is None]
+            columns = merged([result, *as_is], order)[-1][0]
             copying = sum(self._copying(view, inner, level) for view in views if view not in kept)
             computing = expression.size / columns * (self._vectors(columns) + _ROW_CYCLES)
             return copying + computing + self._disappointing(expression, inner) / 2
 
         return leader.order(min(long, key=cycles))
+
+    def is_ragged(self, length: int) -> bool:
+        """Whether rows of this length leave many lanes empty."""
+        return length % self.lanes != 0 and length < 2 * self.lanes
+
+    def axis_to_repeat(self, view: View, order: Sequence[int]) -> int | None:
+        """If the innermost axis is ragged, and `view` is broadcast along the next, that next one.
+
+        With a small copy of `view` that repeats its values, the two axes make one long row.
+        """
+        long = [axis for axis in order if view.shape[axis] > 1]
+        if len(long) < 3 or not self.is_ragged(view.shape[long[-1]]):
+            return None
+        is_small = 4 * _span(view) * view.shape[long[-2]] <= math.prod(view.shape)
+        return (
+            long[-2] if is_small and view.strides[long[-1]] and not view.strides[long[-2]] else None
+        )
 
     def _vectors(self, length: int) -> int:
         return -(-length // self.lanes)

@@ -42,6 +42,7 @@ class Lowering:
     def __init__(self, graph: Graph, translation: Translation, library: Library) -> None:
         self.out = Emitter(library)
         self.used: list[int] = []
+        self._padded: set[Expression] = set()
         self._graph, self._dtype = graph, translation.dtype
 
         pairs = zip(translation.outputs, graph.outputs, strict=True)
@@ -91,6 +92,7 @@ class Lowering:
         """Give each root a view. Of the products in `sums`, only the operands are computed."""
         forms = fused(ex.in_order([*roots, *sums], self.out.views), [*roots, *sums])
         self.out.layouts.look_ahead(forms)
+        self._padded |= {form.args[1] for form in forms.values() if form.kind == "convolution"}
         for x, form in forms.items():
             if len(form.args) == 4:  # Fusion may have made up a product's addend.
                 self._compute(form.args)
@@ -119,13 +121,20 @@ class Lowering:
                 pointwise(self.out, option, result, views)
                 return result
             case "reduce":
-                return reduce(self.out, x, views[0])
+                return reduce(self.out, x, views)
             case kind if kind in _FAMILIES:
                 return _FAMILIES[kind](self.out, x, form, views)
             case "cat":
                 result = self.out.result(x, views, self._cat_order(x, views))
                 for view, place in zip(views, _parts(x, result), strict=True):
                     self.out.copy(place, view)
+                if x in self._padded:  # Backward reads the images there, so the originals can go.
+                    for part, place in zip(x.args, _parts(x, result), strict=True):
+                        if (
+                            ex.is_pointwise(part, "relu")
+                            and place.level == self.out.views[part].level
+                        ):
+                            self.out.views[part] = place
                 return result
             case "gather":
                 result = self.out.result(x, views, range(len(shape)))

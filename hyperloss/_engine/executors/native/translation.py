@@ -11,6 +11,7 @@ from hyperloss import _torch
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression, pointwise
 from hyperloss._engine.executors.native.operators.table import TABLE, Checked, overload
+from hyperloss._engine.executors.native.rewriting import rewritten
 from hyperloss._engine.graph.graph import Graph, Node, Value, values_in
 from hyperloss._engine.outcomes import Unsupported
 
@@ -67,7 +68,9 @@ def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
             translator.check_output(value)
     if not all(output.size for output in outputs if output is not None):
         raise Unsupported("it has no kernel for empty tensors")
-    return Translation(translator.dtype or torch.float32, outputs, translator.failures)
+    new = rewritten([*filter(None, outputs), *translator.failures])
+    failures = [new[x] for x in translator.failures]
+    return Translation(translator.dtype or torch.float32, [x and new[x] for x in outputs], failures)
 
 
 class _Translator(dict[Value, Expression]):
@@ -138,7 +141,7 @@ class _Translator(dict[Value, Expression]):
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
-        if ex.is_argmax(x.args[0] if x.kind == "reshape" else x):
+        if ex.is_argmax(ex.before_reshape(x)):
             return x
         self._check_range(x)
         # An integer has no -0. Adding 0 removes it, and `pointwise` would leave that sum out.

@@ -81,12 +81,13 @@ class View(NamedTuple):
     def is_contiguous_along(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1
 
-    def canonical(self, inner: int) -> tuple["View", list[int | None]]:
+    def canonical(self, inner: int, second: int | None = None) -> tuple["View", list[int | None]]:
         """What all its transposes and broadcasts have in common, and its own axes among those.
 
-        `inner` comes last, and is kept even if it is broadcast.
+        `inner` comes last, and `second` before it. They are kept even if they are broadcast.
         """
-        kept = [axis for axis in self.order(inner) if self.strides[axis] or axis == inner]
+        last = [inner] if second is None else [second, inner]
+        kept = [axis for axis in self.order() if self.strides[axis] and axis not in last] + last
         sources = [kept.index(axis) if axis in kept else None for axis in range(len(self.shape))]
         return self.permuted(kept, [self.shape[axis] for axis in kept]), sources
 

@@ -24,6 +24,7 @@ struct NamedKernel {
 const NamedKernel KERNELS[] = {
     {"repeat", nullptr},  // Runs the next `columns` instructions `rows` times.
     {"sum", reduce<Sum>},
+    {"sum_of_products", reduce<SumOfProducts>},
     {"max", reduce<Max>},
     {"product", product},
     {"dot_products", dot_products},
@@ -81,7 +82,7 @@ struct Run {
     const Instruction* instructions;
     int64_t setup, length;  // The first `setup` instructions do not depend on the set.
     int64_t sets, threads, tensor_count;
-    // The first is the arenas, with one for each thread. Strides count bytes.
+    // The first lists the threads' arenas. Strides count bytes.
     struct {
         char* data;
         int64_t stride;
@@ -97,14 +98,13 @@ extern "C" int run_sets(const Run* run) {
 #pragma omp parallel num_threads(run->threads) if (run -> threads > 1)
     {
         std::vector<Real*> bases(run->tensor_count);
-        const auto point = [&](int64_t i, int64_t row) {
-            bases[i] = reinterpret_cast<Real*>(run->tensors[i].data + row * run->tensors[i].stride);
-        };
-        point(0, next_thread++);
+        bases[0] = reinterpret_cast<Real* const*>(run->tensors[0].data)[next_thread++];
         bool set_up = false, fine = true;
         for (int64_t start; fine && (start = next_set.fetch_add(chunk)) < run->sets;)
             for (int64_t k = start; fine && k < std::min(start + chunk, run->sets); ++k) {
-                for (int64_t i = 1; i < run->tensor_count; ++i) point(i, k);
+                for (int64_t i = 1; i < run->tensor_count; ++i)
+                    bases[i] =
+                        reinterpret_cast<Real*>(run->tensors[i].data + k * run->tensors[i].stride);
                 fine = execute(set_up ? body : first, first + run->length, bases.data(), 0);
                 set_up = true;
             }

@@ -40,6 +40,7 @@
     X(atanh, 1, EACH_LANE(std::atanh, a))                \
     X(erfc, 1, EACH_LANE(std::erfc, a))                  \
     X(add, 2, a + b)                                     \
+    X(add_relu, 2, relu(a + b))                          \
     X(sub, 2, a - b)                                     \
     X(mul, 2, a* b)                                      \
     X(div, 2, a / b)                                     \
@@ -60,6 +61,7 @@
     X(gelu_tanh_backward, 2, a* gelu_tanh_derivative(b)) \
     X(where, 3, a != Real(0) ? b : c)                    \
     X(multiply_add, 3, a* b + c)                         \
+    X(multiply_add_relu, 3, relu(a* b + c))              \
     X(multiply_twice, 3, a * b * c)
 
 INLINE Vec silu_derivative(Vec x) {

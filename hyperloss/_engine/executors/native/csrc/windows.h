@@ -1,5 +1,6 @@
-// Pooling and resampling. Each row of the result combines some rows of the other operands, which
-// are contiguous. For each row, the table has their number, and then a `Member` for each.
+// Pooling and resampling. Each row of the result combines some rows of the other operands. At each
+// row and column lie `depth` contiguous values. The table has the number of members before each row
+// and after the last, and then the members.
 
 #pragma once
 
@@ -54,27 +55,49 @@ struct Chosen {
     }
 };
 
+// One window, in COUNT columns at once.
+template <typename Combine, int COUNT, typename... Width>
+INLINE void combine_window(const Matrix* operands, int64_t row, const Member* first,
+                           const Member* end, int64_t column, int64_t k, Width... width) {
+    Combine combines[COUNT];
+    const auto at = [=](int i, int64_t at_row, int j) ALWAYS_INLINE {
+        return operands[i].data + at_row * operands[i].row + (column + j) * operands[i].column + k;
+    };
+    const auto add = [&](Member member, bool is_first) ALWAYS_INLINE {
+#pragma GCC unroll 4
+        for (int j = 0; j < COUNT; ++j) {
+            const auto read = [=](int i, int64_t at_row)
+                                  ALWAYS_INLINE { return load(at(i, at_row, j), width...); };
+            combines[j].add(read, row, member, is_first);
+        }
+    };
+    if (first < end) add(*first, true);
+    for (const Member* member = first + 1; member < end; ++member) add(*member, false);
+#pragma GCC unroll 4
+    for (int j = 0; j < COUNT; ++j) store(at(0, row, j), combines[j].result, width...);
+}
+
+template <typename Combine, int COUNT>
+void combine_windows(const Instruction& instruction, const Matrix* operands, int64_t column) {
+    const Matrix local[] = {operands[0], operands[1], operands[instruction.operand_count - 1]};
+    const int64_t rows = instruction.rows, depth = instruction.depth;
+    const int64_t* const starts = instruction.table();
+    const Member* const members = reinterpret_cast<const Member*>(starts + rows + 1);
+    for (int64_t row = 0; row < rows; ++row) {
+        const Member *const first = members + starts[row], *const end = members + starts[row + 1];
+        int64_t k = 0;
+        for (; k + LANES <= depth; k += LANES)
+            combine_window<Combine, COUNT>(local, row, first, end, column, k);
+        if (k < depth) combine_window<Combine, COUNT>(local, row, first, end, column, k, depth - k);
+    }
+}
+
 template <typename Combine>
 bool over_windows(const Instruction& instruction, const Matrix* operands) {
-    const Matrix local[] = {operands[0], operands[1], operands[instruction.operand_count - 1]};
-    const int64_t rows = instruction.rows, columns = instruction.columns;
-    const int64_t* table = instruction.table();
-    for (int64_t row = 0; row < rows; ++row, table += 1 + 2 * *table) {
-        const Member *const first = reinterpret_cast<const Member*>(table + 1), *const end =
-                                                                                    first + *table;
-        const auto run = [&](int64_t column, auto... count) ALWAYS_INLINE {
-            const auto read = [&](int i, int64_t at) ALWAYS_INLINE {
-                return load(local[i].data + at * local[i].row + column, count...);
-            };
-            Combine combine;
-            if (first < end) combine.add(read, row, *first, true);
-            for (const Member* member = first + 1; member < end; ++member)
-                combine.add(read, row, *member, false);
-            store(local[0].data + row * local[0].row + column, combine.result, count...);
-        };
-        int64_t column = 0;
-        for (; column + LANES <= columns; column += LANES) run(column);
-        if (column < columns) run(column, columns - column);
-    }
+    int64_t column = 0;
+    for (; column + 4 <= instruction.columns; column += 4)
+        combine_windows<Combine, 4>(instruction, operands, column);
+    for (; column < instruction.columns; ++column)
+        combine_windows<Combine, 1>(instruction, operands, column);
     return true;
 }

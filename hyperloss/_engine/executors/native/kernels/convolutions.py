@@ -3,7 +3,7 @@
 A row's pixels and samples are then one contiguous run, which fills the vectors for any batch size.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
 
 from hyperloss._engine.executors.native.expressions import Expression
@@ -12,9 +12,7 @@ from hyperloss._engine.executors.native.kernels.emitter import Emitter
 from hyperloss._engine.executors.native.views import Buffer, Level, View, dense
 
 _ORDER = 1, 2, 3, 0
-_CHUNK = (
-    1024  # Elements of each channel that a weight gradient takes at once, to stay in the cache.
-)
+_CACHED = 6144  # Elements of the output's gradient that stay in the first cache while in use.
 
 # As in convolutions.h: a position in the result, a width, and shifts of the two operands.
 Line = tuple[int, int, list[tuple[int, int]]]
@@ -66,32 +64,69 @@ def weight_gradient(
     level: Level = Level.THREAD,
 ) -> View:
     """With a `total`, the gradient is added to that accumulator."""
-    height, width = form.option
-    grad, source = (_in_rows(out, view) for view in views)
+    by_outputs = x.shape[1] >= 2 * out.lanes and x.shape[2] >= 8
+    order = (0, 2, 3, 4, 1) if by_outputs else range(5)
     if total is None:
-        out.fill(result := out.result(x, views, range(5)), 0)
+        out.fill(result := out.result(x, views, order), 0)
     else:
-        result = out.whole(total, range(5), 0)
+        result = out.whole(total, order, 0)
+    add = _add_by_outputs if by_outputs else _add_by_pixels
+    add(out, result, views[0], _in_rows(out, views[1]), form.option, level)
+    return result
 
-    batch, depth = grad.shape[0], grad.shape[0] * grad.shape[3]
-    rows: list[Line] = []
-    for first in range(0, height.result, chunk := max(_CHUNK // depth, 1)):
+
+def _add_by_outputs(
+    out: Emitter, result: View, grad: View, source: View, slides: tuple[Slide, Slide], level: Level
+) -> None:
+    """With the output channels in the vectors. It is a convolution with the source on the left."""
+    (batch, _, _, width), (groups, outputs, inputs) = grad.shape, result.shape[:3]
+    grad = out.arranged(grad, (2, 3, 0, 1))
+    chunk = _CACHED // (min(outputs, out.panel * out.lanes) * batch * width)
+    rows = _kernel_rows(
+        slides[0], chunk, lambda y, at: (at * source.strides[2], y * grad.strides[2])
+    )
+    columns = [(tap.weight, outputs, [(tap.start * batch, 0)]) for tap in slides[1].packing()[1][0]]
+    of_result = result.strides[0], result.strides[2], 1
+    of_source = inputs * source.strides[1], source.strides[1], 1
+    strides = zip(of_result, of_source, (outputs, grad.shape[1], 1), of_result, strict=True)
+    runs = list(zip((groups, inputs, 0), strides, strict=True))
+    table = _table([result.strides[3:], (0, 0), (0, 0), result.strides[3:]], rows, columns)
+    operands = [result, source, grad, result]
+    out.listing.add("convolution", operands, runs, batch * width, 0, level, table=table)
+
+
+def _add_by_pixels(
+    out: Emitter, result: View, grad: View, source: View, slides: tuple[Slide, Slide], level: Level
+) -> None:
+    """With a row of pixels in the vectors, for any number of channels."""
+    (batch, _, _, width), (groups, outputs, inputs) = grad.shape, result.shape[:3]
+    grad = _in_rows(out, grad)
+    chunk = _CACHED // (6 * batch * width)
+    rows = _kernel_rows(
+        slides[0], chunk, lambda y, at: (y * grad.strides[2], at * source.strides[2])
+    )
+    columns = [(tap.weight, 0, [(0, tap.start * batch)]) for tap in slides[1].packing()[1][0]]
+    of_grad = outputs * grad.strides[1], grad.strides[1], 0
+    of_source = inputs * source.strides[1], 0, source.strides[1]
+    strides = zip(result.strides[:3], of_grad, of_source, strict=True)
+    runs = list(zip((groups, outputs, inputs), strides, strict=True))
+    table = _table([result.strides[3:]], rows, columns)
+    operands = [result, grad, source]
+    out.listing.add("weight_gradient", operands, runs, batch * width, 0, level, table=table)
+
+
+def _kernel_rows(
+    height: Slide, chunk: int, shifts: Callable[[int, int], tuple[int, int]]
+) -> list[Line]:
+    """Each row of the kernel, for one `chunk` of the gradient's rows after another."""
+    lines: list[Line] = []
+    for first in range(0, height.result, chunk := max(chunk, 1)):
         taps: dict[int, list[tuple[int, int]]] = {}
         for y in range(height.result)[first : first + chunk]:
             for k, at in height.reads(y):
-                taps.setdefault(k, []).append((y * grad.strides[2], at * source.strides[2]))
-        rows += [(k, 0, shifts) for k, shifts in taps.items()]
-    columns = [(tap.weight, 0, [(0, tap.start * batch)]) for tap in width.packing()[1][0]]
-    groups, outputs, inputs = x.shape[:3]
-    strides = [
-        result.strides[:3],
-        (outputs * grad.strides[1], grad.strides[1], 0),
-        (inputs * source.strides[1], 0, source.strides[1]),
-    ]
-    runs = list(zip((groups, outputs, inputs), zip(*strides, strict=True), strict=True))
-    table = _table([result.strides[3:]], rows, columns)
-    out.listing.add("weight_gradient", [result, grad, source], runs, depth, 0, level, table=table)
-    return result
+                taps.setdefault(k, []).append(shifts(y, at))
+        lines += [(k, 0, found) for k, found in taps.items()]
+    return lines
 
 
 def _row_parts(out: Emitter, width: Slide, batch: int, weight_stride: int) -> list[Line]:

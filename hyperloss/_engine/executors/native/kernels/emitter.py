@@ -73,12 +73,15 @@ class Emitter:
         self.copy(result, view)
         return result
 
-    def contiguous(self, view: View, axis: int) -> View:
-        """The same values with stride 1 along `axis`. Other axes that are broadcast stay so."""
+    def contiguous(self, view: View, axis: int, repeated: int | None = None) -> View:
+        """The same values with stride 1 along `axis`.
+
+        Other axes that are broadcast stay so, but for one that is `repeated` in memory.
+        """
         axis %= len(view.shape)
-        if view.is_contiguous_along(axis):
+        if view.is_contiguous_along(axis) and repeated is None:
             return view
-        key, sources = view.canonical(axis)
+        key, sources = view.canonical(axis, repeated)
         return self.arranged(key, range(len(key.shape))).permuted(sources, view.shape)
 
     def arranged(self, view: View, order: Sequence[int]) -> View:

@@ -2,8 +2,10 @@
 
 import math
 
+from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression
 from hyperloss._engine.executors.native.kernels.emitter import Emitter
+from hyperloss._engine.executors.native.kernels.pointwise import pointwise
 from hyperloss._engine.executors.native.views import (
     Buffer,
     View,
@@ -13,31 +15,54 @@ from hyperloss._engine.executors.native.views import (
 )
 
 
-def reduce(out: Emitter, x: Expression, view: View) -> View:
-    """One kernel takes the axes that lie together in memory. The outermost go first."""
-    kernel, over = x.option[0], {axis for axis in x.option[1] if view.shape[axis] > 1}
+def reduce(out: Emitter, x: Expression, views: list[View]) -> View:
+    """Of one view, or of the product of two.
+
+    One kernel takes the axes that lie together in memory. The outermost go first.
+    """
+    kernel, over = x.option[0], {axis for axis in x.option[1] if views[0].shape[axis] > 1}
+    if not over or not all(_lie_alike(views[0], other) for other in views[1:]):
+        views = [_multiplied(out, views)] if len(views) > 1 else views
     while over:
-        if 1 not in view.strides:
-            view = out.contiguous(view, max(range(len(view.shape)), key=view.shape.__getitem__))
+        if 1 not in views[0].strides:
+            longest = views[0].shape.index(max(views[0].shape))
+            views = [out.contiguous(views[0], longest)]
+        view, level = views[0], max(view.level for view in views)
         order = [axis for axis in view.order(view.strides.index(1)) if view.shape[axis] > 1]
         group = [next(axis for axis in order if axis in over)]
         for axis in order[order.index(group[0]) + 1 :]:
-            if axis not in over or view.strides[group[-1]] != view.strides[axis] * view.shape[axis]:
+            joins = all(v.strides[group[-1]] == v.strides[axis] * v.shape[axis] for v in views)
+            if axis not in over or not joins:
                 break
             group.append(axis)
+        if group[1:] and group[-1] == order[-2] and out.layouts.is_ragged(view.shape[order[-1]]):
+            group.pop()  # For now, that axis and the innermost make one long row.
         over -= set(group)
         shape = tuple([1 if axis in group else size for axis, size in enumerate(view.shape)])
         result = (
-            dense(Buffer(view.level, math.prod(shape)), shape, order)
+            dense(Buffer(level, math.prod(shape)), shape, order)
             if over
-            else out.result(x, [view], order)
+            else out.result(x, views, order)
         )
-        reduced = math.prod(view.shape) // math.prod(shape), (0, view.strides[group[-1]])
-        kept = merged([result, view], order)
-        if reduced[1][1] == 1:
-            runs = [*longest_last(kept), reduced]
-        else:
-            runs = [*kept[:-1], reduced, kept[-1]]
-        out.listing.add(kernel, [result, view], runs)
-        view = result
-    return view
+        length = math.prod(view.shape) // math.prod(shape)
+        reduced = length, (0, *(view.strides[group[-1]] for view in views))
+        kept = merged([result, *views], order)
+        runs = (
+            [*longest_last(kept), reduced]
+            if reduced[1][1] == 1
+            else [*kept[:-1], reduced, kept[-1]]
+        )
+        out.listing.add("sum_of_products" if len(views) > 1 else kernel, [result, *views], runs)
+        views = [result]
+    return views[0]
+
+
+def _lie_alike(a: View, b: View) -> bool:
+    return 1 in a.strides and a.strides == b.strides
+
+
+def _multiplied(out: Emitter, views: list[View]) -> View:
+    product = ex.make("pointwise", [], views[0].shape, "mul")
+    result = out.result(product, views, out.layouts.for_pointwise(product, views))
+    pointwise(out, "mul", result, views)
+    return result

@@ -1,6 +1,7 @@
 """Pooling and resampling: one value for each window of positions along an axis."""
 
 import struct
+from itertools import accumulate
 
 from hyperloss._engine.executors.native.expressions import Expression, resized
 from hyperloss._engine.executors.native.kernels.emitter import Emitter
@@ -26,11 +27,13 @@ def over_windows(out: Emitter, x: Expression, form: Expression, views: list[View
     operands = [result, *views]
     runs = merged([view.with_axes(across, view.strides) for view in operands], order)
     along = x.shape[axis], tuple([view.strides[axis] for view in operands])
-    runs = [*longest_last(runs[:-1]), along, *(runs[-1:] or [(1, (0,) * len(operands))])]
-    table: list[int] = []
+    depth = runs.pop()[0] if runs else 1
+    *outer, columns = longest_last(runs) or [(1, (0,) * len(operands))]
+    table = [0, *accumulate(map(len, windows.members))]
     for window in windows.members:
-        table.append(len(window))
         for at, weight in window:
             table += at, *struct.unpack("q", struct.pack("d", weight))
-    out.listing.add(f"window_{kernel}", operands, runs, table=tuple(table))
+    out.listing.add(
+        f"window_{kernel}", operands, [*outer, along, columns], depth, table=tuple(table)
+    )
     return result
