@@ -105,7 +105,8 @@ def conv4(width: int = 32, ways: int = 5) -> nn.Sequential:
     layers: list[nn.Module] = []
     for channels in (1, width, width, width):
         norm = nn.BatchNorm2d(width, track_running_stats=False)
-        layers += [nn.Conv2d(channels, width, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(2)]
+        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        layers += [convolution, norm, nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, ways))
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.compact import Compact
 from hyperloss._core.errors import listing, suggestion
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
@@ -30,7 +29,8 @@ class Sets:
     tensors: dict[str, Tensor]  # Each has a leading K axis.
     # The caller's own buffers: one `[K, ...]` tensor, or K tensors for a list of dicts.
     buffers: dict[str, Tensor | list[Tensor]] = field(default_factory=dict)
-    compact: dict[str, Compact] = field(default_factory=dict)  # Not among `tensors`.
+    # For each sparse weight, the positions of the `[K, n]` values that `tensors` has for it.
+    positions: dict[str, Tensor] = field(default_factory=dict)
 
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""

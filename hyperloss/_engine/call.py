@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core import sparse
+from hyperloss._core.compact import Factors
 from hyperloss._core.layout import Layout
 from hyperloss._core.low_rank import LowRankTensor
 from hyperloss._core.sets import FLAT, Sets, unflattened
@@ -51,7 +53,7 @@ class Memo:
 class Update(NamedTuple):
     """Makes a call of a loss into a training step, which gives a `Stepped`."""
 
-    trained: dict[str, str]  # For each weight to train, its label in `Call.stacked`.
+    trained: tuple[str, ...]  # The weights to train.
     rule: Rule | None
     grad_enabled: bool  # Whether the updated tensors should be differentiable.
     exact: bool  # Whether the losses and their gradients should be too.
@@ -93,7 +95,8 @@ class Call:
         self.hoists = update is not None and update.memo is not None
         self.count = sets.count
         self.first = 0  # Where its sets begin among those of all ranks, which decides their draws.
-        self.compact = dict(sets.compact)
+        self.compact: dict[str, Factors] = {}
+        self.sparse = tuple(sets.positions)  # The weights that are lists of entries.
         self.stacked: dict[str, Tensor] = {}  # Every tensor that has a K axis, by label.
         for key, value in sets.tensors.items():
             if key in sets.buffers:
@@ -105,11 +108,13 @@ class Call:
             else:
                 self.stacked[key] = value
         self.parts = {
-            part_label(name, field): part
+            _part_label(name, field): part
             for name, form in self.compact.items()
             for field, part in form.parts().items()
         }
         self.stacked |= self.parts
+        for name, positions in sets.positions.items():
+            self.stacked[_part_label(name, "positions")] = positions
         for position, value in arguments.per_set.items():
             self.stacked[_argument_label(position)] = value
         self.device = self.inventory.parameters[next(iter(layout.shapes))].device
@@ -141,7 +146,7 @@ class Call:
 
     def requires_grad(self, label: str) -> bool:
         """Whether a gradient will be taken in one of `stacked`."""
-        if self.update is not None and label in self.update.trained.values():
+        if self.update is not None and label in self.update.trained:
             return True
         return self.stacked[label].requires_grad
 
@@ -150,8 +155,11 @@ class Call:
         return Draws(self.seed, self.randomness, places, anchor, trial)
 
     def by_name(self, stacked: Mapping[str, Tensor], exact_strides: bool) -> dict[str, Tensor]:
-        """Rows of `self.stacked`, with flat sets split up, and each parameter in its own dtype."""
+        """Rows of `self.stacked`, with each parameter in its own shape and dtype."""
         named = unflattened(stacked, self.layout) if FLAT in stacked else dict(stacked)
+        for name in self.sparse:
+            positions = named.pop(_part_label(name, "positions"))
+            named[name] = sparse.dense(named[name], positions, self.layout.shapes[name])
         for name in self.layout.shapes:
             if name in named:
                 parameter = self.inventory.parameters[name]
@@ -193,7 +201,7 @@ class Call:
             # Only a tensor of the engine's own may be made to look like the parameter.
             own = form.base is self.inventory.tensors[name]
             return guard.lend(name, form.base if own else form.base.view_as(form.base))
-        form = form._replace(**{field: per_set[part_label(name, field)] for field in form.parts()})
+        form = form._replace(**{field: per_set[_part_label(name, field)] for field in form.parts()})
         if name in guard.private:
             guard.written.add(name)
             return form.dense()
@@ -252,5 +260,5 @@ def _argument_label(position: int) -> str:
     return f"<argument {position}>"
 
 
-def part_label(name: str, field: str) -> str:
+def _part_label(name: str, field: str) -> str:
     return f"<{field} of {name}>"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Compact
+from hyperloss._core.compact import Factors
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import Supervised
@@ -55,7 +55,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
 
     It leaves out Python numbers, since a tape can take those that change as inputs.
     """
-    trained = call.update.trained.values() if call.update else ()
+    trained = call.update.trained if call.update else ()
     parameters, arguments = call.inventory.parameters, call.arguments
     shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
     selected = map(parameters.__getitem__, call.layout.shapes)
@@ -75,7 +75,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
         tuple([(p.dtype, p.requires_grad, p.stride()) for p in selected]),
         call.blueprint.modes,
         call.device,
-        policy.leaves_threads_idle(call.count),
+        policy.threads_per_set(call.count),
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
         _torch.default_device(),
@@ -83,9 +83,8 @@ def record_key(call: Call) -> tuple[Any, ...]:
     )
 
 
-def _of_compact(form: Compact) -> Hashable:
-    """Sizes count only roughly, since no two sparse masks keep the same number of entries."""
-    parts = [(p.shape[1:].numel().bit_length(), p.requires_grad) for p in form.parts().values()]
+def _of_compact(form: Factors) -> Hashable:
+    parts = [(p.shape[1:], p.requires_grad) for p in form.parts().values()]
     return _of_tensor(form.base), *parts
 
 

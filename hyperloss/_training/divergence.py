@@ -9,7 +9,8 @@ from contextlib import suppress
 import torch
 
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._training.stepping import Lost, State, Step, Stepper
+from hyperloss._training.state import State
+from hyperloss._training.stepping import Lost, Step, Stepper
 
 ERRORS = (RuntimeError, ValueError)
 

@@ -30,7 +30,8 @@ from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training import hyperparameters
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.stepping import State, Step, Stepper
+from hyperloss._training.state import State
+from hyperloss._training.stepping import Step, Stepper
 
 _SAMPLES = 16  # Of each set's entries of a weight, by which a step is recognised.
 

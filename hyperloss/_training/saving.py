@@ -11,9 +11,8 @@ from hyperloss._core.errors import listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._training import hyperparameters
 from hyperloss._training.hyperparameters import ForRows
-from hyperloss._training.stepping import State
+from hyperloss._training.state import GATE, State
 from hyperloss._training.unrolling import Unrolling
-from hyperloss._training.update import GATE
 
 _VERSION = 1
 _KEYS = "version optimizer hyperparameters clip_norm steps sets masks state parameter_steps".split()  # noqa: SIM905
@@ -22,7 +21,7 @@ _SCHEDULE = "<schedule>"
 
 
 def state_dict(run: Unrolling) -> dict[str, Any]:
-    local = run.state._replace(starts={})
+    local = run.dense_state()._replace(starts={})
     whole = local.replaced(run.members.gather(local.flat())).map(_copy)
     slots: dict[str, dict[str, Tensor]] = {}
     for (name, slot), value in whole.slots.items():
@@ -67,7 +66,7 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
     }
     optimizer = run.optimizer.replace(**values)
     clip_norm = _restored("clip_norm", saved["clip_norm"], run.options.clip_norm, device)
-    run.restart(state.replaced(members.scatter(state.flat())))
+    run.restart_from_dense(state.replaced(members.scatter(state.flat())))
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
     run.members, run.steps = members, int(saved["steps"])
 

@@ -1,50 +1,30 @@
 """One optimiser step on K sets, as a function from one state to the next."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Sparse
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import Sets
+from hyperloss._core.sparse import entries
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward.per_tile import differentiate
-from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update, part_label
+from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.draws import NextSeed, Seed
 from hyperloss._training import hyperparameters, update, user_update
 from hyperloss._training.batches import Batch
+from hyperloss._training.sparse import at_entries
+from hyperloss._training.state import GATE, State
 from hyperloss.optim import Optimizer
-
-
-class State(NamedTuple):
-    """All that one step hands to the next. Every tensor leads with the sets' axis."""
-
-    weights: Tensors
-    slots: Tensors  # The optimiser's state, and the masks. See `update.Formula`.
-    buffers: Tensors  # Those that were given, and later any that the module writes to.
-    starts: Tensors  # In first-order training, the starting weights that want a gradient.
-    steps: Mapping[str, int]  # For each weight, the steps that gave it a gradient.
-
-    def flat(self) -> dict[tuple[int, Any], Tensor]:
-        return {(i, key): t for i, table in enumerate(self[:4]) for key, t in table.items()}
-
-    def replaced(self, flat: Mapping[tuple[int, Any], Tensor]) -> "State":
-        tables: list[Any] = [dict(table) for table in self[:4]]
-        for (i, key), tensor in flat.items():
-            tables[i][key] = tensor
-        return State(*tables, self.steps)  # type: ignore[call-arg]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "State":
-        return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
 
 
 class Lost(NamedTuple):
@@ -79,7 +59,6 @@ class Stepper:
 
     Args:
         trained: The selected parameters that are updated.
-        sparse: The weights for which the state holds the kept entries alone.
     """
 
     def __init__(
@@ -87,11 +66,9 @@ class Stepper:
         evaluator: Evaluator,
         inventory: Inventory,
         trained: Collection[str],
-        sparse: dict[str, Sparse],
         first_order: bool,
     ) -> None:
-        self.evaluator, self.sparse, self.first_order = evaluator, sparse, first_order
-        self.labels = {n: part_label(n, "values") if n in sparse else n for n in trained}
+        self.evaluator, self.trained, self.first_order = evaluator, tuple(trained), first_order
         self.memo = Memo()
         self.was_fused = False  # Whether an executor had the last step's update in its graph.
         self._has_untrained = len(trained) < len(inventory.parameters)
@@ -114,7 +91,7 @@ class Stepper:
         if rule is not None and overwritable:
             rule = rule._replace(overwritable=overwritable)
         grad_enabled, differentiated = torch.is_grad_enabled(), is_differentiated()
-        if not self.labels:
+        if not self.trained:
             with torch.enable_grad():  # The loss may take derivatives of its own.
                 result, buffers = self.evaluator.planner.run(
                     self.call(self.weights(state), state, step)
@@ -170,18 +147,19 @@ class Stepper:
         result, after = self.advance(patched, step._replace(lost=None))
         leaves, node = structure.flatten(result)
         weights = {name: blanked(weight) for name, weight in after.weights.items()}
-        masks = {key: t for key, t in state.slots.items() if key[1] == update.GATE}
-        after = after._replace(weights=weights, slots=after.slots | masks, starts=state.starts)
+        after = after._replace(
+            weights=weights, slots=after.slots | state.masks(), starts=state.starts
+        )
         return structure.unflatten(node, map(blanked, leaves)), after
 
     def update(self, rule: Rule | None, step: Step) -> Update | None:
-        if not self.labels:
+        if not self.trained:
             return None
         grad_enabled = torch.is_grad_enabled()
         exact, transient = grad_enabled and not self.first_order, step.blueprint is not None
         needs_values = step.needs_values or rule is None
         memo = self.memo if self._has_untrained and not transient else None
-        return Update(self.labels, rule, grad_enabled, exact, transient, needs_values, memo)
+        return Update(self.trained, rule, grad_enabled, exact, transient, needs_values, memo)
 
     def planned_call(self, state: State, step: Step) -> Call:
         """The call that `advance` would make."""
@@ -192,12 +170,10 @@ class Stepper:
         self, weights: Tensors, state: State, step: Step, update: Update | None = None
     ) -> Call:
         """The loss function on the step's batch."""
-        tensors = weights | state.buffers
-        compact: Any = {n: form._replace(values=tensors.pop(n)) for n, form in self.sparse.items()}
         arguments, count = Arguments(step.batch, step.keywords, step.total), _local_count(step)
         if step.rows is not None:
             arguments.per_set = {i: value[step.rows] for i, value in arguments.per_set.items()}
-        sets = Sets(count, tensors, compact=compact)
+        sets = Sets(count, weights | state.buffers, positions=state.positions())
         call = self.evaluator.call(
             sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
         )
@@ -216,8 +192,10 @@ class Stepper:
                 "clip_norm", clip_norm, step.rows or slice(None), step.total
             )
         optimizers = self.by_parameter(optimizer, _local_count(step))
-        for name in self.sparse.keys() & optimizers.keys():
-            optimizers[name] = _at_kept_entries(optimizers[name], self.sparse[name])
+        for name, positions in state.positions().items():
+            if name in optimizers:
+                shape = self.evaluator.layout.shapes[name]
+                optimizers[name] = at_entries(optimizers[name], positions, shape)
         if step.transform is not None or not (optimizers and update.has_formula(optimizer)):
             return optimizers, clip_norm, None
         rule = update.rule_for(optimizers, clip_norm, state.weights, state.slots, state.steps)
@@ -241,7 +219,7 @@ class Stepper:
             return without_extra(result).sum(), (tensors, buffers)
 
         weights = self.weights(state)
-        trained = {name: weights[name] for name in self.labels}
+        trained = {name: weights[name] for name in self.trained}
         gradients, (tensors, buffers) = torch.func.grad(total, has_aux=True)(trained)
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in shell[0]]
@@ -252,10 +230,10 @@ class Stepper:
     def _with_first_order_losses(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
         """The losses keep their graph, and the gradients have none."""
         weights = self.weights(state)
-        untracked = [name for name in self.labels if not weights[name].requires_grad]
+        untracked = [name for name in self.trained if not weights[name].requires_grad]
         leaves = {name: weights[name].detach().requires_grad_() for name in untracked}
         handles = {
-            n: leaves[n] if n in leaves else weights[n].view_as(weights[n]) for n in self.labels
+            n: leaves[n] if n in leaves else weights[n].view_as(weights[n]) for n in self.trained
         }
         result, buffers = self.evaluator.planner.run(self.call(weights | handles, state, step))
         gradients = differentiate(without_extra(result), handles, retain_graph=True)
@@ -275,7 +253,7 @@ def _placed(call: Call, step: Step) -> Call:
 
 def _outlasts(key: tuple[str, str], updated: Collection[str]) -> bool:
     """The user's `update` gives a parameter's whole state, and may have removed some of it."""
-    return key[0] not in updated or key[1] == update.GATE
+    return key[0] not in updated or key[1] == GATE
 
 
 def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
@@ -286,6 +264,8 @@ def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
     weights, buffers = dict(state.weights), dict(written)
     for name in weights.keys() & written.keys():
         old, new = weights[name], buffers.pop(name)
+        if (positions := state.positions().get(name)) is not None:
+            new = entries(new, positions)
         weights[name] = new + (old - old.detach()) if is_differentiated() else new
     return state._replace(weights=weights), buffers
 
@@ -298,16 +278,3 @@ def _after(state: State, updated: Tensors, buffers: Tensors) -> State:
         else:
             slots[key] = value
     return State(weights, slots, state.buffers | buffers, state.starts, steps)
-
-
-def _at_kept_entries(optimizer: Optimizer, form: Sparse) -> Optimizer:
-    def kept(value: Any) -> Any:
-        if getattr(value, "ndim", 0) < 2:
-            return value
-        whole = value.to(form.base.device).expand(len(form.values), *form.base.shape)
-        return whole.flatten(1).gather(1, form.positions())
-
-    values = hyperparameters.values_of(optimizer)
-    if all(getattr(value, "ndim", 0) < 2 for value in hyperparameters.leaves(values)):
-        return optimizer
-    return hyperparameters.with_values(optimizer, hyperparameters.mapped(values, kept))

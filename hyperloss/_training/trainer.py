@@ -20,8 +20,8 @@ from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.target import Target, distribution_of, evaluator_of
 from hyperloss._training import hyperparameters, saving
 from hyperloss._training.starting import check_step_options, read_start, start_run
+from hyperloss._training.state import GATE
 from hyperloss._training.unrolling import Options
-from hyperloss._training.update import GATE
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
@@ -80,7 +80,6 @@ class Trainer:
         evaluator = evaluator_of(target, "Trainer")
         distributed = distribution_of(target) if distributed is None else distributed
         options = Options(first_order, checkpoint, snapshots, clip_norm, transform)
-        options = options._replace(may_be_sparse=False)  # Users may read and write the state.
         run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
         run.restart(run.state.map(_copy))
         self._target, self._run = target, run
@@ -133,11 +132,12 @@ class Trainer:
                 f"There are {count} sets, but {len(self)} members. Use `select` to change K."
             )
         local = {name: _copy(t) for name, t in run.members.scatter(named).items()}
-        weights = {name: local.pop(name) for name in run.state.weights}
-        for (name, slot), gate in run.state.slots.items():
+        state = run.dense_state()
+        weights = {name: local.pop(name) for name in state.weights}
+        for (name, slot), gate in state.slots.items():
             if slot == GATE:
                 weights[name] = weights[name].masked_fill(gate == 0, 0)
-        run.restart(run.state._replace(buffers=run.state.buffers | local), weights)
+        run.restart_from_dense(state._replace(buffers=state.buffers | local), weights)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -155,8 +155,7 @@ class Trainer:
         if not hyperparameters.has_schedule(optimizer):
             run.stepper.by_parameter(optimizer, len(self))  # For its checks.
         if type(optimizer) is not type(run.optimizer):
-            gates = {key: t for key, t in run.state.slots.items() if key[1] == GATE}
-            run.restart(run.state._replace(slots=gates, steps={}))
+            run.restart(run.state._replace(slots=run.state.masks(), steps={}))
         run.optimizer = optimizer
 
     @property

@@ -6,37 +6,33 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Sparse, sparsify
 from hyperloss._core.errors import BatchingError, check_count, listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import spread
 from hyperloss._core.numerics import is_differentiated
+from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.call import Tensors
-from hyperloss._engine.devices import memory, policy
+from hyperloss._engine.devices import memory
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.losses import LossFn, check_function, without_extra
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._torch.autocast import autocast_dtype
-from hyperloss._training import divergence, hyperparameters
+from hyperloss._training import divergence, hyperparameters, sparse
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.replay import Replayer
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.stepping import Lost, State, Step, Stepper
-from hyperloss._training.update import GATE, has_formula
+from hyperloss._training.state import GATE, POSITIONS, State
+from hyperloss._training.stepping import Lost, Step, Stepper
+from hyperloss._training.update import has_formula
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
-
-# A weight is trained as a list of its kept entries if it is this large, and keeps at most so much.
-_SMALLEST_SPARSE = 2**13
-_DENSEST_SPARSE = 0.1
 
 
 def check_training(loss_fn: LossFn, optimizer: Optimizer, snapshots: int | None = None) -> None:
@@ -67,7 +63,7 @@ class Options(NamedTuple):
     fixed: Collection[str] | None = ()
     # Whether gradients are multiplied by the masks too, by the masks as constants, or by nothing.
     gating: Literal["masks", "constants", "none"] = "masks"
-    may_be_sparse: bool = True  # Whether the state may hold just the entries that a mask keeps.
+    kept_only: bool = False  # Whether a derivative in a mask is wanted only where that is not 0.
 
 
 class Unrolling:
@@ -96,20 +92,22 @@ class Unrolling:
         self.members = members or Members(Ranks(False, evaluator.module), count)
 
         gates: Tensors = {}
-        sparse: dict[str, Sparse] = {}
-        is_elementwise = has_formula(optimizer) and options.transform is None
-        may_be_sparse = options.may_be_sparse and options.gating != "none" and is_elementwise
+        self._inventory = inventory
         for name, mask in masks.items():
-            if may_be_sparse and _gains_from_sparsity(inventory, name, mask):
-                sparse[name], gate = sparsify(weights[name], mask)
-                weights[name] = sparse[name].values
-            else:
+            # A derivative in a whole mask needs the entries that it prunes.
+            needs_all = mask.requires_grad and is_differentiated() and not options.kept_only
+            may_be_sparse = options.gating != "none" and self._is_elementwise() and not needs_all
+            positions = sparse.positions_for(inventory, name, mask) if may_be_sparse else None
+            if positions is None:
                 gate = spread(mask, inventory.parameters[name])
                 weights[name] = weights[name] * gate
+            else:
+                gates[name, POSITIONS] = positions
+                gate = entries(mask, positions).to(weights[name].dtype)
+                weights[name] = entries(weights[name], positions) * gate
             if options.gating != "none":
                 gates[name, GATE] = gate if options.gating == "masks" else gate.detach()
-        self._inventory = inventory
-        self.stepper = Stepper(evaluator, inventory, self._trained(), sparse, options.first_order)
+        self.stepper = Stepper(evaluator, inventory, self._trained(), options.first_order)
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
         self.restart(State({}, gates, buffers, {}, {}), weights)
 
@@ -141,14 +139,23 @@ class Unrolling:
         count, clip_norm = self.members.total, self.options.clip_norm
         optimizer = hyperparameters.for_rows(self.optimizer, indices, count)
         clip_norm = hyperparameters.pick_rows("clip_norm", clip_norm, indices, count)
-        self.restart(self.state.replaced(self.members.select(self.state.flat(), indices)))
+        state = self.dense_state()  # The lists of two ranks may differ in length.
+        self.restart_from_dense(state.replaced(self.members.select(state.flat(), indices)))
         self.optimizer, self.options = optimizer, self.options._replace(clip_norm=clip_norm)
         self.members = self.members._replace(total=len(indices))
 
     def sets(self) -> dict[str, Tensor]:
-        weights, forms = self.stepper.weights(self.state), self.stepper.sparse
-        dense = {name: form._replace(values=weights[name]).dense() for name, form in forms.items()}
-        return weights | dense | self.state.buffers
+        state = self.state._replace(weights=self.stepper.weights(self.state), starts={})
+        slots = {(name, POSITIONS): positions for name, positions in state.positions().items()}
+        return sparse.expanded(state._replace(slots=slots), self._inventory).weights | state.buffers
+
+    def dense_state(self) -> State:
+        return sparse.expanded(self.state, self._inventory)
+
+    def restart_from_dense(self, state: State, weights: Tensors | None = None) -> None:
+        self.restart(state, weights)
+        if self._is_elementwise():
+            self.state = sparse.compressed(self.state, self._inventory)
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
@@ -172,9 +179,13 @@ class Unrolling:
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
         _check_grad_is_available()
-        if self.options.fixed is None and (trained := self._trained()) != list(self.stepper.labels):
-            options = trained, self.stepper.sparse, self.options.first_order
+        if self.options.fixed is None and (trained := self._trained()) != list(
+            self.stepper.trained
+        ):
+            options = trained, self.options.first_order
             self.stepper, self._replayer = Stepper(self.evaluator, self._inventory, *options), None
+        if not self._is_elementwise() and self.state.positions():
+            self.restart(self.dense_state())
         step = self._next(batch, keywords or {}, seed, wants_losses)
         if step.rows is not None:
             self.members.ranks.agree("a training step", partial(self._describe, step))
@@ -184,6 +195,10 @@ class Unrolling:
             result = self._take_without_diverged(step, error)
         self.steps += 1
         return result
+
+    def _is_elementwise(self) -> bool:
+        """Whether the update is ours, and so works on a list of entries as it does on a weight."""
+        return has_formula(self.optimizer) and self.options.transform is None
 
     def _trained(self) -> list[str]:
         names, fixed = self.evaluator.layout.shapes, self.options.fixed
@@ -212,14 +227,18 @@ class Unrolling:
 
     def _take_without_diverged(self, step: Step, error: Exception) -> Any:
         """The error stands unless other weights for some members make it go away."""
-        cannot_tell = self.stepper.sparse or _torch.transformed() or memory.ran_out(error)
+        cannot_tell = _torch.transformed() or memory.ran_out(error)
         if cannot_tell or isinstance(error, BatchingError):
             raise error
         if (lost := divergence.lost_members(self.stepper, self.state, step)) is None:
             raise error
+        before = self.state
         try:
+            if before.positions():  # One member is to stand in for others, or the module itself.
+                self.state, self._own = self.dense_state(), set()
             result = self._take(step._replace(lost=lost))
         except divergence.ERRORS:
+            self.state = before
             raise error from None
         first, known = step.rows.start if step.rows else 0, self._lost.rows if self._lost else ()
         if new := sorted(first + k for k in lost.rows.difference(known)):
@@ -279,23 +298,6 @@ class Unrolling:
 
 def _is_unshared(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and _torch.is_sole_owner(tensor)
-
-
-def _gains_from_sparsity(inventory: Inventory, name: str, masks: Tensor) -> bool:
-    """A derivative in the masks would need the pruned entries, so this is for plain training."""
-    weight = inventory.parameters[name]
-    return (
-        not is_differentiated()
-        and isinstance(inventory.owners[name], nn.Linear)
-        and masks.shape[1:] == weight.shape
-        and weight.ndim == 2
-        and weight.numel() >= _SMALLEST_SPARSE
-        and policy.trains_sparse_weights(weight.device)
-        and masks.device == weight.device
-        and weight.dtype in (torch.float32, torch.float64)
-        and autocast_dtype(weight.device) is None
-        and max(int(mask.count_nonzero()) for mask in masks) <= _DENSEST_SPARSE * weight.numel()
-    )
 
 
 _OVER_LIMIT = (

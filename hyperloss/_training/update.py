@@ -11,9 +11,9 @@ from hyperloss._core.numerics import safe_sqrt
 from hyperloss._engine.call import Rule, Tensors
 from hyperloss._engine.devices import policy
 from hyperloss._training import hyperparameters
+from hyperloss._training.state import GATE
 from hyperloss.optim import Optimizer, _BuiltIn
 
-GATE = "<gate>"
 _CLIP = -1, "clip_norm"
 
 

@@ -15,7 +15,8 @@ from hyperloss._core.errors import listing
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.call import Tensors
 from hyperloss._training import hyperparameters
-from hyperloss._training.update import GATE, clipped
+from hyperloss._training.state import GATE
+from hyperloss._training.update import clipped
 from hyperloss.optim import Optimizer
 
 Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]

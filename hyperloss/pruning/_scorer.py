@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ _DEFAULT_BYTES = 2**30
 _STEP_FACTOR = 3
 # The most copies of the weights that a step holds at once, with gradients, gates and Adam's state.
 _COPIES = 14
+_DENSE_COPIES = 3  # Even if the weights are lists: the masks as floats, and their gradients.
 
 
 class Scorer:
@@ -73,6 +74,7 @@ class Scorer:
         checkpoint: bool = False,
         snapshots: int | None = None,
         steps: int = 0,
+        kept_only: bool = False,
     ) -> Unrolling:
         """From the module's weights, unless `[K, ...]` others are given."""
         start = weights or self._repeated(masks)
@@ -84,6 +86,7 @@ class Scorer:
             expected_steps=steps,
             fixed=self.fixed,
             gating=gating,
+            kept_only=kept_only,
         )
         return Unrolling(
             self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options
@@ -98,7 +101,7 @@ class Scorer:
         *,
         every_step: bool = True,
         first_order: bool = False,
-        gradients: bool = True,
+        gradients: bool | Literal["kept"] = True,
         checkpoint: bool = False,
         snapshots: int | None = None,
         progress: bool = False,
@@ -109,31 +112,39 @@ class Scorer:
         kept = 0 if first_order or not gradients else len(batches) - 1
         losses = []
         found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
-        with torch.set_grad_enabled(gradients):
-            live = min(kept, 1) if checkpoint or snapshots else kept
-            held = min(kept, snapshots or kept)
-            tiles = self._tiles(masks, batches[0], optimizer, live, held, every_step)
+        live = min(kept, 1) if checkpoint or snapshots else kept
+
+        def start(rows: slice) -> tuple[Mask, Unrolling]:
+            copies = {name: mask[rows].detach() for name, mask in masks.items()}
+            if gradients:
+                copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
+            return copies, self.train(
+                copies,
+                hyperparameters.for_rows(optimizer, rows, count),
+                weights and {name: weight[rows] for name, weight in weights.items()},
+                every_step=every_step,
+                first_order=first_order,
+                checkpoint=checkpoint,
+                snapshots=snapshots,
+                steps=len(batches) - 1,
+                kept_only=gradients == "kept",
+            )
+
+        with torch.set_grad_enabled(bool(gradients)):
+            trial = start(slice(0, 2))[1]
+            tiles = self._tiles(count, trial, batches[0], live, min(kept, snapshots or kept))
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
-        with bar, torch.set_grad_enabled(gradients):
+        with bar, torch.set_grad_enabled(bool(gradients)):
             for rows in tiles:
-                copies = {name: mask[rows].detach() for name, mask in masks.items()}
-                if gradients:
-                    copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
-                run = self.train(
-                    copies,
-                    hyperparameters.for_rows(optimizer, rows, count),
-                    weights and {name: weight[rows] for name, weight in weights.items()},
-                    every_step=every_step,
-                    first_order=first_order,
-                    checkpoint=checkpoint,
-                    snapshots=snapshots,
-                    steps=len(batches) - 1,
-                )
+                copies, run = start(rows)
                 for batch, seed in zip(batches[:-1], seeds, strict=False):
                     run.step(batch, seed)
                     bar.update()
                 loss = run.losses(batches[-1], seeds[-1])
                 meta_gradients = differentiate(loss, copies if gradients else {})
+                if gradients == "kept":
+                    for name, gradient in meta_gradients.items():
+                        meta_gradients[name] = gradient.where(masks[name][rows].bool(), 0)
                 for name, buffer in found.items():
                     if len(tiles) == 1 and name in meta_gradients:
                         found[name] = meta_gradients[name].contiguous()
@@ -148,24 +159,16 @@ class Scorer:
         return {name: w.expand(count, *w.shape) for name, w in self.weights.items()}
 
     def _tiles(
-        self,
-        masks: Mask,
-        batch: Batch,
-        optimizer: Optimizer,
-        live: int,
-        held: int,
-        every_step: bool,
+        self, count: int, trial: Unrolling, batch: Batch, live: int, held: int
     ) -> list[slice]:
         """Runs of candidates that suit the engine, and fit in memory.
 
         Each keeps the activations of `live` exact steps, and the states of `held` ones.
         """
-        count = len(next(iter(masks.values())))
-        first = {name: mask[:2].detach() for name, mask in masks.items()}
-        optimizer = hyperparameters.for_rows(optimizer, slice(0, 2), count)
-        plan = self.train(first, optimizer, every_step=every_step).plan(batch)
-        own = sum(weight.nbytes for weight in self.weights.values())
-        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + _COPIES * (held + 1) * own
+        plan, whole = trial.plan(batch), sum(weight.nbytes for weight in self.weights.values())
+        own = sum(rows[0].nbytes for rows in trial.state.weights.values())
+        states = _COPIES * (held + 1) * own + _DENSE_COPIES * whole
+        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + states
         size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
 

@@ -30,7 +30,7 @@ def score_masks(
     *,
     masking: Literal["every_step", "first_step"] = "every_step",
     first_order: bool = False,
-    gradients: bool = True,
+    gradients: bool | Literal["kept"] = True,
     checkpoint: bool = False,
     snapshots: int | None = None,
     backend: Backend = "auto",
@@ -66,6 +66,8 @@ def score_masks(
             "first_step" masks only the starting weights, which then regrow.
         first_order: Give `weight * gradient of the last loss`, instead of the exact meta-gradient.
         gradients: False gives the losses only, for any number of steps in constant memory.
+            "kept" gives the gradients of the entries that each mask keeps, and 0 for the others.
+            As with False, a very sparse candidate then costs only what it keeps.
         checkpoint: Keep the activations of only one step, as for `Trainer`.
         snapshots: Hold the states of at most this many steps, as for `Trainer`.
         backend: As for `Target`.
@@ -76,6 +78,8 @@ def score_masks(
     """
     with Ranks(distributed, module).together() as ranks:
         check_choice("masking", masking, ("every_step", "first_step"))
+        if isinstance(gradients, str) and gradients != "kept":
+            raise ValueError(f'gradients must be True, False or "kept", but got {gradients!r}.')
         check_training(loss_fn, optimizer, snapshots)
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)

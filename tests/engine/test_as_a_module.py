@@ -157,7 +157,7 @@ def test_bfloat16_autocast(head):
 def test_nothing_piles_up_as_batch_sizes_change(name):
     torch.set_default_dtype(torch.float32)
     step, counts = soak.trainer(name, str(torch.get_default_device())), []
-    for sizes in (range(100, 170), range(170, 240)):  # Each is enough to fill the cache of plans.
+    for sizes in (range(40, 170), range(170, 240)):  # The first is enough to fill every cache.
         for size in sizes:
             step(size)
         gc.collect()

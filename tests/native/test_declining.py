@@ -19,7 +19,7 @@ class Surrogate(torch.autograd.Function):
     ("after", "reason"),
     [
         (lambda h: h.sort().values, "no kernel for aten.sort"),
-        (lambda h: torch.conv1d(h[None], h[None]), "no kernel for aten.convolution"),
+        (lambda h: torch.conv3d(*[h[None, None, None]] * 2), "no kernel for aten.convolution"),
         (lambda h: h.float().sin(), "mixes float32 and float64"),
         (lambda h: h.bfloat16().sin(), "no kernels for torch.bfloat16"),
         (torch.lgamma, "no kernel for aten.lgamma"),
@@ -51,7 +51,7 @@ def test_work_that_torch_does_better(select, width, options, reason):
 
 def test_one_large_set_is_left_to_torchs_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    module, x = nn.Linear(512, 512), torch.randn(512, 512)
+    module, x = nn.Linear(512, 512), torch.randn(2048, 512)
     target = hl.Target(module)
     assert "too few sets" in target.explain(random_sets(module, 1), x)
     assert "runs:     native" in target.explain(random_sets(module, 2), x)

@@ -86,3 +86,22 @@ def test_exact_steps_keep_no_activations():
 
     run()
     assert peak_bytes(run) < activations / 10
+
+
+def test_a_bad_index_in_a_later_set_leaves_every_member_as_it_was():
+    module, tokens = nn.Embedding(5, 3), torch.randint(5, (8, 4))
+    target = hl.Target(module)
+
+    def loss_fn(model, tokens):
+        return model(tokens).square().mean()
+
+    run = hl.Trainer(target, random_sets(module, 8), loss_fn, hl.optim.SGD(0.1))
+    with torch.no_grad():
+        for _ in range(2):  # From here on, a step overwrites the weights.
+            run.step(hl.PerSet(tokens))
+        assert "runs:     native" in target.explain(run.sets, loss_fn, hl.PerSet(tokens))
+        before = run.sets["weight"].clone()
+        tokens[-1, 0] = 5
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            run.step(hl.PerSet(tokens))
+    assert torch.equal(run.sets["weight"], before)

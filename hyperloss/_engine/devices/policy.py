@@ -13,9 +13,9 @@ def runs_native_code(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def leaves_threads_idle(count: int) -> bool:
-    """Whether half the threads or more have nothing to do, if each runs whole sets."""
-    return 2 * count <= torch.get_num_threads()
+def threads_per_set(count: int) -> int:
+    """How many torch's operators can give to each set. The native executor gives one."""
+    return max(torch.get_num_threads() // count, 1)
 
 
 def reads_values_cheaply(device: torch.device) -> bool:

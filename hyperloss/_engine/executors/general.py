@@ -160,19 +160,19 @@ def with_weight_handles(call: Call) -> Call:
     if call.update is None:
         return call
     handles = {}
-    for label in call.update.trained.values():
-        weight = call.stacked[label]
+    for name in call.update.trained:
+        weight = call.stacked[name]
         # A view keeps the derivative partial, if `loss_fn` also closes over the same tensor.
         tracked = call.update.exact and weight.requires_grad
-        handles[label] = weight.view_as(weight) if tracked else weight.detach().requires_grad_()
+        handles[name] = weight.view_as(weight) if tracked else weight.detach().requires_grad_()
     return call.with_stacked(call.stacked | handles)
 
 
 def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
     """Only the forward runs under vmap. Autograd differentiates it outside, so any code works."""
-    tracked = any(call.stacked[label].requires_grad for label in update.trained.values())
+    tracked = any(call.stacked[name].requires_grad for name in update.trained)
     call = with_weight_handles(call)
-    handles = {name: call.stacked[label] for name, label in update.trained.items()}
+    handles = {name: call.stacked[name] for name in update.trained}
     result, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
     # If nothing outside wants a gradient, a graph would only pile up.
     create_graph = update.exact and (tracked or outputs.reaches_beyond(result, handles.values()))

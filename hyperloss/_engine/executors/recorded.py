@@ -48,7 +48,7 @@ class Recorded:
         key: Hashable = executor
         if update is not None:
             self.inputs, grad_enabled = _step_inputs(call, match, update), update.grad_enabled
-            key = executor, tuple(update.trained), update.exact, update.rule and _key(update.rule)
+            key = executor, update.trained, update.exact, update.rule and _key(update.rule)
         if key not in record.programs:
             record.programs[key] = _Programs(call, match, self.inputs, build)
         self.programs: _Programs = record.programs[key]
@@ -130,7 +130,7 @@ class _Programs:
             check_differentiable(record.differentiable[0])
             self.differentiable = [flag and update.exact for flag in self.differentiable]
             labels, rule = list(call.stacked), update.rule
-            self._positions = {name: labels.index(label) for name, label in update.trained.items()}
+            self._positions = {name: labels.index(name) for name in update.trained}
             weights = {name: draws + position for name, position in self._positions.items()}
             keys = list(rule.tensors) if rule else []
             self._positions |= {key: len(match.inputs) + i for i, key in enumerate(keys)}
@@ -196,11 +196,11 @@ def _draw(streams: Draws, requests: Sequence[Request], sets: range) -> list[Tens
 def _step_inputs(call: Call, match: Match, update: Update) -> list[Tensor]:
     inputs = match.inputs
     if update.grad_enabled and not update.exact:  # The gradients are constants.
-        kept = [label in update.trained.values() for label in call.stacked]
+        kept = [label in update.trained for label in call.stacked]
         inputs = [t if i < len(kept) and kept[i] else t.detach() for i, t in enumerate(inputs)]
     if update.rule is None:
         return inputs
-    weight = call.stacked[next(iter(update.trained.values()))]
+    weight = call.stacked[update.trained[0]]
     dtype = torch.promote_types(weight.dtype, torch.float32)
     numbers = _as_tensor(tuple(update.rule.numbers), dtype, call.device)
     return [*inputs, *update.rule.tensors.values(), numbers]

@@ -32,7 +32,7 @@ def hindrance(call: Call) -> Declined | None:
     if _torch.transformed():
         return Declined("it runs under a torch.func transform")
     if call.compact or call.blueprint.scripts:
-        return Declined("it has TorchScript modules, or low-rank or sparse weights")
+        return Declined("it has TorchScript modules, or low-rank weights")
     if _torch.operators_are_watched() or _torch.functions_are_watched():
         return Declined("a torch function mode or dispatch mode is active, which must see it run")
     if not all(map(_torch.is_strided, call.stacked.values())):

@@ -48,9 +48,9 @@ def hoisted(
     """A match for the rest of a step, or `match` itself if cutting it would not pay."""
     update, record = call.update, match.record
     assert update is not None and update.memo is not None
-    key = "cut", *update.trained.values()
+    key = "cut", *update.trained
     if key not in record.programs:
-        record.programs[key] = _cut(call, record, update.trained.values())
+        record.programs[key] = _cut(call, record, update.trained)
     cut: _Cut = record.programs[key]
     if cut.work * call.count < _WORTHWHILE and all(map(accepts, cut.fixed.nodes)):
         return match

@@ -152,7 +152,7 @@ class _Recorder(Reader):
         }
         inputs = [tracer.add_input(tensor) for tensor in given.values()]
         if call.hoists:
-            trained = call.update.trained.values() if call.update else ()
+            trained = call.update.trained if call.update else ()
             self._stepped = {v for label, v in zip(given, inputs, strict=True) if label in trained}
         self._draws = draws = _RecordedDraws(call.randomness, tracer)
         guard = check.WriteGuard(private, self._written.append)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Compact
+from hyperloss._core.compact import Factors
 from hyperloss._core.operations import METADATA
 
 
@@ -18,7 +18,7 @@ class Placeholder(Tensor):
     """
 
     signal: Callable[[], BaseException]
-    held: Compact | None  # The low-rank or sparse form, which a rule may use instead.
+    held: Factors | None  # The low-rank form, which a rule may use instead.
 
     @staticmethod
     def __new__(
@@ -26,7 +26,7 @@ class Placeholder(Tensor):
         shape: Sequence[int],
         like: Tensor,
         signal: Callable[[], BaseException],
-        held: Compact | None = None,
+        held: Factors | None = None,
     ) -> "Placeholder":
         self = _torch.hollow(cls, shape, like)
         self.signal, self.held = signal, held

@@ -16,6 +16,7 @@ from hyperloss._engine.executors.native.expressions import Expression
 _CACHED = 2**16  # Elements. A graph that makes fewer in all is left whole.
 _BLOCK = 2**12  # Elements in one block of the widest activation.
 _FEWEST_ROWS, _FEWEST_IMAGES = 64, 16  # In a block.
+_CONVOLUTIONS = ("convolution", "sparse_convolution")
 _MOST_TRIES = 6
 _MOST_LOOPS = 4
 _MOST_WORK = 1.6  # With recomputation, relative to the graph as it was.
@@ -56,7 +57,7 @@ def loops_for(roots: Sequence[Expression]) -> list[Loop]:
     seed = next(x for x in order if x.per_set and 2 * ex.work(x) >= heaviest)
     if not seed.shape:
         return []
-    axis = 0 if seed.kind in ("product", "convolution") else seed.shape.index(max(seed.shape))
+    axis = 0 if seed.kind in ("product", *_CONVOLUTIONS) else seed.shape.index(max(seed.shape))
     sizes = {size for x in order if x.kind == "argument" for size in x.shape} | {seed.shape[axis]}
     counts = sorted(
         (size for size in sizes if size > 1 and seed.shape[axis] % size == 0), reverse=True
@@ -89,8 +90,10 @@ def _links(x: Expression) -> Iterator[tuple[int, int, int | None]]:
         )
     elif x.kind == "convolution":
         yield 1, 0, 0
-    elif x.kind == "weight_gradient":
-        yield from ((0, 0, None), (1, 0, None))
+    elif x.kind == "sparse_convolution":
+        yield 2, 0, 0
+    elif x.kind in ("weight_gradient", "sampled_gradient"):
+        yield from ((0, 0, None), (len(x.args) - 1, 0, None))
     elif x.kind != "reshape":
         along = (
             None
@@ -171,8 +174,11 @@ class _Blocking:
     def loops(self, roots: Sequence[Expression], work: int, rows: int) -> list[Loop]:
         """An empty list if blocks would not pay. Each sample takes so many `rows` of a matrix."""
         widest = max(x.size for x in self.blocked if ex.work(x)) // self._count
-        convolves = any(x.kind == "convolution" for x in self.blocked)
-        fewest = _FEWEST_IMAGES if convolves else _FEWEST_ROWS
+        # A sparse linear layer is a convolution of single pixels, and needs long runs of them.
+        pixels = [math.prod(x.shape[2:]) for x in self.blocked if x.kind in _CONVOLUTIONS]
+        fewest = (
+            _FEWEST_IMAGES if max(pixels, default=0) > 1 else _FEWEST_ROWS * (2 if pixels else 1)
+        )
         size = max(_BLOCK // widest // 16 * 16, math.ceil(fewest / rows))
         looped = self.blocked | self._sums
         loops: list[Loop] = []

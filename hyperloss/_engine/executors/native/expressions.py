@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from hyperloss._engine.executors.native.geometry import Slide, Windows
+from hyperloss._engine.executors.native.geometry import Slides, Windows
 
 Shape = tuple[int, ...]
 
@@ -242,7 +242,7 @@ def _without_repeats(x: Expression, axis: int) -> Expression:
     return x
 
 
-def convolution(weight: Expression, source: Expression, slides: tuple[Slide, Slide]) -> Expression:
+def convolution(weight: Expression, source: Expression, slides: Slides) -> Expression:
     """Of `[groups, out, in, height, width]` and images whose rows are packed for the second slide.
 
     The option is `(slides, relu)`. Fusion adds what it does for a product.
@@ -253,12 +253,31 @@ def convolution(weight: Expression, source: Expression, slides: tuple[Slide, Sli
 
 
 def weight_gradient(
-    grad: Expression, source: Expression, groups: int, slides: tuple[Slide, Slide]
+    grad: Expression, source: Expression, groups: int, slides: Slides
 ) -> Expression:
     """Of a `convolution` that is not transposed. The option is the slides."""
     channels = grad.shape[1] // groups, source.shape[1] // groups
     shape = groups, *channels, slides[0].kernel, slides[1].kernel
     return make("weight_gradient", [grad, source], shape, slides)
+
+
+def sparse_convolution(
+    values: Expression, entries: Expression, source: Expression, channels: int, slides: Slides
+) -> Expression:
+    """A `convolution` by a list of weights. The option is the slides.
+
+    The rows of `entries` hold each weight's channel in the result and in the source, and its row
+    and column in the kernel.
+    """
+    shape = source.shape[0], channels, slides[0].result, slides[1].packed_result
+    return make("sparse_convolution", [values, entries, source], shape, slides)
+
+
+def sampled_gradient(
+    grad: Expression, entries: Expression, source: Expression, slides: Slides
+) -> Expression:
+    """A `weight_gradient` at such `entries` alone."""
+    return make("sampled_gradient", [grad, entries, source], entries.shape[1:], slides)
 
 
 def over_windows(
@@ -267,6 +286,10 @@ def over_windows(
     """One value for each window along `axis`. The option is `(axis, kernel, windows)`."""
     shape = resized(operands[0].shape, axis, len(windows.members))
     return make("windows", operands, shape, (axis, kernel, windows))
+
+
+def is_index(index: Expression, length: int) -> Expression:
+    return (index >= 0) * (index < length)
 
 
 def is_argmax(x: Expression) -> bool:
@@ -299,6 +322,9 @@ def work(expression: Expression) -> int:
     if expression.kind == "weight_gradient":
         grad = expression.args[0]
         return expression.size * (grad.size // grad.shape[1] + 4)
+    if expression.kind in ("sparse_convolution", "sampled_gradient"):
+        images = expression if expression.kind == "sparse_convolution" else expression.args[0]
+        return 4 * (expression.args[1].shape[1] + images.shape[1]) * images.size // images.shape[1]
     if expression.kind in VIEWS or not expression.args:
         return 0
     return 4 * max(expression.size, expression.args[-1].size)

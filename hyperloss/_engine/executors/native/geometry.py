@@ -74,6 +74,9 @@ class Slide(NamedTuple):
         return [(weight, at) for weight, at, rest in found if not rest]
 
 
+Slides = tuple[Slide, Slide]  # Along the height and the width.
+
+
 class Windows(NamedTuple):
     """For each result along an axis, the positions that it reads, with a weight for each."""
 

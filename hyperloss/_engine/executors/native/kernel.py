@@ -25,7 +25,8 @@ from hyperloss._engine.outcomes import Declined, Unsupported
 _CPU = torch.device("cpu")
 # Work is counted in multiplications.
 _WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
-_WORK_TO_SPLIT = 2**26  # From here on, torch does better with several threads on one set.
+# What the general path costs beyond that: for a call, and for each element that it writes to memory.
+_WORK_OF_A_CALL, _WORK_OF_AN_ELEMENT = 2**26, 32
 # Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
 _LARGEST_MATRIX = 2**20
 _LARGE_SHARED_MATRIX = 2**16
@@ -52,7 +53,9 @@ class Kernel:
         translation = translate(graph, per_set)
         order = ex.in_order(x for x in translation.outputs if x is not None)
         self._work = sum(ex.work(x) for x in order if x.per_set)
-        if policy.leaves_threads_idle(count) and self._work > _WORK_TO_SPLIT:
+        elements = sum(x.size for x in order if x.per_set and ex.work(x))
+        by_torch = (self._work + _WORK_OF_AN_ELEMENT * elements) / policy.threads_per_set(count)
+        if by_torch + _WORK_OF_A_CALL < self._work:
             raise Unsupported("there are too few sets to keep the threads busy")
         for x in order:
             if x.kind == "product":

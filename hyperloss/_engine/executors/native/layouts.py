@@ -13,6 +13,8 @@ from hyperloss._engine.executors.native.views import Level, View, dense, merged
 
 ROWS, COLUMNS, DEPTH = -2, -1, 0  # The axis of a product that runs along the vectors.
 
+_ON_IMAGES = ("convolution", "weight_gradient", "sparse_convolution", "sampled_gradient")
+
 _ROW_CYCLES = 1.5  # To start a row of an elementwise kernel.
 _TOTAL_CYCLES = 4  # To add up the lanes of a vector.
 _HOISTED = 0.05  # The share of a copy's cost that counts if an outer loop makes it.
@@ -48,8 +50,8 @@ class Layouts:
                 if way != DEPTH and 2 * min(rows, columns) > self.lanes:
                     wishes = [(form.args[way == COLUMNS], rank + way)]
                 wishes += [(arg, axis) for arg in form.args[2:]]
-            elif form.kind in ("convolution", "weight_gradient"):
-                images = form.args[form.kind == "convolution" :]
+            elif form.kind in _ON_IMAGES:
+                images = [arg for arg in form.args if len(arg.shape) == 4]
                 wishes = [(arg, 0 if arg.shape[0] > 1 else 3) for arg in images]
             elif axis is None:
                 continue

@@ -8,7 +8,7 @@ from hyperloss._engine.executors.native.blocking import Loop, loops_for
 from hyperloss._engine.executors.native.build import Library
 from hyperloss._engine.executors.native.expressions import Expression
 from hyperloss._engine.executors.native.fusion import fused
-from hyperloss._engine.executors.native.kernels import convolutions, products, windows
+from hyperloss._engine.executors.native.kernels import convolutions, products, sparse, windows
 from hyperloss._engine.executors.native.kernels.emitter import Emitter
 from hyperloss._engine.executors.native.kernels.movement import indexed
 from hyperloss._engine.executors.native.kernels.pointwise import pointwise
@@ -28,6 +28,8 @@ _FAMILIES: dict[str, Callable[..., View]] = {
     "product": products.product,
     "convolution": convolutions.convolution,
     "weight_gradient": convolutions.weight_gradient,
+    "sparse_convolution": sparse.convolution,
+    "sampled_gradient": sparse.sampled_gradient,
     "windows": windows.over_windows,
 }
 
@@ -79,20 +81,15 @@ class Lowering:
         if x.kind == "cat":
             for part, place in zip(x.args, _parts(x, destination), strict=True):
                 self._direct(part, place)
-        elif x.kind == "axes" and x.size == x.args[0].size:
-            shape = x.args[0].shape
-            sources = [
-                x.option.index(axis) if axis in x.option else None for axis in range(len(shape))
-            ]
-            self._direct(x.args[0], destination.permuted(sources, shape))
-        elif x.kind == "reshape" and (inner := destination.reshaped(x.args[0].shape)):
+        elif x.kind in ("axes", "reshape") and (inner := destination.of_operand(x)):
             self._direct(x.args[0], inner)
 
     def _compute(self, roots: Sequence[Expression], sums: Sequence[Expression] = ()) -> None:
         """Give each root a view. Of the products in `sums`, only the operands are computed."""
-        forms = fused(ex.in_order([*roots, *sums], self.out.views), [*roots, *sums])
+        order = ex.in_order([*roots, *sums], self.out.views)
+        forms = fused(order, [*roots, *sums])
         self.out.layouts.look_ahead(forms)
-        self._padded |= {form.args[1] for form in forms.values() if form.kind == "convolution"}
+        self._padded |= {x.args[-1] for x in order if x.kind.endswith("convolution")}
         for x, form in forms.items():
             if len(form.args) == 4:  # Fusion may have made up a product's addend.
                 self._compute(form.args)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression, is_pointwise, pointwise
+from hyperloss._engine.executors.native.sparsity import by_entries
 
 # Whether an operand has no user but the expression at hand.
 IsPrivate = Callable[[Expression], bool]
@@ -126,4 +127,4 @@ def _pool_before_relu(x: Expression, is_private: IsPrivate) -> Expression | None
     return ex.reshape(ex.over_windows(kernel, [grad, argmax], axis, windows), x.shape)
 
 
-_RULES = (_move_factor, _scale_the_sum, _add_to_product, _pool_before_relu)
+_RULES = (_move_factor, _scale_the_sum, _add_to_product, _pool_before_relu, by_entries)

@@ -68,6 +68,8 @@ def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
             translator.check_output(value)
     if not all(output.size for output in outputs if output is not None):
         raise Unsupported("it has no kernel for empty tensors")
+    for x in ex.in_order([*filter(None, outputs), *translator.failures]):
+        translator.check_indices(x)
     new = rewritten([*filter(None, outputs), *translator.failures])
     failures = [new[x] for x in translator.failures]
     return Translation(translator.dtype or torch.float32, [x and new[x] for x in outputs], failures)
@@ -80,6 +82,7 @@ class _Translator(dict[Value, Expression]):
         self.dtype: torch.dtype | None = None
         self.failures: list[Expression] = []
         self._constants, self._origins = dict(graph.constants), graph.origins
+        self._types = [value.dtype for value in graph.inputs]
         self._inputs = {value: (i, per_set[i]) for i, value in enumerate(graph.inputs)}
 
     def __missing__(self, value: Value) -> Expression:
@@ -125,6 +128,16 @@ class _Translator(dict[Value, Expression]):
         self._check_type(value, is_copy=True)
         if value.dtype in _INTEGERS:
             self._check_range(self[value])
+
+    def check_indices(self, x: Expression) -> None:
+        """The kernels check these too, but a step must know before it overwrites anything."""
+        if x.kind in ("gather", "scatter"):
+            axis = x.option if x.kind == "gather" else x.option[0]
+            index = x.args[1].args[0] if x.args[1].kind == "axes" else x.args[1]
+            if index.kind != "constant":
+                self._fail_where(pointwise("eq", ex.is_index(index, x.args[0].shape[axis]), 0))
+        elif x.kind == "argument" and x.per_set and self._types[x.option] in _INTEGERS:
+            self._check_range(x)
 
     def _check_type(self, value: Value, is_copy: bool) -> None:
         dtype = value.dtype

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from hyperloss._engine.executors.native.expressions import Shape, resized
+from hyperloss._engine.executors.native.expressions import Expression, Shape, resized
 
 ARENA, CONSTANTS = 0, 1  # The first two tensors of a run. The inputs and outputs follow.
 
@@ -77,6 +77,14 @@ class View(NamedTuple):
             strides.append(stride)
             left, stride = left // size, stride * size
         return self.with_axes(shape, strides[::-1])
+
+    def of_operand(self, x: Expression) -> "View | None":
+        """If the permutation or reshape `x` is here: where its operand does, if strides allow."""
+        shape = x.args[0].shape
+        if x.kind == "reshape":
+            return self.reshaped(shape)
+        sources = [x.option.index(axis) if axis in x.option else None for axis in range(len(shape))]
+        return self.permuted(sources, shape) if x.size == x.args[0].size else None
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1

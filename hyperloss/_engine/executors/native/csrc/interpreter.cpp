@@ -11,6 +11,7 @@
 #include "pointwise.h"
 #include "products.h"
 #include "reductions.h"
+#include "sparse.h"
 #include "windows.h"
 
 namespace {
@@ -30,6 +31,8 @@ const NamedKernel KERNELS[] = {
     {"dot_products", dot_products},
     {"convolution", convolution},
     {"weight_gradient", weight_gradient},
+    {"sparse_convolution", sparse_convolution},
+    {"sampled_gradient", sampled_gradient},
     {"window_sum", over_windows<WeightedSum>},
     {"window_max", over_windows<Largest<false>>},
     {"window_argmax", over_windows<Largest<true>>},

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
 
 from hyperloss._engine.executors.native.expressions import Expression
-from hyperloss._engine.executors.native.geometry import Slide
+from hyperloss._engine.executors.native.geometry import Slide, Slides
 from hyperloss._engine.executors.native.kernels.emitter import Emitter
 from hyperloss._engine.executors.native.views import Buffer, Level, View, dense
 
-_ORDER = 1, 2, 3, 0
+ORDER = 1, 2, 3, 0
 _CACHED = 6144  # Elements of the output's gradient that stay in the first cache while in use.
 
 # As in convolutions.h: a position in the result, a width, and shifts of the two operands.
@@ -21,20 +21,18 @@ Line = tuple[int, int, list[tuple[int, int]]]
 def convolution(out: Emitter, x: Expression, form: Expression, views: list[View]) -> View:
     """Each part of each row is a matrix product of the weights and the channels, for each tap."""
     (height, width), relu = form.option
-    weight, source, others = views[0], _in_rows(out, views[1]), views[2:]
+    weight, source, others = views[0], in_rows(out, views[1]), views[2:]
     others = [
-        view if i == 0 and _is_per_channel(view) else _in_rows(out, view)
+        view if i == 0 and _is_per_channel(view) else in_rows(out, view)
         for i, view in enumerate(others)
     ]
-    result = out.result(x, views, _ORDER)
-    if not _has_rows(result):
-        result = dense(Buffer(result.level, x.size), x.shape, _ORDER)
+    result = images_for(out, x, views)
 
     rows = [
         (y, 0, [(k * weight.strides[3], at * source.strides[2]) for k, at in height.reads(y)])
         for y in range(height.result)
     ]
-    columns = _row_parts(out, width, x.shape[0], weight.strides[4])
+    columns = row_parts(out.lanes, out.panel, width, x.shape[0], weight.strides[4])
     groups, outputs, inputs = weight.shape[:3]
 
     def of_images(view: View, channels: int) -> tuple[int, int, int]:
@@ -47,10 +45,10 @@ def convolution(out: Emitter, x: Expression, form: Expression, views: list[View]
         *(of_images(view, outputs) for view in others),
     ]
     steps = [(view.strides[2], int(not _is_per_channel(view))) for view in others]
-    table = _table([(result.strides[2], 1), (0, 0), (0, 0), *steps], rows, columns)
+    numbers = grid([(result.strides[2], 1), (0, 0), (0, 0), *steps], rows, columns)
     runs = list(zip((groups, outputs, 0), zip(*strides, strict=True), strict=True))
     out.listing.add(
-        "convolution", [result, weight, source, *others], runs, inputs, relu, table=table
+        "convolution", [result, weight, source, *others], runs, inputs, relu, table=numbers
     )
     return result
 
@@ -66,17 +64,14 @@ def weight_gradient(
     """With a `total`, the gradient is added to that accumulator."""
     by_outputs = x.shape[1] >= 2 * out.lanes and x.shape[2] >= 8
     order = (0, 2, 3, 4, 1) if by_outputs else range(5)
-    if total is None:
-        out.fill(result := out.result(x, views, order), 0)
-    else:
-        result = out.whole(total, order, 0)
+    result = out.accumulator(x, views, order, total)
     add = _add_by_outputs if by_outputs else _add_by_pixels
-    add(out, result, views[0], _in_rows(out, views[1]), form.option, level)
+    add(out, result, views[0], in_rows(out, views[1]), form.option, level)
     return result
 
 
 def _add_by_outputs(
-    out: Emitter, result: View, grad: View, source: View, slides: tuple[Slide, Slide], level: Level
+    out: Emitter, result: View, grad: View, source: View, slides: Slides, level: Level
 ) -> None:
     """With the output channels in the vectors. It is a convolution with the source on the left."""
     (batch, _, _, width), (groups, outputs, inputs) = grad.shape, result.shape[:3]
@@ -90,17 +85,17 @@ def _add_by_outputs(
     of_source = inputs * source.strides[1], source.strides[1], 1
     strides = zip(of_result, of_source, (outputs, grad.shape[1], 1), of_result, strict=True)
     runs = list(zip((groups, inputs, 0), strides, strict=True))
-    table = _table([result.strides[3:], (0, 0), (0, 0), result.strides[3:]], rows, columns)
+    numbers = grid([result.strides[3:], (0, 0), (0, 0), result.strides[3:]], rows, columns)
     operands = [result, source, grad, result]
-    out.listing.add("convolution", operands, runs, batch * width, 0, level, table=table)
+    out.listing.add("convolution", operands, runs, batch * width, 0, level, table=numbers)
 
 
 def _add_by_pixels(
-    out: Emitter, result: View, grad: View, source: View, slides: tuple[Slide, Slide], level: Level
+    out: Emitter, result: View, grad: View, source: View, slides: Slides, level: Level
 ) -> None:
     """With a row of pixels in the vectors, for any number of channels."""
     (batch, _, _, width), (groups, outputs, inputs) = grad.shape, result.shape[:3]
-    grad = _in_rows(out, grad)
+    grad = in_rows(out, grad)
     chunk = _CACHED // (6 * batch * width)
     rows = _kernel_rows(
         slides[0], chunk, lambda y, at: (y * grad.strides[2], at * source.strides[2])
@@ -110,9 +105,9 @@ def _add_by_pixels(
     of_source = inputs * source.strides[1], 0, source.strides[1]
     strides = zip(result.strides[:3], of_grad, of_source, strict=True)
     runs = list(zip((groups, outputs, inputs), strides, strict=True))
-    table = _table([result.strides[3:]], rows, columns)
+    numbers = grid([result.strides[3:]], rows, columns)
     operands = [result, grad, source]
-    out.listing.add("weight_gradient", operands, runs, batch * width, 0, level, table=table)
+    out.listing.add("weight_gradient", operands, runs, batch * width, 0, level, table=numbers)
 
 
 def _kernel_rows(
@@ -129,13 +124,13 @@ def _kernel_rows(
     return lines
 
 
-def _row_parts(out: Emitter, width: Slide, batch: int, weight_stride: int) -> list[Line]:
-    """A row in parts of about one panel. Each leaves out the taps that would read only padding."""
+def row_parts(lanes: int, most: int, width: Slide, batch: int, weight_stride: int) -> list[Line]:
+    """A row in parts of at `most` so many vectors. Each has the taps that read some pixel."""
     phases, parts = width.packing()[1], list[Line]()
     length = width.packed_result // len(phases) * batch
-    vectors = -(-length // out.lanes)
-    count = -(-vectors // out.panel)
-    edges = [min(-(-vectors * i // count) * out.lanes, length) for i in range(count + 1)]
+    vectors = -(-length // lanes)
+    count = -(-vectors // most)
+    edges = [min(-(-vectors * i // count) * lanes, length) for i in range(count + 1)]
     for phase, taps in enumerate(phases):
         for start, end in pairwise(edges):
             shifts = [
@@ -147,7 +142,7 @@ def _row_parts(out: Emitter, width: Slide, batch: int, weight_stride: int) -> li
     return parts
 
 
-def _table(
+def grid(
     steps: Sequence[Sequence[int]], rows: Sequence[Line], columns: Sequence[Line]
 ) -> tuple[int, ...]:
     """As the `Grid` in convolutions.h."""
@@ -163,10 +158,17 @@ def _is_per_channel(view: View) -> bool:
     return not (view.strides[0] or view.strides[2] or view.strides[3])
 
 
-def _has_rows(view: View) -> bool:
+def has_rows(view: View) -> bool:
     batch, _, _, width = view.shape
     return view.is_contiguous_along(0) and (width == 1 or view.strides[3] == batch)
 
 
-def _in_rows(out: Emitter, view: View) -> View:
-    return view if _has_rows(view) else out.arranged(view, _ORDER)
+def images_for(out: Emitter, x: Expression, views: list[View]) -> View:
+    result = out.result(x, views, ORDER)
+    if not has_rows(result):
+        result = dense(Buffer(result.level, x.size), x.shape, ORDER)
+    return result
+
+
+def in_rows(out: Emitter, view: View) -> View:
+    return view if has_rows(view) else out.arranged(view, ORDER)

@@ -45,6 +45,19 @@ class Emitter:
                 self.fill(self.views[total], start)
         return self.views[total]
 
+    def accumulator(
+        self,
+        x: Expression,
+        operands: Sequence[View],
+        order: Sequence[int],
+        total: Expression | None,
+    ) -> View:
+        """For a kernel that adds to its result: zeros for `x`, or the `total` of a loop."""
+        if total is not None:
+            return self.whole(total, order, 0)
+        self.fill(result := self.result(x, operands, order), 0)
+        return result
+
     def result(self, x: Expression, operands: Sequence[View], order: Sequence[int]) -> View:
         """Memory for `x`, contiguous along the last axis of `order`."""
         level, destination = max([view.level for view in operands]), self.destinations.get(x)

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from hyperloss._engine.executors.native import expressions as ex
 from hyperloss._engine.executors.native.expressions import Expression
-from hyperloss._engine.executors.native.geometry import Slide
+from hyperloss._engine.executors.native.geometry import Slide, Slides
 from hyperloss._engine.executors.native.operators.table import operator
-
-Slides = tuple[Slide, Slide]
 
 
 class _Options(NamedTuple):
@@ -20,7 +18,7 @@ class _Options(NamedTuple):
     groups: int
 
     def slides(self, input: Expression, weight: Expression) -> Slides:
-        """Along the height and the width. A sequence is an image of one row."""
+        """A sequence is an image of one row."""
         rank = len(input.shape) - 2
         if rank > 2:
             raise NotImplementedError

@@ -76,7 +76,7 @@ class _Classes:
         target = ex.reshape(target, ex.resized(x.shape, self.axis, 1))
         self.counted = pointwise("ne", target, ignored)
         self.index = where(self.counted, target, 0)
-        self.valid = (self.index >= 0) * (self.index < x.shape[self.axis])
+        self.valid = ex.is_index(self.index, x.shape[self.axis])
         self.weights = self.counted
         if weight is not None:
             picked = ex.gather(
