@@ -9,6 +9,7 @@ relative amount.
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,9 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection, select_names
+from hyperloss._engine.devices import matmul
 from hyperloss._engine.target import Target, check_target
+from hyperloss._torch.autocast import autocast_dtype
 
 # The initial distance of the sets from the target's own parameters, in units of `scale`, for
 # features of unit variance. If it were 0, the body's first gradient would be 0 too.
@@ -27,6 +30,7 @@ FIRST_SPREAD = 1e-3
 _LARGEST_SCALE = 0.125
 # If all of a projection's weights move together, its outputs move about this many times as far.
 _SPEED = 16.0
+_LARGE_PIECE = 2**16  # Values of one parameter in all sets. A pass over them outlasts a few calls.
 
 
 class Head(nn.Module):
@@ -93,10 +97,10 @@ class Anchor(nn.Module):
         self.register_buffer("scales", self.start.new_tensor(scales))
 
     def forward(self, outputs: Tensor) -> list[Tensor]:
-        """Each parameter's values, as `[*, size]`."""
-        pieces = zip(
-            self.start.split(self.sizes), self.scales, outputs.split(self.sizes, -1), strict=True
-        )
+        """Each parameter's values, as `[*, size]`. Outputs beyond the first P are left out."""
+        # The backward of a slice would be two more passes over all outputs.
+        *used, _ = outputs.split([*self.sizes, outputs.shape[-1] - len(self.start)], -1)
+        pieces = zip(self.start.split(self.sizes), self.scales, used, strict=True)
         return [
             torch.addcmul(start, scale, piece.to(start.dtype)) for start, scale, piece in pieces
         ]
@@ -127,6 +131,11 @@ def _rms(tensor: Tensor) -> float:
     return float(tensor.detach().double().square().mean().sqrt())
 
 
+def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    faster = matmul.shared_linear(input, weight, bias)
+    return F.linear(input, weight, bias) if faster is None else faster
+
+
 class Projection(nn.Module):
     """A linear map whose outputs start near 0, and train at a rate independent of the fan-in."""
 
@@ -141,9 +150,29 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(weight.mul_(spread / self.gain / math.sqrt(max(inputs, 1))))
         self.bias = nn.Parameter(like.new_zeros(outputs))
 
-    def forward(self, features: Tensor) -> Tensor:
-        features = features.to(self.weight.dtype)
-        return F.linear(features * self.gain, self.weight, self.bias * (_SPEED / 2))
+    def forward(self, features: Tensor, anchor: Anchor | None = None) -> Any:
+        """The outputs, or the list that `anchor` makes of them."""
+        features = features.to(self.weight.dtype) * self.gain
+        weight, bias = self.weight, self.bias * (_SPEED / 2)
+        if anchor is None or not self._folds(features, anchor):
+            outputs = _linear(features, weight, bias)
+            return outputs if anchor is None else anchor(outputs)
+        rows = (tensor.split(anchor.sizes) for tensor in (weight, bias, anchor.start))
+        return [
+            _linear(features * scale, weight, torch.addcmul(start, scale, bias))
+            for scale, weight, bias, start in zip(anchor.scales, *rows, strict=True)
+        ]
+
+    def _folds(self, features: Tensor, anchor: Anchor) -> bool:
+        """Whether each parameter should have a product of its own, which includes the anchor.
+
+        That saves three passes over `[K, P]`, and costs one over the weight's gradient. In mixed
+        precision it would round `start`.
+        """
+        count, width = features.shape
+        is_large = count * len(anchor.start) >= _LARGE_PIECE * len(anchor.sizes)
+        rounds = features.dtype != anchor.start.dtype or autocast_dtype(features.device) is not None
+        return is_large and 2 * count >= width and not rounds
 
     def extra_repr(self) -> str:
         return "{1} -> {0}".format(*self.weight.shape)

@@ -73,8 +73,7 @@ class Chunked(Head):
         """From `[K, F]` to name -> `[K, *shape]`."""
         gain, shift = self.condition(self._checked(features))[:, None].chunk(2, -1)
         hidden = (_GAIN * self.embeddings + shift).tanh() * gain
-        outputs = self.projection(hidden).flatten(1)[:, : self.layout.size]
-        return self._as_sets(self.anchor(outputs))
+        return self._as_sets(self.anchor(self.projection(hidden).flatten(1)))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {len(self.embeddings)} chunks of {self.chunk_size}"

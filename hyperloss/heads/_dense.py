@@ -55,7 +55,7 @@ class Dense(Head):
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """From `[K, F]` to name -> `[K, *shape]`."""
-        return self._as_sets(self.anchor(self.projection(self._checked(features))))
+        return self._as_sets(self.projection(self._checked(features), self.anchor))
 
     @torch.no_grad()
     def _hyperfan(self, inventory: Inventory, gain: float, fan_in: bool) -> None:

@@ -74,7 +74,7 @@ class LowRank(Head):
             return torch.compiler.disable(self.forward)(features)
         inventory, count = Inventory(self.target.module), len(self._checked(features))
         check_current(self.layout, inventory)
-        pieces, sets = iter(self.anchor(self.projection(features))), {}
+        pieces, sets = iter(self.projection(features, self.anchor)), {}
         for name in self.layout.shapes:
             base = inventory.parameters[name]
             if rank := self._ranks.get(name):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 import hyperloss as hl
-from benchmarks import models
+from benchmarks import heads, measure, models
 from tests.helpers import close, mlp, mse
 
 HEADS = {
@@ -248,3 +248,35 @@ def test_the_output_penalty_against_a_loop(name):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(hl.Target(mlp()))
+
+
+@pytest.mark.parametrize("kind", ["Dense", "Chunked"])
+def test_large_sets_follow_the_formula_to_second_order(kind):
+    torch.set_default_dtype(torch.float32)
+    head = HEADS[kind](hl.Target(nn.Linear(300, 200)), 24)
+    _, flat = heads.BY_HAND[kind](head)
+    features, direction = torch.randn(16, 24, requires_grad=True), torch.randn(head.layout.size)
+
+    def story(sets):
+        (slope,) = torch.autograd.grad((sets * direction).sin().sum(), features, create_graph=True)
+        return sets.detach(), slope.detach(), *torch.autograd.grad(slope.square().sum(), features)
+
+    found = story(head.layout.flatten(head(features)))
+    measure.check_equal({"head": lambda: found, "plain": lambda: story(flat(features))})
+
+
+def test_a_dense_head_makes_one_tensor_of_all_sets_and_its_backward_none():
+    head, features = hl.heads.Dense(hl.Target(nn.Linear(300, 200)), 2), torch.randn(64, 2)
+    given = {name: torch.randn_like(rows) for name, rows in head(features).items()}
+    peak = measure.peak_bytes(
+        lambda: torch.autograd.backward([*head(features).values()], [*given.values()])
+    )
+    assert peak < 1.3 * given["weight"].nbytes
+
+
+def test_large_sets_keep_their_start_under_autocast():
+    torch.set_default_dtype(torch.float32)
+    head, features = hl.heads.Dense(hl.Target(nn.Linear(300, 200)), 4), torch.randn(16, 4)
+    with torch.autocast(features.device.type, torch.bfloat16):
+        found = head(features)
+    close(found, head(features), atol=1e-5)
