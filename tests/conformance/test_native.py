@@ -11,16 +11,9 @@ pytestmark = needs_native
 
 # The only causes for which a case may take the general path.
 CAUSES = (
-    *("convolution", "pool", "upsample", "replication_pad", "searchsorted", "cholesky", "ctc_loss"),
-    *(
-        "nonzero",
-        "embedding.default with",
-        "mixes float32",
-        "TorchScript",
-        "set by set",
-        "in Python",
-    ),
-    *("a backward of its own", "_pack_padded_sequence", "depends on values", "branches on"),
+    *("fractional_max_pool", "searchsorted", "cholesky", "ctc_loss", "nonzero", "mixes float32"),
+    *("embedding.default with", "TorchScript", "set by set", "in Python", "a backward of its own"),
+    *("_pack_padded_sequence", "depends on values", "branches on"),
 )
 DECLINED = {
     "TripletMarginWithDistanceLoss",
@@ -34,6 +27,7 @@ DECLINED = {
 def test_it_runs_natively_unless_there_is_a_known_cause(case):
     trial = Trial(case)
     if reason := why_declined(trial):
-        assert any(cause in reason for cause in CAUSES) or case.name in DECLINED
+        is_3d_convolution = "convolution" in reason and "3d" in case.name
+        assert any(c in reason for c in CAUSES) or is_3d_convolution or case.name in DECLINED
     elif takes_inner_steps(case):
         checks.check_inner_step(trial, native_target(trial.module))

@@ -1,12 +1,16 @@
 """Random programs of views, copies and writes, in every executor, against separate copies."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
+from hyperloss._core import sparse
 from tests.conformance.case import agree
 from tests.helpers import copies_of, make_target, needs_native, only
 
@@ -29,6 +33,17 @@ def multiplied(a, b):
 def joined(a, b):
     width = min(a.shape[1], b.shape[1])
     return torch.cat([a[:, :width], b[:, :width]])
+
+
+def convolved(convolve, a, b, **options):
+    kernel = b[:3, :2].clone()[None, None]
+    return convolve(a.clone()[None], kernel, **options)[0] / kernel.numel()
+
+
+def by_a_sparse_matrix(a, b):
+    values = b.flatten()[: a.shape[1] * 2].clone()
+    positions = torch.arange(len(values)) * 5 % (a.shape[1] * 9)
+    return a.clone() @ sparse.dense(values, positions, torch.Size([a.shape[1], 9]))
 
 
 def write_row(a, b):
@@ -64,6 +79,14 @@ COPIES = {
     "index": lambda a, b: a[[0, -1, 0]],
     "product": multiplied,
     "join": joined,
+    "sparse product": by_a_sparse_matrix,
+    "average pool": lambda a, b: F.avg_pool2d(a.clone()[None], 3, 2, 1)[0],
+    "max pool": lambda a, b: F.max_pool2d(a.clone()[None], 2, ceil_mode=True)[0].clone(),
+    "upsample": lambda a, b: F.interpolate(a[None, None], (5, 18), mode="bilinear")[0, 0],
+}
+CONVOLUTIONS = {
+    "convolve": partial(convolved, F.conv2d, stride=(1, 2), padding=(2, 1), dilation=(2, 1)),
+    "transposed convolve": lambda a, b: convolved(F.conv_transpose2d, a[:9, :9], b, stride=2),
 }
 WRITES = {
     "add in place": lambda a, b: a.add_(fitted(b, a).clone(), alpha=0.5),
@@ -71,7 +94,7 @@ WRITES = {
     "write a row": write_row,
     "write a number": write_number,
 }
-OPERATIONS = VIEWS | COPIES | WRITES
+OPERATIONS = VIEWS | COPIES | CONVOLUTIONS | WRITES
 
 sizes = st.sampled_from([1, 2, 3, 7, 16, 17, 35])
 layouts = st.sampled_from(["contiguous", "transposed", "strided", "offset"])
@@ -129,11 +152,9 @@ def test_every_executor(program, inputs, compiled_graphs):
     expected = [*map(torch.stack, zip(*rows, strict=True)), losses, *gradients[:2]]
     expected += [torch.stack(gradients[2 + i :: 2]) for i in range(2)]
 
-    targets = [
-        only("native", module),
-        only("compile", module),
-        *(make_target(way, module) for way in ("tiled", "loop")),
-    ]
+    targets = [only("native", module), *(make_target(way, module) for way in ("tiled", "loop"))]
+    if not any(name in CONVOLUTIONS for name, *_ in program):  # It leaves those to vmap.
+        targets.append(only("compile", module))
     for target in targets:
         outputs = target.map(sets, lambda *args: run(program, *args), shared, hl.PerSet(own))
         losses = target.loss(sets, lambda *args: loss(program, *args), shared, hl.PerSet(own))
