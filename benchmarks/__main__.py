@@ -6,10 +6,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import jobs, layers, losses, scoring, sharding, soak, training, waiting
+from benchmarks import (
+    heads,
+    jobs,
+    layers,
+    losses,
+    measure,
+    scoring,
+    sharding,
+    soak,
+    training,
+    waiting,
+)
 
-PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "scaling", "memory", "scoring"]
-PARTS += ["training", "meta-learning", "unroll", "snapshots", "ranking"]
+PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "backends", "scaling", "memory"]
+PARTS += ["scoring", "heads", "training", "meta-learning", "unroll", "snapshots", "ranking"]
 PARTS += ["low-rank", "freezing", "shrinking", "sharding"]
 
 
@@ -33,15 +44,18 @@ def main() -> None:
 
     names, device, seconds = options.workloads, options.device, options.seconds
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32")
+    print(f"A large matrix product runs at {measure.matmul_rate(device) / 1e9:,.0f} GFLOP/s.")
     runs = {
         "jobs": lambda: jobs.speed(options.jobs, device, seconds, not options.no_peers),
         "waiting": lambda: waiting.report(options.jobs, device),
         "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
         "no-compiler": lambda: losses.without_compiler(names, device, seconds),
-        "overhead": lambda: losses.overhead(device, seconds),
+        "overhead": lambda: losses.overhead(names, device, seconds),
+        "backends": lambda: losses.backends(names, device, seconds),
         "scaling": lambda: losses.scaling(names, device),
         "memory": lambda: losses.memory(names, device),
         "scoring": lambda: scoring.speed(device, seconds, not options.no_peers),
+        "heads": lambda: heads.speed(device, seconds),
         "unroll": lambda: scoring.long_unroll(device),
         "training": lambda: training.speed(device, seconds),
         "meta-learning": lambda: training.meta_learning(device, seconds, not options.no_peers),

@@ -79,6 +79,22 @@ def _mask_scoring(step, loss):
     return one_set, ([*step.masks.values()],), ([*step.weights.values()], step.batches)
 
 
+def _ranking(step, loss):
+    def one_set(masks, weights, batches):
+        by_name = dict(zip(step.masks, masks, strict=True))
+        gates = [by_name.get(name, 1.0) for name in step.weights]
+
+        def sgd(weights, batch):
+            parts = weights, jax.grad(loss)(weights, *batch), gates
+            return [w - step.lr * g * gate for w, g, gate in zip(*parts, strict=True)], None
+
+        stacked = [jnp.stack(column) for column in zip(*batches[:-1], strict=True)]
+        weights = [w * gate for w, gate in zip(weights, gates, strict=True)]
+        return loss(jax.lax.scan(sgd, weights, stacked)[0], *batches[-1])
+
+    return one_set, ([*step.masks.values()],), ([*step.weights.values()], step.batches)
+
+
 def _ensemble_training(step, loss):
     def adam(state, batch):
         weights, first, second, count = state
@@ -142,5 +158,6 @@ _JOBS = {
     "meta-field": (_meta_learning, _squared_error),
     "few-shot": (_meta_learning, _cross_entropy),
     "masks": (_mask_scoring, _cross_entropy),
+    "ranking": (_ranking, _cross_entropy),
     "ensemble": (_ensemble_training, _cross_entropy),
 }

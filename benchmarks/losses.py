@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
 from benchmarks import measure, models
@@ -38,6 +36,12 @@ WORKLOADS = {
     "unet": Workload(models.unet, 16, (1, 2, 64, 64)),
     "transformer": Workload(models.transformer, 32, (16, 32, 32)),
     "lstm": Workload(models.Recurrent, 64, (16, 20, 8), vmap_runs=False),
+}
+BACKENDS = ("auto", "vmap", "loop")
+# These are beyond the native executor, and show what the general path costs.
+LONG = {
+    "transformer, 4,096 tokens": Workload(models.transformer, 4, (1, 4096, 32)),
+    "lstm, 3,000 steps": Workload(models.Recurrent, 4, (4, 3000, 8)),
 }
 
 
@@ -88,18 +92,9 @@ class Problem:
     def plain(self) -> dict[str, measure.Contender]:
         return {"loop": self.loop} | ({"vmap": self.vmap} if self.vmap_runs else {})
 
-    def flops(self) -> int:
-        """Of the matrix products and convolutions, forward and backward."""
-        # torch's fused attention and LSTM would go uncounted.
-        unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), unfused:
-            self.direct()
-        return counter.get_total_flops() * len(self.sets)
-
 
 def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
-    results, shares, rate = {}, {}, measure.matmul_rate(device)
-    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
+    results, shares = {}, {}
     for name in names:
         problem = Problem(WORKLOADS[name], device)
         contenders = problem.plain()
@@ -115,7 +110,8 @@ def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[st
         if peers:
             contenders["hyperloss compiled"] = problem.engine(backend="compile")
         results[name] = measure.compare(contenders, device, seconds)
-        shares[name] = f"{1e3 * problem.flops() / results[name].ms['hyperloss'] / rate:.0%}"
+        flops = measure.flops(problem.direct) * len(problem.sets)
+        shares[name] = measure.share(flops, results[name], device)
     measure.print_results("Loss and gradient", results, share_of_matmul_rate=shares)
     return results
 
@@ -148,17 +144,34 @@ def scaling(names: list[str], device: str) -> dict[str, dict[int, measure.Result
     return results
 
 
-def overhead(device: str, seconds: float) -> None:
+def overhead(names: list[str], device: str, seconds: float) -> None:
     def rows() -> Iterator[list[object]]:
-        for name in ("lenet", "cnn"):
-            problem = Problem(WORKLOADS[name]._replace(count=1), device)
-            ms = measure.times(
-                {"direct": problem.direct, "ours": problem.engine()}, device, seconds
-            )
-            yield [name, ms["direct"], ms["ours"], f"{ms['ours'] / ms['direct']:.2f}x"]
+        for name, workload in _with_long(names).items():
+            problem = Problem(workload._replace(count=1), device)
+            ways = {"direct": problem.direct, "ours": problem.engine()}
+            direct, ours = measure.times(ways, device, seconds / 5).values()
+            megabytes = [measure.peak_bytes(run, device) / 1e6 for run in ways.values()]
+            yield [name, direct, ours, f"{direct / ours:.2f}x", *megabytes]
 
-    header = ["workload", "module itself, ms", "hyperloss, ms", "cost"]
-    measure.print_table("Loss and gradient of one set", header, rows())
+    header = ["workload", "module ms", "hyperloss ms", "speed", "module MB", "hyperloss MB"]
+    measure.print_table("Loss and gradient of one set, beside the module itself", header, rows())
+
+
+def backends(names: list[str], device: str, seconds: float) -> None:
+    def rows() -> Iterator[list[object]]:
+        for name, workload in _with_long(names).items():
+            problem = Problem(workload, device)
+            ways = {backend: problem.engine(backend=backend) for backend in BACKENDS}
+            measure.check_equal(ways)
+            auto, *others = measure.times(ways, device, seconds / 3).values()
+            yield [name, auto, *others, f"{min(others) / auto:.2f}x"]
+
+    header = ["workload", *BACKENDS, "auto over the better"]
+    measure.print_table("Milliseconds under each backend", header, rows())
+
+
+def _with_long(names: list[str]) -> dict[str, Workload]:
+    return {name: WORKLOADS[name] for name in names} | LONG
 
 
 def without_compiler(names: list[str], device: str, seconds: float) -> None:

@@ -6,11 +6,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
 Contender = Callable[[], Sequence[Tensor]]
 
@@ -39,6 +42,12 @@ def compare(
     ms = times(contenders, device, seconds)
     counted = [name for name in (*PLAIN, "hyperloss") if name in contenders]
     return Result(ms, {name: peak_bytes(contenders[name], device) / 1e6 for name in counted})
+
+
+def fastest(contenders: dict[str, Contender], device: str, seconds: float, tolerance: float) -> str:
+    check_equal(contenders, tolerance)
+    ms = times(contenders, device, seconds)
+    return min(ms, key=ms.__getitem__)
 
 
 def print_results(title: str, results: dict[str, Result], **extra: dict[str, str]) -> None:
@@ -81,6 +90,7 @@ def working(contenders: dict[str, Contender]) -> dict[str, Contender]:
     return found
 
 
+@cache
 def matmul_rate(device: str, size: int = 2048) -> float:
     """FLOP/s of a large float32 product, by the faster of torch's two CPU libraries."""
     a, b = torch.randn(2, size, size, device=device)
@@ -89,6 +99,36 @@ def matmul_rate(device: str, size: int = 2048) -> float:
         packed = a.to_mkldnn(), b.to_mkldnn()
         ways["onednn"] = lambda: [torch.nn.functional.linear(*packed)]
     return 2e3 * size**3 / min(times(ways, device, seconds=1).values())
+
+
+def flops(run: Callable[[], object]) -> int:
+    """Of the matrix products and convolutions in `run`."""
+    # torch's fused attention and LSTM would go uncounted.
+    unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with counter, sdpa_kernel(SDPBackend.MATH), unfused:
+        run()
+    return counter.get_total_flops()
+
+
+def _convolution_backward_flops(
+    grad: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: object
+) -> int:
+    """torch's own formula counts a weight's gradient once for each group."""
+    transposed, wanted = options[4], options[-1][:2]
+    return 2 * sum(wanted) * (input if transposed else grad).numel() * weight[1:].numel()
+
+
+def share(count: float, result: Result, device: str) -> str:
+    """So many FLOPs in the time that hyperloss took, as a share of the matmul rate."""
+    return f"{1e3 * count / result.ms['hyperloss'] / matmul_rate(device):.0%}"
+
+
+def growth(run: Contender, tenfold: Contender, device: str) -> str:
+    """How many times as long the job takes with ten times the sets."""
+    small, large = times({"K": run, "10 K": tenfold}, device, seconds=0).values()
+    return f"{large / small:.1f}x"
 
 
 def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> None:

@@ -10,14 +10,14 @@ from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.func import functional_call, grad, grad_and_value, vmap
+from torch import Tensor
+from torch.func import grad, vmap
 
 import hyperloss as hl
-from benchmarks import measure, models
+from benchmarks import measure, models, steps
 from benchmarks.losses import Workload
 
-LR = 0.1
+LR = steps.MaskScoring.lr
 LOSS = hl.supervised(F.cross_entropy)
 WORKLOADS = {
     "MLP 64-32-32-10": Workload(lambda: models.mlp(64, 32, 32, 10), 256, (32, 64)),
@@ -27,44 +27,33 @@ WORKLOADS = {
 }
 
 
-class Problem:
+# Those that are also scored at 98% sparsity, and their steps when no gradient is taken.
+SPARSE = {"LeNet-300-100": 30, "LeNet-5": 10}
+# A ReLU or max that rounds the other way in one step changes all the later ones.
+TOLERANCE = 5e-2
+
+
+class Problem(steps.MaskScoring):
     """Random masks, and SGD steps with every gradient masked."""
 
-    def __init__(self, workload: Workload, steps: int, device: str, density: float = 0.5) -> None:
+    def __init__(self, workload: Workload, length: int, device: str, density: float = 0.5) -> None:
         torch.manual_seed(0)
-        self.module: nn.Module = workload.make().to(device)
-        self.weights = {name: p.detach() for name, p in self.module.named_parameters()}
-        self.masks = {
-            name: torch.empty(workload.count, *w.shape, dtype=torch.bool, device=device).bernoulli_(
-                density
-            )
-            for name, w in self.weights.items()
-            if w.ndim > 1
-        }
-        x = torch.randn(steps + 1, *workload.input, device=device)
-        self.batches = list(zip(x, torch.randint(10, x.shape[:2], device=device), strict=True))
-
-    def loss(self, weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(functional_call(self.module, weights, (x,)), y)
-
-    def autograd(self, weights: dict[str, Tensor], x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        inputs = {
-            n: w if w.requires_grad else w.clone().requires_grad_() for n, w in weights.items()
-        }
-        found = torch.autograd.grad(self.loss(inputs, x, y), [*inputs.values()], create_graph=True)
-        weights.update(inputs)
-        return dict(zip(inputs, found, strict=True))
-
-    def unrolled(self, mask: dict[str, Tensor], differentiate=None) -> Tensor:
-        weights = self.weights | {name: self.weights[name] * c for name, c in mask.items()}
-        for batch in self.batches[:-1]:
-            gradients = (differentiate or grad(self.loss))(weights, *batch)
-            gradients |= {name: gradients[name] * c.detach() for name, c in mask.items()}
-            weights = {name: w.add(gradients[name], alpha=-LR) for name, w in weights.items()}
-        return self.loss(weights, *self.batches[-1])
+        module = workload.make().to(device)
+        x = torch.randn(length + 1, *workload.input, device=device)
+        batches = list(zip(x, torch.randint(10, x.shape[:2], device=device), strict=True))
+        super().__init__(module, workload.count, batches, density)
 
     def loop(self) -> list[Tensor]:
-        return self.each(lambda mask: self.unrolled(mask, self.autograd))
+        def unrolled(mask: dict[str, Tensor]) -> Tensor:
+            weights = {n: w.detach().requires_grad_() for n, w in self.weights.items()}
+            weights |= self.masked(mask)
+            for batch in self.batches[:-1]:
+                loss = self.loss(weights, *batch)
+                found = torch.autograd.grad(loss, [*weights.values()], create_graph=True)
+                weights = self.updated(weights, dict(zip(weights, found, strict=True)), mask)
+            return self.loss(weights, *self.batches[-1])
+
+        return self.each(unrolled)
 
     def higher(self) -> list[Tensor]:
         import higher
@@ -79,10 +68,10 @@ class Problem:
                 ]
 
             optimizer = torch.optim.SGD(self.module.parameters(), LR)
-            with higher.innerloop_ctx(self.module, optimizer) as (model, steps):
+            with higher.innerloop_ctx(self.module, optimizer) as (model, inner):
                 model.update_params(gated(list(model.parameters()), constant=False))
                 for batch in self.batches[:-1]:
-                    steps.step(LOSS(model, *batch), grad_callback=gated)
+                    inner.step(LOSS(model, *batch), grad_callback=gated)
                 return LOSS(model, *self.batches[-1])
 
         return self.each(unrolled)
@@ -107,8 +96,20 @@ class Problem:
             losses.append(LOSS(model, *self.batches[-1]).detach())
         return [torch.stack(losses)]
 
-    def train_in_vmap(self) -> list[Tensor]:
-        return [vmap(self.unrolled)({name: mask.float() for name, mask in self.masks.items()})]
+    def step(self, weights: steps.Weights, masks: steps.Weights, *batch: Tensor) -> steps.Weights:
+        return self.updated(weights, grad(self.loss)(weights, *batch), masks)
+
+    def train_in_vmap(self, step: Callable[..., steps.Weights] | None = None) -> list[Tensor]:
+        masks = {name: mask.float() for name, mask in self.masks.items()}
+        sets = {
+            n: w.repeat(self.count, *[1] * w.ndim)
+            for n, w in self.weights.items()
+            if n not in masks
+        }
+        sets |= self.masked(masks)
+        for batch in self.batches[:-1]:
+            sets = (step or vmap(self.step, (0, 0, None, None)))(sets, masks, *batch)
+        return [vmap(self.loss, (0, None, None))(sets, *self.batches[-1])]
 
     def each(self, unrolled: Callable[[dict[str, Tensor]], Tensor]) -> list[Tensor]:
         rows = []
@@ -118,39 +119,73 @@ class Problem:
             rows.append((loss.detach(), *torch.autograd.grad(loss, [*mask.values()])))
         return [torch.stack(column) for column in zip(*rows, strict=True)]
 
-    def vmap(self) -> list[Tensor]:
-        masks = {name: mask.float() for name, mask in self.masks.items()}
-        gradients, losses = vmap(grad_and_value(self.unrolled))(masks)
-        return [losses, *gradients.values()]
-
-    def engine(self, **options: int) -> list[Tensor]:
+    def engine(self, **options: object) -> list[Tensor]:
         scores = hl.pruning.score_masks(
             self.module, self.masks, LOSS, self.batches, hl.optim.SGD(LR), progress=False, **options
         )
         return [scores.losses, *(scores.gradients or {}).values()]
 
 
-def speed(device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
-    results = {}
-    for name, workload in WORKLOADS.items():
-        problem = Problem(workload, 3, device)
-        contenders = {"loop": problem.loop, "vmap": problem.vmap}
-        if peers and find_spec("higher"):
-            contenders |= measure.working({"higher": problem.higher})
-        contenders["hyperloss"] = problem.engine
-        # A ReLU or max that rounds the other way in one step changes all the later ones.
-        results[name] = measure.compare(contenders, device, seconds, tolerance=5e-2)
+def _with_gradients(problem: Problem, device: str, peers: bool) -> dict[str, measure.Contender]:
+    vmapped = problem.vmapped()
+    others = {"compiled vmap": problem.compiled()} | _in_jax("masks", problem) if peers else {}
+    if peers and find_spec("higher"):
+        others["higher"] = problem.higher
+    best = vmapped[measure.fastest(vmapped, device, 0, TOLERANCE)]
+    return {"loop": problem.loop, "vmap": best} | measure.working(others)
 
-    problem = Problem(WORKLOADS["LeNet-300-100"], 30, device, density=0.02)
+
+def _with_kept_gradients(
+    problem: Problem, device: str, peers: bool
+) -> dict[str, measure.Contender]:
+    def kept(run: measure.Contender) -> list[Tensor]:
+        losses, *gradients = map(torch.from_dlpack, run())
+        return [losses, *map(Tensor.mul_, gradients, problem.masks.values())]
+
+    return {n: partial(kept, run) for n, run in _with_gradients(problem, device, peers).items()}
+
+
+def _without_gradients(problem: Problem, _: str, peers: bool) -> dict[str, measure.Contender]:
     contenders = {"loop": problem.train_in_loop, "vmap": problem.train_in_vmap}
-    contenders["hyperloss"] = partial(problem.engine, gradients=False)
-    results["LeNet-300-100, sparse"] = measure.compare(contenders, device, seconds)
-    measure.print_results("Scoring masks", results)
+    if not peers:
+        return contenders
+    step = steps.compiled_vmap(problem.step, (0, 0, None, None))
+    others = {"compiled vmap": partial(problem.train_in_vmap, step)} | _in_jax("ranking", problem)
+    return contenders | measure.working(others)
+
+
+def _in_jax(job: str, problem: Problem) -> dict[str, measure.Contender]:
+    if not find_spec("jax"):
+        return {}
+    from benchmarks import jobs_in_jax
+
+    return jobs_in_jax.contenders(job, problem)
+
+
+def speed(device: str, seconds: float, peers: bool) -> dict[str, measure.Result]:
+    rows = {name: (workload, 3, 0.5, True) for name, workload in WORKLOADS.items()}
+    for name, length in SPARSE.items():
+        rows[f"{name}, sparse, kept"] = WORKLOADS[name], 3, 0.02, "kept"
+        rows[f"{name}, sparse, losses"] = WORKLOADS[name], length, 0.02, False
+    by_hand = {True: _with_gradients, "kept": _with_kept_gradients, False: _without_gradients}
+    results, shares, growths = {}, {}, {}
+    for name, (workload, length, density, gradients) in rows.items():
+        torch.compiler.reset()
+        problem = Problem(workload, length, device, density)
+        tenfold = Problem(workload._replace(count=10 * workload.count), length, device, density)
+        ours, larger = (partial(p.engine, gradients=gradients) for p in (problem, tenfold))
+        contenders = by_hand[gradients](problem, device, peers) | {"hyperloss": ours}
+        results[name] = measure.compare(contenders, device, seconds, TOLERANCE)
+        shares[name] = measure.share(measure.flops(contenders["loop"]), results[name], device)
+        growths[name] = measure.growth(ours, larger, device)
+    measure.print_results(
+        "Scoring masks", results, share_of_matmul_rate=shares, time_at_10_K=growths
+    )
     return results
 
 
-def long_unroll(device: str, steps: int = 100) -> None:
-    problem = Problem(WORKLOADS["LeNet-5"]._replace(count=1), steps, device)
+def long_unroll(device: str, length: int = 100) -> None:
+    problem = Problem(WORKLOADS["LeNet-5"]._replace(count=1), length, device)
     contenders = {
         "loop by hand": problem.loop,
         "hyperloss": problem.engine,
@@ -160,7 +195,7 @@ def long_unroll(device: str, steps: int = 100) -> None:
     measure.check_equal(contenders)
     ms = measure.times(contenders, device, seconds=0)
     measure.print_table(
-        f"The exact meta-gradient through {steps} steps of LeNet-5, for one mask, batch 64",
+        f"The exact meta-gradient through {length} steps of LeNet-5, for one mask, batch 64",
         ["way", "ms", "peak MB"],
         (
             [name, ms[name], measure.peak_bytes(run, device) / 1e6]
@@ -169,18 +204,18 @@ def long_unroll(device: str, steps: int = 100) -> None:
     )
 
 
-def _rank(device: str, count: int, steps: int) -> tuple[float, float]:
-    problem = Problem(WORKLOADS["LeNet-300-100"]._replace(count=count), steps, device)
+def _rank(device: str, count: int, length: int) -> tuple[float, float]:
+    problem = Problem(WORKLOADS["LeNet-300-100"]._replace(count=count), length, device)
     start = time.perf_counter()
     problem.engine(gradients=False)
     return time.perf_counter() - start, measure.peak_resident_mb()
 
 
-def many_candidates(device: str, count: int = 1000, steps: int = 10) -> None:
+def many_candidates(device: str, count: int = 1000, length: int = 10) -> None:
     # A fork server's child starts with a small peak of its own; a spawned one inherits ours.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         measure.print_table(
-            f"Ranking {count:,} bool masks of LeNet-300-100 by {steps} steps, in a new process",
+            f"Ranking {count:,} bool masks of LeNet-300-100 by {length} steps, in a new process",
             ["seconds", "peak resident MB, with Python, torch and the masks"],
-            [pool.submit(_rank, device, count, steps).result()],
+            [pool.submit(_rank, device, count, length).result()],
         )

@@ -6,7 +6,7 @@ could make up for that with fewer optimiser updates, one hand-written version fl
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +28,15 @@ class Step(ABC):
     ) -> None:
         self.module, self.count, self.loss_fn, self.batch = module, count, loss_fn, batch
         self.weights = {name: p.detach() for name, p in module.named_parameters()}
-        self.sets = {
-            name: (w + 0.01 * torch.randn(count, *w.shape, device=w.device)).requires_grad_()
-            for name, w in self.weights.items()
-        }
         self.tensors = [part.value if isinstance(part, hl.PerSet) else part for part in batch]
         self.in_dims = tuple(0 if isinstance(part, hl.PerSet) else None for part in batch)
+
+    @cached_property
+    def sets(self) -> Weights:
+        return {
+            name: (w + 0.01 * torch.randn(self.count, *w.shape, device=w.device)).requires_grad_()
+            for name, w in self.weights.items()
+        }
 
     @abstractmethod
     def hyperloss(self, target: hl.Target) -> list[Tensor]:
@@ -42,6 +45,10 @@ class Step(ABC):
     @abstractmethod
     def vmapped(self) -> dict[str, Contender]:
         """The hand-written versions that batch over sets, by a short description."""
+
+    @abstractmethod
+    def compiled(self) -> Contender:
+        """A batched version under `torch.compile`."""
 
     def looped(self) -> dict[str, Contender]:
         """The hand-written loop over sets, if it could compete."""
@@ -61,6 +68,10 @@ class Step(ABC):
     def unflatten(self, flat: Tensor) -> Weights:
         pieces = flat.split([w.numel() for w in self.weights.values()])
         return {n: p.view(w.shape) for (n, w), p in zip(self.weights.items(), pieces, strict=True)}
+
+
+def compiled_vmap(function: LossFn, in_dims: int | tuple[int | None, ...] = 0) -> LossFn:
+    return torch.compile(vmap(function, in_dims), dynamic=False)
 
 
 def _with_gradients(losses: Tensor, leaves: Weights) -> list[Tensor]:
@@ -92,6 +103,10 @@ class Inference(Step):
         forward = vmap(self.forward, (0, *self.in_dims))
         return {"vmap": torch.no_grad()(lambda: [forward(self.sets, *self.tensors)])}
 
+    def compiled(self) -> Contender:
+        forward = compiled_vmap(self.forward, (0, *self.in_dims))
+        return torch.no_grad()(lambda: [forward(self.sets, *self.tensors)])
+
 
 class LossAndGradient(Step):
     """The K losses, and the gradient of their sum in the sets."""
@@ -108,6 +123,10 @@ class LossAndGradient(Step):
             return [losses, *gradients.values()]
 
         return {"vmap, backward": partial(self.vmap_backward, self.loss), "vmap(grad)": vmap_grad}
+
+    def compiled(self, loss: LossFn | None = None) -> Contender:
+        losses = compiled_vmap(loss or self.loss, (0, *self.in_dims))
+        return lambda: _with_gradients(losses(self.sets, *self.tensors), self.sets)
 
     def vmap_backward(self, loss: LossFn) -> list[Tensor]:
         return _with_gradients(vmap(loss, (0, *self.in_dims))(self.sets, *self.tensors), self.sets)
@@ -141,6 +160,9 @@ class Poisson(LossAndGradient):
             "jvp of jvp": partial(self.vmap_backward, self.forward_over_forward),
             "vmap, autograd.grad twice": self.reverse_over_reverse,
         }
+
+    def compiled(self, loss: LossFn | None = None) -> Contender:
+        return super().compiled(loss or self.forward_over_reverse)
 
     def forward_over_reverse(self, weights: Weights, points: Tensor, source: Tensor) -> Tensor:
         gradient = grad(lambda points: self.forward(weights, points).sum())
@@ -210,6 +232,10 @@ class MetaLearning(Step):
             "vmap, autograd.grad": self.vmap_autograd,
         }
 
+    def compiled(self) -> Contender:
+        losses = compiled_vmap(self.task_loss, (None, 0, 0))
+        return lambda: _with_gradients(losses(self.start, self.support, self.query), self.start)
+
     def looped(self) -> dict[str, Contender]:
         def loop() -> list[Tensor]:
             losses, totals = [], [torch.zeros_like(w) for w in self.start.values()]
@@ -258,10 +284,20 @@ class MaskScoring(Step):
 
     lr = 0.1
 
-    def __init__(self, module: nn.Module, count: int, batches: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        count: int,
+        batches: list[tuple[Tensor, Tensor]],
+        density: float = 0.5,
+    ) -> None:
         super().__init__(module, count, hl.supervised(F.cross_entropy), batches[0])
         self.batches = batches
-        self.masks = {n: torch.rand_like(w) < 0.5 for n, w in self.sets.items() if w.ndim > 2}
+        self.masks = {
+            name: w.new_empty(count, *w.shape, dtype=torch.bool).bernoulli_(density)
+            for name, w in self.weights.items()
+            if w.ndim > 1
+        }
 
     def hyperloss(self, target: hl.Target) -> list[Tensor]:
         scores = hl.pruning.score_masks(
@@ -284,6 +320,10 @@ class MaskScoring(Step):
             "vmap(grad), backward": vmap_backward,
             "vmap, autograd.grad": self.vmap_autograd,
         }
+
+    def compiled(self) -> Contender:
+        losses = compiled_vmap(self.mask_loss)
+        return lambda: _with_gradients(losses(masks := self.mask_leaves()), masks)
 
     def mask_leaves(self) -> Weights:
         return {name: mask.float().requires_grad_() for name, mask in self.masks.items()}
@@ -335,6 +375,9 @@ class EnsembleTraining(Step):
             "vmap(grad), fused Adam": self.vmap_grad,
         }
 
+    def compiled(self) -> Contender:
+        return partial(self.vmap_backward, compiled_vmap(self.loss, (0, None, None)))
+
     def train(self, leaves: list[Tensor], losses: LossFn) -> None:
         optimizer = torch.optim.Adam(leaves, self.lr, fused=True)
         for batch in self.batches:
@@ -342,9 +385,9 @@ class EnsembleTraining(Step):
             losses(*batch).sum().backward()
             optimizer.step()
 
-    def vmap_backward(self) -> list[Tensor]:
+    def vmap_backward(self, losses: LossFn | None = None) -> list[Tensor]:
         sets = {name: w.detach().clone().requires_grad_() for name, w in self.sets.items()}
-        self.train([*sets.values()], partial(vmap(self.loss, (0, None, None)), sets))
+        self.train([*sets.values()], partial(losses or vmap(self.loss, (0, None, None)), sets))
         return [w.detach() for w in sets.values()]
 
     def flat_vmap_backward(self) -> list[Tensor]:

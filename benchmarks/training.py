@@ -163,9 +163,13 @@ def anil(
 
 
 def meta_learning(device: str, seconds: float, peers: bool) -> None:
-    rows = {name: maml(jobs.make(name, device), peers) for name in ("maml", "meta-field")}
+    names = "maml", "meta-field", "few-shot"
+    rows = {name: maml(jobs.make(name, device), peers) for name in names}
     rows |= {name: anil(*options, device) for name, options in ANIL_BODIES.items()}
-    results = {name: measure.compare(each, device, seconds, 1e-2) for name, each in rows.items()}
+    results = {
+        name: measure.compare(each, device, seconds, max(jobs.TOLERANCES.get(name, 0), 1e-2))
+        for name, each in rows.items()
+    }
     measure.print_results("Meta-learning", results)
 
 

@@ -64,7 +64,7 @@ def test_benchmark_contenders_agree():
     workload = losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4))
     first, second = losses.Problem(workload, "cpu"), scoring.Problem(workload, 2, "cpu")
     measure.check_equal({"loop": first.loop, "vmap": first.vmap, "engine": first.engine()}, 1e-9)
-    measure.check_equal({"loop": second.loop, "vmap": second.vmap, "engine": second.engine}, 1e-5)
+    measure.check_equal({"loop": second.loop, **second.vmapped(), "engine": second.engine}, 1e-5)
     trainers = {"loop": second.train_in_loop, "vmap": second.train_in_vmap}
     measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
     with pytest.raises(AssertionError, match="b differs from a"):

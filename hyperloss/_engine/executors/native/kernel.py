@@ -25,7 +25,7 @@ from hyperloss._engine.outcomes import Declined, Unsupported
 _CPU = torch.device("cpu")
 # Work is counted in multiplications.
 _WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
-# What the general path costs beyond that: for a call, and for each element that it writes to memory.
+# What the general path costs beyond that: for a call, and for each element that it writes.
 _WORK_OF_A_CALL, _WORK_OF_AN_ELEMENT = 2**26, 32
 # Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
 _LARGEST_MATRIX = 2**20
