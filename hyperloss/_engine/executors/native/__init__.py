@@ -3,9 +3,11 @@
 One fixed C++ library (`csrc`, compiled by `build`) interprets a list of instructions, so a new
 model needs no compiler. A `kernel` makes that list in three steps:
 
-1. `translation` turns ATen operators into `expressions`, by the table in `operators`.
+1. `translation` turns ATen operators into `expressions`, by the table in `operators`. `rewriting`
+   and `sparsity` then replace some of them by cheaper ones.
 2. `blocking` splits a long batch into loops over its samples.
-3. `lowering` writes the `instructions`, with the help of `fusion`, `layouts` and `strips`.
+3. `lowering` has `kernels` write the `instructions`, with the help of `fusion`, `layouts` and
+   `strips`.
 """
 
 from functools import partial
