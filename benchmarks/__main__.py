@@ -12,6 +12,7 @@ from benchmarks import (
     layers,
     losses,
     measure,
+    pretrained,
     scoring,
     sharding,
     soak,
@@ -21,7 +22,7 @@ from benchmarks import (
 
 PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "backends", "scaling", "memory"]
 PARTS += ["scoring", "heads", "training", "meta-learning", "unroll", "snapshots", "ranking"]
-PARTS += ["low-rank", "freezing", "shrinking", "sharding"]
+PARTS += ["low-rank", "pretrained", "freezing", "shrinking", "sharding"]
 
 
 def main() -> None:
@@ -62,6 +63,7 @@ def main() -> None:
         "snapshots": lambda: training.snapshots(device),
         "ranking": lambda: scoring.many_candidates(device),
         "low-rank": lambda: layers.low_rank(device, seconds),
+        "pretrained": lambda: pretrained.speed(device, seconds),
         "freezing": lambda: layers.freezing(device, seconds),
         "shrinking": lambda: layers.shrinking(device, seconds),
         "sharding": lambda: sharding.speed(device, seconds),

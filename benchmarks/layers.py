@@ -18,7 +18,7 @@ def low_rank(device: str, seconds: float, count: int = 32, tokens: int = 32) -> 
     head = hl.heads.LowRank(target, 4, rank=8)
     nn.init.normal_(head.projection.weight, std=0.1)
     sets = head(torch.randn(count, 4, device=device))
-    _, left, right = sets["weight"].factors
+    left, right = sets["weight"].factors.left, sets["weight"].factors.right
     incoming = torch.randn(count, tokens, 3072, device=device)
 
     def built() -> Tensor:

@@ -14,6 +14,7 @@ from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
 from hyperloss._export import load_sets, save_sets, to_module
+from hyperloss._sharing import low_rank, scaled
 from hyperloss._stack import repeat, stack
 from hyperloss._training.history import History
 from hyperloss._training.implicit import implicit
@@ -35,11 +36,13 @@ __all__ = [
     "implicit",
     "load_resized",
     "load_sets",
+    "low_rank",
     "optim",
     "pruning",
     "repeat",
     "resize",
     "save_sets",
+    "scaled",
     "stack",
     "supervised",
     "to_module",

@@ -6,16 +6,15 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from hyperloss._core.compact import Factors
+from hyperloss._core.factored import factors_of
 from hyperloss._core.inventory import Inventory, copy_module, unwrapped
-from hyperloss._core.low_rank import LowRankTensor, low_rank
 from hyperloss._core.sets import SetsLike, unflattened
+from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._engine.target import Target, check_target, evaluator_of
 from hyperloss._io import storage
 
-_VERSION = 1
-# A low-rank weight is stored as two tensors, with these suffixes.
-_LEFT, _RIGHT = "::left", "::right"
+# Version 1 can hold dense sets, and those of a `LowRank` head. Version 2 holds any factored weight.
+_VERSION = 2
 
 
 def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Module:
@@ -46,62 +45,31 @@ def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Mo
 def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:
     """Write `sets` as a safetensors file. If that fails, `path` is left as it was.
 
-    Low-rank sets are stored as their factors, without the module's weights that they change.
+    Factored weights are stored as their factors, without the module's weights that they change.
     """
     named, _ = read_by_name(target, sets, "save_sets")
-    module_tensors = Inventory(target.module).tensors
-    tensors: dict[str, Tensor] = {}
-    for name, value in named.items():
-        if factors := own_factors(value, module_tensors[name]):
-            tensors |= {name + _LEFT: factors.left, name + _RIGHT: factors.right}
-        else:
-            tensors[name] = value
-    storage.save(tensors, path, "sets", _VERSION)
+    stored = to_stored(named, Inventory(target.module))
+    forms = [factors for factors in map(factors_of, named.values()) if factors]
+    is_version_1 = all(factors.unrolls_whole for factors in forms) and all(
+        key in named or key.endswith(("::left", "::right")) for key in stored
+    )
+    storage.save(stored, path, "sets", 1 if is_version_1 else _VERSION)
 
 
 def load_sets(path: storage.PathLike, target: Target) -> dict[str, Tensor]:
     """Read what `save_sets` wrote, check that it fits `target`, and put it on the module's devices.
 
-    Floating-point values take the module's dtype. Low-rank sets come back factored, as changes to
-    the weights that the module has now.
+    Floating-point values take the module's dtype. Factored weights come back factored, as changes
+    to the weights that the module has now.
     """
     check_target(target, "load_sets")
-    stored, inventory = storage.load(path, "sets", _VERSION), Inventory(target.module)
+    stored, version = storage.load(path, "sets", _VERSION)
     try:
-        names = dict.fromkeys(key.removesuffix(_LEFT).removesuffix(_RIGHT) for key in stored)
-        sets = {name: _restore(name, stored, inventory) for name in names}
+        sets = from_stored(stored, Inventory(target.module), unrolls_whole=version == 1)
         return read_by_name(target, sets, "load_sets")[0]
     except (ValueError, TypeError) as error:
         kind = type(target.module).__name__
         raise ValueError(f"{path} does not fit this Target of a {kind}. {error}") from None
-
-
-def _restore(name: str, stored: Mapping[str, Tensor], inventory: Inventory) -> Tensor:
-    like = inventory.tensors.get(inventory.aliases.get(name, ""))
-    if like is None:
-        return torch.empty(0)  # `read_by_name` reports the unknown name.
-    if name in stored:
-        both = stored[name].is_floating_point() and like.is_floating_point()
-        return stored[name].to(like.device, like.dtype if both else None)
-    left, right = (stored.get(name + suffix, torch.empty(0)).to(like) for suffix in (_LEFT, _RIGHT))
-    fits = left.ndim == right.ndim == 3 and (len(left), left.shape[2]) == right.shape[:2]
-    if fits and left.shape[2]:
-        fits = like.ndim > 1 and (left.shape[1], right.shape[2]) == like.flatten(1).shape
-    if not fits:
-        raise ValueError(
-            f"{name!r} has factors of shapes {list(left.shape)} and {list(right.shape)}, "
-            f"which do not multiply to K of {list(like.shape)}."
-        )
-    return low_rank(like, left, right)
-
-
-def own_factors(value: Tensor, weight: Tensor) -> Factors | None:
-    """The factors of `value`, if it is a low-rank change to `weight` and not to another tensor."""
-    if not isinstance(value, LowRankTensor):
-        return None
-    return (
-        value.factors if value.factors.base is weight or value.factors.base.equal(weight) else None
-    )
 
 
 def read_by_name(target: Target, sets: SetsLike, caller: str) -> tuple[dict[str, Tensor], int]:

@@ -36,6 +36,7 @@ needs_data = pytest.mark.skipif(
                 "continual",
                 "ensemble",
                 "population",
+                "evolution",
                 "clean_labels",
                 "staleness",
                 "shrink",

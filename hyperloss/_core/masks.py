@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
+from hyperloss._core.factors import gated_axis
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import warn_if_transposed
 from hyperloss._core.sets import common_count, read_named
 
 Mask = dict[str, Tensor]
@@ -47,7 +49,7 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
     for name, mask in named.items():
         shape = inventory.parameters[name].shape
         mask_shape = mask.shape[stacked:]
-        if mask.ndim != len(shape) + stacked or not all(map(_divides, mask_shape, shape)):
+        if mask.ndim != len(shape) + stacked or not all(map(divides, mask_shape, shape)):
             if stacked and mask.shape == shape:
                 fix = "The K axis is missing: for one mask, pass `[mask]`."
             elif not stacked and mask.shape[1:] == shape:
@@ -61,18 +63,12 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
             )
         if mask.is_complex():
             raise TypeError(f"The mask for {name!r} has dtype {mask.dtype}. Use bool or float.")
+        if (axis := gated_axis(mask_shape)) is not None:
+            warn_if_transposed(inventory, name, axis, mask_shape[axis], "mask")
 
 
-def _divides(mask_size: int, size: int) -> bool:
+def divides(mask_size: int, size: int) -> bool:
     return mask_size == size or (0 < mask_size < size and size % mask_size == 0)
-
-
-def spread(mask: Tensor, like: Tensor) -> Tensor:
-    """A mask that broadcasts against `like`. An entry of a short axis covers a block of entries."""
-    for axis in range(-like.ndim, 0):
-        if mask.shape[axis] not in (1, like.shape[axis]):
-            mask = mask.repeat_interleave(like.shape[axis] // mask.shape[axis], axis)
-    return mask.to(like.device, like.dtype)
 
 
 def check_finite(named: Mask) -> None:

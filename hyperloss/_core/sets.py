@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing, suggestion
+from hyperloss._core.factored import factors_of
+from hyperloss._core.factors import PARTS, Factors, part_label, spread
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import warn_if_transposed
 from hyperloss._core.layout import Layout
 from hyperloss._torch.autocast import autocast_dtype
 
@@ -31,6 +34,8 @@ class Sets:
     buffers: dict[str, Tensor | list[Tensor]] = field(default_factory=dict)
     # For each sparse weight, the positions of the `[K, n]` values that `tensors` has for it.
     positions: dict[str, Tensor] = field(default_factory=dict)
+    # For each factored weight that `tensors` has in parts, the base that all sets share.
+    bases: dict[str, Tensor] = field(default_factory=dict)
 
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
@@ -68,6 +73,27 @@ def unflattened(tensors: Mapping[str, Tensor], layout: Layout) -> dict[str, Tens
     return named | {key: value for key, value in tensors.items() if key != FLAT}
 
 
+def in_parts(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """`tensors` with the parts of each factored weight in its place, and the bases of those."""
+    parts, bases = {}, {}
+    for name, value in tensors.items():
+        if (factors := factors_of(value)) is None:
+            parts[name] = value
+        else:
+            bases[name] = factors.unscaled().base
+            parts |= {part_label(name, part): t for part, t in factors.parts().items()}
+    return parts, bases
+
+
+def assembled(name: str, base: Tensor, parts: Mapping[str, Tensor], *lead: int) -> Factors | Tensor:
+    """One weight from what `in_parts` gave, times its mask if `parts` has one."""
+    found = {part: parts[label] for part in PARTS if (label := part_label(name, part)) in parts}
+    factors = Factors.of(base, lead, found)
+    if (mask := parts.get(part_label(name, "mask"))) is None:
+        return factors
+    return factors.gated(mask) or factors.dense() * spread(mask, base)
+
+
 def check_current(layout: Layout, inventory: Inventory) -> None:
     for name, shape in layout.shapes.items():
         if name not in inventory.parameters or inventory.parameters[name].shape != shape:
@@ -93,12 +119,21 @@ def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
             _refuse_shape(name, value, like, listed=bool(rows))
         if value.dtype != like.dtype or value.device != like.device:
             _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
+        if type(value) is not Tensor and (factors := factors_of(value)):
+            _check_gates(name, factors, inventory)
     buffers: dict[str, Tensor | list[Tensor]] = {
         name: [row[name] for row in rows] if rows else value
         for name, value in named.items()
         if name in inventory.buffers
     }
     return Sets(common_count(named, "sets"), named, buffers)
+
+
+def _check_gates(name: str, factors: Factors, inventory: Inventory) -> None:
+    """A gate for every unit may well be meant for either side, but blocks stand for heads."""
+    for axis, gates in enumerate((factors.rows, factors.columns)):
+        if gates is not None and gates.shape[1] < factors.base.shape[axis]:
+            warn_if_transposed(inventory, name, axis, gates.shape[1], "scaling")
 
 
 def read_named(

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core import sparse
-from hyperloss._core.compact import Factors
+from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.layout import Layout
-from hyperloss._core.low_rank import LowRankTensor
-from hyperloss._core.sets import FLAT, Sets, unflattened
+from hyperloss._core.sets import FLAT, Sets, assembled, in_parts, unflattened
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
@@ -95,26 +94,16 @@ class Call:
         self.hoists = update is not None and update.memo is not None
         self.count = sets.count
         self.first = 0  # Where its sets begin among those of all ranks, which decides their draws.
-        self.compact: dict[str, Factors] = {}
         self.sparse = tuple(sets.positions)  # The weights that are lists of entries.
-        self.stacked: dict[str, Tensor] = {}  # Every tensor that has a K axis, by label.
-        for key, value in sets.tensors.items():
-            if key in sets.buffers:
-                # The caller's buffers are overwritten when the call ends, and backward may need
-                # the values that they began with.
-                self.stacked[key] = value.clone()
-            elif type(value) is LowRankTensor:
-                self.compact[key] = value.factors
-            else:
-                self.stacked[key] = value
-        self.parts = {
-            _part_label(name, field): part
-            for name, form in self.compact.items()
-            for field, part in form.parts().items()
-        }
-        self.stacked |= self.parts
+        # Every tensor that has a K axis, by label, and what the sets share of each factored weight.
+        self.stacked, self.bases = in_parts(sets.tensors)
+        self.bases |= sets.bases
+        for name in sets.buffers:
+            # The caller's buffers are overwritten when the call ends, and backward may need the
+            # values that they began with.
+            self.stacked[name] = sets.tensors[name].clone()
         for name, positions in sets.positions.items():
-            self.stacked[_part_label(name, "positions")] = positions
+            self.stacked[part_label(name, "positions")] = positions
         for position, value in arguments.per_set.items():
             self.stacked[_argument_label(position)] = value
         self.device = self.inventory.parameters[next(iter(layout.shapes))].device
@@ -150,6 +139,10 @@ class Call:
             return True
         return self.stacked[label].requires_grad
 
+    def factored(self) -> list[str]:
+        """The weights that have a base, and parts that differ between the sets."""
+        return [name for name in dict.fromkeys(map(weight_of, self.stacked)) if name in self.bases]
+
     def draws(self, sets: range, anchor: Tensor | None = None, trial: bool = False) -> Draws:
         places = range(self.first + sets.start, self.first + sets.stop)
         return Draws(self.seed, self.randomness, places, anchor, trial)
@@ -158,7 +151,7 @@ class Call:
         """Rows of `self.stacked`, with each parameter in its own shape and dtype."""
         named = unflattened(stacked, self.layout) if FLAT in stacked else dict(stacked)
         for name in self.sparse:
-            positions = named.pop(_part_label(name, "positions"))
+            positions = named.pop(part_label(name, "positions"))
             named[name] = sparse.dense(named[name], positions, self.layout.shapes[name])
         for name in self.layout.shapes:
             if name in named:
@@ -184,7 +177,7 @@ class Call:
         """The parameters and buffers for a copy of the module."""
         state = {
             name: self._assemble(name, per_set, guard)
-            if name in self.compact
+            if name in self.bases
             else guard.lend(name, per_set.get(name, value), name if name in per_set else "module")
             for name, value in self.inventory.tensors.items()
         }
@@ -195,17 +188,19 @@ class Call:
         return state
 
     def _assemble(self, name: str, per_set: Mapping[str, Tensor], guard: Guard) -> Tensor:
-        """A compact weight stays in parts, unless the code is known to need it whole."""
-        form = self.compact[name]
-        if not form.parts():
+        """A factored weight stays in parts, unless the code is known to need it whole."""
+        base = self.bases[name]
+        weight = assembled(name, base, per_set)
+        if isinstance(weight, Tensor):
+            return weight
+        if not weight.parts():
             # Only a tensor of the engine's own may be made to look like the parameter.
-            own = form.base is self.inventory.tensors[name]
-            return guard.lend(name, form.base if own else form.base.view_as(form.base))
-        form = form._replace(**{field: per_set[_part_label(name, field)] for field in form.parts()})
+            own = base is self.inventory.tensors[name]
+            return guard.lend(name, base if own else base.view_as(base))
         if name in guard.private:
             guard.written.add(name)
-            return form.dense()
-        return Placeholder(form.base.shape, form.base, partial(NeedsCopies, [name]), form)
+            return weight.dense()
+        return Placeholder(weight, partial(NeedsCopies, [name]))
 
     def lend_arguments(
         self, per_set: Mapping[str, Tensor], guard: Guard, copy: ModuleCopy
@@ -258,7 +253,3 @@ class Call:
 
 def _argument_label(position: int) -> str:
     return f"<argument {position}>"
-
-
-def _part_label(name: str, field: str) -> str:
-    return f"<{field} of {name}>"

@@ -76,7 +76,7 @@ def _describe(call: Call) -> Digest:
     module = {
         name: t for name, t in call.inventory.tensors.items() if name not in call.layout.shapes
     }
-    module |= {name: form.base for name, form in call.compact.items()}
+    module |= call.bases
     values: dict[str, Any] = {"K": call.count, "randomness": call.randomness}
     values |= {
         f"the module's {name!r}": t for name, t in module.items() if name not in call.stacked

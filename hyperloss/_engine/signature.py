@@ -4,7 +4,6 @@ A key holds shapes, types and code objects, and never a tensor or a function. So
 plan keeps none of the user's data alive, and a lambda that is made anew at each step still hits.
 """
 
-from collections.abc import Hashable
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Factors
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import Supervised
@@ -28,14 +26,8 @@ def plan_key(call: Call) -> tuple[Any, ...]:
         call.is_loss,
         call.update is not None and call.update.exact,
         _of(call.fn),
-        tuple(
-            [
-                (k, _of_tensor(v, 1)[:3], call.requires_grad(k))
-                for k, v in stacked.items()
-                if k not in call.parts
-            ]
-        ),
-        tuple([(name, _of_compact(form)) for name, form in call.compact.items()]),
+        tuple([(k, _of_tensor(v, 1)[:3], call.requires_grad(k)) for k, v in stacked.items()]),
+        tuple([(name, _of_tensor(base)) for name, base in call.bases.items()]),
         arguments.node,
         arguments.keywords,
         tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
@@ -81,11 +73,6 @@ def record_key(call: Call) -> tuple[Any, ...]:
         _torch.default_device(),
         autocast_dtype(call.device),
     )
-
-
-def _of_compact(form: Factors) -> Hashable:
-    parts = [(p.shape[1:], p.requires_grad) for p in form.parts().values()]
-    return _of_tensor(form.base), *parts
 
 
 def _of_tensor(tensor: Tensor, skip: int = 0) -> tuple[Any, ...]:

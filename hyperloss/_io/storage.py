@@ -78,8 +78,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def load(path: PathLike, kind: str, version: int) -> dict[str, Tensor]:
-    """Read a file that `save` wrote with this `kind`, at this `version` or an earlier one."""
+def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], int]:
+    """Read a file that `save` wrote with this `kind`, and which version up to this it has."""
     source = Path(path).expanduser()
     if not source.is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
@@ -91,7 +91,7 @@ def load(path: PathLike, kind: str, version: int) -> dict[str, Tensor]:
             if sorted(names) != sorted(file.keys()):
                 raise KeyError("its list of names does not match its tensors")
             # A copy, so that the result outlives any change to the mapped file.
-            return {name: file.get_tensor(name).clone() for name in names}
+            return {name: file.get_tensor(name).clone() for name in names}, int(metadata["version"])
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from hyperloss._core.errors import listing, suggestion, warn
+from hyperloss._core.factors import weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import matching
 from hyperloss.optim import Optimizer
@@ -184,13 +185,18 @@ class ByParameter:
 
     def _pick(self, what: str, value: Any, name: str, count: int) -> Any:
         if isinstance(value, Mapping):
-            key = self._key_for(what, tuple(value))[name]
+            key = self._key_for(what, tuple(value))[weight_of(name)]
             return self._pick(f"{what}[{key!r}]", value[key], name, count)
         if isinstance(value, tuple | list):
             return tuple([self._pick(what, item, name, count) for item in value])
         if isinstance(value, Tensor):
             check_leading_axis(what, value, count)
-            shape = self._inventory.parameters[name].shape
+            if value.ndim > 1 and weight_of(name) != name:
+                raise ValueError(
+                    f"{what} has shape {list(value.shape)}, but {weight_of(name)!r} is trained as "
+                    f"factors, which take a scalar or one value for each set, [{count}]."
+                )
+            shape = self._inventory.parameters[weight_of(name)].shape
             fits = all(size in (1, own) for size, own in zip(value.shape[1:], shape, strict=False))
             if value.ndim > 1 and not (fits and value.ndim == len(shape) + 1):
                 expected = ", ".join([f"{count} or 1", *map(str, shape)])
@@ -214,7 +220,7 @@ class ByParameter:
                         UserWarning,
                     )
                 found = dict.fromkeys(names, key) | found
-            if missing := [name for name in self._trained if name not in found]:
+            if missing := [n for n in dict.fromkeys(map(weight_of, self._trained)) if n not in found]:
                 raise ValueError(
                     f'{what} has no value for {listing(missing)}. End the dict with "*" to give '
                     "all other parameters one."

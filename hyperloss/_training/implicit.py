@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import check_count, check_positive, listing, warn
+from hyperloss._core.factored import factors_of
 from hyperloss._core.sets import SetsLike
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import differentiate
@@ -62,6 +63,11 @@ def implicit(
     evaluator = evaluator_of(target, "implicit")
     _check_options(iterations, tolerance, damping)
     inventory, named = read_start(evaluator, sets)
+    if factored := [n for n, value in named.items() if factors_of(value)]:
+        raise ValueError(
+            f"{listing(factored)} is factored, but `implicit` needs a minimum in whole weights. If "
+            "the sets are at one, call `to_dense()`. If the factors were trained, use `unroll`."
+        )
     free = list(target.layout.shapes)
     if follows_requires_grad(evaluator, inventory):
         free = [name for name in free if inventory.parameters[name].requires_grad]

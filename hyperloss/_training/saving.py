@@ -1,6 +1,6 @@
 """The state dict of a `Trainer`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.errors import listing, warn
+from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.sets import in_parts
+from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._training import hyperparameters
 from hyperloss._training.hyperparameters import ForRows
 from hyperloss._training.state import GATE, State
@@ -26,14 +29,21 @@ def state_dict(run: Unrolling) -> dict[str, Any]:
     slots: dict[str, dict[str, Tensor]] = {}
     for (name, slot), value in whole.slots.items():
         slots.setdefault(name, {})[slot] = value
+    masks = {name: kept.pop(GATE) for name, kept in slots.items() if GATE in kept}
+    for name in run.stepper.bases:
+        if part_label(name, "mask") in whole.weights:
+            masks[name] = whole.weights[part_label(name, "mask")]
+    unmasked = {k: t for k, t in whole.weights.items() if k != part_label(weight_of(k), "mask")}
+    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
+    sets = to_stored(run.assembled(unmasked | whole.buffers), inventory)
     return {
         "version": _VERSION,
         "optimizer": type(run.optimizer).__name__,
         "hyperparameters": hyperparameters.mapped(hyperparameters.values_of(run.optimizer), _plain),
         "clip_norm": _plain(run.options.clip_norm),
         "steps": run.steps,
-        "sets": whole.weights | whole.buffers,
-        "masks": {name: kept.pop(GATE) for name, kept in slots.items() if GATE in kept},
+        "sets": {k: _copy(t) if k == part_label(weight_of(k), "base") else t for k, t in sets.items()},
+        "masks": masks,
         "state": {name: kept for name, kept in slots.items() if kept},
         "parameter_steps": dict(whole.steps),
     }
@@ -57,7 +67,7 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
     """Everything is checked before anything changes."""
     _check_format(saved, type(run.optimizer).__name__)
     inventory = run.evaluator.latest.of(run.evaluator.module).inventory
-    state = _read_state(saved, inventory, run.state)
+    state, bases = _read_state(saved, inventory, run.evaluator.layout.shapes)
     members = run.members._replace(total=len(next(iter(state.weights.values()))))
     device = next(iter(state.weights.values())).device
     values = {
@@ -69,6 +79,9 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
     run.restart_from_dense(state.replaced(members.scatter(state.flat())))
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
     run.members, run.steps = members, int(saved["steps"])
+    # A base that is still the same stays the user's own tensor, which may be getting gradients.
+    same = {n: t for n, t in run.stepper.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])}
+    run.renew_stepper({name: same.get(name, base).to(base) for name, base in bases.items()})
 
 
 def _check_format(saved: object, optimizer: str) -> None:
@@ -87,13 +100,15 @@ def _check_format(saved: object, optimizer: str) -> None:
         )
 
 
-def _read_state(saved: Mapping[str, Any], inventory: Inventory, present: State) -> State:
-    sets, selected = saved["sets"], present.weights.keys()
-    if different := sorted((sets.keys() - inventory.buffers.keys()) ^ selected):
+def _read_state(saved: Mapping[str, Any], inventory: Inventory, selected: Collection[str]) -> tuple[State, dict[str, Tensor]]:
+    """The state, and the bases of its factored weights."""
+    names = set(map(weight_of, saved["sets"]))
+    if different := sorted((names - inventory.buffers.keys()) ^ set(selected)):
         raise ValueError(
             "The state dict is for another model or selection: only one of it and this Trainer has "
             f"{listing(different)}."
         )
+    sets = from_stored({key: _copy(t) for key, t in saved["sets"].items()}, inventory)
     count = len(sets[next(iter(selected))])
     for name, value in sets.items():
         if value.shape != (expected := (count, *inventory.tensors[name].shape)):
@@ -102,26 +117,26 @@ def _read_state(saved: Mapping[str, Any], inventory: Inventory, present: State) 
                 f"but expected {list(expected)}."
             )
 
-    def placed(name: str, value: Tensor) -> Tensor:
+    parts, bases = in_parts(sets)
+
+    def placed(key: str, value: Tensor) -> Tensor:
         """The module may have been moved or converted since."""
-        like = inventory.tensors[name]
-        dtype = like.dtype if value.dtype == sets[name].dtype else value.dtype
-        return _copy(value).to(like.device, dtype)
+        like, before = inventory.tensors[weight_of(key)], saved["sets"].get(key, value)
+        return _copy(value).to(like.device, like.dtype if value.dtype == before.dtype else None)
 
     slots = {(name, GATE): mask for name, mask in saved["masks"].items()}
     slots |= {(name, slot): t for name, kept in saved["state"].items() for slot, t in kept.items()}
     for (name, slot), value in slots.items():
-        if name not in selected or value.shape[:1] != (count,):
+        is_known = name in selected or (name in parts and name not in inventory.buffers)
+        if not is_known or value.shape[:1] != (count,):
             raise ValueError(
                 f"The state dict is damaged: {slot!r} of {name!r} does not fit its {count} sets."
             )
-    return State(
-        {name: placed(name, sets[name]) for name in selected},
-        {key: placed(key[0], value) for key, value in slots.items()},
-        {name: placed(name, value) for name, value in sets.items() if name not in selected},
-        {},
-        dict(saved["parameter_steps"]),
-    )
+    slots = {key: placed(key[0], value) for key, value in slots.items()}
+    weights = {key: value for key, value in parts.items() if key not in inventory.buffers}
+    weights |= {part_label(n, "mask"): slots.pop((n, GATE)) for n in bases if (n, GATE) in slots}
+    buffers = {name: value for name, value in parts.items() if name in inventory.buffers}
+    return State(weights, slots, buffers, {}, dict(saved["parameter_steps"])), bases
 
 
 def _restored(what: str, saved: Any, present: Any, device: torch.device) -> Any:

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
+from hyperloss._core.factored import factors_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
-from hyperloss._core.sets import SetsLike, unflattened
+from hyperloss._core.sets import SetsLike, in_parts, unflattened
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine.evaluator import Evaluator
@@ -27,20 +28,22 @@ def start_run(
     masks: MasksLike | None,
     options: Options,
     distributed: Distributed,
+    factors: bool | None = True,
 ) -> Unrolling:
     # A transform's tensors cannot be sent, so under one, each rank trains all the sets.
     ranks = Ranks(False if _torch.transformed() else distributed, evaluator.module)
     with ranks.together():
         check_step_options(options)
         inventory, start = read_start(evaluator, sets)
+        start, bases = trainable_parts(start, inventory, factors)
         members = Members(ranks, len(next(iter(start.values()))))
         named = {} if masks is None else _read_masks(masks, evaluator, members.total)
-        ranks.agree("the start of training", partial(_describe, start, named))
+        ranks.agree("the start of training", partial(_describe, start | bases, named))
         options = options._replace(
             fixed=None if follows_requires_grad(evaluator, inventory) else ()
         )
         start, named = members.scatter(start), members.scatter(named)
-        return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, members)
+        return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, bases, members)
 
 
 def _describe(start: dict[str, Tensor], masks: dict[str, Tensor]) -> Digest:
@@ -64,6 +67,21 @@ def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[st
     return inventory, {
         name: value.to(inventory.tensors[name].dtype) for name, value in named.items()
     }
+
+
+def trainable_parts(
+    sets: dict[str, Tensor], inventory: Inventory, factors: bool | None = True
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """As `in_parts`, but with the weights that are to be trained whole built. See `unroll`."""
+    for name, value in sets.items():
+        if form := factors_of(value):
+            is_whole = form.unrolls_whole if factors is None else not factors
+            if is_whole or name in inventory.buffers:
+                sets = sets | {name: form.dense()}
+    parts, bases = in_parts(sets)
+    if parts.keys() <= inventory.buffers.keys():
+        raise ValueError("There is nothing to train: all the sets share every one of their weights.")
+    return parts, bases
 
 
 def follows_requires_grad(evaluator: Evaluator, inventory: Inventory) -> bool:

@@ -14,7 +14,7 @@ GATE, POSITIONS = "<gate>", "<positions>"
 class State(NamedTuple):
     """Every tensor leads with the sets' axis."""
 
-    weights: Tensors
+    weights: Tensors  # A factored weight is here as its parts and its mask, by `part_label`.
     slots: Tensors  # The optimiser's state, and the masks. See `update.Formula`.
     buffers: Tensors  # Those that were given, and later any that the module writes to.
     starts: Tensors  # In first-order training, the starting weights that want a gradient.

@@ -58,7 +58,8 @@ class Stepper:
     """What stays the same over the steps of one run.
 
     Args:
-        trained: The selected parameters that are updated.
+        trained: The selected parameters that are updated, or for factored ones, their parts.
+        bases: Of the factored weights.
     """
 
     def __init__(
@@ -67,7 +68,9 @@ class Stepper:
         inventory: Inventory,
         trained: Collection[str],
         first_order: bool,
+        bases: Tensors,
     ) -> None:
+        self.bases = bases
         self.evaluator, self.trained, self.first_order = evaluator, tuple(trained), first_order
         self.memo = Memo()
         self.was_fused = False  # Whether an executor had the last step's update in its graph.
@@ -173,7 +176,7 @@ class Stepper:
         arguments, count = Arguments(step.batch, step.keywords, step.total), _local_count(step)
         if step.rows is not None:
             arguments.per_set = {i: value[step.rows] for i, value in arguments.per_set.items()}
-        sets = Sets(count, weights | state.buffers, positions=state.positions())
+        sets = Sets(count, weights | state.buffers, positions=state.positions(), bases=self.bases)
         call = self.evaluator.call(
             sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
         )

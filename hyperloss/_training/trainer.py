@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss._core.factors import part_label, weight_of
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike
 from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import SetsLike
+from hyperloss._core.stored import from_stored
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
 from hyperloss._engine import outputs, sharding
@@ -19,7 +22,7 @@ from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.target import Target, distribution_of, evaluator_of
 from hyperloss._training import hyperparameters, saving
-from hyperloss._training.starting import check_step_options, read_start, start_run
+from hyperloss._training.starting import check_step_options, read_start, start_run, trainable_parts
 from hyperloss._training.state import GATE
 from hyperloss._training.unrolling import Options
 from hyperloss._training.user_update import Transform
@@ -43,11 +46,12 @@ class Trainer:
     Args:
         target: The module. Only its selected parameters are trained. Without a `select`, those
             with `requires_grad=False` are left alone, unless all are frozen.
-        sets: Where each member starts. They are copied, and left as they are.
+        sets: Where each member starts. They are copied, and left as they are. Of a weight from
+            `low_rank` or `scaled`, the factors or gates are trained, and the base stays shared.
         loss_fn: `loss_fn(model, *batch)`, a scalar or `(loss, extra)`.
         optimizer: One from `hyperloss.optim`, or a subclass of `Optimizer`.
         masks: K masks, to train sparse networks: they multiply the starting sets and every
-            gradient.
+            gradient, or a factored weight as a whole.
         first_order: Treat the steps as constants, so that the derivative of later sets in the
             starting ones is the identity. This needs no second derivatives.
         checkpoint: Keep no activations, and repeat each step during backward. The gradients are
@@ -119,18 +123,21 @@ class Trainer:
         with run.members.ranks.together():
             found = run.members.gather(run.sets())
         # A call in train mode would update the buffers in place.
-        return {
-            name: t.clone() if name in run.state.buffers else _alias(t) for name, t in found.items()
-        }
+        buffers = run.state.buffers
+        return run.assembled({n: t.clone() if n in buffers else _alias(t) for n, t in found.items()})
 
     @sets.setter
     def sets(self, sets: SetsLike) -> None:
         run = self._run
-        named = read_start(run.evaluator, sets)[1]
+        inventory, named = read_start(run.evaluator, sets)
+        # A weight that is trained whole may be given in any form.
+        named |= {name: named[name].to_dense() for name in named.keys() - run.stepper.bases.keys()}
+        named, bases = trainable_parts(named, inventory)
         if (count := len(next(iter(named.values())))) != len(self):
             raise ValueError(
                 f"There are {count} sets, but {len(self)} members. Use `select` to change K."
             )
+        _check_same_parts(named, run.state.weights)
         local = {name: _copy(t) for name, t in run.members.scatter(named).items()}
         state = run.dense_state()
         weights = {name: local.pop(name) for name in state.weights}
@@ -138,6 +145,7 @@ class Trainer:
             if slot == GATE:
                 weights[name] = weights[name].masked_fill(gate == 0, 0)
         run.restart_from_dense(state._replace(buffers=state.buffers | local), weights)
+        run.renew_stepper(bases)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -232,9 +240,24 @@ def _rebuilt(
     target: Target, loss_fn: LossFn, optimizer: Optimizer, options: dict[str, Any], state: Any
 ) -> Trainer:
     """Users' `torch.save` files name this function."""
-    run = Trainer(target, state["sets"], loss_fn, optimizer, distributed=False, **options)
+    sets = from_stored(state["sets"], Inventory(target.module))
+    run = Trainer(target, sets, loss_fn, optimizer, distributed=False, **options)
     run.load_state_dict(state)
     return run
+
+
+def _check_same_parts(given: dict[str, Tensor], held: dict[str, Tensor]) -> None:
+    for key in given | held:
+        if (name := weight_of(key)) == key:
+            continue
+        if part_label(name, "mask") in held:
+            raise ValueError(f"{name!r} is factored and has a mask, so it cannot be assigned.")
+        new, old = (list(side[key].shape[1:]) if key in side else "none" for side in (given, held))
+        if new != old:
+            raise ValueError(
+                f"The optimiser's state is for other factors: in each set, {key!r} has shape "
+                f"{old}, but the new sets have {new}. Give the same form, or make a new Trainer."
+            )
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ def unroll(
     transform: Transform | None = None,
     snapshots: int | None = None,
     distributed: Distributed = False,
+    factors: bool | None = None,
 ) -> dict[str, Tensor]:
     """Train all K sets, one optimiser step a batch, and return the trained sets.
 
@@ -55,14 +56,16 @@ def unroll(
         batches: Any iterable. A batch that is not a tuple or list is passed as one argument.
             Mark tensors with `PerSet` to give each set its own data.
         distributed: As for `Trainer`, but off unless it is given here.
+        factors: Whether a factored weight has its factors trained, as in `Trainer`, or is built
+            and trained whole. None is True, but False for the sets of `heads.LowRank`.
     """
     expected = length_hint(batches) if snapshots else 0
     options = Options(first_order, checkpoint, snapshots, clip_norm, transform, expected)
     evaluator = evaluator_of(target, "unroll")
-    run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
+    run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed, factors)
     run.stepper.memo.is_exposed = type(batches) not in (list, tuple)
     given = run.state.weights.keys() | run.state.buffers.keys()
     with run.members.ranks.together():
         for batch in read_batches(batches, "batches"):
             run.step(batch, Seed())
-        return run.members.gather({name: t for name, t in run.sets().items() if name in given})
+        return run.assembled(run.members.gather({n: t for n, t in run.sets().items() if n in given}))

@@ -11,8 +11,10 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, check_count, listing, warn
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.masks import spread
+from hyperloss._core.factored import as_tensor
+from hyperloss._core.factors import part_label, spread, weight_of
 from hyperloss._core.numerics import is_differentiated
+from hyperloss._core.sets import assembled
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
@@ -70,7 +72,9 @@ class Unrolling:
     """K sets in training. With several ranks, all tensors are this rank's rows.
 
     Args:
-        masks: Factors for the start of some parameters.
+        start: The sets, with each factored weight as its parts.
+        masks: They multiply the start of some parameters, or a factored weight at every step.
+        bases: Of the factored weights.
     """
 
     def __init__(
@@ -82,18 +86,22 @@ class Unrolling:
         optimizer: Optimizer,
         masks: Mapping[str, Tensor],
         options: Options,
+        bases: Tensors,
         members: Members | None = None,
     ) -> None:
         check_training(loss_fn, optimizer, options.snapshots)
         self.evaluator, self.loss_fn, self.optimizer = evaluator, loss_fn, optimizer
-        weights = {name: start[name] for name in evaluator.layout.shapes}
+        weights = {key: t for key, t in start.items() if key not in inventory.buffers}
         self.options, self.steps = options, 0
-        count = len(next(iter(weights.values())))
+        count = len(next(iter((weights or masks).values())))
         self.members = members or Members(Ranks(False, evaluator.module), count)
 
         gates: Tensors = {}
         self._inventory = inventory
         for name, mask in masks.items():
+            if name in bases:
+                weights[part_label(name, "mask")] = mask.to(bases[name].device, bases[name].dtype)
+                continue
             # A derivative in a whole mask needs the entries that it prunes.
             needs_all = mask.requires_grad and is_differentiated() and not options.kept_only
             may_be_sparse = options.gating != "none" and self._is_elementwise() and not needs_all
@@ -107,7 +115,7 @@ class Unrolling:
                 weights[name] = entries(weights[name], positions) * gate
             if options.gating != "none":
                 gates[name, GATE] = gate if options.gating == "masks" else gate.detach()
-        self.stepper = Stepper(evaluator, inventory, self._trained(), options.first_order)
+        self.stepper = Stepper(evaluator, inventory, self._trained(weights), options.first_order, bases)
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
         self.restart(State({}, gates, buffers, {}, {}), weights)
 
@@ -149,6 +157,20 @@ class Unrolling:
         slots = {(name, POSITIONS): positions for name, positions in state.positions().items()}
         return sparse.expanded(state._replace(slots=slots), self._inventory).weights | state.buffers
 
+    def assembled(self, tensors: Tensors) -> Tensors:
+        """`tensors` of all members, with the factored weights in place of their parts."""
+        sets = {key: t for key, t in tensors.items() if weight_of(key) == key}
+        count = len(next(iter(tensors.values())))
+        for name, base in self.stepper.bases.items():
+            weight = assembled(name, base, tensors, count)
+            sets[name] = weight if isinstance(weight, Tensor) else as_tensor(weight)
+        return {name: sets[name] for name in (*self.evaluator.layout.shapes, *sets)}
+
+    def renew_stepper(self, bases: Tensors) -> None:
+        """For the weights that the state has now, and their `requires_grad` flags."""
+        options = self._trained(self.state.weights), self.options.first_order, bases
+        self.stepper, self._replayer = Stepper(self.evaluator, self._inventory, *options), None
+
     def dense_state(self) -> State:
         return sparse.expanded(self.state, self._inventory)
 
@@ -179,11 +201,9 @@ class Unrolling:
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
         _check_grad_is_available()
-        if self.options.fixed is None and (trained := self._trained()) != list(
-            self.stepper.trained
-        ):
-            options = trained, self.options.first_order
-            self.stepper, self._replayer = Stepper(self.evaluator, self._inventory, *options), None
+        trained = self.stepper.trained
+        if self.options.fixed is None and self._trained(self.state.weights) != list(trained):
+            self.renew_stepper(self.stepper.bases)
         if not self._is_elementwise() and self.state.positions():
             self.restart(self.dense_state())
         step = self._next(batch, keywords or {}, seed, wants_losses)
@@ -200,11 +220,16 @@ class Unrolling:
         """Whether the update is ours, and so works on a list of entries as it does on a weight."""
         return has_formula(self.optimizer) and self.options.transform is None
 
-    def _trained(self) -> list[str]:
-        names, fixed = self.evaluator.layout.shapes, self.options.fixed
-        if fixed is None:
-            return [name for name in names if self._inventory.parameters[name].requires_grad]
-        return [name for name in names if name not in fixed]
+    def _trained(self, weights: Tensors) -> list[str]:
+        """The flag of a factored weight is about its base, so its parts are trained regardless."""
+        parameters, fixed = self._inventory.parameters, self.options.fixed
+
+        def is_trained(key: str) -> bool:
+            if key not in parameters:
+                return key != part_label(weight_of(key), "mask")
+            return parameters[key].requires_grad if fixed is None else key not in fixed
+
+        return list(filter(is_trained, weights))
 
     def _take(self, step: Step) -> Any:
         options = self.options

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core.factored import factors_of
+from hyperloss._core.factors import GATES, Factors
 from hyperloss._core.inventory import Inventory, unwrapped
 from hyperloss._core.layers import CONVOLUTIONS, is_conv1d
 from hyperloss._core.sets import SetsLike
 from hyperloss._engine.target import Target
-from hyperloss._export import own_factors, read_by_name, read_index
+from hyperloss._export import read_by_name, read_index
 from hyperloss._io import storage
 from hyperloss.heads._peft_limits import check_adaptable
 
@@ -20,7 +22,7 @@ from hyperloss.heads._peft_limits import check_adaptable
 def save_adapter(
     target: Target, sets: SetsLike, folder: storage.PathLike, index: int | None = None
 ) -> None:
-    """Write one set of a `LowRank` head as a LoRA adapter.
+    """Write one low-rank set as a LoRA adapter.
 
     `PeftModel.from_pretrained(module, folder)` then gives the set's outputs. Writing it does not
     need PEFT. A layer on which PEFT would give other outputs is refused.
@@ -35,17 +37,16 @@ def save_adapter(
     index, inventory = read_index(index, count), Inventory(unwrapped(target.module))
     pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of their layer.
     for name, value in named.items():
-        factors = own_factors(value, inventory.tensors[name])
-        if factors is None and not value[index].equal(inventory.tensors[name]):
+        factors = _change_to(inventory.tensors[name], value, index)
+        if factors is None:
             raise ValueError(
                 f"{name!r} is not a low-rank change to the module's own, so an adapter cannot hold "
-                "it. Pass the sets of a `LowRank` head as they are, or use `hyperloss.to_module`."
+                "it. Pass the sets of `low_rank` or a low-rank head, or use `hyperloss.to_module`."
             )
-        if factors is not None and factors.rank:
-            pair = _pair(inventory.owners[name], factors.left[index], factors.right[index])
-            pairs |= dict.fromkeys(_layers(inventory, name), pair)
+        for layer in _layers(inventory, name) if factors.rank else ():
+            pairs[layer] = _pair(inventory.root.get_submodule(layer), factors.left, factors.right)
     if not pairs:
-        raise ValueError("The sets hold no low-rank change. Pass those of a `LowRank` head.")
+        raise ValueError("The sets hold no low-rank change. Pass those of `low_rank` or of a head.")
 
     modules = dict(inventory.root.named_modules(remove_duplicate=False))
     for layer in pairs:
@@ -57,8 +58,9 @@ def save_adapter(
         in_attention = isinstance(modules[parent], nn.MultiheadAttention)
         targets.add(parent if in_attention else layer)
         key = "base_model.model." + (f"{parent}.base_layer.out_proj" if in_attention else layer)
-        tensors[f"{key}.lora_A.weight"] = _padded(a, 0, rank)
-        tensors[f"{key}.lora_B.weight"] = _padded(b, 1, rank)
+        suffix = "lora_embedding_{}" if isinstance(modules[layer], nn.Embedding) else "lora_{}.weight"
+        tensors[f"{key}.{suffix.format('A')}"] = _padded(a, 0, rank)
+        tensors[f"{key}.{suffix.format('B')}"] = _padded(b, 1, rank)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         # Without a version, PEFT assumes an older format and rescales MultiheadAttention adapters.
@@ -78,6 +80,17 @@ def save_adapter(
         storage.write_tensors(tensors, {"format": "pt"}, path / "adapter_model.safetensors")
 
 
+def _change_to(weight: Tensor, sets: Tensor, index: int) -> Factors | None:
+    """One set's factors, if it is `weight` plus their product."""
+    factors = factors_of(sets)
+    if factors is None:
+        return Factors.of(weight, []) if sets[index].equal(weight) else None
+    factors = factors.map(lambda part: part[index])
+    rest = Factors.of(factors.base, [])._replace(**{n: getattr(factors, n) for n in (*GATES, "scale")})
+    # A weighted mean of adapters has the module's weight but for rounding.
+    return factors if rest.dense().allclose(weight, 4 * torch.finfo(weight.dtype).eps, 0) else None
+
+
 def _layers(inventory: Inventory, name: str) -> list[str]:
     """The layers that hold this weight."""
     layers = [slot.path.rpartition(".")[0] for slot in inventory.slots if slot.name == name]
@@ -87,7 +100,7 @@ def _layers(inventory: Inventory, name: str) -> list[str]:
 
 
 def _pair(layer: nn.Module, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    if is_conv1d(layer):
+    if is_conv1d(layer) or isinstance(layer, nn.Embedding):
         return left.T, right.T
     if isinstance(layer, CONVOLUTIONS):
         ones = [1] * len(layer.kernel_size)

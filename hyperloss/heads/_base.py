@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss._core.errors import check_count, listing
+from hyperloss._core.factored import unchanged
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection, select_names
+from hyperloss._core.sets import check_current
 from hyperloss._engine.devices import matmul
 from hyperloss._engine.target import Target, check_target
 from hyperloss._torch.autocast import autocast_dtype
@@ -27,7 +29,7 @@ from hyperloss._torch.autocast import autocast_dtype
 # features of unit variance. If it were 0, the body's first gradient would be 0 too.
 FIRST_SPREAD = 1e-3
 # Parameters such as norm scales are near 1, but should take steps no larger than a weight's.
-_LARGEST_SCALE = 0.125
+LARGEST_SCALE = 0.125
 # If all of a projection's weights move together, its outputs move about this many times as far.
 _SPEED = 16.0
 _LARGE_PIECE = 2**16  # Values of one parameter in all sets. A pass over them outlasts a few calls.
@@ -82,6 +84,31 @@ class Head(nn.Module):
         return sets | {n: sets[n].to(getattr(self, like).dtype) for n, like in self._narrow.items()}
 
 
+class SharingHead(Head):
+    """A head whose sets share the module's parameters, which it reads anew in each call."""
+
+    target: Target
+
+    def __init__(self, target: Target, in_features: int, select: Selection) -> None:
+        super().__init__(target, in_features, select)
+        # Bypass submodule registration, or the state dict would include the target's module.
+        vars(self)["target"] = target
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """From `[K, F]` to name -> `[K, *shape]`."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.forward)(features)
+        inventory, count = Inventory(self.target.module), len(self._checked(features))
+        check_current(self.layout, inventory)
+        own = {name: inventory.parameters[name] for name in self.layout.shapes}
+        sets = self._changed(features, own)
+        return {name: sets[name] if name in sets else unchanged(own[name], count) for name in own}
+
+    def _changed(self, features: Tensor, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The sets of those among the module's `own` parameters that this head changes."""
+        raise NotImplementedError
+
+
 class Anchor(nn.Module):
     """Maps outputs `[*, P]` to `start + scale * output`. Both buffers are in the state dict."""
 
@@ -122,7 +149,7 @@ def scale_of(inventory: Inventory, name: str) -> float:
     sizes = [_rms(tensor) for tensor in (parameter, *siblings)]
     # A layer that starts at zero gets the size that torch's own initialisation would give it.
     default = (3 * max(parameter.shape[1:].numel(), 1)) ** -0.5
-    return min(max(sizes) or default, _LARGEST_SCALE)
+    return min(max(sizes) or default, LARGEST_SCALE)
 
 
 def _rms(tensor: Tensor) -> float:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.errors import listing
-from hyperloss._core.low_rank import LowRankTensor
+from hyperloss._core.factored import factors_of
+from hyperloss._core.factors import Factors
 from hyperloss._torch.autocast import autocast_to
 
 
@@ -48,8 +49,8 @@ def output_penalty(
 
 
 def _distance(now: Tensor, before: Tensor) -> Tensor:
-    if isinstance(now, LowRankTensor) and isinstance(before, LowRankTensor):
-        a, b = now.factors, before.factors
+    a, b = factors_of(now), factors_of(before)
+    if a and b and _is_low_rank(a) and _is_low_rank(b):
         if a.rank == b.rank and a.base.is_set_to(b.base):
             # The difference is itself low-rank, so two small Gram matrices give its norm.
             left = torch.cat([a.left - b.left, b.left], -1)
@@ -57,3 +58,7 @@ def _distance(now: Tensor, before: Tensor) -> Tensor:
             with autocast_to(left.device, None):
                 return ((left.mT @ left) * (right @ right.mT)).sum()
     return (now - before).square().sum()
+
+
+def _is_low_rank(factors: Factors) -> bool:
+    return factors.scale == 1 and factors.parts().keys() <= {"left", "right"}

@@ -2,20 +2,19 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from hyperloss._core.errors import check_count, listing
+from hyperloss._core.errors import check_count
+from hyperloss._core.factored import as_tensor
+from hyperloss._core.factors import Factors
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.low_rank import low_rank, unchanged
 from hyperloss._core.selection import Selection
-from hyperloss._core.sets import check_current
 from hyperloss._engine.target import Target
-from hyperloss.heads._base import Anchor, Head, Projection, scale_of
-from hyperloss.heads._weights import takes_low_rank
+from hyperloss.heads._base import Anchor, Projection, SharingHead, scale_of
+from hyperloss.heads._weights import low_rank_weights
 
 
-class LowRank(Head):
+class LowRank(SharingHead):
     """Gives each Linear and Conv weight as the module's own plus a product of two thin matrices.
 
     The sets act as ordinary `[K, *shape]` tensors, but the engine computes with their factors, and
@@ -25,7 +24,7 @@ class LowRank(Head):
 
     >>> target = hl.Target(nn.Linear(768, 3072).requires_grad_(False))
     >>> hl.heads.LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
-    LowRankTensor(shape=[32, 3072, 768], rank=8)
+    FactoredTensor(shape=[32, 3072, 768], rank=8)
 
     Args:
         target: What the sets are for.
@@ -34,57 +33,37 @@ class LowRank(Head):
         select: The part of the Target's parameters to give, as for `Target`. None is all of them.
     """
 
-    target: Target
-
     def __init__(
         self, target: Target, in_features: int, rank: int = 8, *, select: Selection = None
     ) -> None:
         super().__init__(target, in_features, select)
         check_count("rank", rank, 1)
         self.rank = int(rank)
-        # Bypass submodule registration, or the state dict would include the target's module.
-        vars(self)["target"] = target
         inventory = Inventory(target.module)
         self._ranks: dict[str, int] = {}
         starts, scales = [], []
-        for name in self.layout.shapes:
-            if takes_low_rank(inventory, name):
-                matrix = inventory.parameters[name].flatten(1)
-                rows, columns = matrix.shape
-                layer_rank = self._ranks[name] = min(self.rank, rows, columns)
-                right = matrix.new_empty(layer_rank, columns).normal_(std=columns**-0.5)
-                starts += [matrix.new_zeros(rows, layer_rank), right]
-                # A low-rank change acts on its few directions far more strongly than a dense change
-                # of the same size.
-                scale = (
-                    scale_of(inventory, name) * min(math.sqrt(columns), 4) / math.sqrt(layer_rank)
-                )
-                scales += [scale, columns**-0.5]
-        if not self._ranks:
-            raise ValueError(
-                "LowRank changes the weights of Linear and ungrouped Conv layers, but there is "
-                f"none among {listing(self.layout.shapes)}. Use `Dense` for other parameters."
-            )
+        for name in low_rank_weights(inventory, self.layout, "LowRank"):
+            matrix = inventory.parameters[name].flatten(1)
+            rows, columns = matrix.shape
+            layer_rank = self._ranks[name] = min(self.rank, rows, columns)
+            right = matrix.new_empty(layer_rank, columns).normal_(std=columns**-0.5)
+            starts += [matrix.new_zeros(rows, layer_rank), right]
+            # A low-rank change acts on its few directions far more strongly than a dense change of
+            # the same size.
+            scale = scale_of(inventory, name) * min(math.sqrt(columns), 4) / math.sqrt(layer_rank)
+            scales += [scale, columns**-0.5]
         self.anchor = Anchor(starts, scales)
         self.projection = Projection(in_features, len(self.anchor.start), self.anchor.start)
 
-    def forward(self, features: Tensor) -> dict[str, Tensor]:
-        """From `[K, F]` to name -> `[K, *shape]`."""
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self.forward)(features)
-        inventory, count = Inventory(self.target.module), len(self._checked(features))
-        check_current(self.layout, inventory)
+    def _changed(self, features: Tensor, own: dict[str, Tensor]) -> dict[str, Tensor]:
         pieces, sets = iter(self.projection(features, self.anchor)), {}
-        for name in self.layout.shapes:
-            base = inventory.parameters[name]
+        for name, base in own.items():
+            parts = {}
             if rank := self._ranks.get(name):
-                left, right = (
-                    next(pieces).unflatten(1, (-1, rank)),
-                    next(pieces).unflatten(1, (rank, -1)),
-                )
-                sets[name] = low_rank(base, left, right)
-            else:
-                sets[name] = unchanged(base, count)
+                parts["left"] = next(pieces).unflatten(1, (-1, rank)).to(base.dtype)
+                parts["right"] = next(pieces).unflatten(1, (rank, -1)).to(base.dtype)
+            factors = Factors.of(base, [len(features)], parts)
+            sets[name] = as_tensor(factors._replace(unrolls_whole=True))
         return sets
 
     def extra_repr(self) -> str:

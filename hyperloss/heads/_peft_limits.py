@@ -28,7 +28,7 @@ def check_adaptable(path: str, modules: dict[str, nn.Module]) -> None:
     if problem := _problem(path, modules):
         raise ValueError(
             f"An adapter would not give this set's outputs, because {problem}. Leave {path!r} out "
-            "of the head's `select`, or use `hyperloss.to_module`."
+            "of the sets, or use `hyperloss.to_module`."
         )
 
 
@@ -42,8 +42,10 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
         modules[parent], nn.MultiheadAttention
     ):
         return None  # There, PEFT does change the weights.
-    if not (isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or is_conv1d(layer)):
-        return f"the weight is tied to that of a {type(layer).__name__}"
+    if not (isinstance(layer, (nn.Linear, nn.Embedding, *CONVOLUTIONS)) or is_conv1d(layer)):
+        return f"PEFT cannot adapt a {type(layer).__name__}, which has this weight or is tied to it"
+    if getattr(layer, "groups", 1) != 1:
+        return "PEFT's adapter of a grouped convolution has another form"
     if not _is_linear(layer):
         return f"the forward or the hooks of {path!r} do more than a plain layer does"
     steps = path.split(".")
@@ -70,7 +72,11 @@ def _is_linear(layer: Any) -> bool:
     sizes = () if dense else map(lambda k, d: k * d + 2, layer.kernel_size, layer.dilation)
     x = random(2, matrix.shape[1], *sizes)
     try:
-        added = F.linear(x, matrix) if dense else _torch.convolution_of(layer)(x, change, None)
+        if isinstance(layer, nn.Embedding):
+            x = torch.arange(len(change), device="cpu")
+            added = change
+        else:
+            added = F.linear(x, matrix) if dense else _torch.convolution_of(layer)(x, change, None)
         expected = layer(x.clone()) + added
         layer.weight += change
         return torch.allclose(layer(x), expected, 1e-4, 1e-4)

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
+from hyperloss._core.layout import Layout
 
 
 class Fans(NamedTuple):
@@ -14,16 +16,18 @@ class Fans(NamedTuple):
     biased: bool
 
 
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+    prefix = "in_proj_" if isinstance(layer, nn.MultiheadAttention) else ""
+    return layer._parameters.get(prefix + "weight"), layer._parameters.get(prefix + "bias")
+
+
 def fans(inventory: Inventory, name: str) -> Fans | None:
     """The fan-in and fan-out of the layer that has this weight or bias. None for others."""
     owner, parameter = inventory.owners[name], inventory.parameters[name]
-    if isinstance(owner, nn.MultiheadAttention):
-        prefix = "in_proj_"
-    elif isinstance(owner, (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)) or is_conv1d(owner):
-        prefix = ""
-    else:
+    layers = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS, *TRANSPOSED)
+    if not (isinstance(owner, layers) or is_conv1d(owner)):
         return None
-    weight, bias = (owner._parameters.get(prefix + part) for part in ("weight", "bias"))
+    weight, bias = weight_and_bias(owner)
     if weight is None or not weight.numel() or not (parameter is weight or parameter is bias):
         return None
     sides = weight[0].numel(), weight[:, 0].numel() // getattr(owner, "groups", 1)
@@ -31,13 +35,25 @@ def fans(inventory: Inventory, name: str) -> Fans | None:
     return Fans(sides[axis], sides[1 - axis], bias is not None)
 
 
-def takes_low_rank(inventory: Inventory, name: str) -> bool:
-    """Whether this weight is used only in products, so that a change to it can stay factored."""
+def low_rank_weights(inventory: Inventory, layout: Layout, head: str) -> list[str]:
+    """The weights that a head gives a low-rank change, which are those that PEFT can adapt too."""
+    names = [name for name in layout.shapes if _takes_low_rank(inventory, name)]
+    if not names:
+        raise ValueError(
+            f"{head} changes the weights of Linear and ungrouped Conv layers, but there is "
+            f"none among {listing(layout.shapes)}. Use `Dense` for other parameters."
+        )
+    return names
+
+
+def _takes_low_rank(inventory: Inventory, name: str) -> bool:
     owner = inventory.owners[name]
     if fans(inventory, name) is None or inventory.parameters[name].ndim < 2:
         return False
-    if isinstance(owner, TRANSPOSED) or getattr(owner, "groups", 1) != 1:
-        return False
-    weight = inventory.parameters[name]
+    is_plain = not isinstance(owner, TRANSPOSED) and getattr(owner, "groups", 1) == 1
+    return is_plain and not is_tied_to_a_table(inventory, name)
+
+
+def is_tied_to_a_table(inventory: Inventory, name: str) -> bool:
     tables = (m for m in inventory.modules.values() if isinstance(m, nn.Embedding))
-    return not any(table.weight is weight for table in tables)
+    return any(table.weight is inventory.parameters[name] for table in tables)

@@ -40,7 +40,7 @@ class Checkpoint:
         self.path, self.job, self.stream, self.ranks = path, job, stream, ranks
         self.stored: dict[str, Tensor] = {}
         if Path(path).expanduser().exists():
-            self.stored = storage.load(path, "search", _VERSION)
+            self.stored = storage.load(path, "search", _VERSION)[0]
             saved = _decode(self.stored["job"])
             if found := difference(saved, job, "in the file", "in this call"):
                 raise ValueError(

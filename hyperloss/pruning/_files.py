@@ -22,7 +22,7 @@ def load_mask(path: storage.PathLike, module: nn.Module | None = None) -> Mask:
 
     Given `module`, check that the mask fits it, and put the mask on its devices.
     """
-    mask = storage.load(path, "mask", _VERSION)
+    mask = storage.load(path, "mask", _VERSION)[0]
     if module is None:
         return mask
     inventory = maskable(module)

@@ -1,6 +1,6 @@
 """Training candidates in tiles, for `score_masks` and for every method of finding a mask."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.masks import Mask, maskable, spread
+from hyperloss._core.masks import Mask, maskable
+from hyperloss._core.factors import gated_axis, spread
 from hyperloss._engine.backward.per_tile import differentiate
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
@@ -26,6 +27,8 @@ _DEFAULT_BYTES = 2**30
 _STEP_FACTOR = 3
 # The most copies of the weights that a step holds at once, with gradients, gates and Adam's state.
 _COPIES = 14
+# With fewer masked weights than this, the native executor is faster with a copy for each candidate.
+_FEWEST_SHARED = 0
 _DENSE_COPIES = 3  # Even if the weights are lists: the masks as floats, and their gradients.
 
 
@@ -75,21 +78,28 @@ class Scorer:
         snapshots: int | None = None,
         steps: int = 0,
         kept_only: bool = False,
+        fixed: Collection[str] | None = None,
+        shared: Collection[str] = (),
     ) -> Unrolling:
-        """From the module's weights, unless `[K, ...]` others are given."""
-        start = weights or self._repeated(masks)
+        """From the module's weights, unless `[K, ...]` others are given.
+
+        The `fixed` weights are not trained. By default they are the frozen ones. Of those that are
+        also `shared`, all candidates read the module's own values.
+        """
+        bases = {name: self.weights[name] for name in shared}
+        start = {n: w for n, w in (weights or self._repeated(masks)).items() if n not in bases}
         gating: Any = "constants" if every_step else "none"
         options = Options(
             first_order,
             checkpoint,
             snapshots,
             expected_steps=steps,
-            fixed=self.fixed,
+            fixed=self.fixed if fixed is None else fixed,
             gating=gating,
             kept_only=kept_only,
         )
         return Unrolling(
-            self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options
+            self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options, bases
         )
 
     def score(
@@ -114,6 +124,9 @@ class Scorer:
         found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
         live = min(kept, 1) if checkpoint or snapshots else kept
 
+        fixed = self.fixed if len(batches) > 1 else self.weights.keys()
+        shared = [] if weights else self._shared(masks, fixed)
+
         def start(rows: slice) -> tuple[Mask, Unrolling]:
             copies = {name: mask[rows].detach() for name, mask in masks.items()}
             if gradients:
@@ -128,6 +141,8 @@ class Scorer:
                 snapshots=snapshots,
                 steps=len(batches) - 1,
                 kept_only=gradients == "kept",
+                fixed=fixed,
+                shared=shared,
             )
 
         with torch.set_grad_enabled(bool(gradients)):
@@ -154,6 +169,14 @@ class Scorer:
                 bar.update()
         return Scores(torch.cat(losses), found if gradients else None)
 
+    def _shared(self, masks: Mask, fixed: Collection[str]) -> list[str]:
+        """The weights that no step changes, and whose mask, if any, can act on activations."""
+        unchanged = [name for name in self.weights if name in fixed]
+        gated = {n for n in unchanged if n in masks and gated_axis(masks[n].shape[1:]) is not None}
+        if sum(self.weights[name].numel() for name in gated) < _FEWEST_SHARED:
+            return []
+        return [name for name in unchanged if name in gated or name not in masks]
+
     def _repeated(self, masks: Mask) -> Mask:
         count = len(next(iter(masks.values())))
         return {name: w.expand(count, *w.shape) for name, w in self.weights.items()}
@@ -165,7 +188,8 @@ class Scorer:
 
         Each keeps the activations of `live` exact steps, and the states of `held` ones.
         """
-        plan, whole = trial.plan(batch), sum(weight.nbytes for weight in self.weights.values())
+        plan, bases = trial.plan(batch), trial.stepper.bases
+        whole = sum(weight.nbytes for name, weight in self.weights.items() if name not in bases)
         own = sum(rows[0].nbytes for rows in trial.state.weights.values())
         states = _COPIES * (held + 1) * own + _DENSE_COPIES * whole
         needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + states

@@ -16,7 +16,7 @@ from hyperloss._engine.target import Backend
 from hyperloss._training.batches import Batch, describe_batches, read_batches
 from hyperloss._training.hyperparameters import for_rows
 from hyperloss._training.unrolling import check_training
-from hyperloss.optim import Optimizer
+from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._scores import Scores
 
@@ -26,7 +26,7 @@ def score_masks(
     masks: MasksLike,
     loss_fn: LossFn,
     batches: Iterable[Any],
-    optimizer: Optimizer,
+    optimizer: Optimizer | None = None,
     *,
     masking: Literal["every_step", "first_step"] = "every_step",
     first_order: bool = False,
@@ -61,6 +61,7 @@ def score_masks(
         loss_fn: `loss_fn(model, *batch)`, a scalar. Any extra result is dropped.
         batches: A finite iterable, as for `unroll`.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
+            With one batch there is no step, so it may be left out.
         masking: "every_step" masks each gradient too, so that a candidate stays sparse. The
             meta-gradient is in the mask on the starting weights; this one counts as a constant.
             "first_step" masks only the starting weights, which then regrow.
@@ -80,10 +81,16 @@ def score_masks(
         check_choice("masking", masking, ("every_step", "first_step"))
         if isinstance(gradients, str) and gradients != "kept":
             raise ValueError(f'gradients must be True, False or "kept", but got {gradients!r}.')
+        is_given, optimizer = optimizer is not None, SGD(0.0) if optimizer is None else optimizer
         check_training(loss_fn, optimizer, snapshots)
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
         scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
+        if len(data) > 1 and not is_given:
+            raise ValueError(
+                f"There are {len(data)} batches, but no optimizer. Each batch but the last is a "
+                "training step. To score the masks as they are, pass one batch, as in `[(x, y)]`."
+            )
         inputs: dict[str, Any] = {f"the mask for {name!r}": mask for name, mask in named.items()}
         inputs |= {"masking": masking, "first_order": first_order, "gradients": gradients}
         inputs |= describe(inventory, optimizer)

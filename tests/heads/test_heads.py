@@ -20,7 +20,8 @@ HEADS = {
     "LowRank": partial(hl.heads.LowRank, rank=2),
     "Gaussian": hl.heads.Gaussian,
 }
-each_head = pytest.mark.parametrize("make", HEADS.values(), ids=HEADS)
+EVERY = HEADS | {"SharedLowRank": partial(hl.heads.SharedLowRank, rank=2), "FiLM": hl.heads.FiLM}
+each_head = pytest.mark.parametrize("make", EVERY.values(), ids=EVERY)
 
 
 def sets_from(head, features):
@@ -158,10 +159,10 @@ def test_state_dicts_of_the_first_release_give_the_same_sets(name):
     )
 
 
-@pytest.mark.parametrize("name", ["Dense", "Chunked", "LowRank"])
+@pytest.mark.parametrize("name", [name for name in EVERY if name != "Gaussian"])
 def test_a_half_precision_target_gets_a_float32_head(name):
     target = hl.Target(mlp().bfloat16())
-    head, ones = HEADS[name](target, 3), torch.ones(2, 3, dtype=torch.bfloat16)
+    head, ones = EVERY[name](target, 3), torch.ones(2, 3, dtype=torch.bfloat16)
     target(head(ones), ones).sum().backward()
     assert {parameter.grad.dtype for parameter in head.parameters()} == {torch.float32}
 

@@ -69,8 +69,8 @@ MODULES = {
     "conv3d": (lambda: nn.Sequential(nn.Conv3d(2, 3, 2)), (1, 2, 3, 3, 3), True),
     "encoder": (encoder, (2, 3, 4), True),
     "gpt2": (gpt2, None, True),
-    "cross-attention": (cross_attention, (3, 2, 4), False),
-    "transposed": (using(lambda m, x: x @ m.fc.weight.T), (5, 3), False),
+    "cross-attention": (cross_attention, (3, 2, 4), True),
+    "transposed": (using(lambda m, x: x @ m.fc.weight.T), (5, 3), True),
     "returned": (using(lambda m, x: m.fc.weight), (3,), False),
     "custom function": (using(lambda m, x: Product.apply(x, m.fc.weight)), (5, 3), False),
     "inner gradient": (using(through_functional_call), (5, 3), False),
@@ -137,7 +137,7 @@ def test_the_sets_act_as_tensors():
     _, head, x = problem("mlp")
     features = torch.randn(4, 3, requires_grad=True)
     value = head(features)["0.weight"]
-    base, left, right = value.factors
+    base, left, right = value.factors[:3]
     dense = base + left @ right
     assert (value.shape, value.dtype, value.requires_grad) == (dense.shape, dense.dtype, True)
     for use in (

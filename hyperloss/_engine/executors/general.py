@@ -76,14 +76,14 @@ class Tiles(NamedTuple):
             "memory": f"up to {format_bytes(plan.set_bytes)} a set{shared}",
             "backward": _BACKWARD[_strategy(call, plan)],
         }
-        compact = [name for name, form in call.compact.items() if form.parts()]
-        if copied := sorted(plan.private.difference(compact, (TRACKED, EXACT_STRIDES))):
+        given = call.factored()
+        if copied := sorted(plan.private.difference(given, (TRACKED, EXACT_STRIDES))):
             lines["copies"] = f"{listing(copied)}, which the code writes to"
         if EXACT_STRIDES in plan.private:
             lines["strides"] = "those of a single model, because the code depends on them"
-        if factored := [name for name in compact if name not in plan.private]:
+        if factored := [name for name in given if name not in plan.private]:
             lines["factored"] = listing(factored)
-        if built := [name for name in compact if name in plan.private]:
+        if built := [name for name in given if name in plan.private]:
             lines["built"] = f"{listing(built)}, because the code needs the whole weight"
         if plan.obstacle:
             lines["obstacle"] = str(plan.obstacle)

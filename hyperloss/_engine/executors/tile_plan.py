@@ -156,7 +156,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
 def _cache_tile(call: Call, set_work: int, shared_work: int, operations: int) -> int:
     threads = torch.get_num_threads()
     parameters = call.inventory.parameters
-    selected = call.layout.shapes.keys() - call.compact.keys()
+    selected = call.layout.shapes.keys() - call.bases.keys()
     shared_work += sum(_bytes(p) for name, p in parameters.items() if name not in selected)
     budget = max(
         _BYTES_PER_THREAD * threads,

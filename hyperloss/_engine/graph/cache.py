@@ -31,8 +31,8 @@ def hindrance(call: Call) -> Declined | None:
     """Why no call can be recorded in this setting, whatever its code does."""
     if _torch.transformed():
         return Declined("it runs under a torch.func transform")
-    if call.compact or call.blueprint.scripts:
-        return Declined("it has TorchScript modules, or low-rank weights")
+    if call.bases or call.blueprint.scripts:
+        return Declined("it has TorchScript modules, or factored weights")
     if _torch.operators_are_watched() or _torch.functions_are_watched():
         return Declined("a torch function mode or dispatch mode is active, which must see it run")
     if not all(map(_torch.is_strided, call.stacked.values())):

@@ -24,8 +24,8 @@ Rule = Callable[..., Any]
 # Filled by `rule`: operation -> (its replacement, whether that applies without vmap too).
 _RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
 
-# Filled by `compact_rule`: operation -> its replacement where a weight is held in parts.
-_COMPACT_RULES: dict[Callable[..., Any], Rule] = {}
+# Filled by `factored_rule`: operation -> its replacement where a weight is held in parts.
+_FACTORED_RULES: dict[Callable[..., Any], Rule] = {}
 
 # Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
 # the guard meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
@@ -46,14 +46,14 @@ def rule(*operations: Callable[..., Any], always: bool = False) -> Callable[[Rul
     return register
 
 
-def compact_rule(*operations: Callable[..., Any]) -> Callable[[Rule], Rule]:
+def factored_rule(*operations: Callable[..., Any]) -> Callable[[Rule], Rule]:
     """As `rule`, for calls that have a `Placeholder` among their arguments.
 
     To decline, the replacement calls the operation, and the weight is built in full.
     """
 
     def register(replacement: Rule) -> Rule:
-        _COMPACT_RULES.update(dict.fromkeys(operations, replacement))
+        _FACTORED_RULES.update(dict.fromkeys(operations, replacement))
         return replacement
 
     return register
@@ -118,7 +118,7 @@ class Mode(TorchFunctionMode):
                 self._check_stray(tensor)
             elif type(tensor) is Placeholder:
                 # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
-                replacement = _COMPACT_RULES.get(func) if _context() == self._context else None
+                replacement = _FACTORED_RULES.get(func) if _context() == self._context else None
         if self.boundary is not None:
             self.boundary.note(tensors_in((*args, *kwargs.values())))
         try:

@@ -1,12 +1,12 @@
 """Placeholders for tensors that the engine avoids materialising."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.compact import Factors
+from hyperloss._core.factors import Factors
 from hyperloss._core.operations import METADATA
 
 
@@ -18,17 +18,11 @@ class Placeholder(Tensor):
     """
 
     signal: Callable[[], BaseException]
-    held: Factors | None  # The low-rank form, which a rule may use instead.
+    held: Factors  # Of one set. A rule may compute with these instead.
 
     @staticmethod
-    def __new__(
-        cls: Any,
-        shape: Sequence[int],
-        like: Tensor,
-        signal: Callable[[], BaseException],
-        held: Factors | None = None,
-    ) -> "Placeholder":
-        self = _torch.hollow(cls, shape, like)
+    def __new__(cls: Any, held: Factors, signal: Callable[[], BaseException]) -> "Placeholder":
+        self = _torch.hollow(cls, held.base.shape, held.base)
         self.signal, self.held = signal, held
         return self
 

@@ -1,0 +1,78 @@
+"""Train a classifier by evolution strategies on its accuracy, which has no gradient."""
+
+import argparse
+import time
+from pathlib import Path
+
+import fashion_mnist
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import hyperloss as hl
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
+options = parser.parse_args()
+options.output_dir.mkdir(parents=True, exist_ok=True)
+seconds, pairs, batch = 0.2 if options.quick else 45, 128, 256
+
+(x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
+
+
+def accuracy(model, x, y):
+    return (model(x).argmax(-1) == y).float().mean()
+
+
+def full_noise(weight):
+    return torch.randn(pairs, *weight.shape, device=weight.device)
+
+
+def rank_one_noise(weight):
+    """Each entry has variance 1 too, but a weight takes only rows + columns random numbers."""
+    if weight.ndim == 1:
+        return full_noise(weight)
+    rows, columns = (torch.randn(pairs, size, 1, device=weight.device) for size in weight.shape)
+    return hl.low_rank(torch.zeros_like(weight), rows, columns.mT)
+
+
+@torch.no_grad()
+def evolve(name, draw, sigma, lr):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    weights = dict(model.to(options.device).requires_grad_(False).named_parameters())
+    target, optimizer = hl.Target(model), torch.optim.Adam(weights.values(), maximize=True)
+    curve, spent = [], 0.0
+    with tqdm(desc=name, unit=" generations") as bar:
+        while spent < seconds:
+            start, rows = time.perf_counter(), torch.randint(len(x), (batch,))
+            noise = {key: draw(weight) for key, weight in weights.items()}
+            # All this arithmetic keeps low-rank noise factored, and so does the sum below.
+            sets = {key: weights[key] + sigma * torch.cat([e, -e]) for key, e in noise.items()}
+            plus, minus = target.map(sets, accuracy, x[rows], y[rows]).chunk(2)
+            for key, e in noise.items():
+                weights[key].grad = ((plus - minus).view(-1, *[1] * (e.ndim - 1)) * e).sum(0)
+            optimizer.param_groups[0]["lr"] = lr * (1 - spent / seconds)
+            optimizer.step()
+            spent += time.perf_counter() - start
+            if len(curve) < 30 * spent / seconds:
+                curve.append((spent, 100 * accuracy(model, x_test, y_test).item()))
+            bar.update()
+    print(f"{name}: {bar.n:,} generations, test accuracy {curve[-1][1]:.1f}%")
+    return curve
+
+
+figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
+for name, *method in [
+    ("rank-1 noise", rank_one_noise, 0.01, 0.003),
+    ("full noise", full_noise, 0.01, 0.01),
+]:
+    axis.plot(*zip(*evolve(name, *method), strict=True), label=name)
+axis.set(xlabel="seconds", ylabel="test accuracy, %")
+axis.legend()
+figure.savefig(options.output_dir / "evolution.png")
+print(f"Saved evolution.png in {options.output_dir}")
