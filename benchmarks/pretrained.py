@@ -36,7 +36,9 @@ def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return token_losses(model, tokens).mean()
 
 
-def masks(model: nn.Module, texts: int, first: int = 0, count: int = 16) -> dict[str, measure.Contender]:
+def masks(
+    model: nn.Module, texts: int, first: int = 0, count: int = 16
+) -> dict[str, measure.Contender]:
     """Losses under masks of the heads and the feed-forward units, from block `first` on."""
     tokens, sizes = _texts(model, texts), {"attn": model.config.n_head, "mlp": 3072}
     gates = {

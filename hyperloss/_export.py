@@ -1,6 +1,5 @@
 """Exporting sets, as an ordinary module or as a file."""
 
-from collections.abc import Mapping
 from numbers import Integral
 
 import torch

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from hyperloss._core.factored import as_tensor, built, factors_of
 from hyperloss._core.factored_operations import for_sets
-from hyperloss._core.factors import Factors
+from hyperloss._core.factors import Factors, spread
 from hyperloss._core.masks import divides
-from hyperloss._core.factors import spread
 
 
 def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -38,7 +37,9 @@ def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
     rows, columns = base.flatten(1).shape
     if right.ndim > 3 and right.shape[2:] == base.shape[1:]:
         right = right.flatten(2)
-    if not (left.ndim == 3 and left.shape[1] == rows and right.shape[1:] == (left.shape[2], columns)):
+    if not (
+        left.ndim == 3 and left.shape[1] == rows and right.shape[1:] == (left.shape[2], columns)
+    ):
         fix = ""
         if left.ndim == right.ndim == 2:
             fix = " The K axis is missing: for one set, pass `left[None]` and `right[None]`."

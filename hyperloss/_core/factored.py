@@ -1,5 +1,6 @@
 """The tensor that users get for `Factors`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ class FactoredTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         kwargs = kwargs or {}
         if func in _OWN or _only_observes(func, args):
             with _torch.ignoring_subclasses():
@@ -98,8 +101,17 @@ def _replaced(value: Any, replace: Any) -> Any:
 def _with_built(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     name = func.__self__.__name__ if name == "__get__" else name
-    args, kwargs = _replaced((args, kwargs), lambda tensor: built(tensor.factors, f"`{name}`"))
-    return func(*args, **kwargs)
+    with_values = []
+
+    def build(tensor: FactoredTensor) -> Tensor:
+        if isinstance(tensor, _Hollow):
+            return built(tensor.factors, f"`{name}`")
+        with_values.append(tensor)
+        return tensor
+
+    args, kwargs = _replaced((args, kwargs), build)
+    with _torch.ignoring_subclasses() if with_values else nullcontext():
+        return func(*args, **kwargs)
 
 
 def built(factors: Factors, cause: str) -> Tensor:

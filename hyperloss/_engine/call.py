@@ -22,6 +22,7 @@ from hyperloss._engine.sandbox.draws import Draws, Seed
 from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
+from hyperloss._engine.sandbox.prefix import Prefix
 
 Tensors = dict[Any, Tensor]
 
@@ -108,6 +109,7 @@ class Call:
             self.stacked[_argument_label(position)] = value
         self.device = self.inventory.parameters[next(iter(layout.shapes))].device
         self.boundary: Boundary | None = None  # It is shown the tensors that the code uses.
+        self.prefix: Prefix | None = None
         self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
         # What tiles have seen the code do.
         self.written: set[str] = set()
@@ -117,7 +119,7 @@ class Call:
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""
         later = copy.copy(self)
-        later.fn = frozen(self.fn)
+        later.fn, later.prefix = frozen(self.fn), None
         return later
 
     def with_stacked(self, stacked: dict[str, Tensor]) -> "Call":

@@ -220,7 +220,9 @@ class ByParameter:
                         UserWarning,
                     )
                 found = dict.fromkeys(names, key) | found
-            if missing := [n for n in dict.fromkeys(map(weight_of, self._trained)) if n not in found]:
+            if missing := [
+                n for n in dict.fromkeys(map(weight_of, self._trained)) if n not in found
+            ]:
                 raise ValueError(
                     f'{what} has no value for {listing(missing)}. End the dict with "*" to give '
                     "all other parameters one."

@@ -42,7 +42,9 @@ def state_dict(run: Unrolling) -> dict[str, Any]:
         "hyperparameters": hyperparameters.mapped(hyperparameters.values_of(run.optimizer), _plain),
         "clip_norm": _plain(run.options.clip_norm),
         "steps": run.steps,
-        "sets": {k: _copy(t) if k == part_label(weight_of(k), "base") else t for k, t in sets.items()},
+        "sets": {
+            k: _copy(t) if k == part_label(weight_of(k), "base") else t for k, t in sets.items()
+        },
         "masks": masks,
         "state": {name: kept for name, kept in slots.items() if kept},
         "parameter_steps": dict(whole.steps),
@@ -80,7 +82,9 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
     run.members, run.steps = members, int(saved["steps"])
     # A base that is still the same stays the user's own tensor, which may be getting gradients.
-    same = {n: t for n, t in run.stepper.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])}
+    same = {
+        n: t for n, t in run.stepper.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
+    }
     run.renew_stepper({name: same.get(name, base).to(base) for name, base in bases.items()})
 
 
@@ -100,7 +104,9 @@ def _check_format(saved: object, optimizer: str) -> None:
         )
 
 
-def _read_state(saved: Mapping[str, Any], inventory: Inventory, selected: Collection[str]) -> tuple[State, dict[str, Tensor]]:
+def _read_state(
+    saved: Mapping[str, Any], inventory: Inventory, selected: Collection[str]
+) -> tuple[State, dict[str, Tensor]]:
     """The state, and the bases of its factored weights."""
     names = set(map(weight_of, saved["sets"]))
     if different := sorted((names - inventory.buffers.keys()) ^ set(selected)):

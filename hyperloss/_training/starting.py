@@ -43,7 +43,9 @@ def start_run(
             fixed=None if follows_requires_grad(evaluator, inventory) else ()
         )
         start, named = members.scatter(start), members.scatter(named)
-        return Unrolling(evaluator, inventory, start, loss_fn, optimizer, named, options, bases, members)
+        return Unrolling(
+            evaluator, inventory, start, loss_fn, optimizer, named, options, bases, members
+        )
 
 
 def _describe(start: dict[str, Tensor], masks: dict[str, Tensor]) -> Digest:
@@ -80,7 +82,9 @@ def trainable_parts(
                 sets = sets | {name: form.dense()}
     parts, bases = in_parts(sets)
     if parts.keys() <= inventory.buffers.keys():
-        raise ValueError("There is nothing to train: all the sets share every one of their weights.")
+        raise ValueError(
+            "There is nothing to train: all the sets share every one of their weights."
+        )
     return parts, bases
 
 

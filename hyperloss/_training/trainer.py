@@ -124,7 +124,9 @@ class Trainer:
             found = run.members.gather(run.sets())
         # A call in train mode would update the buffers in place.
         buffers = run.state.buffers
-        return run.assembled({n: t.clone() if n in buffers else _alias(t) for n, t in found.items()})
+        return run.assembled(
+            {n: t.clone() if n in buffers else _alias(t) for n, t in found.items()}
+        )
 
     @sets.setter
     def sets(self, sets: SetsLike) -> None:

@@ -68,4 +68,6 @@ def unroll(
     with run.members.ranks.together():
         for batch in read_batches(batches, "batches"):
             run.step(batch, Seed())
-        return run.assembled(run.members.gather({n: t for n, t in run.sets().items() if n in given}))
+        return run.assembled(
+            run.members.gather({n: t for n, t in run.sets().items() if n in given})
+        )

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, check_count, listing, warn
-from hyperloss._core.inventory import Inventory
 from hyperloss._core.factored import as_tensor
 from hyperloss._core.factors import part_label, spread, weight_of
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import assembled
 from hyperloss._core.sparse import entries
@@ -115,7 +115,9 @@ class Unrolling:
                 weights[name] = entries(weights[name], positions) * gate
             if options.gating != "none":
                 gates[name, GATE] = gate if options.gating == "masks" else gate.detach()
-        self.stepper = Stepper(evaluator, inventory, self._trained(weights), options.first_order, bases)
+        self.stepper = Stepper(
+            evaluator, inventory, self._trained(weights), options.first_order, bases
+        )
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
         self.restart(State({}, gates, buffers, {}, {}), weights)
 

@@ -29,7 +29,7 @@ from hyperloss._torch.autocast import autocast_dtype
 # features of unit variance. If it were 0, the body's first gradient would be 0 too.
 FIRST_SPREAD = 1e-3
 # Parameters such as norm scales are near 1, but should take steps no larger than a weight's.
-LARGEST_SCALE = 0.125
+_LARGEST_SCALE = 0.125
 # If all of a projection's weights move together, its outputs move about this many times as far.
 _SPEED = 16.0
 _LARGE_PIECE = 2**16  # Values of one parameter in all sets. A pass over them outlasts a few calls.
@@ -149,7 +149,7 @@ def scale_of(inventory: Inventory, name: str) -> float:
     sizes = [_rms(tensor) for tensor in (parameter, *siblings)]
     # A layer that starts at zero gets the size that torch's own initialisation would give it.
     default = (3 * max(parameter.shape[1:].numel(), 1)) ** -0.5
-    return min(max(sizes) or default, LARGEST_SCALE)
+    return min(max(sizes) or default, _LARGEST_SCALE)
 
 
 def _rms(tensor: Tensor) -> float:

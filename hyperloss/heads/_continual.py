@@ -50,15 +50,15 @@ def output_penalty(
 
 def _distance(now: Tensor, before: Tensor) -> Tensor:
     a, b = factors_of(now), factors_of(before)
-    if a and b and _is_low_rank(a) and _is_low_rank(b):
-        if a.rank == b.rank and a.base.is_set_to(b.base):
-            # The difference is itself low-rank, so two small Gram matrices give its norm.
-            left = torch.cat([a.left - b.left, b.left], -1)
-            right = torch.cat([a.right, a.right - b.right], -2)
-            with autocast_to(left.device, None):
-                return ((left.mT @ left) * (right @ right.mT)).sum()
+    if a and b and _have_one_base(a, b):
+        # The difference is itself low-rank, so two small Gram matrices give its norm.
+        left = torch.cat([a.left - b.left, b.left], -1)
+        right = torch.cat([a.right, a.right - b.right], -2)
+        with autocast_to(left.device, None):
+            return ((left.mT @ left) * (right @ right.mT)).sum()
     return (now - before).square().sum()
 
 
-def _is_low_rank(factors: Factors) -> bool:
-    return factors.scale == 1 and factors.parts().keys() <= {"left", "right"}
+def _have_one_base(a: Factors, b: Factors) -> bool:
+    ungated = all(f.rows is None and f.columns is None for f in (a, b))
+    return ungated and (a.rank, a.scale) == (b.rank, b.scale) and a.base.is_set_to(b.base)

@@ -11,7 +11,7 @@ from hyperloss._core.layers import output_axis
 from hyperloss._core.selection import Selection
 from hyperloss._engine.target import Target
 from hyperloss._sharing import scaled
-from hyperloss.heads._base import LARGEST_SCALE, Anchor, Projection, SharingHead, scale_of
+from hyperloss.heads._base import Anchor, Projection, SharingHead, scale_of
 from hyperloss.heads._weights import fans, is_tied_to_a_table, weight_and_bias
 
 _NORM = re.compile(r"Norm(\dd)?$")
@@ -56,7 +56,7 @@ class FiLM(SharingHead):
             )
         starts = [inventory.parameters[n].new_ones(shape) for n, shape in self._gates.items()]
         starts += [torch.zeros_like(inventory.parameters[name]) for name in self._biases]
-        scales = [LARGEST_SCALE] * len(self._gates) + [scale_of(inventory, n) for n in self._biases]
+        scales = [1.0] * len(self._gates) + [scale_of(inventory, n) for n in self._biases]
         self.anchor = Anchor(starts, scales)
         self.projection = Projection(in_features, len(self.anchor.start), self.anchor.start)
 

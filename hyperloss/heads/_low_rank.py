@@ -56,7 +56,8 @@ class LowRank(SharingHead):
         self.projection = Projection(in_features, len(self.anchor.start), self.anchor.start)
 
     def _changed(self, features: Tensor, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        pieces, sets = iter(self.projection(features, self.anchor)), {}
+        pieces = iter(self.projection(features, self.anchor))
+        sets: dict[str, Tensor] = {}
         for name, base in own.items():
             parts = {}
             if rank := self._ranks.get(name):

@@ -16,7 +16,7 @@ from hyperloss.heads._base import Projection, SharingHead, scale_of
 from hyperloss.heads._weights import low_rank_weights
 
 _DIRECTIONS_PER_RANK = 4
-# Parameters are stored divided by this, so that Adam moves them as fast as a `Projection`'s outputs.
+# Parameters are stored divided by this, so that Adam moves them as fast as the rest.
 _GAIN = 16.0
 
 
@@ -70,7 +70,9 @@ class SharedLowRank(SharingHead):
         kinds: dict[tuple[str, torch.Size], list[str]] = {}
         for name in low_rank_weights(inventory, self.layout, "SharedLowRank"):
             pattern = "".join(letter for letter in name if not letter.isdigit())
-            kinds.setdefault((pattern, inventory.parameters[name].flatten(1).shape), []).append(name)
+            kinds.setdefault((pattern, inventory.parameters[name].flatten(1).shape), []).append(
+                name
+            )
         self._layers = {
             name: _Layer(kind, depth, min(self.rank, *shape))
             for kind, ((_, shape), names) in enumerate(kinds.items())

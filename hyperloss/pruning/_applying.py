@@ -9,8 +9,8 @@ from torch.nn.utils import prune
 
 from hyperloss import _torch
 from hyperloss._core.derived import Computed, marked
-from hyperloss._core.masks import check_finite, check_masks, maskable
 from hyperloss._core.factors import spread
+from hyperloss._core.masks import check_finite, check_masks, maskable
 from hyperloss._core.sets import resolve_names
 
 

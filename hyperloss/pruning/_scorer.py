@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from hyperloss._core.factors import gated_axis, spread
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, maskable
-from hyperloss._core.factors import gated_axis, spread
 from hyperloss._engine.backward.per_tile import differentiate
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
@@ -193,7 +193,11 @@ class Scorer:
         own = sum(rows[0].nbytes for rows in trial.state.weights.values())
         states = _COPIES * (held + 1) * own + _DENSE_COPIES * whole
         needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + states
-        size = max(min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed), 1)
+        size = min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed)
+        keeps_nothing = not torch.is_grad_enabled() or (plan.per_tile and not held)
+        if bases and keeps_nothing and not (trial.stepper.trained or plan.limit):
+            size = _DEFAULT_BYTES // states  # In one call, the first layers run once for all.
+        size = max(min(size, count), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
 
 

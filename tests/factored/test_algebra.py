@@ -157,7 +157,10 @@ def test_under_transforms():
 def test_what_the_constructors_take():
     weight, bias = torch.randn(4, 2, 3), torch.randn(4)
     left, right = torch.randn(3, 4, 2), torch.randn(1, 2, 2, 3)
-    close(hl.low_rank(weight, left, right).to_dense(), weight + torch.einsum("kor,rih->koih", left, right[0]))
+    close(
+        hl.low_rank(weight, left, right).to_dense(),
+        weight + torch.einsum("kor,rih->koih", left, right[0]),
+    )
     close(hl.low_rank(weight, left[..., :0], right[:, :0]).to_dense(), weight.expand(3, 4, 2, 3))
     flags = torch.rand(3, 4, 1, 1) < 0.5
     close(hl.scaled(weight, flags).to_dense(), weight * flags)

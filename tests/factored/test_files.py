@@ -29,7 +29,9 @@ def test_sets_come_back_factored(form, factor, tmp_path):
 
 def test_a_file_of_version_2():
     module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
-    sets = hl.load_sets(Path(__file__).parent / "sets-v2.safetensors", hl.Target(module, "*.weight"))
+    sets = hl.load_sets(
+        Path(__file__).parent / "sets-v2.safetensors", hl.Target(module, "*.weight")
+    )
     change = torch.tensor([[3.0, 4.0], [6.0, 8.0]])
     close(sets["0.weight"][0], module[0].weight * torch.tensor([[2.0], [0.0]]) + change)
     assert sets["1.weight"][0].tolist() == [[5.0, 18.0]]
@@ -45,7 +47,15 @@ def test_peft_loads_a_mean_of_adapters(layer, tmp_path):
     target, make = hl.Target(module, list(weights)), FORMS["low rank"]
     sets = {name: 0.3 * make(w)[0] + 0.7 * make(w)[0] for name, w in weights.items()}
     hl.heads.save_adapter(target, sets, tmp_path, 1)
-    assert max(map(torch.numel, safetensors.torch.load_file(tmp_path / "adapter_model.safetensors").values())) <= 4 * 32
+    assert (
+        max(
+            map(
+                torch.numel,
+                safetensors.torch.load_file(tmp_path / "adapter_model.safetensors").values(),
+            )
+        )
+        <= 4 * 32
+    )
     loaded = PeftModel.from_pretrained(copy.deepcopy(module), tmp_path)
     close(run(loaded, x), target.map(sets, run, x)[1], rtol=1e-4, atol=1e-4)
 

@@ -23,7 +23,10 @@ def attend(m, x):
 
 # name -> (the module, its input)
 LAYERS = {
-    "linear": (lambda: nn.Sequential(nn.Linear(4, 6), nn.ReLU(True), nn.Linear(6, 2)), floats(5, 4)),
+    "linear": (
+        lambda: nn.Sequential(nn.Linear(4, 6), nn.ReLU(True), nn.Linear(6, 2)),
+        floats(5, 4),
+    ),
     "vector": (lambda: nn.Linear(4, 6, bias=False), floats(4)),
     "products": (
         lambda: Lambda(lambda m, x: (x @ m.a.weight.T).matmul(m.a.weight), a=nn.Linear(4, 6)),
@@ -44,7 +47,10 @@ LAYERS = {
         ),
         floats(2, 2, 3, 3),
     ),
-    "embedding": (lambda: nn.Embedding(6, 4, padding_idx=1), lambda: torch.arange(12).view(3, 4) % 6),
+    "embedding": (
+        lambda: nn.Embedding(6, 4, padding_idx=1),
+        lambda: torch.arange(12).view(3, 4) % 6,
+    ),
     "attention": (lambda: Lambda(attend, a=nn.MultiheadAttention(4, 2)), floats(3, 2, 4)),
     "gpt2": (gpt2, lambda: torch.randint(11, (2, 5))),
 }
@@ -71,17 +77,27 @@ def test_against_built_weights(layer, form, way):
 
     def one(k):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return run(lambda x: functional_call(module, {n: m[1][k] for n, m in made.items()}, x), x)
+            return run(
+                lambda x: functional_call(module, {n: m[1][k] for n, m in made.items()}, x), x
+            )
 
     expected = torch.stack([one(k) for k in range(3)])
-    close(derivatives(target.map(sets, run, x), leaves), derivatives(expected, leaves), rtol=1e-6, atol=1e-7)
+    close(
+        derivatives(target.map(sets, run, x), leaves),
+        derivatives(expected, leaves),
+        rtol=1e-6,
+        atol=1e-7,
+    )
     with torch.no_grad():
         close(target.map(sets, run, x), expected)
 
 
 def test_gates_on_the_outputs_of_a_shared_input_cost_one_product():
-    module, x = nn.Linear(200, 300), torch.randn(8, 200)
-    target, sets = hl.Target(module, "weight"), {"weight": hl.scaled(module.weight, torch.rand(6, 3, 1))}
+    module, x = nn.Linear(200, 300).requires_grad_(False), torch.randn(8, 200)
+    target, sets = (
+        hl.Target(module, "weight"),
+        {"weight": hl.scaled(module.weight, torch.rand(6, 3, 1))},
+    )
     target(sets, x)
     with FlopCounterMode(display=False) as counter:
         target(sets, x)
@@ -100,7 +116,10 @@ def test_autocast_and_compile(form):
     module, x = nn.Linear(4, 6).float(), torch.randn(5, 4).float()
     target, (factored, dense, _) = hl.Target(module, "weight"), FORMS[form](module.weight)
     with torch.autocast("cpu", torch.bfloat16):
-        found, expected = target({"weight": factored}, x), F.linear(x, dense[0].float(), module.bias)
+        found, expected = (
+            target({"weight": factored}, x),
+            F.linear(x, dense[0].float(), module.bias),
+        )
     close(found[0], expected, rtol=0.1, atol=0.2)
 
     def outputs(gates):

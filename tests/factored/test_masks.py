@@ -11,6 +11,7 @@ from torch.func import functional_call
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
+from benchmarks import measure
 from hyperloss._engine.executors.meter import Meter
 from hyperloss.pruning import _scorer
 from tests.factored.forms import spread
@@ -59,26 +60,55 @@ def test_a_frozen_weight_stays_shared_through_the_steps(frozen, options, monkeyp
     close([found.losses, found.gradients], [expected.losses, expected.gradients])
 
 
-@pytest.mark.parametrize("memory_limit", [None, "100kB"])
-@pytest.mark.filterwarnings("ignore:One set needs")
-def test_no_weight_is_copied_and_the_first_layers_run_once(memory_limit):
-    module = nn.Sequential(nn.Linear(200, 300), nn.ReLU(), nn.Linear(300, 300), nn.Linear(300, 2))
-    masks, batches = {"2.weight": torch.rand(6, 300, 1) < 0.5}, [(torch.randn(8, 200), torch.randn(8, 2))]
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "loop"])
+def test_no_weight_is_copied_and_the_first_layers_run_once(backend, gradients):
+    layers = nn.Linear(200, 300), nn.ReLU(True), nn.Linear(300, 300), nn.Linear(300, 2)
+    module, masks = nn.Sequential(*layers), {"2.weight": torch.rand(6, 1, 300) < 0.5}
+    batches, options = [(torch.randn(8, 200), torch.randn(8, 2))], {"backend": backend}
 
     def score():
-        options = {"gradients": False, "memory_limit": memory_limit}
-        return hl.pruning.score_masks(module, masks, mse, batches, **options).losses
+        return hl.pruning.score_masks(module, masks, mse, batches, gradients=gradients, **options)
 
-    for k, loss in enumerate(score()):
+    for k, loss in enumerate(score().losses):
         pruned = hl.pruning.apply_mask(copy.deepcopy(module), {"2.weight": masks["2.weight"][k]})
         close(loss, mse(pruned, *batches[0]).detach())
     with Meter() as meter:
         score()
     assert meter.largest < module[2].weight.nbytes / 4
-    with FlopCounterMode(display=False) as counter:
-        score()
-    if memory_limit is None:
-        assert counter.get_total_flops() == 2 * 8 * (200 * 300 + 300 * 300 + 6 * 300 * 2)
+    if not gradients:
+        with FlopCounterMode(display=False) as counter:
+            score()
+        assert counter.get_total_flops() == 2 * 8 * (200 * 300 + 6 * 300 * (300 + 2))
+
+
+def test_first_layers_whose_input_differs_between_tiles_run_again():
+    module, inputs = mlp(), []
+    sets = {"2.weight": hl.scaled(module[2].weight, torch.rand(3, 2, 1))}
+
+    def with_new_input(model):
+        inputs.append(torch.tensor([[len(inputs), 1.0, -len(inputs)]]))
+        return model(inputs[-1])
+
+    with torch.no_grad():
+        target = hl.Target(module, "2.weight", backend="loop")
+        outputs = target.map(sets, with_new_input)
+        for k, x in enumerate(inputs[-3:]):
+            close(outputs[k], hl.to_module(target, sets, k)(x))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cross_entropy_of_large_logits_takes_no_second_copy(reduction):
+    module, x = nn.Linear(2, 4096).requires_grad_(False), torch.randn(4, 50, 2)
+    target, y = hl.Target(module, "weight"), torch.randint(4096, (200,))
+    sets, y[::7] = {"weight": hl.scaled(module.weight, torch.rand(2, 1, 2))}, -100
+
+    def losses(model):
+        return F.cross_entropy(model(x).flatten(0, 1), y, reduction=reduction)
+
+    expected = torch.stack([losses(hl.to_module(target, sets, k)) for k in range(2)])
+    close(target.map(sets, losses), expected)
+    assert measure.peak_bytes(lambda: target.map(sets, losses)) < 1.5 * 2 * 200 * 4096 * 8
 
 
 def test_a_mask_that_was_meant_for_a_linear_layer_warns():

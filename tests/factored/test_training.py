@@ -54,10 +54,14 @@ def test_against_torch_optim(target_of, mask):
     optimizer = hl.optim.AdamW({"2.weight": 0.2, "*": torch.tensor(RATES)})
     with torch.no_grad():
         options = {"masks": masks, "clip_norm": 0.5}
-        run = hl.Trainer(target_of(module, SELECT), as_sets(module, start), mse, optimizer, **options)
+        run = hl.Trainer(
+            target_of(module, SELECT), as_sets(module, start), mse, optimizer, **options
+        )
         before = run.sets
         losses = torch.stack([run.step(*batch) for batch in batches])
-    assert is_factored(run.sets["2.weight"]) and run.sets["2.weight"].factors.base is module[2].weight
+    assert (
+        is_factored(run.sets["2.weight"]) and run.sets["2.weight"].factors.base is module[2].weight
+    )
     close(before["2.weight"].to_dense(), written_out(module, start)["2.weight"])
 
     for k, rate in enumerate(RATES):
@@ -67,7 +71,9 @@ def test_against_torch_optim(target_of, mask):
         reference = torch.optim.AdamW(groups)
         for (x, y), found in zip(batches, losses, strict=True):
             reference.zero_grad()
-            loss = F.mse_loss(functional_call(module, written_out(module, own, kept), x.value[k]), y)
+            loss = F.mse_loss(
+                functional_call(module, written_out(module, own, kept), x.value[k]), y
+            )
             loss.backward()
             nn.utils.clip_grad_norm_(own.values(), 0.5)
             reference.step()
@@ -95,7 +101,9 @@ def test_the_gradient_through_training(options):
     leaves += [module[0].weight, module[0].bias, module[2].weight]
 
     def total(start):
-        sets = {name: 0.5 * (t + t) for name, t in as_sets(module, start).items() if name == "2.weight"}
+        sets = {
+            name: 0.5 * (t + t) for name, t in as_sets(module, start).items() if name == "2.weight"
+        }
         sets = as_sets(module, start) | sets
         trained = hl.unroll(target, sets, mse, batches, hl.optim.SGD(0.1), **options)
         return target(trained, x).square().sum()

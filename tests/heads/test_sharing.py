@@ -33,7 +33,12 @@ def test_the_shared_head_is_small_and_tells_layers_apart():
 def test_film_against_hooks():
     module = nn.Sequential(
         *(nn.Conv1d(2, 4, 2, groups=2), nn.BatchNorm1d(4).eval(), nn.Tanh()),
-        *(nn.ConvTranspose1d(4, 3, 2), nn.Flatten(), nn.LayerNorm(15), nn.Linear(15, 2, bias=False)),
+        *(
+            nn.ConvTranspose1d(4, 3, 2),
+            nn.Flatten(),
+            nn.LayerNorm(15),
+            nn.Linear(15, 2, bias=False),
+        ),
     )
     nn.init.normal_(module[1].bias)
     target, x = hl.Target(module), torch.randn(3, 2, 5)
@@ -42,11 +47,12 @@ def test_film_against_hooks():
     features = torch.randn(1, 3)
     pieces = [piece[0] for piece in head.projection(features, head.anchor)]
     hooked = copy.deepcopy(module)
-    for i, scale, shift in zip((0, 1, 3, 5, 6), pieces[:5], [*pieces[5:], 0 * x[0, :, 0]], strict=True):
+    for i, scale, shift in zip(
+        (0, 1, 3, 5, 6), pieces[:5], [*pieces[5:], 0 * x[0, :, 0]], strict=True
+    ):
         shape = (-1, 1) if i < 4 else (-1,)
-        hooked[i].register_forward_hook(
-            lambda _, __, y, a=scale.view(shape), b=shift.view(shape): a * y + b
-        )
+        scale, shift = scale.view(shape), shift.view(shape)
+        hooked[i].register_forward_hook(lambda _, __, y, a=scale, b=shift: a * y + b)
     close(target(head(features), x)[0], hooked(x))
     assert (hooked(x) - module(x)).abs().max() > 0.1
 
@@ -56,7 +62,9 @@ def test_on_gpt2(name):
     model, tokens = gpt2(), torch.randint(11, (2, 5))
     target = hl.Target(model)
     head = EVERY[name](target, 3)
-    close(target.map(head(torch.randn(1, 3)), run, tokens)[0], run(model, tokens), rtol=0, atol=5e-3)
+    close(
+        target.map(head(torch.randn(1, 3)), run, tokens)[0], run(model, tokens), rtol=0, atol=5e-3
+    )
     for parameter in head.parameters():
         nn.init.normal_(parameter, std=0.1)
     sets = head(torch.randn(3, 3))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import check_count, listing
+from hyperloss._core.factors import spread
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import check_finite, check_masks, pruned_names
-from hyperloss._core.factors import spread
 from hyperloss._core.sets import resolve_names
 from hyperloss._editing.resize import check, layers, masked
 from hyperloss._editing.resize.edit import Edit, addition, carried, removal

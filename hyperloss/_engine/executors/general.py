@@ -15,7 +15,7 @@ from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.attach import attach
 from hyperloss._engine.backward.recompute import Recomputer, Replay
 from hyperloss._engine.call import Call, Stepped, Update
-from hyperloss._engine.devices import memory
+from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.executors.tile_plan import TilePlan, set_by_set
@@ -24,6 +24,7 @@ from hyperloss._engine.losses import without_extra
 from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES, TRACKED
+from hyperloss._engine.sandbox.prefix import Prefix
 from hyperloss._engine.sizes import format_bytes
 
 Strategy = Literal["keep", "per tile", "recompute"]
@@ -55,6 +56,8 @@ class Tiles(NamedTuple):
     def run(self) -> Outcome:
         call, plan = self
         _check_result_fits(call, plan)
+        if _shares_a_prefix(call, plan):
+            call.prefix = Prefix(call.inventory.tensors.values())
         try:
             if call.update is not None:
                 return _step(call, plan, call.update)
@@ -63,6 +66,8 @@ class Tiles(NamedTuple):
             if memory.ran_out(error) and (changes := plan.with_less_memory(call.count)):
                 raise Replan(**changes) from None
             raise
+        finally:
+            call.prefix = None
 
     def describe(self) -> dict[str, str]:
         call, plan = self
@@ -98,6 +103,12 @@ def _check_result_fits(call: Call, plan: TilePlan) -> None:
             f"The results of {call.count:,} sets, with any gradient, need {format_bytes(needed)}, "
             f"which is more than {call.device} has. Evaluate fewer sets in one call."
         )
+
+
+def _shares_a_prefix(call: Call, plan: TilePlan) -> bool:
+    """Its results stay until the last tile, which a memory limit does not allow for."""
+    is_tiled = call.count > plan.size(call.count) and plan.limit is None
+    return is_tiled and bool(call.factored()) and policy.reads_values_cheaply(call.device)
 
 
 def _strategy(call: Call, plan: TilePlan) -> Strategy:

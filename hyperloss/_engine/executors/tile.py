@@ -92,6 +92,9 @@ def _evaluate(
     mode = Mode(guard, draws, copy)
     mode.differentiates, mode.results, mode.boundary = call.differentiates, made, call.boundary
     mode.second_order = call.update is not None and call.update.exact
+    if call.prefix is not None:
+        mode.prefix = call.prefix
+        mode.prefix.start_tile()
     made += map(weakref.ref, per_set.values())
 
     opaque = call.blueprint.scripts and draws.anchor is None

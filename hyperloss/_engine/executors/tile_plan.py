@@ -26,6 +26,9 @@ _BYTES_PER_OPERATION = 2**21
 _SHARED_WORK_RATIO = 4
 # Up to this size, batching a set for each thread still beats running them alone.
 _LARGEST_BATCHED_SET = 2**26
+# Sets with factored weights gain from a tile only by having more rows in each product. With an
+# activation of this many bytes, they have enough.
+_LARGEST_TENSOR = 2**26
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,8 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     if free and policy.tiles_fit_the_cache(call.device):
         memory.reuse_between_tiles()
         size = _cache_tile(call, max(set_work + per_set, 1), shared_work, operations)
+        if call.factored():
+            size = min(size, max(_LARGEST_TENSOR // max(largest, 1), 2))
         bounds.append((size, "sized to the CPU cache"))
     tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
 

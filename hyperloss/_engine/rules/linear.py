@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyperloss._engine.devices.matmul import product, shared_linear
+from hyperloss import _torch
+from hyperloss._engine.devices.matmul import product
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_to, lowered
 
@@ -23,8 +24,10 @@ def linear(
         return op(input, weight, bias)
     rows = mode.stacked(input)
     if weights is None:
-        result = None if rows is None else shared_linear(rows, weight, bias)
-        return op(input, weight, bias) if result is None else mode.unstacked(result)
+        if rows is None or mode.varies(bias) or not _torch.is_ordinary(weight):
+            return op(input, weight, bias)
+        result = product(rows.flatten(0, -2), weight.T, bias)
+        return mode.unstacked(result.unflatten(0, rows.shape[:-1]))
 
     count = len(weights)
     biases = None if bias is None else mode.for_each(bias, count)

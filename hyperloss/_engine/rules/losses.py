@@ -14,6 +14,7 @@ from hyperloss._torch.autocast import autocast_dtype
 
 Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
+_PIECE_BYTES = 2**22
 
 
 def _reduce(losses: Tensor, reduction: int) -> Tensor:
@@ -41,15 +42,25 @@ def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) ->
 
 @rule(_torch.NN.cross_entropy_loss)
 def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: Any) -> Tensor:
-    """Keeps the linear rule's `[K, classes, batch]` layout, in which softmax vectorises best."""
     logits = mode.stacked(input) if input.ndim == 2 and input.numel() else None
     plain = target.shape == input.shape[:1] and target.dtype == torch.int64
     match options:
-        case (None, reduction, ignore_index, 0) if (
-            plain and logits is not None and logits.stride(1) == 1
-        ):
+        case (None, reduction, ignore_index, 0) if plain and logits is not None:
+
+            def each(logits: Tensor, classes: Tensor) -> Tensor:
+                return op(logits, classes, None, _NONE, ignore_index, 0.0)
+
             classes = mode.for_each(target, len(logits))
-            losses = op(logits.mT, classes, None, _NONE, ignore_index, 0.0)
+            if logits.stride(1) == 1:
+                # In the linear rule's `[K, classes, batch]` layout, softmax vectorises best.
+                losses = each(logits.mT, classes)
+            elif logits.nbytes > _PIECE_BYTES and not logits.requires_grad:
+                # A language model's logits are its largest tensor, and log-softmax would double it.
+                rows = max(_PIECE_BYTES // logits[0, 0].nbytes, 1)
+                pieces = (tensor.flatten(0, 1).split(rows) for tensor in (logits, classes))
+                losses = torch.cat([*map(each, *pieces)]).view(classes.shape)
+            else:
+                return op(input, target, *options)
             if reduction == _MEAN:
                 return mode.unstacked(losses.sum(1) / (classes != ignore_index).sum(1))
             return _reduce(mode.unstacked(losses), reduction)

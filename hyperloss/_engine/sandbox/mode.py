@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -18,6 +19,7 @@ from hyperloss._engine.sandbox.draws import Draws
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
+from hyperloss._engine.sandbox.prefix import PRODUCTS, Prefix
 
 Rule = Callable[..., Any]
 
@@ -87,6 +89,7 @@ class Mode(TorchFunctionMode):
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
         self.results: list[weakref.ref[Tensor]] = []  # Under vmap, all that the code has made.
         self.boundary: Boundary | None = None
+        self.prefix: Prefix | None = None
         self._context = _context()
 
     def __torch_function__(
@@ -125,7 +128,10 @@ class Mode(TorchFunctionMode):
             if self.guard.aliases.outdated:
                 self.guard.before_read(tensors_in((*args, *kwargs.values())))
             self.guard.before_call(func, args, kwargs)
-            if replacement is None:
+            if self.prefix is not None and func in PRODUCTS and not kwargs:
+                run = func if replacement is None else partial(replacement, self, func)
+                result = self.prefix.result(partial(run, *args), func, args)
+            elif replacement is None:
                 result = func(*args, **kwargs)
             else:
                 result = replacement(self, func, *args, **kwargs)

@@ -15,6 +15,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine import structure
 from hyperloss._engine.devices import policy
+from hyperloss._engine.sandbox.placeholder import Placeholder
 
 Strides = tuple[int, ...]
 _OPTIONS = structure.ATOMS | {torch.Size, torch.layout, torch.memory_format, type(...)}
@@ -85,6 +86,8 @@ def _describe(value: Any) -> Hashable:
         return cls, *map(_describe, value)
     if cls is slice:
         return cls, *map(_describe, (value.start, value.stop, value.step))
+    if cls is Placeholder:
+        return _describe(value.held.base)
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         return _Example(value.shape, value.stride(), value.dtype, value.device)
     raise TypeError(f"There is no example of a {cls.__name__}.")
