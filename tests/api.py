@@ -23,8 +23,10 @@ def exported(prefix):
 
 
 def members(cls):
-    """The public methods and properties that the class itself defines."""
-    own = vars(cls) if inspect.isclass(cls) else {}
+    """The public methods and properties that the class itself defines, and a module's forward."""
+    own = dict(vars(cls)) if inspect.isclass(cls) else {}
+    if inspect.isclass(cls) and hasattr(cls, "forward"):
+        own["forward"] = cls.forward
     kinds = (property, cached_property, type(members))
     hidden = ("_", "extra_repr")
     return {n: v for n, v in own.items() if isinstance(v, kinds) and not n.startswith(hidden)}
@@ -58,6 +60,8 @@ def breaks(promised, now):
     """The names for which some call that was promised to work would not."""
 
     def keeps(old, new):
+        # A required parameter may gain a default.
+        new = [required if (required := p.partition("=")[0]) in old else p for p in new]
         positional = [p for p in old if p.startswith("positional")]
         optional = all("=" in p or "*" in p for p in new if p not in old)
         shifted = any(p.startswith("var_positional") for p in old) and any(

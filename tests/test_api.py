@@ -23,6 +23,8 @@ A, B, C = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only 
     ("new", "breaks"),
     [
         ([A, B, "positional_or_keyword d=0", "keyword_only e=0", C], False),
+        ([f"{A}=None", B, C], False),
+        ([A, "positional_or_keyword b", C], True),
         ([A, B], True),
         ([B, A, C], True),
         ([A, "positional_or_keyword b=5", C], True),

@@ -10,6 +10,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.distributed.test_loss import same_as_alone
+from tests.factored import test_training as factored
 from tests.helpers import close, mlp, mse, random_sets, regression_batches
 from tests.training.test_hyperparameters import SGLD
 from tests.training.test_implicit import ridge, ridge_solutions
@@ -101,6 +102,27 @@ def meta_gradients(count, options):
 )
 def test_meta_gradients_are_counted_once(world, count, options):
     world.run(meta_gradients, count, options)
+
+
+def factors():
+    def run(distributed):
+        module, start, batches = factored.problem()
+        leaves = [part.requires_grad_() for part in start.values()]
+        target = hl.Target(module, factored.SELECT, distributed=distributed)
+        sets = factored.as_sets(module, start)
+        trainer = hl.Trainer(target, sets, mse, hl.optim.Adam(torch.tensor(factored.RATES)))
+        for batch in batches:
+            trainer.step(*batch)
+            trainer.select([2, 0, 0])
+        assert factored.is_factored(trainer.sets["0.weight"])
+        losses = target.loss(trainer.sets, mse, *batches[0])
+        return losses, factored.built(trainer.sets), torch.autograd.grad(losses.sum(), leaves)
+
+    same_as_alone(run)
+
+
+def test_factored_sets(world):
+    world.run(factors)
 
 
 def unroll_and_implicit():
