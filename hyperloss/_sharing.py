@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hyperloss._core.factored import as_tensor, built, factors_of
 from hyperloss._core.factored_operations import for_sets
-from hyperloss._core.factors import Factors, spread
+from hyperloss._core.factors import Factors, as_part, spread
 from hyperloss._core.masks import divides
 
 
@@ -51,7 +51,8 @@ def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
         )
     count = _common_count(form, left=left, right=right)
     form = for_sets(form, count)
-    left, right = (_for_sets(part.to(base.dtype), count) for part in (left, right))
+    dtype = torch.promote_types(left.dtype, right.dtype)
+    left, right = (_for_sets(as_part(part.to(dtype), base), count) for part in (left, right))
     if form.rank:
         left, right = torch.cat([form.left, left], -1), torch.cat([form.right, right], -2)
     return as_tensor(form._replace(left=left, right=right) if left.shape[-1] else form)

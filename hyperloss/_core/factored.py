@@ -60,6 +60,11 @@ class FactoredTensor(Tensor):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if func is Tensor.register_hook:
+            raise TypeError(
+                "This set is held as factors, so it gets no gradient of its own. "
+                "Register the hook on one of its `.factors`, or call `to_dense()` first."
+            )
         if writes_first_argument(func) and args and name not in ("numpy", "__array__"):
             _build_in_place(args[0], name)
         _build_in_place(kwargs.get("out"), name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss._core.factors import Factors, concatenated
+from hyperloss._core.factors import Factors, as_part, concatenated
 
 
 class Operation(NamedTuple):
@@ -236,7 +236,7 @@ def _conversion(method: Callable[..., Tensor]) -> Callable[..., Factors | None]:
         base = method(input.base, *args, **kwargs)
         if not base.is_floating_point():
             return None
-        return input.map(lambda part: part.to(base.device, base.dtype))._replace(base=base)
+        return input.map(lambda part: as_part(part, base))._replace(base=base)
 
     return convert
 

@@ -44,6 +44,8 @@ class Factors(NamedTuple):
     scale: float = 1.0
     # Whether `unroll` trains the whole weight by default, as release 0.1 promised for `LowRank`.
     unrolls_whole: bool = False
+    # Whether arithmetic has made other parts of the user's, so that training them would surprise.
+    is_rewritten: bool = False
 
     @classmethod
     def of(cls, base: Tensor, lead: Sequence[int], parts: Mapping[str, Tensor] = {}) -> "Factors":
@@ -76,6 +78,10 @@ class Factors(NamedTuple):
         gates = getattr(self, GATES[axis])
         return None if gates is None else _refined(gates, self.base.shape[axis])
 
+    def cast(self) -> "Factors":
+        """With the parts in the base's dtype, to compute with. See `as_part`."""
+        return self.map(lambda part: part.to(self.base.dtype))
+
     def unscaled(self) -> "Factors":
         return self if self.scale == 1 else self._replace(base=self.base * self.scale, scale=1.0)
 
@@ -84,10 +90,10 @@ class Factors(NamedTuple):
         for axis in range(2):
             if (gates := self.gates(axis)) is not None:
                 weight = weight * self._along(axis, gates)
-        if not self.rank:
-            return weight.expand(self.shape)
-        with autocast_to(weight.device, None):
-            return weight + (self.left @ self.right).unflatten(-1, self.base.shape[1:])
+        if self.rank:
+            with autocast_to(weight.device, None):
+                weight = weight + (self.left @ self.right).unflatten(-1, self.base.shape[1:])
+        return weight.to(self.base.dtype).expand(self.shape)
 
     def total(self) -> Tensor:
         """The sum over the K sets."""
@@ -97,12 +103,12 @@ class Factors(NamedTuple):
                 total = count * base
             else:
                 ones = base.new_ones(count, 1)
-                rows, columns = (ones if g is None else g for g in map(self.gates, range(2)))
+                rows, columns = (ones if g is None else g for g in map(self.cast().gates, range(2)))
                 total = base * (rows.T @ columns)[(..., *[None] * (base.ndim - 2))]
             if not self.rank:
                 return total
             product = self.left.transpose(0, 1).flatten(1) @ self.right.flatten(0, 1)
-        return total + product.view(base.shape)
+        return (total + product.view(base.shape)).to(base.dtype)
 
     def transposed(self) -> "Factors":
         """Of a matrix."""
@@ -119,21 +125,26 @@ class Factors(NamedTuple):
         )
 
     def times(self, number: float) -> "Factors":
-        return self._replace(scale=self.scale * number, left=self.left * number)
+        scaled = self._replace(scale=self.scale * number, left=self.left * number)
+        return scaled._replace(is_rewritten=True) if self.rank and number != 1 else scaled
 
     def gated(self, gates: Tensor) -> "Factors | None":
         """Times `[*, *blocks]` gates, which must vary along one of the first two axes at most."""
         if (axis := gated_axis(gates.shape[gates.ndim - self.base.ndim :])) is None:
             return None
-        gates = gates.flatten(-self.base.ndim).to(self.base.device, self.base.dtype)
-        parts = {}
+        gates = as_part(gates.flatten(-self.base.ndim), self.base)
+        before = getattr(self, GATES[axis])
+        parts: dict[str, Any] = {}
+        if self.rank or before is not None:
+            parts["is_rewritten"] = True
         if self.scale:
-            before = getattr(self, GATES[axis])
             parts[GATES[axis]] = gates if before is None else torch.mul(*_aligned([before, gates]))
         if self.rank and axis == 0:
-            parts["left"] = self.left * _refined(gates, self.left.shape[-2])[..., None]
+            wide = _refined(gates, self.left.shape[-2]).to(self.left.dtype)
+            parts["left"] = self.left * wide[..., None]
         elif self.rank:
-            parts["right"] = self.right * _refined(gates, self.right.shape[-1])[..., None, :]
+            wide = _refined(gates, self.right.shape[-1]).to(self.right.dtype)
+            parts["right"] = self.right * wide[..., None, :]
         return self.with_parts(parts)
 
     def plus(self, other: "Factors") -> "Factors | None":
@@ -146,6 +157,7 @@ class Factors(NamedTuple):
             left=torch.cat([form.left for form in low_rank], -1),
             right=torch.cat([form.right for form in low_rank], -2),
             unrolls_whole=self.unrolls_whole or other.unrolls_whole,
+            is_rewritten=total.is_rewritten or self.is_rewritten or other.is_rewritten,
         )
 
     def _gated_sum(self, other: "Factors") -> "Factors | None":
@@ -156,7 +168,8 @@ class Factors(NamedTuple):
                 return self._replace(scale=self.scale + other.scale)
             if len(differing) == 1:
                 gates = _aligned([form._scaled_gates(differing[0]) for form in (self, other)])
-                return self.with_parts({differing[0]: torch.add(*gates), "scale": 1.0})
+                summed = self.with_parts({differing[0]: torch.add(*gates)})
+                return summed._replace(scale=1.0, is_rewritten=True)
         if other._has_no_base():
             return self
         if self._has_no_base():
@@ -179,6 +192,15 @@ class Factors(NamedTuple):
         return gates[(..., *[None] * axis, slice(None), *[None] * (self.base.ndim - axis - 1))]
 
 
+def as_part(part: Tensor, base: Tensor) -> Tensor:
+    """On the base's device and in its dtype, but not cut down to half precision.
+
+    There an optimiser's steps would be rounded away.
+    """
+    is_wider = part.is_floating_point() and part.itemsize > 2 == base.itemsize
+    return part.to(base.device, torch.float32 if is_wider else base.dtype)
+
+
 def gated_axis(blocks: Sequence[int]) -> int | None:
     """The one axis of a matrix or kernel along which gates of this shape vary: 0, 1 or None."""
     if len(blocks) < 2 or math.prod(blocks) != max(blocks[:2]):
@@ -199,7 +221,11 @@ def concatenated(forms: Sequence[Factors]) -> Factors | None:
     first = forms[0]
     if not all(_same(form.base, first.base) for form in forms):
         return None
-    parts: dict[str, Any] = {"unrolls_whole": any(form.unrolls_whole for form in forms)}
+    kinds = {(form.scale, form.rows is None, form.columns is None) for form in forms}
+    parts: dict[str, Any] = {
+        "unrolls_whole": any(form.unrolls_whole for form in forms),
+        "is_rewritten": len(kinds) > 1 or any(form.is_rewritten for form in forms),
+    }
     for name in GATES:
         if name == "rows" and any(form.scale != first.scale for form in forms):
             if first.base.ndim < 2:

@@ -54,6 +54,8 @@ def check_masks(named: Mask, inventory: Inventory, stacked: bool) -> None:
                 fix = "The K axis is missing: for one mask, pass `[mask]`."
             elif not stacked and mask.shape[1:] == shape:
                 fix = "It has a K axis: pick one mask, as in `{n: m[k] for n, m in masks.items()}`."
+            elif len(mask_shape) == 1 and mask_shape[0] in shape[:2]:
+                fix = "For a mask over units, give it the weight's other axes, with size 1."
             else:
                 fix = "Is it for another model? An axis may be shorter only by a whole factor."
             expected = ", ".join(["K"] * stacked + [str(size) for size in shape])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.factored import as_tensor, factors_of
-from hyperloss._core.factors import GATES, PARTS, Factors, part_label, weight_of
+from hyperloss._core.factors import GATES, PARTS, Factors, as_part, part_label, weight_of
 from hyperloss._core.inventory import Inventory
 
 
@@ -47,14 +47,14 @@ def from_stored(
 
 def _read_factors(name: str, stored: Mapping[str, Tensor], like: Tensor) -> Factors:
     labels = {part: part_label(name, part) for part in ("base", *PARTS)}
-    parts = {part: stored[label].to(like) for part, label in labels.items() if label in stored}
+    parts = {n: as_part(stored[label], like) for n, label in labels.items() if label in stored}
     if not _fit(parts, like.shape):
         shapes = ", ".join(f"{part} {list(tensor.shape)}" for part, tensor in parts.items())
         raise ValueError(
             f"{name!r} has factors of shapes {shapes}, "
             f"which do not multiply to K of {list(like.shape)}."
         )
-    return Factors.of(parts.pop("base", like), [len(parts["left"])], parts)
+    return Factors.of(parts.pop("base", like).to(like), [len(parts["left"])], parts)
 
 
 def _fit(parts: Mapping[str, Tensor], shape: torch.Size) -> bool:

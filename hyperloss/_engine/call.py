@@ -202,7 +202,7 @@ class Call:
         if name in guard.private:
             guard.written.add(name)
             return weight.dense()
-        return Placeholder(weight, partial(NeedsCopies, [name]))
+        return Placeholder(weight.cast(), partial(NeedsCopies, [name]))
 
     def lend_arguments(
         self, per_set: Mapping[str, Tensor], guard: Guard, copy: ModuleCopy

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.errors import listing
+from hyperloss._core.errors import listing, warn
 from hyperloss._core.factored import factors_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
@@ -35,7 +35,16 @@ def start_run(
     with ranks.together():
         check_step_options(options)
         inventory, start = read_start(evaluator, sets)
+        forms = {name: factors_of(value) for name, value in start.items()}
         start, bases = trainable_parts(start, inventory, factors)
+        if rewritten := [name for name in bases if (form := forms[name]) and form.is_rewritten]:
+            warn(
+                f"Arithmetic has changed the factors of {listing(rewritten)}, and the changed ones "
+                "are trained, which are in their `.factors`. To choose what is trained, give it "
+                "straight to `low_rank(weight, left, right)`, `scaled(weight, gates)` or "
+                "`low_rank(scaled(weight, gates), left, right)`. Pass fixed gates as `masks`.",
+                UserWarning,
+            )
         members = Members(ranks, len(next(iter(start.values()))))
         named = {} if masks is None else _read_masks(masks, evaluator, members.total)
         ranks.agree("the start of training", partial(_describe, start | bases, named))

@@ -24,6 +24,7 @@ from hyperloss._core.sets import check_current
 from hyperloss._engine.devices import matmul
 from hyperloss._engine.target import Target, check_target
 from hyperloss._torch.autocast import autocast_dtype
+from hyperloss.heads._weights import warn_of_computed_weights
 
 # The initial distance of the sets from the target's own parameters, in units of `scale`, for
 # features of unit variance. If it were 0, the body's first gradient would be 0 too.
@@ -93,6 +94,7 @@ class SharingHead(Head):
         super().__init__(target, in_features, select)
         # Bypass submodule registration, or the state dict would include the target's module.
         vars(self)["target"] = target
+        warn_of_computed_weights(Inventory(target.module), self.layout, type(self).__name__)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """From `[K, F]` to name -> `[K, *shape]`."""

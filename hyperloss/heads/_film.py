@@ -1,5 +1,6 @@
 """The head that gives a scale and a shift for each unit or channel."""
 
+import copy
 import re
 
 import torch
@@ -44,6 +45,7 @@ class FiLM(SharingHead):
         for name in chosen:
             if (shape := _shape_of_gates(inventory, name)) is not None:
                 self._gates[name] = shape
+        self._around_one = [name for name in self._gates if _adds_one(inventory.owners[name])]
         for name, parameter in inventory.parameters.items():
             owner = inventory.owners[name]
             weight, bias = weight_and_bias(owner)
@@ -64,6 +66,7 @@ class FiLM(SharingHead):
         pieces = iter(self.projection(features, self.anchor))
         gates = {name: next(pieces).unflatten(1, shape) for name, shape in self._gates.items()}
         sets = {name: scaled(own[name], gate) for name, gate in gates.items()}
+        sets |= {name: sets[name] + (gates[name] - 1).to(own[name]) for name in self._around_one}
         for name, weight in self._biases.items():
             bias = own[name].flatten()
             if weight in gates:  # The groups of a transposed convolution share their scales.
@@ -79,6 +82,21 @@ class FiLM(SharingHead):
 def _is_norm(layer: nn.Module) -> bool:
     """By name, because libraries such as Transformers define norms of their own."""
     return any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
+
+
+def _adds_one(layer: nn.Module) -> bool:
+    """Whether this is a norm that multiplies by `1 + weight`, as Gemma's does."""
+    if not _is_norm(layer):
+        return False
+    trial = copy.deepcopy(layer).eval().requires_grad_(False)
+    for parameter in trial.parameters():
+        parameter.zero_()
+    weight = trial.get_parameter("weight")
+    sample = torch.arange(2.0 * weight.numel()).view(1, 2, *weight.shape)
+    try:
+        return bool(trial.forward(sample.to(weight)).any())
+    except Exception:  # It takes images, say. Those norms multiply by `weight` itself.
+        return False
 
 
 def _shape_of_gates(inventory: Inventory, name: str) -> tuple[int, ...] | None:

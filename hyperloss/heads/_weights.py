@@ -1,10 +1,11 @@
 """Recognising the parameters of linear and convolutional layers."""
 
+import re
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from hyperloss._core.errors import listing
+from hyperloss._core.errors import listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
 from hyperloss._core.layout import Layout
@@ -21,11 +22,36 @@ def weight_and_bias(layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
     return layer._parameters.get(prefix + "weight"), layer._parameters.get(prefix + "bias")
 
 
+def _has_matrix(layer: nn.Module) -> bool:
+    layers = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS, *TRANSPOSED)
+    return isinstance(layer, layers) or is_conv1d(layer)
+
+
+def warn_of_computed_weights(inventory: Inventory, layout: Layout, head: str) -> None:
+    """Pruning and parametrizations leave a layer no `weight` parameter for a head to change."""
+    computed = [
+        name
+        for name in layout.shapes
+        if re.search(r"(^|\.)weight(_orig|_v|\.original\d*)$", name)
+        and _has_matrix(inventory.root.get_submodule(_layer_of(name)))
+    ]
+    if computed:
+        warn(
+            f"{head} leaves {listing(computed)} unchanged, because their layers compute the weight "
+            "from them. Make the pruning or parametrization permanent first, as with "
+            "`torch.nn.utils.prune.remove`, or leave them out with `select`.",
+            UserWarning,
+        )
+
+
+def _layer_of(name: str) -> str:
+    return name.partition("parametrizations.")[0].rpartition(".")[0]
+
+
 def fans(inventory: Inventory, name: str) -> Fans | None:
     """The fan-in and fan-out of the layer that has this weight or bias. None for others."""
     owner, parameter = inventory.owners[name], inventory.parameters[name]
-    layers = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS, *TRANSPOSED)
-    if not (isinstance(owner, layers) or is_conv1d(owner)):
+    if not _has_matrix(owner):
         return None
     weight, bias = weight_and_bias(owner)
     if weight is None or not weight.numel() or not (parameter is weight or parameter is bias):

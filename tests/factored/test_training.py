@@ -172,3 +172,50 @@ def test_what_is_refused():
         hl.Trainer(target, sets, mse, hl.optim.SGD({"0.*": torch.ones(1, 4, 3), "*": 0.1}))
     with pytest.raises(ValueError, match="is factored"):
         hl.implicit(target, sets, mse, *batches[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_float32_factors_of_a_half_precision_weight_stay_float32(dtype, tmp_path):
+    module = nn.Linear(16, 16, bias=False, dtype=dtype).requires_grad_(False)
+    target, x = hl.Target(module), torch.randn(8, 16).to(dtype)
+    parts = [torch.ones(16, 1), torch.zeros(16, 2), torch.randn(2, 16) / 4]
+    gates, left, right = parts = [part.float() for part in parts]
+
+    def loss_fn(model, x):
+        return (model(x).float() - 1).square().mean()
+
+    sets = {"weight": hl.low_rank(hl.scaled(module.weight, gates[None]), left[None], right[None])}
+    hl.save_sets(target, sets, tmp_path / "sets")
+    with torch.no_grad():
+        run = hl.Trainer(target, hl.load_sets(tmp_path / "sets", target), loss_fn, hl.optim.Adam())
+        for _ in range(30):
+            run.step(x)
+    optimizer = torch.optim.Adam([part.requires_grad_() for part in parts])
+    for _ in range(30):
+        optimizer.zero_grad()
+        loss_fn(lambda x: x @ (module.weight * gates + left @ right).to(dtype).T, x).backward()
+        optimizer.step()
+    trained = run.sets["weight"]
+    assert trained[0].dtype == trained.sum(0).dtype == trained.to_dense().dtype == dtype
+    for name, part in {"rows": gates[:, 0], "left": left, "right": right}.items():
+        # Each has moved by about 0.03.
+        assert (getattr(trained.factors, name)[0] - part).abs().mean() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        (lambda a, gated: 4 * a, True),
+        (lambda a, gated: hl.scaled(a, torch.rand(3, 4, 1)), True),
+        (lambda a, gated: hl.scaled(gated, torch.rand(3, 4, 1)), True),
+        (lambda a, gated: torch.cat([a, gated]), True),
+        (lambda a, gated: torch.cat([a, a[:1]]), False),
+        (lambda a, gated: hl.low_rank(gated, a.factors.left, a.factors.right), False),
+        (lambda a, gated: hl.scaled(gated, torch.rand(3, 1, 3)), False),
+    ],
+)
+def test_training_other_factors_than_were_given_warns(change, warns, recwarn):
+    module, start, _ = problem()
+    a, gated = as_sets(module, start)["0.weight"], hl.scaled(module[0].weight, torch.rand(3, 4, 1))
+    hl.Trainer(hl.Target(module, "0.weight"), {"0.weight": change(a, gated)}, mse, hl.optim.SGD(1))
+    assert any("has changed the factors" in str(w.message) for w in recwarn) == warns

@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import weight_norm
 
 import hyperloss as hl
 from benchmarks import models
@@ -92,3 +94,26 @@ def test_saved_state_dicts_give_the_same_sets(name):
 def test_nothing_to_change(name):
     with pytest.raises(ValueError, match="there is none among 'weight'"):
         EVERY[name](hl.Target(nn.Embedding(4, 3)), 3)
+
+
+def test_film_scales_a_norm_that_adds_one_to_its_weight():
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+
+    outputs, x = [], torch.randn(5, 4)
+    for norm in (GemmaRMSNorm(4), nn.RMSNorm(4, 1e-6)):
+        torch.manual_seed(0)
+        head = hl.heads.FiLM(hl.Target(norm), 3)
+        for parameter in head.parameters():
+            nn.init.normal_(parameter, std=3)
+        outputs.append(hl.Target(norm)(head(torch.ones(1, 3)), x)[0])
+        assert not outputs[-1].allclose(norm(x), atol=0.01)
+    torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["LowRank", "SharedLowRank", "FiLM"])
+@pytest.mark.parametrize("compute", [lambda m: prune.identity(m, "weight"), weight_norm])
+def test_a_weight_that_its_layer_computes_is_named(name, compute):
+    module = mlp()
+    compute(module[0])
+    with pytest.warns(UserWarning, match=r"leaves '0\..*orig.* unchanged"):
+        EVERY[name](hl.Target(module), 3)
