@@ -27,9 +27,9 @@ _DEFAULT_BYTES = 2**30
 _STEP_FACTOR = 3
 # The most copies of the weights that a step holds at once, with gradients, gates and Adam's state.
 _COPIES = 14
-# With fewer masked weights than this, the native executor is faster with a copy for each candidate.
-_FEWEST_SHARED = 0
 _DENSE_COPIES = 3  # Even if the weights are lists: the masks as floats, and their gradients.
+# With fewer weights than this to share, a copy for each candidate is faster.
+_FEWEST_SHARED = 100_000
 
 
 class Scorer:
@@ -171,11 +171,9 @@ class Scorer:
 
     def _shared(self, masks: Mask, fixed: Collection[str]) -> list[str]:
         """The weights that no step changes, and whose mask, if any, can act on activations."""
-        unchanged = [name for name in self.weights if name in fixed]
-        gated = {n for n in unchanged if n in masks and gated_axis(masks[n].shape[1:]) is not None}
-        if sum(self.weights[name].numel() for name in gated) < _FEWEST_SHARED:
-            return []
-        return [name for name in unchanged if name in gated or name not in masks]
+        whole = {name for name, mask in masks.items() if gated_axis(mask.shape[1:]) is None}
+        shared = [name for name in self.weights if name in fixed and name not in whole]
+        return shared if sum(self.weights[n].numel() for n in shared) >= _FEWEST_SHARED else []
 
     def _repeated(self, masks: Mask) -> Mask:
         count = len(next(iter(masks.values())))
