@@ -28,7 +28,7 @@ _SHARED_WORK_RATIO = 4
 _LARGEST_BATCHED_SET = 2**26
 # Sets with factored weights gain from a tile only by having more rows in each product. With an
 # activation of this many bytes, they have enough.
-_LARGEST_TENSOR = 2**26
+_LARGEST_TENSOR = 2**27
 
 
 @dataclass(frozen=True)

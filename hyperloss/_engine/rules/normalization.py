@@ -47,6 +47,9 @@ def layer_norm(
     if _is_plain(mode) or input.shape[axes.start :] != tuple(normalized_shape):
         return op(input, normalized_shape, weight, bias, eps)
     if _can_use_kernel(mode):
+        shared = all(_torch.is_ordinary(tensor) for tensor in (weight, bias) if tensor is not None)
+        if shared and (rows := mode.stacked(input)) is not None:
+            return mode.unstacked(op(rows, normalized_shape, weight, bias, eps))
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
     return _affine(_normalize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
 
