@@ -1,6 +1,7 @@
 """Shared by the tests and the doctests."""
 
 import os
+import zlib
 from contextlib import nullcontext
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from hypothesis import settings
 
 import hyperloss
+from tests.helpers import seed
 
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
@@ -24,11 +26,24 @@ def usual_imports(doctest_namespace):
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="where tests make their modules and tensors, such as cuda")
+    parser.addoption("--all", action="store_true", help="run every test that is marked `sampled`")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of the tests that are marked `sampled`, keep a quarter, which is the same in every run."""
+    if config.getoption("all"):
+        return
+    kept, left = [], []
+    for item in items:
+        leave = item.get_closest_marker("sampled") and zlib.crc32(item.nodeid.encode()) % 4
+        (left if leave else kept).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
 def seeded_on_the_device(request):
-    torch.manual_seed(0)
+    seed(0)
     # Doctests print their tensors, and with them any device but the CPU.
     stays = request.node.get_closest_marker("cpu_only") or isinstance(
         request.node, pytest.DoctestItem

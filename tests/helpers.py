@@ -24,6 +24,10 @@ needs_native = [
 ]
 close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
+# `torch.manual_seed` is slow: it formats the call stack for each accelerator that has not started.
+seed = (
+    torch.manual_seed if torch.accelerator.is_available() else torch.default_generator.manual_seed
+)
 
 
 class General(Planner):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hyperloss as hl
-from tests.helpers import dot, finite_difference
+from tests.helpers import dot, finite_difference, seed
 
 K = 3
 
@@ -60,7 +60,7 @@ class Trial:
         self.direction = {name: torch.randn_like(value) for name, value in self.sets.items()}
 
     def build(self):
-        torch.manual_seed(0)
+        seed(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Some layers are deprecated.
             return self.case.make().train(self.case.train)

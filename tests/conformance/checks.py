@@ -5,7 +5,7 @@ import torch
 
 import hyperloss as hl
 from tests.conformance.case import K, agree, curvature, gradient
-from tests.helpers import dot, finite_difference
+from tests.helpers import dot, finite_difference, seed
 
 WEIGHTS = [0.5, -2.0, 1.25]  # Unequal, so that a gradient which assumes a mean is caught.
 
@@ -47,7 +47,7 @@ def check_random(trial, target):
     """Copies would draw other numbers, so one seed must give one smooth function."""
 
     def losses_at(sets):
-        torch.manual_seed(1)
+        seed(1)
         return target.loss(sets, trial.loss, *trial.args)
 
     def gradients_at(sets):

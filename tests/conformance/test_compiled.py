@@ -29,6 +29,7 @@ UNCOMPILED = {
 
 # The derivatives of a few pooling operators have no batching rule.
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
     # Any earlier `torch.compile` in this process has turned validation off.

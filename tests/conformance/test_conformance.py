@@ -20,7 +20,10 @@ def cases(condition):
     return pytest.mark.parametrize("case", [case for case in CASES if condition(case)], ids=str)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way",
+    [pytest.param(w, marks=[] if w in ("auto", "tiled") else pytest.mark.sampled) for w in WAYS],
+)
 @cases(lambda case: True)
 def test_contract(case, way):
     trial = trial_of(case)
@@ -55,6 +58,7 @@ def test_backward_through_an_inner_gradient(case):
 
 # A vmap of the user's own is beyond the engine's rules for pooling and the like.
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.sampled
 @cases(lambda case: case.transforms and not case.random)
 def test_under_the_users_transforms(case):
     trial = trial_of(case)
@@ -78,6 +82,7 @@ def test_under_the_users_transforms(case):
     agree(torch.func.vmap(losses)(pair), torch.stack(expected), case.tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 @cases(lambda case: case.batches and not case.random)
 def test_without_gradients(case, context):

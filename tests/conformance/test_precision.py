@@ -27,6 +27,7 @@ def float32(float64):
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.sampled
 @cases
 def test_float32(case):
     trial = Trial(case)

@@ -13,6 +13,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks import soak
+from hyperloss._engine import planner
 from tests.helpers import close, mlp, mse
 
 HEADS = ["Dense", "Chunked", "LowRank", "Gaussian"]
@@ -154,11 +155,12 @@ def test_bfloat16_autocast(head):
 
 
 @pytest.mark.parametrize("name", soak.TARGETS)
-def test_nothing_piles_up_as_batch_sizes_change(name):
+def test_nothing_piles_up_as_batch_sizes_change(name, monkeypatch):
     torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(planner, "_MOST_KINDS", 4)
     step, counts = soak.trainer(name, str(torch.get_default_device())), []
     for sizes in (range(40, 170), range(170, 240)):  # The first is enough to fill every cache.
-        for size in sizes:
+        for size in (*sizes, *range(8, 12)):  # What is kept for a call depends on its size.
             step(size)
         gc.collect()
         counts.append(len(gc.get_objects()))
