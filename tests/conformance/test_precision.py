@@ -19,6 +19,7 @@ FAMILIES = (
     "Embeddings",
     "Random compositions",
 )
+RUNS_BFLOAT16_LSTM = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 cases = pytest.mark.parametrize("case", [c for c in CASES if c.family in FAMILIES], ids=str)
 
 
@@ -47,6 +48,9 @@ def test_autocast_gives_the_dtypes_of_a_copy(case):
     leaves = trial.leaves()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         found = make_target("tiled", trial.module).map(leaves, trial.outputs, *trial.args)
+        if not RUNS_BFLOAT16_LSTM and any(isinstance(m, nn.LSTM) for m in trial.module.modules()):
+            assert all(output.isfinite().all() for output in found)
+            pytest.skip("On this processor, torch cannot run the copy to compare with.")
         expected, _ = trial.expected_values
     assert [output.dtype for output in found] == [output.dtype for output in expected]
     if case.family != "Random compositions":  # Those amplify bfloat16's rounding too much.

@@ -110,8 +110,9 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
     else:
         hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
     p = p if train and num_layers > 1 else 0.0
-    # torch's kernels draw their own dropout.
-    if not p and mode.is_plain() and policy.recurrent_kernels_differentiate_twice(input.device):
+    # torch's kernels draw their own dropout, and its LSTM fails under autocast on some processors.
+    is_plain = not p and mode.is_plain() and autocast_dtype(input.device) is None
+    if is_plain and policy.recurrent_kernels_differentiate_twice(input.device):
         if not mode.level:
             return op(input, *args)
         if not packed and (found := _by_torch(mode, op, input, *args)):
@@ -145,7 +146,7 @@ def _by_torch(
 ) -> tuple[Tensor, ...] | None:
     """The layers' results under vmap, unless writing them out is faster."""
     state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
-    if mode.second_order or autocast_dtype(input.device) is not None:
+    if mode.second_order:
         return None
 
     def run(input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
