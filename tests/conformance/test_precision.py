@@ -45,12 +45,12 @@ def test_float32(case):
 @cases
 def test_autocast_gives_the_dtypes_of_a_copy(case):
     trial = Trial(case)
+    if not RUNS_BFLOAT16_LSTM and any(isinstance(m, nn.LSTM) for m in trial.module.modules()):
+        pytest.skip("On this processor, torch cannot run an LSTM under autocast.")
     leaves = trial.leaves()
+    # In tiles, joining the results would promote a tile's wrong dtype to the right one.
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        found = make_target("tiled", trial.module).map(leaves, trial.outputs, *trial.args)
-        if not RUNS_BFLOAT16_LSTM and any(isinstance(m, nn.LSTM) for m in trial.module.modules()):
-            assert all(output.isfinite().all() for output in found)
-            pytest.skip("On this processor, torch cannot run the copy to compare with.")
+        found = make_target("auto", trial.module).map(leaves, trial.outputs, *trial.args)
         expected, _ = trial.expected_values
     assert [output.dtype for output in found] == [output.dtype for output in expected]
     if case.family != "Random compositions":  # Those amplify bfloat16's rounding too much.

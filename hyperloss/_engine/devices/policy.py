@@ -48,6 +48,20 @@ def recurrent_kernels_differentiate_twice(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def autocast_lowers_recurrent_state(input: Tensor, is_plain_lstm: bool) -> bool:
+    """Whether a recurrent layer is one kernel, which autocast runs wholly in its dtype.
+
+    Otherwise only the products are lowered, and the state keeps its precision. The CPU has such a
+    kernel only for a float32 LSTM without packing or projections.
+    """
+    return not input.is_cpu or (is_plain_lstm and _has_onednn_lstm(input))
+
+
+def _has_onednn_lstm(input: Tensor) -> bool:
+    has_kernel = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(has_kernel) and input.is_cpu and input.dtype == torch.float32
+
+
 def lstm_is_faster_set_by_set(input: Tensor, count: int, steps: int, state: int) -> bool:
     """Whether oneDNN's LSTM for each of `count` sets beats a loop over the steps for all.
 
@@ -55,8 +69,7 @@ def lstm_is_faster_set_by_set(input: Tensor, count: int, steps: int, state: int)
     step of the loop takes about 130. With a large `state` (batch times width), the kernel's fused
     arithmetic is faster too.
     """
-    has_kernel = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if not (has_kernel and input.is_cpu and input.dtype == torch.float32):
+    if not _has_onednn_lstm(input):
         return False
     return state >= 2**11 or count * (350 + 2 * steps) < 130 * steps
 

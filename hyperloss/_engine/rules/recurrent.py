@@ -97,6 +97,8 @@ def cell(
     state = _as_state(hx)
     if any(len(part) != len(input) for part in state):
         raise RuntimeError("The input and the hidden state have different batch sizes.")
+    if policy.autocast_lowers_recurrent_state(input, is_plain_lstm=False):
+        state = tuple(map(lowered, state))
     weights = _Weights(w_ih, w_hh, b_ih, b_hh)
     _, state = _scan(mode, _CELLS[op], input, [len(input)], state, weights, backwards=False)
     return state[0] if isinstance(hx, Tensor) else state
@@ -110,9 +112,8 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
     else:
         hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
     p = p if train and num_layers > 1 else 0.0
-    # torch's kernels draw their own dropout, and its LSTM fails under autocast on some processors.
-    is_plain = not p and mode.is_plain() and autocast_dtype(input.device) is None
-    if is_plain and policy.recurrent_kernels_differentiate_twice(input.device):
+    # torch's kernels draw their own dropout.
+    if not p and mode.is_plain() and policy.recurrent_kernels_differentiate_twice(input.device):
         if not mode.level:
             return op(input, *args)
         if not packed and (found := _by_torch(mode, op, input, *args)):
@@ -125,7 +126,11 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         rows, sizes = steps.flatten(0, 1), [steps.shape[1]] * len(steps)
     directions = 2 if bidirectional else 1
     weights = _group(parameters, num_layers * directions, has_biases)
-    initial = list(zip(*(part.unbind() for part in _as_state(hx)), strict=True))
+    state = _as_state(hx)
+    is_plain_lstm = op is torch.lstm and not packed and weights[0].projection is None
+    if policy.autocast_lowers_recurrent_state(input, is_plain_lstm):
+        state = tuple(map(lowered, state))
+    initial = list(zip(*(part.unbind() for part in state), strict=True))
     final: list[State] = []
     for layer in range(num_layers):
         rows = drop(mode, rows, p) if layer else rows
@@ -146,7 +151,7 @@ def _by_torch(
 ) -> tuple[Tensor, ...] | None:
     """The layers' results under vmap, unless writing them out is faster."""
     state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
-    if mode.second_order:
+    if mode.second_order or autocast_dtype(input.device) is not None:
         return None
 
     def run(input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
@@ -230,16 +235,16 @@ def _scan(
     def add_set_axis(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
-        tensor = lowered(tensor)
         return tensor[None] if stacked is None else mode.for_each(tensor, len(stacked))
 
     def drop_set_axis(tensor: Tensor) -> Tensor:
         return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
 
-    w_input, w_hidden, bias, hidden_bias, projection = map(add_set_axis, weights)
+    w_input, w_hidden, bias, hidden_bias, projection = map(add_set_axis, map(lowered, weights))
     if step is not _gru and hidden_bias is not None:
         bias = hidden_bias if bias is None else bias + hidden_bias
-    inputs, w_hidden, state = add_set_axis(rows), w_hidden.mT, tuple(map(add_set_axis, state))
+    inputs, w_hidden = add_set_axis(lowered(rows)), w_hidden.mT
+    state = tuple(map(add_set_axis, state))
     projected = (
         inputs @ w_input.mT if bias is None else torch.baddbmm(bias[:, None], inputs, w_input.mT)
     )
