@@ -178,15 +178,13 @@ def without_compiler(names: list[str], device: str, seconds: float) -> None:
     def rows() -> Iterator[list[object]]:
         for name in names:
             problem = Problem(WORKLOADS[name], device)
-            contenders = problem.plain() | {"hyperloss": _without_native(problem)}
+            contenders = problem.plain() | {"hyperloss": _without_native(problem.engine())}
             yield [name, f"{measure.compare(contenders, device, seconds).over_plain():.2f}x"]
 
     measure.print_table("Without the native executor", ["workload", "over plain"], rows())
 
 
-def _without_native(problem: Problem) -> measure.Contender:
-    run = problem.engine()
-
+def _without_native(run: measure.Contender) -> measure.Contender:
     def without() -> Sequence[Tensor]:
         with mock.patch.object(build, "switched_off", lambda: Declined("it is turned off")):
             return run()
@@ -198,6 +196,7 @@ def memory(names: list[str], device: str, limit: str = "64MB") -> None:
     def activations(name: str, scale: int, closure: bool) -> float:
         problem = Problem(WORKLOADS[name], device, scale)
         run = problem.engine(closure, memory_limit=limit)
+        run = _without_native(run) if closure else run
         run()  # Makes the plan.
         return (measure.peak_bytes(run, device) - problem.sets.nbytes) / 1e6
 
