@@ -19,7 +19,7 @@ parser.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
 )
 parser.add_argument("--head", choices=["SharedLowRank", "LowRank"], default="SharedLowRank")
-parser.add_argument("--lr", type=float, default=3e-3)
+parser.add_argument("--lr", type=float, default=1e-2, help="LowRank does best at 3e-3")
 parser.add_argument("--one-adapter", action="store_true", help="give all kinds the same adapter")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))

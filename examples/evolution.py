@@ -14,6 +14,7 @@ import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--validation", action="store_true", help="judge on held-out training images")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
@@ -22,6 +23,8 @@ options.output_dir.mkdir(parents=True, exist_ok=True)
 seconds, pairs, batch = 0.2 if options.quick else 45, 128, 256
 
 (x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
+if options.validation:
+    (x, x_test), (y, y_test) = x.split(50_000), y.split(50_000)
 
 
 def accuracy(model, x, y):
