@@ -48,10 +48,12 @@ def _bars(axes: Axes, speed: dict[str, Result]) -> None:
 
 
 def _lines(axes: Axes, scaling: dict[str, dict[int, Result]]) -> None:
-    for name, results in scaling.items():
-        axes.loglog(list(results), [r.over_plain() for r in results.values()], "o-", label=name)
+    for place, (name, results) in enumerate(scaling.items()):
+        style = "o-" if place < 10 else "s--"  # The colours repeat after ten.
+        axes.loglog(list(results), [r.over_plain() for r in results.values()], style, label=name)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="K", ylabel="speed of hyperloss over the better of a loop and plain vmap")
-    axes.set_yticks([0.25, 0.5, 1, 2, 4, 8], ["0.25", "0.5", "1", "2", "4", "8"])
+    axes.set(xlabel="K", ylabel="speed over the better of a loop and plain vmap")
+    ticks = [0.5, 1, 2, 4, 8, 16, 32]
+    axes.set_yticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.legend(**_BELOW, ncols=4, columnspacing=1)
