@@ -1,4 +1,4 @@
-"""Train a classifier by evolution strategies on its accuracy, which has no gradient."""
+"""Train a classifier by evolution strategies on mean reciprocal rank, which has no gradient."""
 
 import argparse
 import time
@@ -31,6 +31,12 @@ def accuracy(model, x, y):
     return (model(x).argmax(-1) == y).float().mean()
 
 
+def reciprocal_rank(model, x, y):
+    """Unlike accuracy, this rewards progress on a class that is never ranked first."""
+    logits = model(x)
+    return (1 / (logits >= logits.gather(1, y[:, None])).sum(1)).mean()
+
+
 def full_noise(weight):
     return torch.randn(pairs, *weight.shape, device=weight.device)
 
@@ -56,7 +62,7 @@ def evolve(name, draw, sigma, lr):
             noise = {key: draw(weight) for key, weight in weights.items()}
             # All this arithmetic keeps low-rank noise factored, and so does the sum below.
             sets = {key: weights[key] + sigma * torch.cat([e, -e]) for key, e in noise.items()}
-            plus, minus = target.map(sets, accuracy, x[rows], y[rows]).chunk(2)
+            plus, minus = target.map(sets, reciprocal_rank, x[rows], y[rows]).chunk(2)
             for key, e in noise.items():
                 weights[key].grad = ((plus - minus).view(-1, *[1] * (e.ndim - 1)) * e).sum(0)
             optimizer.param_groups[0]["lr"] = lr * (1 - spent / seconds)
@@ -71,8 +77,8 @@ def evolve(name, draw, sigma, lr):
 
 figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
 for name, *method in [
-    ("rank-1 noise", rank_one_noise, 0.01, 0.003),
-    ("full noise", full_noise, 0.01, 0.01),
+    ("rank-1 noise", rank_one_noise, 0.01, 0.002),
+    ("full noise", full_noise, 0.025, 0.01),
 ]:
     axis.plot(*zip(*evolve(name, *method), strict=True), label=name)
 axis.set(xlabel="seconds", ylabel="test accuracy, %")
