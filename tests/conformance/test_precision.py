@@ -42,15 +42,16 @@ def test_float32(case):
     agree(*found, 2e-2)
 
 
+# Tiles alone would not do: joining their results can promote a wrong dtype to the right one.
+@pytest.mark.parametrize("way", ["auto", "tiled"])
 @cases
-def test_autocast_gives_the_dtypes_of_a_copy(case):
+def test_autocast_gives_the_dtypes_of_a_copy(case, way):
     trial = Trial(case)
     if not RUNS_BFLOAT16_LSTM and any(isinstance(m, nn.LSTM) for m in trial.module.modules()):
         pytest.skip("On this processor, torch cannot run an LSTM under autocast.")
     leaves = trial.leaves()
-    # In tiles, joining the results would promote a tile's wrong dtype to the right one.
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        found = make_target("auto", trial.module).map(leaves, trial.outputs, *trial.args)
+        found = make_target(way, trial.module).map(leaves, trial.outputs, *trial.args)
         expected, _ = trial.expected_values
     assert [output.dtype for output in found] == [output.dtype for output in expected]
     if case.family != "Random compositions":  # Those amplify bfloat16's rounding too much.
