@@ -1,9 +1,13 @@
 """The networks that the benchmarks run."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+Norm = Callable[[int], nn.Module]
 
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -49,9 +53,15 @@ def cnn(batch_norm: bool = False) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 10))
 
 
-def _normalized(a: int, b: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Sequential:
+def _group_norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(4, channels)
+
+
+def _normalized(
+    a: int, b: int, kernel: int = 3, stride: int = 1, groups: int = 1, norm: Norm = _group_norm
+) -> nn.Sequential:
     convolution = nn.Conv2d(a, b, kernel, stride, kernel // 2, groups=groups, bias=False)
-    return nn.Sequential(convolution, nn.GroupNorm(4, b))
+    return nn.Sequential(convolution, norm(b))
 
 
 def _classifier(channels: int) -> list[nn.Module]:
@@ -59,19 +69,20 @@ def _classifier(channels: int) -> list[nn.Module]:
 
 
 class BasicBlock(nn.Module):
-    def __init__(self, a: int, b: int) -> None:
+    def __init__(self, a: int, b: int, norm: Norm) -> None:
         super().__init__()
-        stride = b // a
-        self.branch = nn.Sequential(_normalized(a, b, 3, stride), nn.ReLU(), _normalized(b, b))
-        self.shortcut = nn.Sequential() if a == b else _normalized(a, b, 1, stride)
+        stride, layer = b // a, partial(_normalized, norm=norm)
+        self.branch = nn.Sequential(layer(a, b, 3, stride), nn.ReLU(), layer(b, b))
+        self.shortcut = nn.Sequential() if a == b else layer(a, b, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.branch(x) + self.shortcut(x)).relu()
 
 
-def resnet() -> nn.Sequential:
-    blocks = [BasicBlock(a, b) for a, b in pairwise((16, 16, 32, 64))]
-    return nn.Sequential(_normalized(3, 16), nn.ReLU(), *blocks, *_classifier(64))
+def resnet(channels: int = 3, stride: int = 1, norm: Norm = _group_norm) -> nn.Sequential:
+    blocks = [BasicBlock(a, b, norm) for a, b in pairwise((16, 16, 32, 64))]
+    stem = _normalized(channels, 16, stride=stride, norm=norm)
+    return nn.Sequential(stem, nn.ReLU(), *blocks, *_classifier(64))
 
 
 def separable() -> nn.Sequential:

@@ -62,6 +62,9 @@ def breaks(promised, now):
     def keeps(old, new):
         # A required parameter may gain a default.
         new = [required if (required := p.partition("=")[0]) in old else p for p in new]
+        # A default may become None, where the value depends on other arguments.
+        before = {p.partition("=")[0] + "=None": p for p in old if "=" in p}
+        new = [before.get(p, p) for p in new]
         positional = [p for p in old if p.startswith("positional")]
         optional = all("=" in p or "*" in p for p in new if p not in old)
         shifted = any(p.startswith("var_positional") for p in old) and any(

@@ -24,6 +24,7 @@ A, B, C = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only 
     [
         ([A, B, "positional_or_keyword d=0", "keyword_only e=0", C], False),
         ([f"{A}=None", B, C], False),
+        ([A, B, "keyword_only c=None"], False),
         ([A, "positional_or_keyword b", C], True),
         ([A, B], True),
         ([B, A, C], True),

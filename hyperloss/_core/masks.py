@@ -1,6 +1,6 @@
 """Reading and checking masks: for each of some parameters, which entries are kept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,22 @@ def maskable(module: nn.Module) -> Inventory:
     for alias, before in pruned_names(inventory).items():
         inventory.aliases[before] = inventory.aliases[alias]
     return inventory
+
+
+def with_original_names(mask: Mask, inventory: Inventory) -> Mask:
+    originals = pruned_names(inventory)
+    return {originals.get(name, name): kept for name, kept in mask.items()}
+
+
+def unpruned_entries(inventory: Inventory, names: Iterable[str]) -> Mask:
+    """For each of these parameters, the entries that no earlier mask has pruned."""
+    originals = pruned_names(inventory)
+    return {
+        name: inventory.tensors[inventory.aliases[f"{originals[name]}_mask"]] != 0
+        if name in originals
+        else torch.ones_like(inventory.parameters[name], dtype=torch.bool)
+        for name in names
+    }
 
 
 def read_masks(masks: MasksLike, inventory: Inventory) -> tuple[Mask, int]:

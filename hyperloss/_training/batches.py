@@ -1,7 +1,7 @@
 """Reading batches from whatever users keep them in."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ Batch = tuple[Any, ...]  # The arguments of `loss_fn` after the model.
 
 # A generator cannot start again, so this many of its batches are kept in case it runs out.
 _MOST_KEPT = 256
+_NO_BATCHES = "loader gave no batches. If it is a generator, it may be used up."
 
 
 def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
@@ -46,7 +47,9 @@ class Stream:
 
     def __init__(self, loader: Any, device: torch.device, ranks: Ranks) -> None:
         self._device, self._ranks = device, ranks
-        self._batches = _endless(loader)
+        self._loader, self._batches = loader, _endless(loader)
+        self._first: list[Batch] = []
+        self._first_count = 0
         self._last: list[Batch] = []
         self.taken = 0
         # The loader shares torch's global generator with the search. `jumps` maps a batch's index
@@ -58,6 +61,22 @@ class Stream:
     def take(self, count: int) -> list[Batch]:
         batches = [self._next() for _ in range(count)]
         self._ranks.agree("the loader", self.last)
+        return [_moved(batch, self._device) for batch in batches]
+
+    def remember(self, count: int) -> None:
+        """Hold on to the first `count` batches. Call this before any is taken."""
+        self._first_count = count
+
+    def remembered(self) -> list[Batch]:
+        self.take(max(self._first_count - self.taken, 0))
+        return [_moved(batch, self._device) for batch in self._first]
+
+    def sample(self, most: int) -> list[Batch]:
+        """The batches of one pass over the loader, up to `most`. They do not count as taken."""
+        batches = list(islice(read_batches(self._loader, "loader"), most))
+        if not batches:
+            raise ValueError(_NO_BATCHES)
+        self._ranks.agree("the loader", lambda: digest(describe_batches(batches[-1:])))
         return [_moved(batch, self._device) for batch in batches]
 
     def last(self) -> Digest:
@@ -78,6 +97,8 @@ class Stream:
             if self._left is None or not torch.equal(before, self._left):
                 self.jumps[self.taken] = before
             self._left = after
+        if self.taken < self._first_count:
+            self._first += self._last
         self.taken += 1
         return self._last[0]
 
@@ -89,7 +110,7 @@ def _endless(loader: Iterable[Any]) -> Iterator[Batch]:
             kept.append(batch)
         yield batch
     if not kept:
-        raise ValueError("loader gave no batches. If it is a generator, it may be used up.")
+        raise ValueError(_NO_BATCHES)
     while True:
         again = _without_short_tail(read_batches(loader, "loader"))
         if (first := next(again, None)) is None:

@@ -97,11 +97,19 @@ def has_schedule(optimizer: Optimizer) -> bool:
     return type(lr) is not float and any(map(callable, leaves(lr)))
 
 
-def at_step(optimizer: Optimizer, step: int) -> Optimizer:
-    """The optimiser at one step of its schedules."""
-    if not has_schedule(optimizer):
+def at_step(optimizer: Optimizer, step: int, factor: float = 1.0) -> Optimizer:
+    """The optimiser at one step of its schedules, with any `lr` multiplied by `factor`."""
+    if has_schedule(optimizer):
+        lr = mapped(optimizer.lr, lambda x: x(step) if callable(x) else x)
+        optimizer = optimizer.replace(lr=lr)
+    if factor == 1 or not hasattr(optimizer, "lr"):
         return optimizer
-    return optimizer.replace(lr=mapped(optimizer.lr, lambda x: x(step) if callable(x) else x))
+    return with_values(optimizer, {"lr": mapped(optimizer.lr, lambda x: factor * x)})
+
+
+def count_of(optimizer: Optimizer) -> int:
+    """For how many sets it has values. That is 1 if all sets share them."""
+    return max([len(t) for t in tensors_of(at_step(optimizer, 0)) if t.ndim], default=1)
 
 
 def for_rows(optimizer: Optimizer, rows: Rows, count: int) -> Optimizer:

@@ -56,11 +56,19 @@ def compressed(state: State, inventory: Inventory) -> State:
         if (positions := positions_for(inventory, name, gate)) is None:
             continue
         # A loaded state may have been edited, and have values at entries that its mask prunes.
-        own = _of_weight(state, name)
-        kept = {key: sparse.entries(tensor, positions) for key, tensor in own.items()}
+        shorter = listed(state, {name: positions})
+        kept, own = _of_weight(shorter, name), _of_weight(state, name)
         if all(kept[key].count_nonzero() == own[key].count_nonzero() for key in own):
-            state = state.replaced(kept)
-            state = state._replace(slots=state.slots | {(name, POSITIONS): positions})
+            state = shorter
+    return state
+
+
+def listed(state: State, positions: dict[str, Tensor]) -> State:
+    """A dense state, with these weights as lists. They must be zero at all other positions."""
+    for name, where in positions.items():
+        own = _of_weight(state, name)
+        state = state.replaced({key: sparse.entries(t, where) for key, t in own.items()})
+        state = state._replace(slots=state.slots | {(name, POSITIONS): where})
     return state
 
 

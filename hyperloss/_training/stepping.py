@@ -52,6 +52,8 @@ class Step(NamedTuple):
     blueprint: Blueprint | None = None
     boundary: Boundary | None = None
     needs_values: bool = True
+    # Gets the weights and their gradients, before any mask is applied to those.
+    observe: Callable[[Tensors, Tensors], None] | None = None
 
 
 class Stepper:
@@ -105,11 +107,14 @@ class Stepper:
         elif self.first_order and grad_enabled and step.wants_losses:
             stepped, buffers = self._with_first_order_losses(state, step)
         else:
-            call = self.call(state.weights, state, step, self.update(rule, step))
+            fusible = None if step.observe else rule
+            call = self.call(state.weights, state, step, self.update(fusible, step))
             with torch.enable_grad():
                 stepped, buffers = self.evaluator.planner.run(call)
 
         result, gradients, updated = stepped
+        if step.observe and gradients:
+            step.observe(state.weights, gradients)
         if buffers:
             state, buffers = _rewritten(state, buffers)
         self.was_fused = updated is not None

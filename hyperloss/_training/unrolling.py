@@ -1,7 +1,7 @@
 """K sets in training: their state, and the choice of how each step keeps its graph."""
 
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -176,10 +176,21 @@ class Unrolling:
     def dense_state(self) -> State:
         return sparse.expanded(self.state, self._inventory)
 
-    def restart_from_dense(self, state: State, weights: Tensors | None = None) -> None:
+    def restart_from_dense(
+        self, state: State, weights: Tensors | None = None, positions: Tensors | None = None
+    ) -> None:
+        """The lists are at `positions`, from `positions_for`, or else as the masks are now."""
         self.restart(state, weights)
-        if self._is_elementwise():
+        if positions is not None:
+            self.state = sparse.listed(self.state, positions)
+        elif self._is_elementwise():
             self.state = sparse.compressed(self.state, self._inventory)
+
+    def positions_for(self, masks: Tensors) -> Tensors:
+        """Of the weights that gain from being lists of the entries that these masks keep."""
+        names = masks if self._is_elementwise() else ()
+        found = {name: sparse.positions_for(self._inventory, name, masks[name]) for name in names}
+        return {name: positions for name, positions in found.items() if positions is not None}
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
@@ -200,6 +211,7 @@ class Unrolling:
         seed: Seed,
         keywords: dict[str, Any] | None = None,
         wants_losses: bool = False,
+        observe: Callable[[Tensors, Tensors], None] | None = None,
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
         _check_grad_is_available()
@@ -209,6 +221,7 @@ class Unrolling:
         if not self._is_elementwise() and self.state.positions():
             self.restart(self.dense_state())
         step = self._next(batch, keywords or {}, seed, wants_losses)
+        step = step._replace(observe=observe) if observe else step
         if step.rows is not None:
             self.members.ranks.agree("a training step", partial(self._describe, step))
         try:

@@ -4,11 +4,12 @@ A mask maps parameter names to tensors of their shapes, in which True or 1 means
 """
 
 from hyperloss.pruning._applying import apply_mask, make_permanent
-from hyperloss.pruning._files import load_mask, save_mask
+from hyperloss.pruning._files import load_mask, load_pruned, save_mask, save_pruned
 from hyperloss.pruning._finding import find_mask
 from hyperloss.pruning._scores import Scores
 from hyperloss.pruning._scoring import score_masks
 from hyperloss.pruning._summary import Summary, summarize
+from hyperloss.pruning._top_mask import top_mask
 
 __all__ = [
     "Scores",
@@ -16,8 +17,11 @@ __all__ = [
     "apply_mask",
     "find_mask",
     "load_mask",
+    "load_pruned",
     "make_permanent",
     "save_mask",
+    "save_pruned",
     "score_masks",
     "summarize",
+    "top_mask",
 ]

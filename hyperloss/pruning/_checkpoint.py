@@ -1,7 +1,7 @@
 """The checkpoint file from which an interrupted `find_mask` resumes."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from hyperloss._distributed.ranks import Ranks
 from hyperloss._io import storage
 from hyperloss._training.batches import Stream
 
-_VERSION = 1
+_VERSION = 2
+_NOT_CANDIDATES = ("common", "random", "stream")
 
 
 class State(NamedTuple):
@@ -24,6 +25,9 @@ class State(NamedTuple):
     done: int  # The number of finished rounds.
     candidates: dict[str, Mask]  # Tables of `[rows, ...]` tensors, for this rank's candidates.
     common: dict[str, Tensor]  # On the CPU, and the same on all ranks.
+    # Only for a state that was loaded: the number of candidates on all ranks, and the format.
+    total: int = 0
+    version: int = _VERSION
 
 
 class Checkpoint:
@@ -33,16 +37,22 @@ class Checkpoint:
 
     Args:
         path: The file. If it exists, it must be from the same search.
-        job: A digest of everything that the result depends on.
+        describe: Gives a digest of everything that the result depends on, for a format version.
     """
 
-    def __init__(self, path: storage.PathLike, job: Digest, stream: Stream, ranks: Ranks) -> None:
-        self.path, self.job, self.stream, self.ranks = path, job, stream, ranks
+    def __init__(
+        self,
+        path: storage.PathLike,
+        describe: Callable[[int], Digest],
+        stream: Stream,
+        ranks: Ranks,
+    ) -> None:
+        self.path, self.job, self.stream, self.ranks = path, describe(_VERSION), stream, ranks
         self.stored: dict[str, Tensor] = {}
         if Path(path).expanduser().exists():
-            self.stored = storage.load(path, "search", _VERSION)[0]
+            self.stored, self.version = storage.load(path, "search", _VERSION)
             saved = _decode(self.stored["job"])
-            if found := difference(saved, job, "in the file", "in this call"):
+            if found := difference(saved, describe(self.version), "in the file", "in this call"):
                 raise ValueError(
                     f"{path} is from another search: {found}. Resume with the same arguments and "
                     "starting weights, or give another checkpoint_path."
@@ -54,14 +64,14 @@ class Checkpoint:
         if len(set(ranks.exchange("resuming", int(self.stored.get("done", 0))))) > 1:
             raise ValueError(f"{path} is not the same on all ranks. Put it on a shared disk.")
 
-    def resume(self, state: State, count: int, like: Mapping[str, Tensor]) -> State:
-        """The saved state, on the devices of `like`, or `state` if nothing was saved.
+    def resume(self, like: Mapping[str, Tensor]) -> State | None:
+        """This rank's part of the saved state, if any, on the devices of the tensors in `like`.
 
         The stream is advanced to its saved position.
         """
         stored, self.stored = self.stored, {}
         if not stored:
-            return state
+            return None
         jumps = {int(key): value for key, value in _table(stored, "stream").items()}
         self.stream.replay(int(stored["batches"]), jumps)
         if found := difference(_decode(stored["batch"]), self.stream.last(), "then", "now"):
@@ -71,12 +81,15 @@ class Checkpoint:
                 RuntimeWarning,
             )
         torch.set_rng_state(stored["random/now"])
-        rows = self.ranks.rows(count)
-        candidates = {
-            kind: {name: t[rows].to(like[name].device) for name, t in _table(stored, kind).items()}
-            for kind in state.candidates
-        }
-        return State(int(stored["done"]), candidates, _table(stored, "common"))
+        count = len(next(iter(_table(stored, "masks").values())))
+        rows, first = self.ranks.rows(count), like[next(iter(_table(stored, "masks")))]
+        candidates: dict[str, Mask] = {}
+        for key, tensor in stored.items():
+            kind, _, name = key.partition("/")
+            if name and kind not in _NOT_CANDIDATES:
+                owner = like.get(json.loads(name)[0] if kind == "slots" else name, first)
+                candidates.setdefault(kind, {})[name] = tensor[rows].to(owner.device)
+        return State(int(stored["done"]), candidates, _table(stored, "common"), count, self.version)
 
     def save(self, state: State, count: int) -> None:
         tables = {kind: self.ranks.gather(local, count) for kind, local in state.candidates.items()}

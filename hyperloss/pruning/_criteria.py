@@ -1,8 +1,9 @@
-"""The published pruning criteria. Each scores the weights under K masks; higher means keep."""
+"""Criteria that need no training. Each scores the weights under K masks; higher means keep."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,46 +21,45 @@ Score = Callable[[Mask], Mask]
 _GRASP_TEMPERATURE = 200
 
 
-class Criterion(NamedTuple):
-    prepare: Callable[[Problem], Score]
-    rounds: int = 1
-    regrow: bool = False
-    uses_loss: bool = True
-
-
 class ByCriterion(Method):
-    def __init__(self, criterion: Criterion, problem: Problem) -> None:
-        super().__init__(criterion.regrow)
-        self._score = criterion.prepare(problem)
+    """In round k of n, keeps the highest scores at density ** (k / n).
 
-    def score(self, masks: Mask) -> Mask:
-        return self._score(masks)
+    Args:
+        regrow: Whether a pruned weight may return.
+    """
+
+    def __init__(self, prepare: Callable[[Problem], Score], regrow: bool, problem: Problem) -> None:
+        super().__init__(problem)
+        self._score, self._regrow = prepare(replace(problem, optimizer=self.optimizer)), regrow
+
+    def advance(self, done: int) -> None:
+        self.masks = self.prune(self._score(self.masks), done / self.rounds, self._regrow)
 
 
-def _magnitude(problem: Problem) -> Score:
+def magnitude(problem: Problem) -> Score:
     weights = problem.scorer.weights
     return lambda masks: {name: weights[name].abs().expand_as(m) for name, m in masks.items()}
 
 
-def _random(problem: Problem) -> Score:
+def random(problem: Problem) -> Score:
     # Only the CPU's generator is shared between ranks and kept in a checkpoint.
     noise = {n: torch.rand(m.shape, device="cpu").to(m.device) for n, m in problem.allowed.items()}
     return lambda masks: {name: noise[name].expand_as(mask) for name, mask in masks.items()}
 
 
-def _saliency(problem: Problem, lookahead: bool) -> Score:
+def saliency(problem: Problem, lookahead: bool = False) -> Score:
     """|d loss / d mask|, after some training steps for ProsPr, or none for SNIP and FORCE."""
 
     def score(masks: Mask) -> Mask:
         batches = problem.stream.take(problem.steps * lookahead + 1)
-        saliency = problem.scorer.score(masks, batches, problem.optimizer).saliency
-        assert saliency is not None
-        return saliency
+        found = problem.scorer.score(masks, batches, problem.optimizer).saliency
+        assert found is not None
+        return found
 
     return score
 
 
-def _grasp(problem: Problem) -> Score:
+def grasp(problem: Problem) -> Score:
     """w * Hg (Wang et al. 2020)."""
     scorer = problem.scorer
     loss_fn = partial(_with_temperature, scorer.loss_fn)
@@ -94,7 +94,7 @@ def _with_temperature(loss_fn: LossFn, model: nn.Module, *batch: Any) -> Tensor:
         return loss_fn(model, *batch)
 
 
-def _synflow(problem: Problem) -> Score:
+def synflow(problem: Problem) -> Score:
     """|w * dR/dw| on an all-ones input with positive weights (Tanaka et al. 2020)."""
     example = problem.stream.take(1)[0][0]
     if not isinstance(example, Tensor):
@@ -125,15 +125,3 @@ def _synflow(problem: Problem) -> Score:
 def _total_output(model: nn.Module, ones: Tensor) -> Tensor:
     leaves = structure.flatten(model(ones))[0]
     return next(leaf for leaf in leaves if isinstance(leaf, Tensor)).sum()
-
-
-CRITERIA = {
-    "prospr": Criterion(partial(_saliency, lookahead=True), regrow=True),
-    "snip": Criterion(partial(_saliency, lookahead=False)),
-    "grasp": Criterion(_grasp),
-    "synflow": Criterion(_synflow, rounds=100, uses_loss=False),
-    "force": Criterion(partial(_saliency, lookahead=False), rounds=60, regrow=True),
-    "iterative_snip": Criterion(partial(_saliency, lookahead=False), rounds=60),
-    "magnitude": Criterion(_magnitude, uses_loss=False),
-    "random": Criterion(_random, uses_loss=False),
-}

@@ -1,36 +1,35 @@
 """`find_mask`: from a module and some data to a mask."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from numbers import Real
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from hyperloss._core.errors import check_count, listing, suggestion
+from hyperloss._core.errors import check_count, check_positive, listing
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.masks import Mask, maskable, pruned_names
-from hyperloss._core.selection import Selection, select_names
-from hyperloss._distributed.digest import digest
+from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
+from hyperloss._core.selection import Selection, matching, select_names
+from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
 from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
+from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Stream
-from hyperloss._training.hyperparameters import check_optimizer, for_rows
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint
-from hyperloss.pruning._criteria import CRITERIA, ByCriterion
-from hyperloss.pruning._patterns import NOfM, Pattern, make_pattern
-from hyperloss.pruning._problem import Problem
+from hyperloss.pruning._methods import METHODS, recipe_for
+from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
+from hyperloss.pruning._private_copy import UserCriterion
+from hyperloss.pruning._problem import Problem, solve
 from hyperloss.pruning._scorer import Scorer, describe
-from hyperloss.pruning._search import search
+from hyperloss.pruning._sparsities import Sparsity, as_list, read_sparsity
 
-_SEARCH_ROUNDS = 60
 _DENSE_BY_DEFAULT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -38,16 +37,17 @@ def find_mask(
     module: nn.Module,
     loss_fn: LossFn | None,
     loader: Iterable[Any] | None,
-    sparsity: float | Sequence[float] | None,
-    method: str = "search",
+    sparsity: float | Mapping[str, float] | Sequence[float | Mapping[str, float]] | None,
+    method: str | UserCriterion = "search",
     *,
-    pattern: str = "global",
+    effort: float = 1.0,
+    pattern: str | None = None,
     select: Selection = None,
     exclude: Selection = None,
     optimizer: Optimizer | None = None,
-    steps: int = 3,
+    steps: int | None = None,
     rounds: int | None = None,
-    population: int = 4,
+    population: int | None = None,
     trial_steps: int = 100,
     seed: int | None = None,
     checkpoint_path: PathLike | None = None,
@@ -67,93 +67,115 @@ def find_mask(
 
     Args:
         module: The network, in the train or eval mode in which it is to be judged.
-        loss_fn: `loss_fn(model, *batch)`, a scalar. "magnitude", "random" and "synflow" need none.
+        loss_fn: `loss_fn(model, *batch)`, a scalar. "magnitude", "random", "synflow" and "wanda"
+            need none.
         loader: Any iterable of batches, which is read again if it runs out. "magnitude" and
             "random" need none.
-        sparsity: The share to prune, from 0 up to but not including 1, or a list of them. It may
-            be None for an N:M pattern.
-        method: "search", "prospr", "snip", "grasp", "synflow", "force", "iterative_snip",
-            "magnitude" or "random".
-        pattern: "global" keeps exactly `round((1 - sparsity) * n)` weights in all, and "layer" in
-            each layer. "2:4" and the like keep N of every M inputs. "units" prunes that share of
-            each layer's output units or channels, with their biases. No layer is emptied.
+        sparsity: The share to prune, from 0 up to but not including 1. A dict gives each layer its
+            own, by name or glob: the first match wins, and layers with none stay dense. A list
+            gives a mask for each item. It may be None for an N:M pattern.
+        method: "search", "gmp", "imp" and "movement" train a copy of the module as they prune it.
+            "wanda" is for pretrained models. The others are "prospr", "snip", "grasp", "synflow",
+            "force", "iterative_snip", "magnitude" and "random". A function is called in each round
+            as `method(pruned_copy, loss_fn, loader)`, and gives name -> scores; higher means keep.
+        effort: A factor on the work: the cycles of "search", the training steps of "gmp", "imp"
+            and "movement", or the most batches that "wanda" reads.
+        pattern: "global" keeps exactly `round((1 - sparsity) * n)` weights in all, "layer" in each
+            layer, and "row" in each output unit. "2:4" and the like keep N of every M inputs.
+            "units" prunes that share of each layer's output units or channels, with their biases.
+            No layer is emptied. None is "row" for "wanda", and otherwise "global".
         select: Which weights to prune, as for `Target`; only those with two or more axes count.
             None is all but embeddings and norms, and for "units" all but the last layer too.
         exclude: Which of those to leave dense.
-        optimizer: For the steps of "search", by default `SGD(0.05, momentum=0.9)`, and of
-            "prospr", by default `SGD(0.1)`.
-        steps: How many steps a meta-gradient looks ahead.
+        optimizer: For the methods that train, by default `SGD(0.05, 0.9, weight_decay=2e-3)`; and
+            for the steps of "prospr", by default `SGD(0.1)`.
+        steps: How many steps a meta-gradient looks ahead: by default 3 for "prospr", and 0 for
+            the proposals of "search".
         rounds: In how many rounds to reach the sparsity. Each method has its own default.
-        population: How many candidates "search" keeps for each sparsity.
+        population: How many regrowths "search" tries at once for each sparsity. By default 1, or
+            as many as the optimizer has values for.
         trial_steps: For how many steps "search" trains candidates to judge them.
         seed: Makes the result repeatable, a DataLoader's shuffling included, and leaves torch's
             random state as it was.
         checkpoint_path: A file to save to after every round. If it exists, the same call resumes
-            from there, to the mask that it would have found without the interruption.
+            from there, to the mask that it would have found without the interruption. "search"
+            may resume with more effort.
         backend: As for `Target`.
         memory_limit: As for `score_masks`.
-        distributed: True, or a process group, splits the candidates over the ranks. Methods other
-            than "search" have one candidate for each sparsity.
+        distributed: True, or a process group, splits the candidates over the ranks. There is one
+            for each sparsity, or a `population` of them.
         progress: Whether to show a progress bar once the work has lasted two seconds.
     """
     with Ranks(distributed, module).together() as ranks:
-        if method != "search" and method not in CRITERIA:
-            raise ValueError(
-                f"There is no method {method!r}. {suggestion(method, ['search', *CRITERIA])}"
-            )
-        criterion = CRITERIA.get(method)
-        if rounds is None:
-            rounds = criterion.rounds if criterion else _SEARCH_ROUNDS
+        recipe = recipe_for(method, loader)
+        # Checkpoints of format version 1 describe their job with the defaults of their release.
+        in_version_1 = {"steps": 3 if steps is None else steps, "population": population or 4}
+        old_optimizer = optimizer or (SGD(0.05, 0.9) if method == "search" else recipe.optimizer)
+        optimizer = recipe.optimizer if optimizer is None else optimizer
+        rounds = recipe.rounds if rounds is None else rounds
+        steps = recipe.steps if steps is None else steps
+        pattern = recipe.pattern if pattern is None else pattern
         check_count("rounds", rounds, 1)
         check_count("steps", steps, 0)
-        check_count("population", population, 1)
         check_count("trial_steps", trial_steps, 0)
-        if optimizer is None:
-            optimizer = SGD(0.1) if criterion else SGD(0.05, momentum=0.9)
+        _check_effort(effort, recipe.takes_effort)
+        hyperparameters.check_optimizer(optimizer)
         loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
-        check_optimizer(optimizer)
-        if criterion is None or criterion.uses_loss:
+        if recipe.uses_loss:
             check_training(loss_fn, optimizer)
 
         inventory = maskable(module)
-        names = _prunable(inventory, select, exclude, keep_last=pattern == "units")
-        structure = make_pattern(pattern, inventory, names)
-        sparsities, several = _read_sparsities(sparsity, structure)
+        given, several = as_list(fixed_sparsity(pattern) if sparsity is None else sparsity)
+        sparsities, names = _read_sparsities(given, inventory, select, exclude, pattern)
+        structure = make_pattern(pattern, {n: inventory.parameters[n] for n in names}, inventory)
+        for share in sparsities:
+            structure.check(share)
+        if population is None:
+            population = max(hyperparameters.count_of(optimizer) // len(sparsities), 1)
+        check_count("population", population, 1)
+        population = population if method == "search" else 1
+
         device = inventory.parameters[names[0]].device
-        scorer = Scorer(module, names, loss_fn, backend, memory_limit)
         stream = Stream(loader, device, ranks)
-        count = len(sparsities) * (1 if criterion else population)
-        settings: dict[str, Any] = {"method": method, "sparsity": sparsities, "pattern": pattern}
+        problem = Problem(
+            Scorer(module, names, loss_fn, backend, memory_limit),
+            stream,
+            structure,
+            unpruned_entries(inventory, names),
+            sparsities,
+            *(optimizer, steps, rounds, effort, population, trial_steps, ranks),
+        )
+        label = method if isinstance(method, str) else getattr(method, "__name__", "a function")
+        shares = [list(s.values()) if isinstance(s, dict) else s for s in sparsities]
+        settings: dict[str, Any] = {"method": label, "sparsity": shares, "pattern": pattern}
         settings |= {"rounds": rounds, "steps": steps, "population": population}
         settings |= {"trial_steps": trial_steps, "seed": seed, "the selection": names}
-        make_digest = partial(digest, settings | describe(inventory, optimizer))
-        ranks.agree("find_mask", make_digest)
 
-        with (
-            _seeded(seed, device),
-            torch.enable_grad(),
-            progress_bar(method, rounds, progress and ranks.rank == 0) as bar,
-        ):
-            saved = None
-            if checkpoint_path is not None:
-                saved = Checkpoint(checkpoint_path, make_digest(), stream, ranks)
-            local = for_rows(optimizer, ranks.rows(count), count)
-            allowed = _allowed(inventory, names)
-            problem = Problem(
-                scorer, stream, structure, allowed, local, steps, rounds, bar, ranks, saved
+        def job(version: int) -> Digest:
+            if version == 1:
+                return digest(settings | in_version_1 | describe(inventory, old_optimizer))
+            fixed = {} if method == "search" else {"effort": float(effort)}
+            return digest(settings | fixed | describe(inventory, optimizer))
+
+        ranks.agree("find_mask", lambda: job(2) | digest({"effort": float(effort)}))
+        with _seeded(seed, device), torch.enable_grad():
+            saved = (
+                None if checkpoint_path is None else Checkpoint(checkpoint_path, job, stream, ranks)
             )
-            if criterion is None:
-                found = search(problem, sparsities, population, trial_steps)
-            else:
-                kept = problem.prune(sparsities, ByCriterion(criterion, problem))
-                found = ranks.gather(kept, count)
+            finder = recipe.make(problem)
+            with progress_bar(label, finder.rounds, progress and ranks.rank == 0) as bar:
+                found = solve(finder, saved, bar)
 
-    originals = pruned_names(inventory)
-    masks = [
-        structure.complete({n: found[n][k].clone() for n in names}) for k in range(len(sparsities))
-    ]
-    masks = [{originals.get(name, name): kept for name, kept in mask.items()} for mask in masks]
+    masks = [{name: found[name][k].clone() for name in names} for k in range(len(sparsities))]
+    masks = [with_original_names(structure.complete(mask), inventory) for mask in masks]
     return masks if several else masks[0]
+
+
+def _check_effort(effort: float, is_taken: bool) -> None:
+    check_positive("effort", effort)
+    if effort != 1 and not is_taken:
+        takers = listing(name for name, recipe in METHODS.items() if recipe.takes_effort)
+        raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
 
 
 @contextmanager
@@ -165,25 +187,15 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _allowed(inventory: Inventory, names: list[str]) -> Mask:
-    """The entries that are not pruned already."""
-    original_names = pruned_names(inventory)
-    return {
-        name: inventory.tensors[inventory.aliases[f"{original_names[name]}_mask"]] != 0
-        if name in original_names
-        else torch.ones_like(inventory.parameters[name], dtype=torch.bool)
-        for name in names
-    }
-
-
 def _prunable(
-    inventory: Inventory, select: Selection, exclude: Selection, keep_last: bool
+    inventory: Inventory, select: Selection, exclude: Selection, keep_last: bool, named: list[Any]
 ) -> list[str]:
     names = [n for n in select_names(inventory, select) if inventory.parameters[n].ndim >= 2]
     if select is None:
         dense = select_names(inventory, _DENSE_BY_DEFAULT)
-        names = [name for name in names if name not in dense]
-        names = names[:-1] if keep_last else names
+        usual = [name for name in names if name not in dense]
+        usual = usual[:-1] if keep_last else usual
+        names = [name for name in names if name in usual or name in named]
     if exclude is not None:
         excluded = select_names(inventory, exclude, "exclude")
         names = [name for name in names if name not in excluded]
@@ -195,23 +207,19 @@ def _prunable(
     return names
 
 
-def _read_sparsities(sparsity: Any, pattern: Pattern) -> tuple[list[float], bool]:
-    """The sparsities, and whether they came as a list."""
-    if sparsity is None and isinstance(pattern, NOfM):
-        return [pattern.sparsity], False
-    given = sparsity.tolist() if hasattr(sparsity, "tolist") else sparsity
-    several = isinstance(given, Sequence) and not isinstance(given, str)
-    values = list(given) if several else [given]
-    if not values:
-        raise ValueError("sparsity is an empty list.")
-    for value in values:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"sparsity must be a number such as 0.98, but got {value!r}.")
-        if not 0 <= (share := float(value)) < 1:
-            fix = f" For {share:g}%, pass {share / 100:g}." if 1 < share < 100 else ""
-            raise ValueError(
-                f"sparsity is the share of weights to prune, from 0 to below 1, "
-                f"but got {value}.{fix}"
-            )
-        pattern.check(share)
-    return [float(value) for value in values], several
+def _read_sparsities(
+    given: list[Any], inventory: Inventory, select: Selection, exclude: Selection, pattern: str
+) -> tuple[list[Sparsity], list[str]]:
+    """The sparsities, and the weights that they prune."""
+    # A key that spells out a weight or its layer prunes it, even if it is dense by default.
+    keys = [key for item in given if isinstance(item, Mapping) for key in item]
+    named = [inventory.aliases.get(key) or inventory.aliases.get(f"{key}.weight") for key in keys]
+    names = _prunable(inventory, select, exclude, pattern == "units", named)
+    sparsities = [read_sparsity(item, names, partial(matching, inventory)) for item in given]
+    selections = [list(share) if isinstance(share, dict) else names for share in sparsities]
+    if any(selection != selections[0] for selection in selections):
+        raise ValueError(
+            "The items of a list of sparsities must cover the same layers. In a dict, give 0 to "
+            'the layers that stay dense, as with `"*": 0`.'
+        )
+    return sparsities, selections[0]

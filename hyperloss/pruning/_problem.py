@@ -1,4 +1,4 @@
-"""What every method of finding a mask works on, and the pruning loop that they share."""
+"""What every method of finding a mask works on, and the loop of rounds that they share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,84 +11,111 @@ from hyperloss._core.errors import warn
 from hyperloss._core.masks import Mask
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._training.batches import Stream
+from hyperloss._training.hyperparameters import for_rows
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, State
 from hyperloss.pruning._patterns import Pattern
 from hyperloss.pruning._scorer import Scorer
+from hyperloss.pruning._sparsities import Sparsity, on_the_way
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The arguments of `find_mask`, checked, and with the method's defaults filled in."""
+
     scorer: Scorer
     stream: Stream
     pattern: Pattern
     allowed: Mask  # For each weight to prune, the entries that are not pruned already.
+    sparsities: Sequence[Sparsity]
     optimizer: Optimizer
     steps: int  # The number of training steps in each meta-gradient.
     rounds: int
-    bar: Any
+    effort: float
+    population: int
+    trial_steps: int
     ranks: Ranks
-    checkpoint: Checkpoint | None
 
-    def prune(self, sparsities: Sequence[float], method: "Method") -> Mask:
-        """Take K masks from dense to their sparsities, along density ** (round / rounds).
-
-        Each rank holds its own rows of the masks throughout, and returns those.
-        """
-        count = len(sparsities)
-        local_sparsities = sparsities[self.ranks.rows(count)]
-        masks = {
-            name: kept.expand(len(local_sparsities), *kept.shape)
-            for name, kept in self.allowed.items()
-        }
-        state = State(0, {"masks": masks, **method.candidates}, method.common)
-        if self.checkpoint:
-            state = self.checkpoint.resume(state, count, self.scorer.inventory.tensors)
-        method.candidates, method.common = state.candidates, state.common
-        masks = method.candidates.pop("masks")
-        self.bar.update(state.done)
-
-        for done in range(state.done + 1, self.rounds + 1):
-            scores = method.score(masks)
-            _check_finite(scores)
-            if done == self.rounds:
-                _check_signal(scores)
-            eligible = self.allowed if method.regrow else masks
-            scores = {name: scores[name].masked_fill(~eligible[name], -torch.inf) for name in masks}
-            chosen = [
-                self.pattern.choose(
-                    {name: score[k] for name, score in scores.items()},
-                    final if done == self.rounds else 1 - (1 - final) ** (done / self.rounds),
-                )
-                for k, final in enumerate(local_sparsities)
-            ]
-            masks = {n: torch.stack([mask[n] for mask in chosen]) & self.allowed[n] for n in masks}
-            masks = method.after_round(done, masks)
-            if self.checkpoint:
-                state = State(done, {"masks": masks, **method.candidates}, method.common)
-                self.checkpoint.save(state, count)
-            self.bar.update()
-        return masks
+    def choose(self, scores: Mask, eligible: Mask, sparsities: Sequence[Sparsity]) -> Mask:
+        """For each row of `scores`, the mask of the highest ones among the `eligible` entries."""
+        scores = {name: torch.where(eligible[name], scores[name], -torch.inf) for name in eligible}
+        chosen = [
+            self.pattern.choose({name: score[k] for name, score in scores.items()}, sparsity)
+            for k, sparsity in enumerate(sparsities)
+        ]
+        return {n: torch.stack([mask[n] for mask in chosen]) & eligible[n] for n in eligible}
 
 
 class Method:
-    """How weights are scored in each round. `regrow` says whether a pruned one may return."""
+    """Takes one mask for each sparsity from dense to sparse, in rounds.
 
-    def __init__(self, regrow: bool) -> None:
-        self.regrow = regrow
-        # What a method carries from round to round, as in `State`.
-        self.candidates: dict[str, Mask] = {}
-        self.common: dict[str, Tensor] = {}
+    Each rank holds its own rows of the `count` masks, and of all else that leads with their axis.
+    """
 
-    def score(self, masks: Mask) -> Mask:
-        """The weights' `[rows, ...]` scores under the current masks. Higher means keep."""
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.rounds = problem.rounds
+        self.count = len(problem.sparsities)
+        rows = len(self.goals)
+        self.masks = {n: kept.expand(rows, *kept.shape) for n, kept in problem.allowed.items()}
+
+    def advance(self, done: int) -> None:
+        """Run round number `done`, from 1."""
         raise NotImplementedError
 
-    def after_round(self, done: int, masks: Mask) -> Mask:
-        return masks
+    def state(self, done: int) -> State:
+        return State(done, {"masks": self.masks}, {})
+
+    def load(self, state: State) -> int:
+        """Go on from a saved state, and give the number of rounds that are done."""
+        self.masks = state.candidates["masks"]
+        return state.done
+
+    def result(self) -> Mask:
+        """As name -> `[len(sparsities), ...]`, on every rank."""
+        return self.problem.ranks.gather(self.masks, self.count)
+
+    @property
+    def rows(self) -> slice:
+        return self.problem.ranks.rows(self.count)
+
+    @property
+    def goals(self) -> list[Sparsity]:
+        """The final sparsity of each of this rank's rows."""
+        sparsities = self.problem.sparsities
+        return [sparsities[k * len(sparsities) // self.count] for k in range(self.count)[self.rows]]
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """For this rank's rows. The user's has values for a whole population of each sparsity."""
+        total = len(self.problem.sparsities) * self.problem.population
+        return for_rows(
+            self.problem.optimizer, range(0, total, total // self.count)[self.rows], total
+        )
+
+    def prune(self, scores: Mask, progress: float, regrow: bool = False) -> Mask:
+        """The masks of the highest `scores`, that far along the way to their goals."""
+        check_finite(scores)
+        if progress == 1:
+            check_signal(scores)
+        eligible = self.problem.allowed if regrow else self.masks
+        return self.problem.choose(scores, eligible, [on_the_way(s, progress) for s in self.goals])
 
 
-def _check_finite(scores: Mask) -> None:
+def solve(method: Method, checkpoint: Checkpoint | None, bar: Any) -> Mask:
+    done = 0
+    if checkpoint and (saved := checkpoint.resume(method.problem.scorer.inventory.tensors)):
+        done = method.load(saved)
+    bar.update(done)
+    for number in range(done + 1, method.rounds + 1):
+        method.advance(number)
+        if checkpoint:
+            checkpoint.save(method.state(number), method.count)
+        bar.update()
+    return method.result()
+
+
+def check_finite(scores: dict[str, Tensor]) -> None:
     for name, score in scores.items():
         if not score.sum().isfinite() and not score.isfinite().all():
             raise ValueError(
@@ -97,7 +124,7 @@ def _check_finite(scores: Mask) -> None:
             )
 
 
-def _check_signal(scores: Mask) -> None:
+def check_signal(scores: Mask) -> None:
     has_signal = torch.stack([score.flatten(1).any(1).cpu() for score in scores.values()]).any(0)
     if not has_signal.all():
         warn(

@@ -1,15 +1,17 @@
-"""A population search for masks.
+"""The default search: a gradual descent, then cycles of regrowing weights and pruning back.
 
-The candidates follow the sparsity schedule together, and each trains its own weights along the way.
-In each round, meta-gradients at those weights propose a candidate's next mask. So the mask keeps
-what matters to a partly trained network, and pruned weights may return. Candidates differ in how
-they weigh the layers against each other, and large weights against small ones.
+Pruning alone is greedy: a weight that was redundant early on may be just what the sparse network
+lacks. So each cycle regrows the entries at which the loss falls fastest in the mask, trains, and
+prunes back to the goal. The cycles run at a low density, where a step costs little.
 
-The mask is meant for the module's starting weights, so candidates are compared by a longer training
-run from those weights, without meta-gradients. The worse half is then replaced by mutated copies of
-the better half.
+The mask is meant for the module's starting weights. A sparse network learns slowly whatever needs
+one of its weights to cross zero, so the search favours weights that keep their starting sign.
+
+No cycle depends on how many follow it, and the best mask so far is kept. So more effort repeats the
+search that less effort makes, and goes on from there.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -17,125 +19,214 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.masks import Mask
-from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._training.unrolling import Unrolling
-from hyperloss.pruning._problem import Method, Problem
+from hyperloss.pruning._checkpoint import State
+from hyperloss.pruning._gradual import Training, front_loaded
+from hyperloss.pruning._learners import Learners, widened
+from hyperloss.pruning._problem import Problem, check_finite, check_signal
 from hyperloss.pruning._scores import Scores
+from hyperloss.pruning._sparsities import on_the_way, with_density
 
-_TRAINING_STEPS = 10  # In each round.
-_DECAY = 0.8  # The decay of the moving average of saliency, which is noisy over a few batches.
-_SELECTIONS = (0.7, 0.85)  # As fractions of the rounds. The last round picks the winner.
-_JUDGING_BATCHES = 8
-_SPREAD = 0.3  # The standard deviation of the candidates' preferences, on a log scale.
-
-
-def search(
-    problem: Problem, sparsities: Sequence[float], population: int, trial_steps: int
-) -> Mask:
-    """The best mask found for each sparsity, as name -> `[len(sparsities), ...]`."""
-    method = _Search(problem, len(sparsities), population, trial_steps)
-    goals = [sparsity for sparsity in sparsities for _ in range(population)]
-    with torch.no_grad():
-        masks = problem.prune(goals, method)
-    return problem.ranks.fetch(masks, len(goals), method.common["winners"].tolist())
+_DESCENT_STEPS = 25  # In each round of the descent.
+_CYCLE_STEPS = 50  # In each round of a cycle.
+_CYCLE_ROUNDS = 10
+_ROUNDS_PER_CYCLE = 12  # At an effort of 1, there is a cycle for so many rounds of the descent.
+# A cycle starts at a multiple of the goal's density, which falls from the first to the second.
+_WIDEST, _NARROWEST, _NARROWING = 8.0, 2.0, 0.85
+# But it stays within this density, at which steps are sparse, unless that leaves too little room.
+_SPARSE, _LEAST_ROOM = 0.08, 1.5
+_FISHER_POWER = 0.25
+_FISHER_DECAY = 0.6  # Of the moving average of squared gradients, which gets one batch a round.
+_FLIPPED = 0.25  # The factor on the score of a weight that has changed its sign.
+_PROPOSAL_BATCHES = 8
+_JUDGING_BATCHES = 16
 
 
-class _Search(Method):
-    """`groups` populations, one for each sparsity, concatenated along K.
+class Search(Training):
+    """The descent has one row for each sparsity. From the second cycle on, each has a population.
 
-    Each rank trains its own candidates. Ranks exchange only the losses and the winners' state.
+    Every row carries its population's best mask so far, so that rows can be copied as they are.
     """
 
-    def __init__(self, problem: Problem, groups: int, population: int, trial_steps: int) -> None:
-        super().__init__(regrow=True)
-        self.problem = problem
-        self.population = population
-        self.trial_steps = trial_steps
-        self.count = groups * population
-        self.rows = problem.ranks.rows(self.count)
-        local_count, start = self.rows.stop - self.rows.start, problem.scorer.weights
-        weights = {
-            name: weight.expand(local_count, *weight.shape) for name, weight in start.items()
-        }
-        self.candidates = {"weights": weights, "saliency": {}}
-        # For each candidate: a power of the weights' magnitude, then a log gain for each layer.
-        preferences = _SPREAD * torch.randn(self.count, 1 + len(problem.allowed), device="cpu")
-        preferences[::population] = 0
-        winners = torch.arange(0, self.count, population, device="cpu")
-        self.common = {"preferences": preferences, "winners": winners}
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.cycle_rounds = min(_CYCLE_ROUNDS, problem.rounds)
+        cycles = math.ceil(problem.effort * problem.rounds / _ROUNDS_PER_CYCLE)
+        self.rounds = problem.rounds + cycles * self.cycle_rounds
+        self.extra = {"fisher": {}, "best masks": {}, "best weights": {}, "best": {}}
+        self.signs = {name: problem.scorer.weights[name].sign() for name in self.masks}
+        problem.stream.remember(_JUDGING_BATCHES)
 
-    def score(self, masks: Mask) -> Mask:
+    def advance(self, done: int) -> None:
+        if done <= self.problem.rounds:
+            self.learners.train(_DESCENT_STEPS)
+            widest = [with_density(goal, partial(_widened, cycle=0)) for goal in self.goals]
+            progress = front_loaded(done / self.problem.rounds)
+            scores = self._scores()
+            check_finite(scores)
+            goals = [on_the_way(goal, progress) for goal in widest]
+            self.remask(self.problem.choose(scores, self.masks, goals))
+        else:
+            self._advance_cycle(*divmod(done - self.problem.rounds - 1, self.cycle_rounds))
+
+    def result(self) -> Mask:
+        return self.problem.ranks.gather(self.extra["best masks"], self.count)
+
+    def load(self, state: State) -> int:
+        if state.done > self.rounds:
+            raise ValueError(
+                f"The checkpoint is from a search with more effort than {self.problem.effort:g}. "
+                "Pass that effort or more, or give another checkpoint_path."
+            )
+        self.count = state.total
+        if state.version == 1:
+            return self._load_version_1(state)
+        return super().load(state)
+
+    def _advance_cycle(self, cycle: int, done: int) -> None:
+        if cycle and not done:
+            self._regrow(cycle)
+        total = self.cycle_rounds * _CYCLE_STEPS
+        # The rate falls within a cycle: new weights have far to go, and choices need settled ones.
+        self.learners.train(_CYCLE_STEPS, lambda step: 1.5 - (done * _CYCLE_STEPS + step) / total)
+        progress = front_loaded((done + 1) / self.cycle_rounds)
+        scores = self._scores()
+        if not cycle:
+            check_finite(scores)
+            if progress == 1:
+                check_signal(scores)
+
+        def narrowed(density: float) -> float:
+            return density**progress * _widened(density, cycle) ** (1 - progress)
+
+        goals = self.goals if progress == 1 else [with_density(s, narrowed) for s in self.goals]
+        # A candidate that has diverged goes on with arbitrary masks, and then loses its trial.
+        scores = {name: score.nan_to_num(0, 0, 0) for name, score in scores.items()}
+        self.remask(self.problem.choose(scores, self.masks, goals))
+        if progress == 1:
+            self._judge()
+
+    def _scores(self) -> Mask:
+        """The geometric mean of a weight's size and of its Fisher saliency, abs(w) * rms(g).
+
+        Size alone keeps weights that no signal reaches. Saliency alone is noisy, and ignores that
+        training makes up for the loss of a small weight.
+        """
+        fisher, weights, scores = self.extra["fisher"], self.learners.weights, {}
+        for name, gradient in self.learners.gradients().items():
+            square = gradient.square_()
+            fisher[name] = square.lerp_(fisher[name], _FISHER_DECAY) if name in fisher else square
+            weight = widened(weights[name])
+            # As abs(weight), times the factor if its sign has changed.
+            size = weight.abs().add_((weight * self.signs[name]).clamp_(max=0), alpha=1 - _FLIPPED)
+            scores[name] = size.mul_(fisher[name] ** _FISHER_POWER)
+        return scores
+
+    def _regrow(self, cycle: int) -> None:
         problem = self.problem
-        weights, means = self.candidates["weights"], self.candidates["saliency"]
-        trained = self._train(masks, _TRAINING_STEPS, weights).sets()
-        for name, mask in masks.items():
-            # A pruned weight keeps its last value, with which it competes to return.
-            trained[name] = torch.where(mask, trained[name], weights[name])
-        batches = problem.stream.take(problem.steps + 1)
-        saliency = problem.scorer.score(masks, batches, problem.optimizer, trained).saliency
-        assert saliency is not None
+        proposals = self._proposals()
+        if problem.population > 1:
+            parents = [k for k in range(self.count) for _ in range(problem.population)]
+            proposals = self._select(parents, {"proposals": proposals})["proposals"]
+            proposals = self._varied(proposals)
+        scores = {n: proposals[n].masked_fill(kept, torch.inf) for n, kept in self.masks.items()}
+        goals = [with_density(goal, partial(_widened, cycle=cycle)) for goal in self.goals]
+        self.remask(problem.choose(scores, problem.allowed, goals))
 
-        total = sum(value.flatten(1).sum(1) for value in saliency.values())
-        assert isinstance(total, Tensor)
-        # A candidate that has diverged keeps its previous weights and saliency.
-        finite = total.isfinite()
-        if not problem.ranks.anywhere("a round of the search", [bool(finite.any())])[0]:
-            return saliency  # `Problem.prune` raises on non-finite scores.
-        total = total.clamp(min=torch.finfo(total.dtype).tiny)
-        for name, value in trained.items():
-            weights[name] = _where(finite, value, weights.get(name, value))
-        for name, value in saliency.items():
-            before = means.get(name, value.new_zeros(()))
-            share = value / _per_set(total, value)
-            means[name] = _where(finite, _DECAY * before + (1 - _DECAY) * share, before)
+    def _proposals(self) -> Mask:
+        """How fast the loss falls as each entry grows towards its starting value."""
+        total = self.learners.gradients(self.problem.steps)
+        for _ in range(_PROPOSAL_BATCHES - 1):
+            for name, gradient in self.learners.gradients(self.problem.steps).items():
+                total[name] += gradient
+        proposals = {}
+        for name, gradient in total.items():
+            sign = self.signs[name]
+            gain = torch.where(sign == 0, gradient.abs(), -gradient * sign).relu()
+            proposals[name] = (gain / self.extra["fisher"][name] ** 0.25).nan_to_num(0, 0, 0)
+        return proposals
 
-        power, *gains = self.common["preferences"][self.rows].T
-        return {
-            name: value
-            * _per_set(gain.exp(), value)
-            * weights[name].abs() ** _per_set(power.abs(), value)
-            for (name, value), gain in zip(means.items(), gains, strict=True)
+    def _varied(self, proposals: Mask) -> Mask:
+        """The first candidate of a population gets all proposals, and each other a random half."""
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        for row, k in enumerate(range(self.count)[self.rows]):
+            if k % self.problem.population:
+                generator = torch.Generator().manual_seed(seed + k)
+                for value in proposals.values():
+                    noise = torch.rand(value.shape[1:], generator=generator, device="cpu")
+                    value[row] *= (noise < 0.5).to(value.device)
+        return proposals
+
+    def _judge(self) -> None:
+        """Let the candidates settle, go on with each population's best, and note any record."""
+        steps = self.problem.trial_steps
+        self.learners.train(steps, lambda step: 0.5 * (1 - step / steps))
+        losses = self._keep_winners()
+        best = self.extra["best"].get("losses")
+        if best is None:
+            check_finite({"the loss": losses})
+            is_record = torch.ones_like(losses, dtype=torch.bool)
+        else:
+            is_record = losses.isfinite() & (losses < best)
+        now = {"best masks": self.masks, "best weights": self.learners.state.weights}
+        for kind, table in (now | {"best": {"losses": losses}}).items():
+            self.extra[kind] = _where(is_record, table, self.extra[kind] or table)
+        if not (finite := losses.isfinite()).all():
+            tables = self.learners.tables() | self.extra
+            for kind in ("masks", "weights"):
+                tables[kind] = _where(finite, tables[kind], tables[f"best {kind}"])
+            for kind in ("slots", "buffers", "fisher"):
+                tables[kind] = {name: t.nan_to_num(0, 0, 0) for name, t in tables[kind].items()}
+            super().load(State(0, tables | {"held": tables["masks"]}, self.learners.counters()))
+
+    def _keep_winners(self) -> Tensor:
+        """Cut each population down to its candidate of lowest loss, and give those losses."""
+        problem = self.problem
+        losses = self.learners.losses(problem.stream.remembered())
+        if (size := self.count // len(problem.sparsities)) == 1:
+            return losses
+        everyone = problem.ranks.gather({"losses": losses}, self.count)["losses"].cpu()
+        groups = enumerate(everyone.split(size))
+        winners = [i * size + int(Scores(group, None).ranking[0]) for i, group in groups]
+        return self._select(winners, {"trial": {"losses": losses}})["trial"]["losses"]
+
+    def _select(self, indices: Sequence[int], others: dict[str, Mask]) -> dict[str, Mask]:
+        """Make row k a copy of row `indices[k]`. Returns the `others` tables, treated alike."""
+        ranks, before = self.problem.ranks, self.count
+        self.count = len(indices)
+        wanted = sorted(set(indices))
+        own = [wanted.index(k) for k in indices[self.rows]]
+        tables = {
+            kind: {name: t[own] for name, t in ranks.fetch(table, before, wanted).items()}
+            for kind, table in (self.learners.tables() | self.extra | others).items()
         }
+        super().load(State(0, tables, self.learners.counters()))
+        return tables
 
-    def after_round(self, done: int, masks: Mask) -> Mask:
-        rounds, size = self.problem.rounds, self.population
-        due = done == rounds or done in [round(share * rounds) for share in _SELECTIONS]
-        if not due or size == 1:
-            return masks
-        run = self._train(masks, self.trial_steps, None)
-        batches = self.problem.stream.take(_JUDGING_BATCHES)
-        losses = torch.stack([run.losses(batch, Seed()) for batch in batches]).mean(0)
-        losses = self.problem.ranks.gather({"losses": losses}, self.count)["losses"].cpu()
-        ranked = torch.stack([Scores(group, None).ranking for group in losses.split(size)])
-        ranked += torch.arange(0, self.count, size, device="cpu")[:, None]
-        self.common["winners"] = ranked[:, 0]
-        if done == rounds:
-            return masks
-
-        better, worse = ranked[:, : size // 2].flatten(), ranked[:, -(size // 2) :].flatten()
-        preferences = self.common["preferences"]
-        preferences[worse] = preferences[better] + _SPREAD * torch.randn_like(preferences[worse])
-        take_over = partial(self._take_over, better.tolist(), worse.tolist())
-        self.candidates = {kind: take_over(table) for kind, table in self.candidates.items()}
-        return take_over(masks)
-
-    def _take_over(self, better: list[int], worse: list[int], local: Mask) -> Mask:
-        """This rank's rows, with each `worse` candidate replaced by the matching `better` one."""
-        fetched = self.problem.ranks.fetch(local, self.count, better)
-        rows = range(self.count)[self.rows]
-        order = [len(rows) + worse.index(k) if k in worse else i for i, k in enumerate(rows)]
-        return {name: torch.cat([value, fetched[name]])[order] for name, value in local.items()}
-
-    def _train(self, masks: Mask, steps: int, weights: Mask | None) -> Unrolling:
-        run = self.problem.scorer.train(masks, self.problem.optimizer, weights)
-        for _ in range(steps):
-            run.step(self.problem.stream.take(1)[0], Seed())
-        return run
+    def _load_version_1(self, state: State) -> int:
+        """It held a population for each sparsity, at density ** (done / rounds)."""
+        problem, tables = self.problem, state.candidates
+        if state.done == problem.rounds:
+            winners = state.common["winners"].tolist()
+            masks = problem.ranks.fetch(tables["masks"], self.count, winners)
+            self.count = len(winners)
+            self.extra["best masks"] = {name: mask[self.rows] for name, mask in masks.items()}
+            return self.rounds
+        self.learners = Learners.of(problem, tables, {}, self.optimizer)
+        self.masks = self.learners.masks
+        self._keep_winners()
+        # The round of the descent that has come as far.
+        return int(problem.rounds * (1 - math.sqrt(1 - state.done / problem.rounds)))
 
 
-def _per_set(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like).reshape(-1, *[1] * (like.ndim - 1))
+def _widened(density: float, cycle: int) -> float:
+    """The density at which a cycle starts, if it ends at `density`."""
+    factor = max(_WIDEST * _NARROWING**cycle, _NARROWEST)
+    return min(factor * density, max(_SPARSE, _LEAST_ROOM * density), (1 + density) / 2)
 
 
-def _where(chosen: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(_per_set(chosen, a).bool(), a, b)
+def _where(chosen: Tensor, a: Mask, b: Mask) -> Mask:
+    """The `chosen` rows of `a`, and the others of `b`."""
+    return {
+        name: torch.where(chosen.to(t.device).view(-1, *[1] * (t.ndim - 1)), t, b[name])
+        for name, t in a.items()
+    }

@@ -1,0 +1,1 @@
+"""The accuracy of the masks that each method finds, on Fashion-MNIST."""
