@@ -30,7 +30,14 @@ def _rank(rank: int, store: str, device: str, seconds: float) -> None:
     engines = {split: sets.engine(distributed=split) for split in (False, True)}
 
     def search(distributed: bool) -> list[torch.Tensor]:
-        options = {"rounds": 3, "trial_steps": 10, "seed": 0, "progress": False}
+        options = {
+            "rounds": 3,
+            "effort": 12,
+            "population": 4,
+            "trial_steps": 10,
+            "seed": 0,
+            "progress": False,
+        }
         hl.pruning.find_mask(
             masks.module, scoring.LOSS, masks.batches, 0.9, distributed=distributed, **options
         )
@@ -39,7 +46,7 @@ def _rank(rank: int, store: str, device: str, seconds: float) -> None:
     jobs = {
         "score_masks: 32 masks of LeNet-5": masks.engine,
         "the same, gradients=False": partial(masks.engine, gradients=False),
-        "find_mask: LeNet-5, 3 rounds": search,
+        "find_mask: LeNet-5, population 4": search,
         "loss and gradient: cnn, K 64": lambda distributed: engines[distributed](),
     }
     rows = []

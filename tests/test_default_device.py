@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from hyperloss.pruning._criteria import CRITERIA
+from hyperloss.pruning._methods import METHODS
 from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
 from tests.helpers import close, make_target, mlp, mse, regression_batches
@@ -61,11 +61,13 @@ def test_heads_and_files(head, tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "pattern"),
-    [*((method, "global") for method in ("search", *CRITERIA)), ("snip", "units"), ("snip", "1:2")],
+    [*((method, "global") for method in METHODS), ("snip", "units"), ("snip", "1:2")],
 )
 def test_pruning(method, pattern, tmp_path):
     def run(module, batches):
         options = {"pattern": pattern, "rounds": 4, "trial_steps": 1}
+        options |= {"effort": 0.1} if METHODS[method].takes_effort else {}
+        options |= {"effort": 4, "population": 2} if method == "search" else {}
         options["exclude"] = "0" if pattern == "1:2" else None
         path = tmp_path / str(torch.get_default_device())
         masks = [

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ needs_data = pytest.mark.skipif(
             )
         ),
         pytest.param(
-            "-m benchmarks.accuracy --validation --networks LeNet-300-100",
+            "-m benchmarks.accuracy --workers 1 --tasks 'LeNet-300-100, 99.8%'",
             "accuracy.png",
             marks=needs_data,
         ),
@@ -53,7 +54,7 @@ def test_quick_run(command, plot, tmp_path, monkeypatch, pytestconfig):
     for name, value in {"OMP_NUM_THREADS": "1", **LOOPBACK}.items():
         monkeypatch.setenv(name, value)
     command += f" --device {pytestconfig.getoption('device') or 'cpu'}"
-    arguments = [sys.executable, *command.split(), "--quick", "--output-dir", tmp_path]
+    arguments = [sys.executable, *shlex.split(command), "--quick", "--output-dir", tmp_path]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     if "adapters" in command and "couldn't connect to" in done.stderr:
         pytest.skip("needs distilgpt2 from the Hugging Face hub")

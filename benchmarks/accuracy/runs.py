@@ -43,11 +43,14 @@ def result_of(run, options):
         result = _execute(run, options)
         path.write_text(json.dumps(run._asdict() | result))
         print(f"{run.task}, {run.method} {run.settings}, seed {run.seed}: {result}", flush=True)
-    return json.loads(path.read_text())
+    return json.loads(path.read_text()) | {"mask": path.with_suffix(".safetensors")}
 
 
 def stem_of(run, options):
-    key = json.dumps([*run, options.quick, options.device], sort_keys=True)
+    settings = {n: v for n, v in run.settings.items() if (n, v) != ("effort", 1)}
+    key = json.dumps(
+        [*run._replace(settings=settings), options.quick, options.device], sort_keys=True
+    )
     return options.output_dir / "accuracy" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 

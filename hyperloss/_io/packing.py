@@ -1,8 +1,8 @@
 """Tensors that are mostly zeros, stored as a bitmap and the values that it marks.
 
-A packed tensor `name` is up to three tensors in a file. `name/shape` is int64. `name/bits` has a bit
-for each entry in row-major order, the first in a byte's highest bit, as a zlib stream. `name/values`
-has the marked entries in that order. If they are all 1, it is empty and only gives the dtype.
+A packed tensor `name` is three tensors in a file. `name/shape` is int64. `name/bits` is a zlib
+stream with a bit for each entry in row-major order, the first in a byte's highest bit.
+`name/values` has the marked entries in that order. If all are 1, it is empty, and gives the dtype.
 """
 
 import zlib
@@ -20,7 +20,7 @@ _WHOLE = "whole"  # The one part of a tensor that is not packed.
 
 def packed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor in parts, or as `name/whole` if it is no larger that way."""
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().to_dense()
         flat = tensor.flatten()

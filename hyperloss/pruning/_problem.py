@@ -89,9 +89,8 @@ class Method:
     def optimizer(self) -> Optimizer:
         """For this rank's rows. The user's has values for a whole population of each sparsity."""
         total = len(self.problem.sparsities) * self.problem.population
-        return for_rows(
-            self.problem.optimizer, range(0, total, total // self.count)[self.rows], total
-        )
+        rows = [k * total // self.count for k in range(self.count)[self.rows]]
+        return for_rows(self.problem.optimizer, rows, total)
 
     def prune(self, scores: Mask, progress: float, regrow: bool = False) -> Mask:
         """The masks of the highest `scores`, that far along the way to their goals."""

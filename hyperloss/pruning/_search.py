@@ -13,7 +13,6 @@ search that less effort makes, and goes on from there.
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,13 +29,12 @@ _DESCENT_STEPS = 25  # In each round of the descent.
 _CYCLE_STEPS = 50  # In each round of a cycle.
 _CYCLE_ROUNDS = 10
 _ROUNDS_PER_CYCLE = 12  # At an effort of 1, there is a cycle for so many rounds of the descent.
-# A cycle starts at a multiple of the goal's density, which falls from the first to the second.
-_WIDEST, _NARROWEST, _NARROWING = 8.0, 2.0, 0.85
-# But it stays within this density, at which steps are sparse, unless that leaves too little room.
-_SPARSE, _LEAST_ROOM = 0.08, 1.5
+# A cycle starts at a multiple of the goal's density. It is the most that stays within a density at
+# which steps are cheap, between two limits.
+_CHEAP_DENSITY, _LEAST_GROWTH, _MOST_GROWTH = 0.025, 1.75, 8.0
 _FISHER_POWER = 0.25
 _FISHER_DECAY = 0.6  # Of the moving average of squared gradients, which gets one batch a round.
-_FLIPPED = 0.25  # The factor on the score of a weight that has changed its sign.
+_FLIPPED = 0.1  # The factor on the score of a weight that has changed its sign.
 _PROPOSAL_BATCHES = 8
 _JUDGING_BATCHES = 16
 
@@ -59,7 +57,7 @@ class Search(Training):
     def advance(self, done: int) -> None:
         if done <= self.problem.rounds:
             self.learners.train(_DESCENT_STEPS)
-            widest = [with_density(goal, partial(_widened, cycle=0)) for goal in self.goals]
+            widest = [with_density(goal, _widened) for goal in self.goals]
             progress = front_loaded(done / self.problem.rounds)
             scores = self._scores()
             check_finite(scores)
@@ -84,7 +82,7 @@ class Search(Training):
 
     def _advance_cycle(self, cycle: int, done: int) -> None:
         if cycle and not done:
-            self._regrow(cycle)
+            self._regrow()
         total = self.cycle_rounds * _CYCLE_STEPS
         # The rate falls within a cycle: new weights have far to go, and choices need settled ones.
         self.learners.train(_CYCLE_STEPS, lambda step: 1.5 - (done * _CYCLE_STEPS + step) / total)
@@ -96,7 +94,7 @@ class Search(Training):
                 check_signal(scores)
 
         def narrowed(density: float) -> float:
-            return density**progress * _widened(density, cycle) ** (1 - progress)
+            return density**progress * _widened(density) ** (1 - progress)
 
         goals = self.goals if progress == 1 else [with_density(s, narrowed) for s in self.goals]
         # A candidate that has diverged goes on with arbitrary masks, and then loses its trial.
@@ -121,7 +119,7 @@ class Search(Training):
             scores[name] = size.mul_(fisher[name] ** _FISHER_POWER)
         return scores
 
-    def _regrow(self, cycle: int) -> None:
+    def _regrow(self) -> None:
         problem = self.problem
         proposals = self._proposals()
         if problem.population > 1:
@@ -129,7 +127,7 @@ class Search(Training):
             proposals = self._select(parents, {"proposals": proposals})["proposals"]
             proposals = self._varied(proposals)
         scores = {n: proposals[n].masked_fill(kept, torch.inf) for n, kept in self.masks.items()}
-        goals = [with_density(goal, partial(_widened, cycle=cycle)) for goal in self.goals]
+        goals = [with_density(goal, _widened) for goal in self.goals]
         self.remask(problem.choose(scores, problem.allowed, goals))
 
     def _proposals(self) -> Mask:
@@ -218,10 +216,10 @@ class Search(Training):
         return int(problem.rounds * (1 - math.sqrt(1 - state.done / problem.rounds)))
 
 
-def _widened(density: float, cycle: int) -> float:
+def _widened(density: float) -> float:
     """The density at which a cycle starts, if it ends at `density`."""
-    factor = max(_WIDEST * _NARROWING**cycle, _NARROWEST)
-    return min(factor * density, max(_SPARSE, _LEAST_ROOM * density), (1 + density) / 2)
+    widened = min(max(_CHEAP_DENSITY, _LEAST_GROWTH * density), _MOST_GROWTH * density)
+    return min(widened, (1 + density) / 2)
 
 
 def _where(chosen: Tensor, a: Mask, b: Mask) -> Mask:

@@ -50,9 +50,10 @@ def finding(sparsity, options):
     ("sparsity", "options"),
     [
         ([0.5, 0.8], {}),
-        (0.7, {"population": 2, "seed": 3}),
-        ([0.3, 0.5, 0.8], {"method": "prospr"}),
-        (0.5, {"method": "random"}),
+        (0.7, {"population": 3, "seed": 3}),
+        ([0.3, 0.5, 0.8], {"method": "prospr", "effort": 1}),
+        (0.5, {"method": "random", "effort": 1}),
+        ([0.3, 0.5, 0.8], {"method": "gmp", "effort": 0.1}),
     ],
 )
 def test_masks_are_those_of_one_process(world, sparsity, options):
@@ -122,5 +123,5 @@ def search(path, stop=None, distributed=True):
 
 def test_a_search_resumes_on_another_number_of_ranks(two, three, tmp_path):
     path = tmp_path / "search.safetensors"
-    assert all(isinstance(error, Interrupted) for error in two.errors(search, path, 60))
+    assert all(isinstance(error, Interrupted) for error in two.errors(search, path, 230))
     assert three.run(search, path) == [two.run(search, None, None, False)[0]] * 3

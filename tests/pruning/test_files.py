@@ -4,11 +4,21 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
-from hyperloss._io import storage
-from hyperloss.pruning import load_mask, save_mask
-from tests.helpers import close, mlp
+from hyperloss._io import packing, storage
+from hyperloss.pruning import (
+    apply_mask,
+    find_mask,
+    load_mask,
+    load_pruned,
+    make_permanent,
+    save_mask,
+    save_pruned,
+)
+from tests.helpers import close, mlp, snapshot
 
 MASK = {
     "2.weight": torch.tensor([[True, False, False, True], [False, True, False, False]]),
@@ -20,6 +30,74 @@ def test_format_version_1_still_opens():
     mask = load_mask(Path(__file__).with_name("mask-v1.safetensors"), mlp())
     assert list(mask) == list(MASK)
     close(mask, MASK)
+
+
+def plain_numbers():
+    """Tensors that are stored whole, as bits alone, and as bits with values."""
+    kept = torch.arange(1000).view(20, 50).square() % 31 == 1
+    return {"small": torch.tensor([0.5]), "kept": kept, "scaled": kept * torch.arange(50.0)}
+
+
+def test_packed_files_still_open():
+    close(load_mask(Path(__file__).with_name("mask-v2.safetensors")), plain_numbers())
+    expected = plain_numbers() | {"tied": plain_numbers()["scaled"]}
+    close(load_pruned(Path(__file__).with_name("pruned-v1.safetensors")), expected)
+
+
+@given(
+    st.lists(st.integers(0, 13), max_size=3),
+    st.sampled_from([torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32]),
+    st.sampled_from([0, 0.05, 0.5, 1]),
+    st.sampled_from([1, 3]),
+)
+def test_packing_is_exact(shape, dtype, density, largest):
+    tensor = ((torch.rand(shape) < density) * torch.randint(1, largest + 1, shape)).to(dtype)
+    close(packing.unpacked(packing.packed({"a/b": tensor}), "file"), {"a/b": tensor.cpu()})
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_mask_takes_a_bit_for_each_entry(dtype, tmp_path):
+    save_mask({"weight": (torch.rand(400, 1000) < 0.5).to(dtype)}, tmp_path / "mask")
+    assert 50_000 < (tmp_path / "mask").stat().st_size < 50_600
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("bits", lambda t: t[:-1]),
+        ("bits", lambda t: t.flip(0)),
+        ("shape", lambda t: t * 10**9),
+        ("shape", lambda t: -t.prod()[None]),
+        ("values", lambda t: t[1:]),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(part, change, tmp_path):
+    stored = packing.packed(plain_numbers())
+    stored[f"scaled/{part}"] = change(stored[f"scaled/{part}"])
+    storage.save(stored, tmp_path / "mask", "mask", 2)
+    with pytest.raises(ValueError, match="damaged: 'scaled' cannot be unpacked"):
+        load_mask(tmp_path / "mask")
+
+
+def tied_network():
+    module = nn.Sequential(nn.Linear(300, 300), nn.BatchNorm1d(300), nn.Linear(300, 300)).float()
+    module[2].weight = module[0].weight
+    return module
+
+
+@pytest.mark.parametrize("sparsity", [0.5, 0.9, 0.999])
+@pytest.mark.parametrize("permanent", [False, True])
+def test_a_pruned_model_takes_the_room_of_what_it_keeps(sparsity, permanent, tmp_path):
+    module, x = tied_network(), torch.randn(8, 300).float()
+    apply_mask(module, find_mask(module, None, None, sparsity, "random"))(x)
+    before = snapshot(make_permanent(module) if permanent else module)
+    save_pruned(module, tmp_path / "model")
+    assert snapshot(module) == before
+    kept, others = round(90_000 * (1 - sparsity)), 6 * 300 * 4 + 2000
+    assert (tmp_path / "model").stat().st_size < 4 * kept + min(90_000 / 8, 3 * kept) + others
+    fresh = tied_network()
+    fresh.load_state_dict(load_pruned(tmp_path / "model"))
+    assert torch.equal(fresh.eval()(x), module.eval()(x))
 
 
 def test_round_trip_of_views_and_odd_paths(tmp_path):
@@ -99,8 +177,8 @@ def test_other_files_are_refused(tmp_path):
     safetensors.torch.save_file(MASK, path)
     with pytest.raises(ValueError, match="not a hyperloss mask"):
         load_mask(path)
-    safetensors.torch.save_file(MASK, path, {"format": "hyperloss.mask", "version": "2"})
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    safetensors.torch.save_file(MASK, path, {"format": "hyperloss.mask", "version": "3"})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         load_mask(path)
 
 

@@ -18,6 +18,10 @@ from tests.pruning.test_scoring import reference
 
 METHODS = [
     "search",
+    "gmp",
+    "imp",
+    "movement",
+    "wanda",
     "prospr",
     "snip",
     "grasp",
@@ -28,7 +32,12 @@ METHODS = [
     "random",
 ]
 QUICK = {"rounds": 3, "population": 2, "trial_steps": 2}
+EFFORTS = {"search": 8, "gmp": 0.1, "imp": 0.01}  # The search has two cycles.
 WEIGHTS = ["0.weight", "2.weight"]
+
+
+def quick(method):
+    return QUICK | {"effort": EFFORTS.get(method, 1)}
 
 
 def network(*middle):
@@ -141,7 +150,7 @@ def test_search_finds_the_inputs_that_matter():
 def test_several_sparsities_exact_counts_and_an_untouched_module(method):
     module = network(nn.BatchNorm1d(4), nn.Dropout(0.1))
     before, sparsities = snapshot(module), [0.9, 0.0, 0.5, 0.986]
-    masks = find_mask(module, mse, data(), sparsities, method, **QUICK)
+    masks = find_mask(module, mse, data(), sparsities, method, pattern="global", **quick(method))
     for mask, kept in zip(masks, [14, 144, 72, 2], strict=True):
         assert list(mask) == WEIGHTS
         assert sum(summarize(mask).kept.values()) == kept
@@ -152,9 +161,11 @@ def test_several_sparsities_exact_counts_and_an_untouched_module(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_patterns(method):
     def find(sparsity, pattern):
-        return find_mask(network(), mse, data(), sparsity, method, pattern=pattern, **QUICK)
+        return find_mask(network(), mse, data(), sparsity, method, pattern=pattern, **quick(method))
 
     assert summarize(find(0.75, "layer")).kept == {"0.weight": 24, "2.weight": 12}
+    assert [kept.sum(1).unique().item() for kept in find(0.75, "row").values()] == [2, 3]
+    assert summarize(find({"2": 0.25, "*": 0.875}, None)).kept == {"0.weight": 12, "2.weight": 36}
     for mask in (find(None, "2:4"), find(0.5, "2:4")):
         assert all((kept.view(-1, 4).sum(1) == 2).all() for kept in mask.values())
     mask = find(0.75, "units")
@@ -190,13 +201,47 @@ def test_select_and_exclude():
     assert names(select=[nn.Embedding, "1.*"]) == ["0.weight", "1.weight"]
 
 
-@pytest.mark.parametrize("method", ["search", "synflow", "random"])
+@pytest.mark.parametrize("method", ["search", "movement", "wanda", "synflow", "random"])
 def test_a_pruned_module_is_pruned_further(method):
     module = network()
     first = find_mask(module, None, None, 0.5, "random")
-    second = find_mask(apply_mask(module, first), mse, data(), 0.75, method, **QUICK)
+    second = find_mask(apply_mask(module, first), mse, data(), 0.75, method, **quick(method))
     assert summarize(second).sparsity == 0.75
     assert all((first[name] >= second[name]).all() for name in WEIGHTS)
+
+
+def test_units_of_a_module_with_some_weights_pruned():
+    module = network()
+    apply_mask(module, find_mask(module, None, None, 0.5, "random", pattern="row"))
+    largest = module[0].weight.abs().sum(1).topk(3).indices.sort().values
+    mask = find_mask(module, None, None, 0.75, "magnitude", pattern="units")
+    close(mask["0.bias"].nonzero()[:, 0], largest)
+
+
+def test_a_sparsity_for_each_layer():
+    module = nn.Sequential(nn.Embedding(5, 8), *network())
+
+    def kept(sparsity):
+        return summarize(find_mask(module, None, None, sparsity, "magnitude")).kept
+
+    assert kept({"3.weight": 0.5}) == {"3.weight": 24}
+    assert kept({"1": 0.75, "*": 0}) == {"1.weight": 24, "3.weight": 48}
+    assert kept({"0": 0.5, "*": 0.5}) == {"0.weight": 20, "1.weight": 48, "3.weight": 24}
+    with pytest.warns(UserWarning, match="'1', which has no effect"):
+        kept({"*": 0.5, "1": 0.9})
+
+
+def test_a_function_as_the_method():
+    def snip(model, loss_fn, loader):
+        loss_fn(model, *loader[0]).backward()
+        return {name: (p * p.grad).abs() for name, p in model.named_parameters()}
+
+    module, batches = network(nn.BatchNorm1d(4)), data(1)
+    apply_mask(module, find_mask(module, None, None, 0.1, "random"))
+    before = snapshot(module)
+    expected = find_mask(module, mse, batches, [0.5, 0.8], "iterative_snip", rounds=3)
+    close(find_mask(module, mse, batches, [0.5, 0.8], snip, rounds=3), expected)
+    assert snapshot(module) == before and module[0].weight_orig.grad is None
 
 
 def test_any_iterable_of_batches():
@@ -252,6 +297,16 @@ def test_a_transformer_with_dict_batches():
         ({"loader": None}, "iterable of batches"),
         ({"loader": TensorDataset(torch.ones(2, 8))}, "DataLoader"),
         ({"loss_fn": None}, "loss_fn must be a function"),
+        ({"effort": 0}, "effort must be finite and above 0"),
+        ({"effort": 2, "method": "snip"}, "Only 'search', .* take an effort"),
+        ({"sparsity": {}}, "empty dict"),
+        ({"sparsity": {"3": 0.5}}, "sparsity has '3', which matches no weight"),
+        ({"sparsity": {"0.bias": 0.5}}, "matches no weight"),
+        ({"sparsity": {"0": 90}}, r"sparsity\['0'\] is the share.*pass 0.9"),
+        ({"sparsity": [{"0": 0.5}, 0.5]}, "must cover the same layers"),
+        ({"method": lambda *_: {"0.weight": torch.ones(12, 8)}}, "no scores for '2.weight'"),
+        ({"method": lambda *_: dict.fromkeys(WEIGHTS, torch.ones(12, 8))}, "'2.weight' has shape"),
+        ({"method": lambda *_: None}, "the result of `method` must be a dict"),
         ({"rounds": 0}, "at least 1"),
         ({"optimizer": hl.optim.SGD(1e200)}, "not finite.*learning rate"),
     ],

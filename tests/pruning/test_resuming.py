@@ -3,16 +3,20 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hyperloss as hl
+from hyperloss.pruning._learners import Learners
 from tests.helpers import close, mse
 
-SEARCH = {"rounds": 6, "trial_steps": 3, "steps": 1, "progress": False}
+SEARCH = {"rounds": 2, "effort": 12, "population": 2, "trial_steps": 3, "progress": False}
+WEIGHTS = ["0.weight", "2.weight"]
 
 
 class Interrupted(Exception):
@@ -56,9 +60,12 @@ def find(path, wrap=lambda loader: loader, generator=None, sparsity=0.7, **optio
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
-        ({}, [5, 30, 70, 100]),
-        ({"seed": 4, "sparsity": [0.5, 0.8]}, [65]),
-        ({"method": "force"}, [4]),
+        ({}, [5, 30, 70, 170, 230]),
+        ({"seed": 4, "sparsity": [0.5, 0.8], "optimizer": hl.optim.Adam(0.01), "steps": 1}, [235]),
+        ({"method": "force", "rounds": 6, "effort": 1}, [4]),
+        ({"method": "gmp", "rounds": 4, "effort": 0.2}, [20]),
+        ({"method": "imp", "rounds": 4, "effort": 0.02}, [20]),
+        ({"method": "movement", "rounds": 4, "effort": 1}, [25]),
     ],
 )
 def test_it_goes_on_to_the_same_mask(options, stops, tmp_path):
@@ -100,22 +107,22 @@ def test_after_the_process_is_killed(tmp_path):
 
 def test_a_file_from_another_job_is_refused_and_kept(tmp_path):
     path = tmp_path / "search"
-    find(path, rounds=1)
+    find(path, rounds=1, effort=1)
     before = path.read_bytes()
     with pytest.raises(ValueError, match="rounds is 1 in the file, but 2 in this call"):
         find(path, rounds=2)
     with pytest.raises(ValueError, match="weight' has other values"):
         module, loader = problem()
         hl.pruning.find_mask(
-            module, mse, loader, 0.7, checkpoint_path=path, **SEARCH | {"rounds": 1}
+            module, mse, loader, 0.7, checkpoint_path=path, **SEARCH | {"rounds": 1, "effort": 1}
         )
     assert path.read_bytes() == before
     path.write_bytes(before[:-9])
     with pytest.raises(ValueError, match="truncated"):
-        find(path, rounds=1)
+        find(path, rounds=1, effort=1)
     hl.pruning.save_mask({"weight": torch.ones(2)}, path)
     with pytest.raises(ValueError, match="not a hyperloss search file"):
-        find(path, rounds=1)
+        find(path, rounds=1, effort=1)
 
 
 def test_a_missing_folder_is_reported_before_any_work(tmp_path):
@@ -131,16 +138,65 @@ def test_a_loader_that_does_not_repeat_itself_is_noticed(tmp_path):
         find(tmp_path / "search", generator=generator)
 
 
-def find_in_plain_numbers(path, wrap=lambda loader: loader):
+def test_more_effort_goes_on_from_less(tmp_path):
+    path = tmp_path / "search"
+    find(path, effort=6)
+    close(find(path, effort=18), find(None, effort=18))
+    with pytest.raises(ValueError, match="more effort than 6"):
+        find(path, effort=6)
+
+
+@pytest.mark.cpu_only
+def test_sparse_weights_resume_to_the_same_mask(tmp_path):
+    module, batches = nn.Linear(128, 64).float(), [torch.randn(2, 8, 128).float().unbind()]
+    batches = [(x, y[:, :64]) for x, y in batches]
+
+    def run(loader, path):
+        return hl.pruning.find_mask(
+            module, mse, loader, 0.995, checkpoint_path=path, seed=0, **SEARCH
+        )
+
+    with pytest.raises(Interrupted):
+        run(stopping(batches, 230), tmp_path / "search")
+    close(run(batches, tmp_path / "search"), run(batches, None))
+
+
+def find_in_plain_numbers(path, wrap=lambda loader: loader, **options):
     """Weights and data that no torch release will draw differently."""
     module = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2))
     nn.utils.vector_to_parameters(torch.arange(50.0).square().sin(), module.parameters())
     x = torch.arange(120.0).square().cos().view(5, 8, 3)
     loader = wrap([(rows, rows[:, :2].sin()) for rows in x])
-    options = SEARCH | {"checkpoint_path": path, "seed": 0}
+    options |= {"rounds": 6, "trial_steps": 3, "steps": 1, "checkpoint_path": path, "seed": 0}
     return hl.pruning.find_mask(module, mse, loader, 0.7, **options)
 
 
-def test_version_1_files_still_resume(tmp_path):
-    path = shutil.copy(Path(__file__).with_name("search-v1.safetensors"), tmp_path)
-    close(find_in_plain_numbers(path), find_in_plain_numbers(None))
+def fixture(name, folder):
+    path = shutil.copy(Path(__file__).with_name(f"{name}.safetensors"), folder)
+    return path, safetensors.torch.load(Path(path).read_bytes())
+
+
+def test_a_finished_version_1_search_gives_its_mask(tmp_path):
+    path, stored = fixture("search-v1-finished", tmp_path)
+    winner = stored["common/winners"][0]
+    close(find_in_plain_numbers(path), {n: stored[f"masks/{n}"][winner] for n in WEIGHTS})
+
+
+def test_an_unfinished_version_1_search_goes_on_from_its_best_candidate(tmp_path):
+    path, stored = fixture("search-v1", tmp_path)
+    with mock.patch.object(Learners, "train", autospec=True, side_effect=Interrupted) as train:
+        with pytest.raises(Interrupted):
+            find_in_plain_numbers(path)
+    x = torch.arange(120.0).square().cos().view(5, 8, 3)[torch.arange(16) % 5].flatten(0, 1)
+    first, second = (stored[f"weights/{n}"] * stored[f"masks/{n}"] for n in WEIGHTS)
+    hidden = (x @ first.mT + stored["weights/0.bias"][:, None]).tanh()
+    errors = hidden @ second.mT + stored["weights/2.bias"][:, None] - x[:, :2].sin()
+    best = errors.square().mean((1, 2)).argmin()
+    close(list(train.call_args.args[0].weights.values()), [first[best, None], second[best, None]])
+    assert hl.pruning.summarize(find_in_plain_numbers(path)).sparsity == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize(("name", "method"), [("force-v1", "force"), ("search-v2", "search")])
+def test_saved_files_resume_to_the_same_mask(name, method, tmp_path):
+    path, _ = fixture(name, tmp_path)
+    close(find_in_plain_numbers(path, method=method), find_in_plain_numbers(None, method=method))
