@@ -53,13 +53,16 @@ def unpacked(stored: Mapping[str, Tensor], path: PathLike) -> dict[str, Tensor]:
 def _from_parts(shape: Tensor, bits: Tensor, values: Tensor) -> Tensor:
     size = torch.Size(shape.tolist())
     expected, stream = (size.numel() + 7) // 8, zlib.decompressobj()
-    data = stream.decompress(bits.numpy().tobytes(), max(expected, 0) + 1)
-    if len(data) != expected or not stream.eof:
+    bitmap = stream.decompress(bits.numpy().tobytes(), max(expected, 0) + 1)
+    if len(bitmap) != expected or not stream.eof:
         raise ValueError(f"its bitmap does not have {size.numel()} bits")
-    flags = np.unpackbits(np.frombuffer(data, np.uint8), count=size.numel())
+    flags = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=size.numel())
     marked = torch.from_numpy(flags).view(torch.bool).view(size)
     if not len(values):
         return marked.to(values.dtype)
     if len(values) != marked.count_nonzero():
         raise ValueError("its bitmap and its values differ in number")
-    return values.new_zeros(size).index_put_((marked,), values)
+    # As bytes, because torch cannot index into every dtype.
+    data = torch.zeros(size.numel(), values.itemsize, dtype=torch.uint8, device="cpu")
+    data[marked.flatten()] = values.view(torch.uint8).view(len(values), -1)
+    return data.view(values.dtype).view(size)

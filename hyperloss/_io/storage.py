@@ -17,11 +17,23 @@ from torch import Tensor
 PathLike = str | os.PathLike[str]
 
 
-def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int) -> None:
+def save(
+    tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int, checksum: bool = False
+) -> None:
     # safetensors sorts the names, so their order is stored separately.
     names = json.dumps([*tensors])
     metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": names}
-    write_tensors(tensors, metadata, path)
+    write_tensors(tensors, metadata | ({"crc32": _crc32(tensors)} if checksum else {}), path)
+
+
+def _crc32(tensors: Mapping[str, Tensor]) -> str:
+    """Of each name in UTF-8, followed by its tensor's bytes."""
+    total = 0
+    for name, tensor in tensors.items():
+        data = tensor.detach().cpu().contiguous().view(-1)
+        total = zlib.crc32(name.encode(), total)
+        total = zlib.crc32(data.view(torch.uint8).numpy().data, total) if len(data) else total
+    return str(total)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: PathLike) -> None:
@@ -31,7 +43,10 @@ def write_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path:
             name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in tensors.items()
         }
-        safetensors.torch.save_file(copies, temporary, metadata)
+        try:
+            safetensors.torch.save_file(copies, temporary, metadata)
+        except KeyError as error:
+            raise TypeError(f"Cannot write {path}: safetensors has no {error}.") from None
 
 
 def check_destination(path: PathLike) -> Path:
@@ -91,7 +106,10 @@ def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], in
             if sorted(names) != sorted(file.keys()):
                 raise KeyError("its list of names does not match its tensors")
             # A copy, so that the result outlives any change to the mapped file.
-            return {name: file.get_tensor(name).clone() for name in names}, int(metadata["version"])
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            if "crc32" in metadata and metadata["crc32"] != _crc32(tensors):
+                raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
+            return tensors, int(metadata["version"])
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "

@@ -30,6 +30,11 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches)
 
 
+def reusable(loader: Any) -> Any:
+    """The loader, or for a generator, a list of its first batches."""
+    return list(islice(loader, _MOST_KEPT)) if isinstance(loader, Iterator) else loader
+
+
 def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
     """The leaves of the batches, by a label for error messages."""
     flat = (structure.flatten(batch)[0] for batch in batches)
@@ -76,7 +81,8 @@ class Stream:
         batches = list(islice(read_batches(self._loader, "loader"), most))
         if not batches:
             raise ValueError(_NO_BATCHES)
-        self._ranks.agree("the loader", lambda: digest(describe_batches(batches[-1:])))
+        self._last = batches[-1:]
+        self._ranks.agree("the loader", self.last)
         return [_moved(batch, self._device) for batch in batches]
 
     def last(self) -> Digest:

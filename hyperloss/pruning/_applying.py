@@ -46,7 +46,7 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
     for owner, attribute, kept, parameter in places:
         kept = spread(kept.detach(), parameter).expand_as(parameter)
         original_name = attribute.removesuffix("_orig")
-        if original_name in dict(_pruned(owner)):
+        if original_name in pruned_attributes(owner):
             with torch.no_grad():
                 owner.get_buffer(f"{original_name}_mask").mul_(kept)
         else:
@@ -64,7 +64,7 @@ def make_permanent(module: nn.Module) -> nn.Module:
     Its state dict is then an ordinary one, and further training may regrow the weights.
     """
     for owner in maskable(module).modules.values():
-        for attribute, _ in list(_pruned(owner)):
+        for attribute in pruned_attributes(owner):
             with _torch.renaming(owner, f"{attribute}_orig", attribute):
                 prune.remove(owner, attribute)
         hooks = _torch.pre_hooks(owner)
@@ -84,6 +84,10 @@ def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:
     for hook in _torch.pre_hooks(owner).values():
         if isinstance(hook, prune.BasePruningMethod):
             yield _torch.pruned_attribute(hook), hook
+
+
+def pruned_attributes(owner: nn.Module) -> list[str]:
+    return [attribute for attribute, _ in _pruned(owner)]
 
 
 def _refresh(module: nn.Module, args: Any) -> None:

@@ -105,6 +105,13 @@ class Checkpoint:
         storage.save(tensors, self.path, "search", _VERSION)
 
 
+def masked_in(path: storage.PathLike | None) -> list[str]:
+    """The weights that the checkpoint at `path` has masks for, if there is one."""
+    if path is None or not Path(path).expanduser().exists():
+        return []
+    return list(_table(storage.load(path, "search", _VERSION)[0], "masks"))
+
+
 def _table(stored: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
     prefix = f"{kind}/"
     return {key.removeprefix(prefix): t for key, t in stored.items() if key.startswith(prefix)}

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
-from hyperloss._core.masks import Mask, check_masks, check_plain, maskable, pruned_names
+from hyperloss._core.masks import Mask, check_masks, check_plain, maskable
 from hyperloss._core.sets import resolve_names
 from hyperloss._io import packing, storage
+from hyperloss.pruning._applying import pruned_attributes
 
 _MASK_VERSION = 2  # Version 1 is not packed.
 _MODEL_VERSION = 1
@@ -21,7 +22,7 @@ def save_mask(mask: Mapping[str, Tensor], path: storage.PathLike) -> None:
     If that fails, `path` is left as it was.
     """
     check_plain(mask)
-    storage.save(packing.packed(mask), path, "mask", _MASK_VERSION)
+    storage.save(packing.packed(mask), path, "mask", _MASK_VERSION, checksum=True)
 
 
 def load_mask(path: storage.PathLike, module: nn.Module | None = None) -> Mask:
@@ -56,7 +57,7 @@ def save_pruned(module: nn.Module, path: storage.PathLike) -> None:
             tensors[f"{name}/{_SAME_AS}"] = torch.tensor(list(state).index(first), device="cpu")
         else:
             tensors |= packing.packed({name: tensor if mask is None else tensor * mask})
-    storage.save(tensors, path, "pruned", _MODEL_VERSION)
+    storage.save(tensors, path, "pruned", _MODEL_VERSION, checksum=True)
 
 
 def load_pruned(path: storage.PathLike) -> dict[str, Tensor]:
@@ -76,9 +77,13 @@ def load_pruned(path: storage.PathLike) -> dict[str, Tensor]:
 
 def _plain_state(module: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
     """The state dict under the names that it had before pruning, with each tensor's mask."""
-    originals, state = pruned_names(maskable(module)), module.state_dict()
-    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
-        raise TypeError(f"Only tensors can be saved, but the state dict has {listing(others)}.")
+    maskable(module)  # For its checks.
+    state = module.state_dict()
+    if others := [n for n, t in state.items() if getattr(t, "layout", None) != torch.strided]:
+        raise TypeError(f"Only dense tensors can be saved, but the module has {listing(others)}.")
+    owners = module.named_modules(remove_duplicate=False)
+    plain = [f"{path}.{a}".lstrip(".") for path, owner in owners for a in pruned_attributes(owner)]
+    originals = {f"{name}_orig": name for name in plain}
     masks = {n: state.pop(f"{originals[n]}_mask") for n in list(state) if n in originals}
     # Each place that holds a tied weight has a mask of its own.
     first: dict[object, Tensor] = {}
@@ -89,6 +94,6 @@ def _plain_state(module: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
 
 
 def _identity(tensor: Tensor) -> object:
-    if tensor.layout != torch.strided or not tensor.numel():
+    if not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

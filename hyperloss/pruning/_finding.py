@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from hyperloss._core.errors import check_count, check_positive, listing
-from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
-from hyperloss._core.selection import Selection, matching, select_names
+from hyperloss._core.selection import Selection
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine.losses import LossFn
@@ -22,15 +20,14 @@ from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Stream
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
-from hyperloss.pruning._checkpoint import Checkpoint
+from hyperloss.pruning._checkpoint import Checkpoint, masked_in
 from hyperloss.pruning._methods import METHODS, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
 from hyperloss.pruning._private_copy import UserCriterion
 from hyperloss.pruning._problem import Problem, solve
+from hyperloss.pruning._prunable import read_selection
 from hyperloss.pruning._scorer import Scorer, describe
-from hyperloss.pruning._sparsities import Sparsity, as_list, read_sparsity
-
-_DENSE_BY_DEFAULT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+from hyperloss.pruning._sparsities import as_list
 
 
 def find_mask(
@@ -126,7 +123,9 @@ def find_mask(
 
         inventory = maskable(module)
         given, several = as_list(fixed_sparsity(pattern) if sparsity is None else sparsity)
-        sparsities, names = _read_sparsities(given, inventory, select, exclude, pattern)
+        sparsities, names = read_selection(
+            given, inventory, select, exclude, pattern == "units", masked_in(checkpoint_path)
+        )
         structure = make_pattern(pattern, {n: inventory.parameters[n] for n in names}, inventory)
         for share in sparsities:
             structure.check(share)
@@ -185,41 +184,3 @@ def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         if seed is not None:
             (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
         yield
-
-
-def _prunable(
-    inventory: Inventory, select: Selection, exclude: Selection, keep_last: bool, named: list[Any]
-) -> list[str]:
-    names = [n for n in select_names(inventory, select) if inventory.parameters[n].ndim >= 2]
-    if select is None:
-        dense = select_names(inventory, _DENSE_BY_DEFAULT)
-        usual = [name for name in names if name not in dense]
-        usual = usual[:-1] if keep_last else usual
-        names = [name for name in names if name in usual or name in named]
-    if exclude is not None:
-        excluded = select_names(inventory, exclude, "exclude")
-        names = [name for name in names if name not in excluded]
-    if not names:
-        raise ValueError(
-            "There is nothing to prune: no weight with two or more axes is selected and not "
-            f"excluded. The module has {listing(inventory.parameters) or 'no parameters'}."
-        )
-    return names
-
-
-def _read_sparsities(
-    given: list[Any], inventory: Inventory, select: Selection, exclude: Selection, pattern: str
-) -> tuple[list[Sparsity], list[str]]:
-    """The sparsities, and the weights that they prune."""
-    # A key that spells out a weight or its layer prunes it, even if it is dense by default.
-    keys = [key for item in given if isinstance(item, Mapping) for key in item]
-    named = [inventory.aliases.get(key) or inventory.aliases.get(f"{key}.weight") for key in keys]
-    names = _prunable(inventory, select, exclude, pattern == "units", named)
-    sparsities = [read_sparsity(item, names, partial(matching, inventory)) for item in given]
-    selections = [list(share) if isinstance(share, dict) else names for share in sparsities]
-    if any(selection != selections[0] for selection in selections):
-        raise ValueError(
-            "The items of a list of sparsities must cover the same layers. In a dict, give 0 to "
-            'the layers that stay dense, as with `"*": 0`.'
-        )
-    return sparsities, selections[0]

@@ -76,7 +76,8 @@ class Learners:
         live = {name: weight != 0 for name, weight in self.weights.items()}
         sets = self.state.weights | self.state.buffers | factors
         batches = problem.stream.take(lookahead + 1)
-        found = problem.scorer.score(live, batches, self._run.optimizer, sets).gradients
+        optimizer = hyperparameters.at_step(self.optimizer, self._run.steps)
+        found = problem.scorer.score(live, batches, optimizer, sets).gradients
         assert found is not None
         return {name: widened(found[name]) / factors[name] for name in live}
 

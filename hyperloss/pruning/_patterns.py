@@ -40,10 +40,6 @@ class Pattern:
 
     def __init__(self, weights: Mapping[str, Tensor], inventory: Inventory | None) -> None:
         self.shapes = {name: weight.shape for name, weight in weights.items()}
-        self.output_axes = {
-            name: output_axis(inventory.owners[name]) if inventory and len(shape) > 1 else 0
-            for name, shape in self.shapes.items()
-        }
         self.inventory = inventory
 
     def check(self, sparsity: Sparsity) -> None:
@@ -57,6 +53,13 @@ class Pattern:
     def complete(self, mask: Mask) -> Mask:
         """`mask`, with entries for any other parameters that are pruned along with its weights."""
         return mask
+
+    def _swapped(self, name: str, tensor: Tensor) -> Tensor:
+        """From the weight's own layout to `[outputs, inputs of each, ...]`, or back."""
+        if self.inventory is None or not output_axis(owner := self.inventory.owners[name]):
+            return tensor
+        groups = tensor.unflatten(0, (getattr(owner, "groups", 1), -1))
+        return groups.transpose(1, 2).flatten(0, 1)
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
         return keep_top(score.flatten(), max(_kept(sparsity, score.numel()), 1)).view(score.shape)
@@ -91,10 +94,10 @@ class Row(Pattern):
     """Each output unit or channel keeps the same share of its inputs, and at least one."""
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        units = score.movedim(self.output_axes[name], 0)
+        units = self._swapped(name, score)
         rows = units.flatten(1)
         kept = keep_top(rows, max(_kept(sparsity, rows.shape[1]), 1))
-        return kept.reshape(units.shape).movedim(0, self.output_axes[name]).contiguous()
+        return self._swapped(name, kept.reshape(units.shape)).contiguous()
 
 
 class NOfM(Pattern):
@@ -105,8 +108,8 @@ class NOfM(Pattern):
     ) -> None:
         super().__init__(weights, inventory)
         self.n, self.m = n, m
-        for name, axis in self.output_axes.items():
-            if (inputs := self.shapes[name][1 - axis]) % m:
+        for name, weight in weights.items():
+            if (inputs := self._swapped(name, weight.detach()).shape[1]) % m:
                 fix = f"with exclude={name!r}" if inventory else "by leaving out its scores"
                 raise ValueError(
                     f"{name!r} has {inputs} inputs, which do not divide into groups of {m}. "
@@ -122,23 +125,22 @@ class NOfM(Pattern):
                 )
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        axis = 1 - self.output_axes[name]
-        groups = score.movedim(axis, -1).unflatten(-1, (-1, self.m))
+        groups = self._swapped(name, score).movedim(1, -1).unflatten(-1, (-1, self.m))
         kept = keep_top(groups, max(_kept(sparsity, self.m), self.n))
-        return kept.flatten(-2).movedim(-1, axis).contiguous()
+        return self._swapped(name, kept.flatten(-2).movedim(-1, 1)).contiguous()
 
 
 class Units(Pattern):
     """Each layer keeps its share of its output units or channels, whole, and at least one."""
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        units = score.movedim(self.output_axes[name], -1)
+        units = self._swapped(name, score).movedim(0, -1)
         rows = units.flatten(0, -2)
         # A unit is out of the running only if all its weights are.
         out = rows == -torch.inf
         totals = rows.masked_fill(out, 0).sum(0).masked_fill(out.all(0), -torch.inf)
         kept = keep_top(totals, max(_kept(sparsity, len(totals)), 1))
-        return kept.expand_as(units).movedim(-1, self.output_axes[name]).contiguous()
+        return self._swapped(name, kept.expand_as(units).movedim(-1, 0)).contiguous()
 
     def complete(self, mask: Mask) -> Mask:
         """Also prune each pruned unit's bias, so that the unit outputs zero."""
@@ -147,7 +149,7 @@ class Units(Pattern):
         completed = {}
         for name, kept in mask.items():
             completed[name] = kept
-            units = kept.movedim(self.output_axes[name], -1).flatten(0, -2).any(0)
+            units = self._swapped(name, kept).flatten(1).any(1)
             before, _, after = name.removesuffix("_orig").rpartition("weight")
             bias = inventory.aliases.get(f"{before}bias{after}", "")
             if bias in inventory.parameters and inventory.tensors[bias].shape == units.shape:

@@ -10,6 +10,7 @@ from hyperloss._core.errors import listing
 from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import Mask, maskable, pruned_names
 from hyperloss._core.sets import resolve_names
+from hyperloss._training.batches import reusable
 from hyperloss.pruning._applying import make_permanent
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._top_mask import check_shapes
@@ -47,6 +48,7 @@ def for_each_mask(
 
 def by_user(criterion: UserCriterion, loader: Any, problem: Problem) -> Callable[[Mask], Mask]:
     inventory, what = problem.scorer.inventory, "the result of `method`"
+    loader = reusable(loader)
 
     def score(module: nn.Module, weights: Mask) -> Mask:
         given = criterion(module, problem.scorer.loss_fn, loader)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -50,7 +51,14 @@ def _input_squares(
     squares = _InputSquares(weights)
     device = next(iter(weights.values())).device
     # Autocast would multiply by a copy of the weight, and so would the fused attention layers.
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _Unfused(), squares:
+    with ExitStack() as stack:
+        for context in torch.no_grad(), torch.autocast(device.type, enabled=False), _Unfused():
+            stack.enter_context(context)
+        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+            # These libraries run a whole recurrent layer as one operator.
+            stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
+            stack.enter_context(torch.backends.cudnn.flags(False))
+        stack.enter_context(squares)
         for batch in batches:
             run(module, *batch)
     if missing := [name for name in weights if not squares.sums[name]]:
@@ -103,6 +111,10 @@ class _InputSquares(_torch.OperatorMode):
             sums = _aten.convolution_backward(*tensors, None, *args[3:], [False, True, False])[1]
             self._add(args[1], sums.relu())
             return output
+        elif torch.is_inference_mode_enabled():  # There, `linear` and the like arrive whole.
+            with self:
+                if (output := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return output
         return func(*args, **(kwargs or {}))
 
     def _name(self, tensor: Tensor) -> str | None:

@@ -79,6 +79,38 @@ def test_parts_that_do_not_fit_are_refused(part, change, tmp_path):
         load_mask(tmp_path / "mask")
 
 
+def test_a_changed_value_is_noticed(tmp_path):
+    save_pruned(nn.Linear(3, 3), path := tmp_path / "model")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(ValueError, match="do not match its checksum"):
+        load_pruned(path)
+
+
+def test_odd_state_dicts(tmp_path):
+    module, path = nn.Module(), tmp_path / "model"
+    counts = torch.eye(50).mul(7).to(torch.uint16)
+    odd = {
+        "a_orig": torch.ones(3),
+        "a_mask": torch.zeros(3),
+        "counts": counts,
+        "none": torch.ones(0),
+    }
+    for name, value in odd.items():
+        module.register_buffer(name, value)
+    save_pruned(module, path)
+    assert {n: t.tolist() for n, t in load_pruned(path).items()} == {
+        n: t.tolist() for n, t in odd.items()
+    }
+    for value, message in (
+        (torch.eye(2).to_sparse(), "Only dense"),
+        (torch.ones(2) * 1j, "complex128"),
+    ):
+        module.none = value
+        with pytest.raises(TypeError, match=message):
+            save_pruned(module, path)
+
+
 def tied_network():
     module = nn.Sequential(nn.Linear(300, 300), nn.BatchNorm1d(300), nn.Linear(300, 300)).float()
     module[2].weight = module[0].weight

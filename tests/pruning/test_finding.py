@@ -183,6 +183,27 @@ def test_patterns_on_convolutions():
     assert module[:2](torch.randn(1, 4, 5, 5))[0].flatten(1).any(1).sum() == 2
 
 
+@pytest.mark.parametrize("groups", [2, 4])
+def test_patterns_on_grouped_transposed_convolutions(groups):
+    def inputs_of_each_channel(pattern, sparsity):
+        module = nn.ConvTranspose1d(16, 8, 3, groups=groups)
+        mask = find_mask(module, None, None, sparsity, "random", pattern=pattern, select="*")
+        output = F.conv_transpose1d(torch.ones(16, 1), mask["weight"].double(), groups=groups)
+        return output.sum(1), mask
+
+    assert inputs_of_each_channel("row", 0.75)[0].tolist() == [12 // groups] * 8
+    assert inputs_of_each_channel("1:4", None)[0].tolist() == [12 // groups] * 8
+    inputs, mask = inputs_of_each_channel("units", 0.625)
+    assert mask["bias"].sum() == 3 and torch.equal(inputs, mask["bias"] * (48.0 / groups))
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_parametrized_weight_is_warned_of(wrap):
+    with pytest.warns(UserWarning, match="Remove the parametrization"):
+        find_mask(wrap(nn.Linear(4, 4)), None, None, 0.5, "magnitude")
+
+
 @given(st.lists(st.sampled_from([-torch.inf, 0.0, 1.0, 2.0]), min_size=1, max_size=12), st.data())
 def test_ties_go_to_the_first(values, draws):
     count = draws.draw(st.integers(1, len(values)))
@@ -240,7 +261,7 @@ def test_a_function_as_the_method():
     apply_mask(module, find_mask(module, None, None, 0.1, "random"))
     before = snapshot(module)
     expected = find_mask(module, mse, batches, [0.5, 0.8], "iterative_snip", rounds=3)
-    close(find_mask(module, mse, batches, [0.5, 0.8], snip, rounds=3), expected)
+    close(find_mask(module, mse, iter(batches), [0.5, 0.8], snip, rounds=3), expected)
     assert snapshot(module) == before and module[0].weight_orig.grad is None
 
 

@@ -138,6 +138,21 @@ def test_a_loader_that_does_not_repeat_itself_is_noticed(tmp_path):
         find(tmp_path / "search", generator=generator)
 
 
+def test_other_calibration_data_is_noticed(tmp_path):
+    module, path = nn.Linear(4, 4), tmp_path / "search"
+    hl.pruning.find_mask(module, None, [torch.randn(3, 4)], 0.5, "wanda", checkpoint_path=path)
+    with pytest.warns(RuntimeWarning, match="does not repeat"):
+        hl.pruning.find_mask(module, None, [torch.randn(3, 4)], 0.5, "wanda", checkpoint_path=path)
+
+
+def test_a_checkpoint_that_prunes_a_bare_embedding_goes_on_with_it(tmp_path):
+    module, options = nn.Linear(4, 4), {"checkpoint_path": tmp_path / "search"}
+    module.positions = nn.Parameter(torch.randn(1, 3, 4))
+    assert list(hl.pruning.find_mask(module, None, None, 0.5, "random")) == ["weight"]
+    expected = hl.pruning.find_mask(module, None, None, 0.5, "random", select="*", **options)
+    close(hl.pruning.find_mask(module, None, None, 0.5, "random", **options), expected)
+
+
 def test_more_effort_goes_on_from_less(tmp_path):
     path = tmp_path / "search"
     find(path, effort=6)
@@ -184,9 +199,9 @@ def test_a_finished_version_1_search_gives_its_mask(tmp_path):
 
 def test_an_unfinished_version_1_search_goes_on_from_its_best_candidate(tmp_path):
     path, stored = fixture("search-v1", tmp_path)
-    with mock.patch.object(Learners, "train", autospec=True, side_effect=Interrupted) as train:
-        with pytest.raises(Interrupted):
-            find_in_plain_numbers(path)
+    stopped = mock.patch.object(Learners, "train", autospec=True, side_effect=Interrupted)
+    with stopped as train, pytest.raises(Interrupted):
+        find_in_plain_numbers(path)
     x = torch.arange(120.0).square().cos().view(5, 8, 3)[torch.arange(16) % 5].flatten(0, 1)
     first, second = (stored[f"weights/{n}"] * stored[f"masks/{n}"] for n in WEIGHTS)
     hidden = (x @ first.mT + stored["weights/0.bias"][:, None]).tanh()

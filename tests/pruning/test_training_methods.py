@@ -132,18 +132,27 @@ def searches(monkeypatch):
     return finished
 
 
-def test_the_gradient_that_proposes_regrowth(searches):
+@pytest.mark.parametrize("lookahead", [0, 2])
+def test_the_gradient_that_proposes_regrowth(lookahead, searches):
     module, batch = network(), data(1)
-    find_mask(module, mse, batch, 0.75, rounds=1, trial_steps=0)
+    find_mask(module, mse, batch, 0.75, optimizer=hl.optim.SGD(0.1), rounds=1, trial_steps=0)
     learners = searches[0].learners
     weights = learners.state.weights
 
     def loss(sets):
-        own = {name: value[0] for name, value in sets.items()}
-        return mse(lambda x: torch.func.functional_call(module, own, x), *batch[0])
+        twin = copy.deepcopy(module)
+        twin.load_state_dict({name: value[0] for name, value in sets.items()})
+        optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+        for _ in range(lookahead):
+            optimizer.zero_grad()
+            mse(twin, *batch[0]).backward()
+            for name in WEIGHTS:
+                twin.get_parameter(name).grad *= learners.masks[name][0]
+            optimizer.step()
+        return mse(twin, *batch[0]).detach()
 
     direction = {name: torch.randn_like(w) * (name in WEIGHTS) for name, w in weights.items()}
-    slope = sum((g * direction[name]).sum() for name, g in learners.gradients().items())
+    slope = sum((g * direction[name]).sum() for name, g in learners.gradients(lookahead).items())
     close(slope, finite_difference(loss, weights, direction), rtol=1e-5, atol=1e-7)
 
 

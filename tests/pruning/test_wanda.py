@@ -75,6 +75,21 @@ def test_an_encoder_layer_that_torch_would_fuse():
     close(mask["self_attn.in_proj_weight"], by_row(module.self_attn.in_proj_weight, x))
 
 
+def test_under_inference_mode():
+    module, x = nn.Sequential(nn.Conv1d(4, 6, 3), nn.Linear(8, 5)), torch.randn(3, 4, 10)
+    expected = find_mask(module, None, [x], 0.5, "wanda")
+    close(find_mask(module, torch.inference_mode()(lambda m, x: m(x)), [x], 0.5, "wanda"), expected)
+    with torch.inference_mode():
+        close(find_mask(module, None, [x], 0.5, "wanda"), expected)
+
+
+def test_an_lstm():
+    module, x = nn.LSTM(6, 4).float(), (torch.randn(5, 3, 6) * torch.rand(6)).float()
+    expected = {"weight_ih_l0": x, "weight_hh_l0": module(x)[0][:-1]}
+    expected = {name: by_row(module.get_parameter(name), t) for name, t in expected.items()}
+    close(find_mask(module, None, [x], 0.5, "wanda"), expected)
+
+
 def test_a_weight_that_meets_no_input_is_refused():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match=r"no input for '1\.weight'.*exclude"):
