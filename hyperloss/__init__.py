@@ -9,7 +9,9 @@ from hyperloss import (
 from hyperloss._core.errors import BatchingError, BatchingWarning
 from hyperloss._core.layout import Layout
 from hyperloss._editing.freeze import freeze, unfreeze
-from hyperloss._editing.resize import load_resized, resize
+from hyperloss._editing.resize import resize
+from hyperloss._editing.resize.loading import load_resized
+from hyperloss._editing.resize.pretrained import load_pretrained
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import supervised
 from hyperloss._engine.target import Target
@@ -34,6 +36,7 @@ __all__ = [
     "freeze",
     "heads",
     "implicit",
+    "load_pretrained",
     "load_resized",
     "load_sets",
     "low_rank",

@@ -5,6 +5,7 @@ Each parameter stays the same object, so the optimiser's groups and any schedule
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +86,17 @@ def commit(changes: Sequence[Change], optimizers: Sequence[Optimizer]) -> None:
             )
         tensor.data = value.detach().contiguous()
         tensor.grad = gradient
+
+
+def forget(parameters: set[Tensor], optimizers: Sequence[Optimizer]) -> None:
+    """Take the parameters of layers that are gone out of the optimisers."""
+    for optimizer in optimizers if parameters else ():
+        for group in optimizer.param_groups:
+            staying = [parameter not in parameters for parameter in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = list(compress(group[key], staying))
+        for parameter in parameters:
+            optimizer.state.pop(parameter, None)
 
 
 def _gradient(change: Change) -> Tensor | None:

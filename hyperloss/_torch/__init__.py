@@ -91,6 +91,7 @@ from hyperloss._torch.operators import (
     decompositions,
     is_composite,
     is_mutating,
+    named_arguments,
     onednn_linear,
     written_arguments,
 )

@@ -41,6 +41,12 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     ]
 
 
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the defaults of those that were not passed."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
 @cache
 def is_composite(op: Any) -> bool:
     """Whether it is only a recipe of other operators. Under `torch.func`, a mode may see those."""

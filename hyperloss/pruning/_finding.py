@@ -21,6 +21,7 @@ from hyperloss._training.batches import Stream
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, masked_in
+from hyperloss.pruning._groups.finding import find_group_masks
 from hyperloss.pruning._methods import METHODS, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
 from hyperloss.pruning._private_copy import UserCriterion
@@ -39,13 +40,16 @@ def find_mask(
     *,
     effort: float = 1.0,
     pattern: str | None = None,
+    cost: str | None = None,
+    multiple: int = 1,
+    uniform: bool = False,
     select: Selection = None,
     exclude: Selection = None,
     optimizer: Optimizer | None = None,
     steps: int | None = None,
     rounds: int | None = None,
     population: int | None = None,
-    trial_steps: int = 100,
+    trial_steps: int | None = None,
     seed: int | None = None,
     checkpoint_path: PathLike | None = None,
     backend: Backend = "auto",
@@ -57,6 +61,10 @@ def find_mask(
 
     Returns name -> bool tensor, True to keep; for a list of sparsities, a list of such masks. The
     module is not changed: pass the result to `apply_mask`.
+
+    With `pattern="groups"`, it finds which channels, heads and feed-forward units of a trained
+    module to keep, for use without retraining. Pass that mask to `resize`. Its methods are
+    "search", whose mask also rescales the units that stay, "fisher" and "magnitude".
 
     >>> mask = hl.pruning.find_mask(nn.Linear(10, 10), None, None, 0.9, method="magnitude")
     >>> int(mask["weight"].sum())
@@ -81,17 +89,24 @@ def find_mask(
             layer, and "row" in each output unit. "2:4" and the like keep N of every M inputs.
             "units" prunes that share of each layer's output units or channels, with their biases.
             No layer is emptied. None is "row" for "wanda", and otherwise "global".
+        cost: For "groups", what `sparsity` is a share of: "flops", the default, or "parameters".
+        multiple: For "groups", a number of which every pruned width is a multiple.
+        uniform: For "groups", whether all blocks keep the same widths. A Hugging Face model then
+            loads with plain `from_pretrained`.
         select: Which weights to prune, as for `Target`; only those with two or more axes count.
             None is all but embeddings and norms, and for "units" all but the last layer too.
+            For "groups", None is all, and only the cost of the selected layers counts.
         exclude: Which of those to leave dense.
         optimizer: For the methods that train, by default `SGD(0.05, 0.9, weight_decay=2e-3)`; and
-            for the steps of "prospr", by default `SGD(0.1)`.
+            for the steps of "prospr", by default `SGD(0.1)`. For "groups" it trains the gates, and
+            is by default `Adam(0.03)`.
         steps: How many steps a meta-gradient looks ahead: by default 3 for "prospr", and 0 for
             the proposals of "search".
         rounds: In how many rounds to reach the sparsity. Each method has its own default.
         population: How many regrowths "search" tries at once for each sparsity. By default 1, or
-            as many as the optimizer has values for.
-        trial_steps: For how many steps "search" trains candidates to judge them.
+            as many as the optimizer has values for. For "groups", the candidates: by default 4.
+        trial_steps: For how many steps "search" trains candidates to judge them: by default 100,
+            and 8 for "groups".
         seed: Makes the result repeatable, a DataLoader's shuffling included, and leaves torch's
             random state as it was.
         checkpoint_path: A file to save to after every round. If it exists, the same call resumes
@@ -103,7 +118,43 @@ def find_mask(
             for each sparsity, or a `population` of them.
         progress: Whether to show a progress bar once the work has lasted two seconds.
     """
+    if pattern == "groups":
+        unused = {
+            "steps": steps,
+            "checkpoint_path": checkpoint_path,
+            "distributed": distributed or None,
+        }
+        if names := [name for name, value in unused.items() if value is not None]:
+            raise ValueError(f'pattern="groups" takes no {listing(names)}.')
+        check_positive("effort", effort)
+        given, several = as_list(sparsity)
+        device = next(iter(maskable(module).parameters.values()), torch.empty(0)).device
+        with _seeded(seed, device), torch.enable_grad():
+            masks = find_group_masks(
+                module,
+                loss_fn,
+                Stream(loader, device, Ranks(False, module)),
+                given,
+                method,
+                cost="flops" if cost is None else cost,
+                multiple=multiple,
+                uniform=uniform,
+                select=select,
+                exclude=exclude,
+                optimizer=optimizer,
+                rounds=rounds,
+                effort=effort,
+                population=population,
+                trial_steps=trial_steps,
+                progress=progress,
+                engine={"backend": backend, "memory_limit": memory_limit},
+            )
+        return masks if several else masks[0]
+    if cost is not None or multiple != 1 or uniform:
+        raise ValueError('cost, multiple and uniform are for pattern="groups" only.')
+
     with Ranks(distributed, module).together() as ranks:
+        trial_steps = 100 if trial_steps is None else trial_steps
         recipe = recipe_for(method, loader)
         # Checkpoints of format version 1 describe their job with the defaults of their release.
         in_version_1 = {"steps": 3 if steps is None else steps, "population": population or 4}

@@ -52,6 +52,8 @@ METHODS = {
 def recipe_for(method: Any, loader: Any) -> Recipe:
     if callable(method):
         return Recipe(_by(partial(by_user, method, loader)), uses_loss=False)
+    if method == "fisher":
+        raise ValueError('"fisher" is for pattern="groups". For single weights, use "snip".')
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"There is no method {method!r}. {suggestion(method, METHODS)}")
     return METHODS[method]

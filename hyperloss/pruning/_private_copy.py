@@ -63,3 +63,8 @@ def by_user(criterion: UserCriterion, loader: Any, problem: Problem) -> Callable
         return {name: s if s.is_floating_point() else s.double() for name, s in scores.items()}
 
     return for_each_mask(problem, score)
+
+
+def forward_on(module: nn.Module, first: Any, *labels: Any) -> Any:
+    """In place of a `loss_fn`: the module on a batch's first item, or with a dict as keywords."""
+    return module(**first) if isinstance(first, Mapping) else module(first)

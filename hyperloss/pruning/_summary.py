@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hyperloss._core.masks import check_plain
+from hyperloss.pruning._display import as_table, share_bars
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,30 +40,12 @@ class Summary:
             )
             for name, kept, total in counts
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in rows
-        ]
-        return "\n".join(line.rstrip() for line in lines)
+        return as_table(rows)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the share that each parameter keeps, and return the matplotlib axes."""
-        if ax is None:
-            try:
-                import matplotlib.pyplot as plt
-            except ImportError as error:
-                raise ImportError(
-                    "This needs the `plot` extra: `pip install matplotlib`."
-                ) from error
-            ax = plt.subplots(figsize=(7, 1.2 + 0.3 * len(self.kept)), layout="constrained")[1]
-        shares = [100 * (1 - _sparsity(kept, self.total[n])) for n, kept in self.kept.items()]
-        bars = ax.barh(list(self.kept), shares)
-        ax.bar_label(bars, [f"{k:,} of {self.total[n]:,}" for n, k in self.kept.items()], padding=3)
-        ax.set(xlabel="kept (%)", xlim=(0, 1.35 * max(*shares, 1e-3)))
-        ax.set_title(f"{self.sparsity:.2%} sparse")
-        ax.yaxis.set_inverted(True)
-        return ax
+        counts = [(name, kept, self.total[name]) for name, kept in self.kept.items()]
+        return share_bars(counts, f"{self.sparsity:.2%} sparse", ax)
 
 
 def _sparsity(kept: int, total: int) -> float:

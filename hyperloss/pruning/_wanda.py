@@ -1,7 +1,7 @@
 """Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,7 @@ from hyperloss._core.errors import listing
 from hyperloss._core.masks import Mask
 from hyperloss._training.batches import Batch
 from hyperloss.pruning._learners import widened
-from hyperloss.pruning._private_copy import for_each_mask
+from hyperloss.pruning._private_copy import for_each_mask, forward_on
 from hyperloss.pruning._problem import Problem
 
 _CALIBRATION_BATCHES = 128  # At an effort of 1.
@@ -30,7 +30,7 @@ _PRODUCTS = {
 
 def wanda(problem: Problem) -> Callable[[Mask], Mask]:
     batches = problem.stream.sample(math.ceil(problem.effort * _CALIBRATION_BATCHES))
-    run = _forward if problem.scorer.loss_fn is None else problem.scorer.loss_fn
+    run = forward_on if problem.scorer.loss_fn is None else problem.scorer.loss_fn
 
     def score(module: nn.Module, weights: Mask) -> Mask:
         for weight in weights.values():
@@ -39,10 +39,6 @@ def wanda(problem: Problem) -> Callable[[Mask], Mask]:
         return {name: w.detach().abs() * squares.total(name).sqrt() for name, w in weights.items()}
 
     return for_each_mask(problem, score)
-
-
-def _forward(module: nn.Module, first: Any, *labels: Any) -> Any:
-    return module(**first) if isinstance(first, Mapping) else module(first)
 
 
 def _input_squares(

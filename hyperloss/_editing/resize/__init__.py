@@ -4,20 +4,20 @@ All the work is done on a copy, in edits that are each checked. Only then does t
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyperloss._core.errors import check_count, listing, suggestion
+from hyperloss._core.errors import check_count, suggestion, warn
 from hyperloss._core.inventory import Inventory, unwrapped
-from hyperloss._editing.resize import layers
+from hyperloss._editing.resize import layers, pretrained
 from hyperloss._editing.resize.draft import Draft
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.graph import INPUT
-from hyperloss._editing.resize.layers import Place
-from hyperloss._editing.surgery import Change, Optimizers, commit, holders_outside, read_optimizers
+from hyperloss._editing.resize.structure import removed_layers, restructure
+from hyperloss._editing.resize.units import INPUT
+from hyperloss._editing.resize.units.labels import Slot
+from hyperloss._editing.surgery import Optimizers, commit, forget, holders_outside, read_optimizers
 from hyperloss._training.history import units_changed
 
 
@@ -35,7 +35,7 @@ def resize(
     """Remove units from layers, or add some, in place. The layers that depend on them follow.
 
     Parameters stay the same objects, so an optimiser's groups and scheduler stay intact. If the
-    resize is refused, nothing has changed. It needs the `resize` extra.
+    resize is refused, nothing has changed.
 
     >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> hl.resize(module, torch.ones(1, 4), keep={"0": [0, 2, 5]}, keep_inputs=[1, 3])
@@ -54,9 +54,10 @@ def resize(
             does not change.
         keep_inputs: Which features or channels of the input stay.
         grow_inputs: How many to add at its end. The module ignores them until it has trained.
-        mask: In place of the above, a mask such as `find_mask(..., pattern="units")` gives. It is
-            written into the weights, and the units that it empties are removed. The outputs are
-            those of the masked module in eval mode.
+        mask: In place of the above, a mask such as `find_mask(..., pattern="groups")` gives. It is
+            multiplied into the weights, and the units that it empties are removed. The outputs are
+            those of the masked module in eval mode. If any masked unit has to stay, a warning says
+            why.
 
     Returns:
         The indices of the input's features that stay, or None if the input is not of floats.
@@ -75,12 +76,11 @@ def resize(
         raise ValueError("The input can be resized only if its first tensor is of floats.")
 
     with torch.no_grad():
-        if mask is not None:
-            draft.follow(mask)
+        warning = None if mask is None else draft.follow(mask)
         draft.shrink(wanted)
         kept = None if features is None else torch.arange(features.shape[axis], device="cpu")
         if kept is not None and draft.edits:
-            kept = kept[draft.edits[0].sources.get(INPUT, slice(None))]
+            kept = kept[draft.edits[0].sources.get(Slot(INPUT, axis), slice(None))]
         draft.grow(counts)
     changes, cut = draft.changes(inventory), draft.cuts().keys()
     if outside := holders_outside(inventory, cut):
@@ -88,55 +88,21 @@ def resize(
             f"The resize reaches a weight that is tied to a {type(outside[0]).__name__} outside "
             "the module. Pass a module that holds both layers."
         )
+    if warning:  # Before any change, in case warnings are errors.
+        warn(warning, UserWarning)
     commit(changes, optimizers)
     units_changed(inventory.tensors[name] for name in cut)
     for edit in draft.edits:
-        edit.relabel(module)
-    return kept
-
-
-def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
-    """Load the checkpoint of a resized module into a fresh one of its class; return `module`.
-
-    Each tensor takes the shape that it has in the checkpoint. Make the optimiser afterwards.
-
-    >>> hl.load_resized(nn.Linear(4, 8), nn.Linear(2, 3).state_dict())
-    Linear(in_features=2, out_features=3, bias=True)
-    """
-    inventory, current = Inventory(module), module.state_dict()
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
-    extra = {
-        f"{path}.{layers.SIZES}".lstrip("."): layer
-        for path, layer in module.named_modules(remove_duplicate=False)
-    }
-    if mismatched := sorted((current.keys() ^ state_dict.keys()) - (extra.keys() - current.keys())):
-        raise ValueError(f"Only one of the module and the checkpoint has {listing(mismatched)}.")
-    changes = {}
-    for key, old in current.items():
-        new = state_dict[key]
-        if not isinstance(old, Tensor) or getattr(new, "shape", None) == old.shape:
-            continue
-        if getattr(new, "ndim", None) != old.ndim or key not in inventory.aliases:
-            raise ValueError(
-                f"No resize turns {key!r}, of shape {list(old.shape)}, into the checkpoint's."
+        restructure(module, edit.records)
+        for path in removed_layers(edit.records):
+            module.get_submodule(path).load_state_dict(
+                draft.module.get_submodule(path).state_dict()
             )
-        name = inventory.aliases[key]
-        owner, zeros = inventory.owners[name], old.new_zeros(new.shape)
-        if isinstance(owner, layers.WEIGHTED) and new.shape[2:] != old.shape[2:]:
-            raise ValueError(f"{key!r} has another kernel size in the checkpoint.")
-        changes[name] = Change(name, inventory.tensors[name], zeros, partial(_zeros, zeros))
-    commit(list(changes.values()), [])
-    for key in state_dict.keys() - current.keys():
-        extra[key].register_buffer(layers.SIZES, state_dict[key].clone())
-    module.load_state_dict(state_dict)
-    for layer in inventory.modules.values():
-        layers.relabel(layer)
-    return module
-
-
-def _zeros(like: Tensor, _: Tensor) -> Tensor:
-    return torch.zeros_like(like)
+    staying = set(module.parameters())
+    forget({p for p in inventory.parameters.values() if p not in staying}, optimizers)
+    for _, model in pretrained.models_in(module) if draft.edits else ():
+        pretrained.update_config(model)
+    return kept
 
 
 def _items(argument: str, given: Mapping[str, Any] | None) -> Any:
@@ -145,14 +111,17 @@ def _items(argument: str, given: Mapping[str, Any] | None) -> Any:
     return (given or {}).items()
 
 
-def _root(module: nn.Module, argument: str, name: str) -> Place:
+def _root(module: nn.Module, argument: str, name: str) -> str:
+    """The first name of the layer that has this one."""
     modules = dict(module.named_modules(remove_duplicate=False))
     known = {
-        m: n for n, m in module.named_modules() if isinstance(m, (*layers.WEIGHTED, nn.Embedding))
+        layer: path
+        for path, layer in module.named_modules()
+        if layers.is_weighted(layer) or isinstance(layer, nn.Embedding)
     }
     if modules.get(name) not in known:
         raise ValueError(
             f"{argument} has {name!r}, which is not a Linear, Conv or Embedding layer. "
             + suggestion(name, list(known.values()))
         )
-    return Place(known[modules[name]], "out")
+    return known[modules[name]]

@@ -1,115 +1,211 @@
 """Testing an edit on copies before it is applied.
 
-The dependency graph guesses at reshapes and concatenations, and assumes that every unknown
-operation is elementwise. So each edit is tested with random weights: every layer's output must
-match that of the unedited module with the outgoing weights of the removed units set to zero.
+The graph does not show which sizes are written into the Python code, and an unusual operator may
+mix units unnoticed. So each edit is tested with random weights: every layer's output must match
+that of the unedited module with the outgoing weights of the removed units set to zero.
 """
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain, combinations, islice
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._editing.resize import attributes, layers
+from hyperloss._editing.resize.attributes import Attribute
 from hyperloss._editing.resize.edit import NEW, Edit
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.layers import MIXING, WEIGHTED, Place
+from hyperloss._editing.resize.structure import removed_layers
+
+Part = TypeVar("Part")
+_MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
 
 
-@torch.no_grad()
-def check(module: nn.Module, example: Example, edit: Edit) -> None:
-    before, example = _randomised(module), example.widened()
-    tensors = Inventory(before).tensors
-    for name, axis, place in edit.cuts(before):
-        if place.side == "in":
-            columns = tensors[name].movedim(axis, 0)
-            columns[sorted(set(range(len(columns))).difference(edit.sources[place]))] = 0
-    after = copy_module(before)
-    edit.apply(after)
-    growing = any(NEW in source for source in edit.sources.values())
-    for layer in () if growing else (*before.modules(), *after.modules()):
-        if isinstance(layer, MIXING):  # Removing a unit rightly changes their statistics.
-            vars(layer)["forward"] = partial(_affine, layer)
+class _Failure(NamedTuple):
+    progress: int  # How many outputs of layers were right before it.
+    error: ValueError
 
-    expected = layer_values(before, example)
-    try:
-        actual = layer_values(after, edit.example_after(example))
-    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        raise ValueError(
-            f"The resized module would not run ({str(error).strip().splitlines()[0]}). Its forward "
-            "may have a size written into it, as in `x.view(-1, 400)` for `x.flatten(1)`. Or it "
-            "uses the units in a way that the dependency graph does not follow: in a weight "
-            "outside its layer, after `detach`, or in a layer such as Bilinear or GLU."
-        ) from error
-    other = example.in_mode(not example.training)
-    if layers_run(before, other) and not layers_run(after, edit.example_after(other)):
-        raise ValueError(
-            f"The resized module would not run in {'train' if other.training else 'eval'} mode, "
-            "where its forward uses other layers or has a size written into it."
-        )
-    for name, calls in expected.items():
-        source = edit.sources.get(Place(name, "out"))
-        if source is not None and edit.normed:
-            continue  # Its units were rescaled for a norm.
-        axis = channel_axis(before.get_submodule(name))
-        for (_, old), (_, new) in zip(calls, actual[name], strict=True):
-            old, new = old.movedim(axis, 0), new.movedim(axis, 0)
-            if source is not None:
-                old, new = old[[i for i in source if i != NEW]], new[[i != NEW for i in source]]
-            if not agree(new, old):
-                raise ValueError(
-                    f"The resize would change what reaches {name!r}: something before it computes "
-                    "across units, such as a softmax or norm, or moves them in a way that the "
-                    "dependency graph does not follow."
-                )
-    if growing:
-        outputs = zip(example.run(before), edit.example_after(example).run(after), strict=True)
-        if not all(
-            agree(new, old) for old, new in outputs if new.shape == old.shape and old.numel()
-        ):
-            raise ValueError(
-                "The new units would change the module's output: they are summed into it, as by a "
-                "dot product, with no later layer whose weights could start at zero."
+
+class _Differs(Exception):
+    pass
+
+
+class Checker:
+    """Tests edits of one module, which it does not change."""
+
+    def __init__(self, module: nn.Module, example: Example) -> None:
+        self.module, self.example = _randomised(module), example.widened()
+        other = self.example.in_mode(not example.training)
+        self.runs_in_other_mode = layers_run(self.module, other) is not None
+        self._following: set[Attribute] = set()  # Those that earlier edits needed.
+
+    @torch.no_grad()
+    def complete(self, edit: Edit, exact: bool) -> Edit:
+        """Add the attributes that must follow to the edit. Raise ValueError if it cannot work.
+
+        Args:
+            exact: Whether the outputs must stay as they are. Otherwise, norms may see fewer units.
+        """
+        before = copy_module(self.module)
+        edit.disconnect(before)
+        for layer in () if exact or edit.grows else before.modules():
+            if isinstance(layer, layers.MIXING):
+                vars(layer)["forward"] = partial(_affine, layer)
+        expected: dict[str, list[Tensor]] = {}
+        outputs = self.example.watch(before, _keeping(before, expected))
+        options = attributes.candidates(edit.units, edit.new_size)
+        gone = tuple(f"{path}." for path in removed_layers(edit.records))
+
+        def records(chosen: set[Attribute]) -> dict[str, Tensor]:
+            items = (item for attribute in chosen for item in options[attribute].items())
+            return edit.records | {key: value for key, value in items if not key.startswith(gone)}
+
+        def attempt(chosen: set[Attribute]) -> _Failure | None:
+            after = copy_module(before)
+            edit.apply(after, self.example, records(chosen))
+            return self._compare(after, edit, expected, outputs if exact or edit.grows else [])
+
+        chosen = {a for a in options if a.counts_heads() or a in self._following}
+        failure = attempt(chosen)
+        while failure:
+            for guess in _guesses(chosen, list(options)):
+                if (outcome := attempt(guess)) is None or outcome.progress > failure.progress:
+                    chosen, failure = guess, outcome
+                    break
+            else:
+                raise failure.error
+        self._following |= chosen
+        edit.records = records(chosen)
+        return edit
+
+    def _compare(
+        self,
+        after: nn.Module,
+        edit: Edit,
+        expected: Mapping[str, list[Tensor]],
+        outputs: Sequence[Tensor],
+    ) -> _Failure | None:
+        seen: list[str] = []
+
+        def compare(name: str, layer: nn.Module, args: Any, new: Tensor) -> None:
+            axis, number = layers.channel_axis(layer), seen.count(name)
+            if number >= len(expected.get(name, ())):
+                raise _Differs(name)
+            old, new = expected[name][number].movedim(axis, 0), new.movedim(axis, 0)
+            value = edit.units.recording.calls[name][number].output
+            members = edit.units.along(value, axis)
+            source = list(range(len(old))) if members is None else edit.source(members)
+            if len(source) != len(new):
+                raise _Differs(name)
+            was_rescaled = edit.normed and NEW in source
+            old, new = old[[i for i in source if i != NEW]], new[[i != NEW for i in source]]
+            if not was_rescaled and not agree(new, old):
+                raise _Differs(name)
+            seen.append(name)
+
+        example, reason = edit.example_after(self.example), edit.units.why_fixed(edit.copies != 1)
+        try:
+            results = example.watch(after, {n: partial(compare, n) for n in _weighted(after)})
+        except _Differs as layer:
+            cause = reason or "something before it computes across units, or relies on their order"
+            return _failure(seen, f"The resize would change what reaches '{layer}': {cause}.")
+        except (
+            RuntimeError,
+            ValueError,
+            IndexError,
+            AssertionError,
+            TypeError,
+            AttributeError,
+        ) as e:
+            cause = (str(e).strip() or repr(e)).splitlines()[0]
+            return _failure(
+                seen,
+                f"The resized module would not run ({cause}). "
+                "Its forward may have a size written into it, as in `x.view(-1, 400)` for "
+                "`x.flatten(1)`, or need as many units in each piece of a `chunk`.",
             )
+        other = example.in_mode(not example.training)
+        if self.runs_in_other_mode and layers_run(after, other) is None:
+            mode = "train" if other.training else "eval"
+            return _failure(
+                seen,
+                f"The resized module would not run in {mode} mode, "
+                "where its forward uses other layers or has a size written into it.",
+            )
+        for old, new in zip(outputs, results, strict=False):
+            if edit.grows and new.shape == old.shape and not agree(new, old):
+                return _failure(
+                    seen,
+                    "The new units would change the module's output: they are summed into it, as "
+                    "by a dot product, with no later layer whose weights could start at zero.",
+                )
+            if not edit.grows and not agree(new, old):
+                return _failure(seen, "Removing the units would change the module's output.")
+        return None
+
+
+def _failure(seen: list[str], message: str) -> _Failure:
+    return _Failure(len(seen), ValueError(message))
+
+
+def _guesses(chosen: set[Attribute], options: list[Attribute]) -> Iterator[set[Attribute]]:
+    """Other choices among the options, the nearest first."""
+    changes = chain.from_iterable(combinations(options, count) for count in (1, 2, 3))
+    return (chosen.symmetric_difference(change) for change in islice(changes, _MOST_GUESSES))
+
+
+def failing(parts: Sequence[Part], attempt: Callable[[list[Part]], object]) -> dict[int, str]:
+    """By bisection, the parts without which `attempt` raises no ValueError, with their errors."""
+    accepted: list[Part] = []
+
+    def search(start: int, stop: int) -> dict[int, str]:
+        try:
+            attempt([*accepted, *parts[start:stop]])
+        except ValueError as error:
+            if stop - start == 1:
+                return {start: str(error)}
+            return search(start, (start + stop) // 2) | search((start + stop) // 2, stop)
+        accepted.extend(parts[start:stop])
+        return {}
+
+    return search(0, len(parts)) if parts else {}
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    tolerance = torch.finfo(expected.dtype).eps ** 0.45 * float(expected.nan_to_num().abs().max())
-    return actual.shape == expected.shape and actual.allclose(
-        expected, 0, tolerance, equal_nan=True
-    )
+    if actual.shape != expected.shape or not expected.numel():
+        return actual.shape == expected.shape
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    tolerance = torch.finfo(expected.dtype).eps ** 0.45 * largest
+    return actual.allclose(expected, 0, tolerance, equal_nan=True)
 
 
-def channel_axis(layer: Any) -> int:
-    return -1 - len(getattr(layer, "kernel_size", ()))
-
-
-def layer_values(module: nn.Module, example: Example) -> dict[str, list[tuple[Tensor, Tensor]]]:
-    """The input and output of each call of each Linear and Conv."""
-    calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
-
-    def record(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        calls.setdefault(name, []).append(((*args, *kwargs.values())[0].clone(), output.clone()))
-
-    layers = [(name, m) for name, m in module.named_modules() if isinstance(m, WEIGHTED)]
-    hooks = [m.register_forward_hook(partial(record, name), with_kwargs=True) for name, m in layers]
+def layers_run(module: nn.Module, example: Example) -> set[str] | None:
+    """The names of the weighted layers that run, or None if the module raises."""
+    names: set[str] = set()
     try:
-        example.run(module)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return calls
-
-
-def layers_run(module: nn.Module, example: Example) -> set[str]:
-    """The names of the Linear and Conv layers that run. None do if the module raises."""
-    try:
-        return set(layer_values(module, example))
+        example.watch(
+            module, {n: partial(lambda n, *_: names.add(n), n) for n in _weighted(module)}
+        )
     except Exception:  # In train mode, it may want labels that the example lacks.
-        return set()
+        return None
+    return names
 
 
+def _weighted(module: nn.Module) -> list[str]:
+    return [name for name, layer in module.named_modules() if layers.is_weighted(layer)]
+
+
+def _keeping(module: nn.Module, kept: dict[str, list[Tensor]]) -> dict[str, Callable[..., None]]:
+    def keep(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+        kept.setdefault(name, []).append(output.clone())
+
+    return {name: partial(keep, name) for name in _weighted(module)}
+
+
+@torch.no_grad()
 def _randomised(module: nn.Module) -> nn.Module:
     """A copy with random weights, because zeros in the real ones could hide a mistake."""
     copy, generator = copy_module(module), torch.Generator().manual_seed(0)
@@ -117,7 +213,8 @@ def _randomised(module: nn.Module) -> nn.Module:
     for name, tensor in inventory.tensors.items():
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.float()
-        if tensor.is_floating_point() and (name in inventory.parameters or "running_" in name):
+        is_learned = name in inventory.parameters or "running_" in name
+        if tensor.is_floating_point() and tensor.numel() and is_learned:
             noise = torch.rand(tensor.shape, generator=generator, device="cpu")
             fan_in = tensor.shape[1:].numel() if tensor.ndim > 1 else 0
             tensor.copy_((noise - 0.5) * (24 / fan_in) ** 0.5 if fan_in else noise / 2 + 0.25)

@@ -10,21 +10,24 @@ from torch import Tensor, nn
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.factors import spread
 from hyperloss._core.inventory import Inventory, copy_module
-from hyperloss._core.masks import check_finite, check_masks, pruned_names
+from hyperloss._core.masks import Mask, check_finite, check_masks, pruned_names
 from hyperloss._core.sets import resolve_names
-from hyperloss._editing.resize import check, layers, masked
-from hyperloss._editing.resize.edit import Edit, addition, carried, removal
+from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.check import Checker, agree, layers_run
+from hyperloss._editing.resize.edit import Edit, carried
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.graph import INPUT, Graph
-from hyperloss._editing.resize.layers import Place
+from hyperloss._editing.resize.masked import Emptying
+from hyperloss._editing.resize.structure import replace_all_attention
+from hyperloss._editing.resize.units import INPUT, Units
+from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._editing.surgery import Change
 
 
 class Draft:
-    """A copy of the module, and the edits applied to it so far."""
+    """A copy of the module, and the edits applied to it so far. Layers are given by name."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
-        self.module, self.example = copy_module(module).eval(), example
+        self.module, self.example = replace_all_attention(copy_module(module)).eval(), example
         self.edits: list[Edit] = []
         self.module.zero_grad()
         try:
@@ -35,49 +38,61 @@ class Draft:
         # A layer that runs in train mode only, such as an auxiliary head, must follow too.
         training = example.in_mode(training=True)
         with torch.no_grad():
-            if check.layers_run(self.module, training) > check.layers_run(self.module, example):
-                self.example = training
+            in_train, in_eval = (layers_run(self.module, e) or set() for e in (training, example))
+        self.example = training if in_train > in_eval else example
+        self.in_eval = in_eval  # The weighted layers that run in eval mode.
 
-    def follow(self, mask: Mapping[str, Tensor]) -> None:
-        inventory = Inventory(self.module)
-        if pruned_names(inventory):
-            raise ValueError("The module has a mask applied. Call `pruning.make_permanent` first.")
-        named = resolve_names(mask, inventory, "mask")
-        check_masks(named, inventory, stacked=False)
-        check_finite(named)
-        for name, kept in named.items():
-            inventory.parameters[name].mul_(spread(kept, inventory.parameters[name]))
+    def follow(self, mask: Mapping[str, Tensor]) -> str | None:
+        """Returns a warning if any masked units stay."""
+        named = read_mask(mask, self.module)
+        for name, parameter in Inventory(self.module).parameters.items():
+            if name in named:
+                parameter.mul_(named[name])
         expected = self.example.in_mode(training=False).run(self.module)
-        self._make(removal(self.module, self.example, masked.empty_out(self.module, self.example)))
+        emptying = Emptying(self.module, self.example, named)
+        warning = emptying.warning()
+        self._make(emptying.edit)
         actual = self.example.in_mode(training=False).run(self.module)
-        if not all(map(check.agree, actual, expected)):
+        if not all(map(agree, actual, expected)):
             raise ValueError("Removing the mask's empty units would change the module's outputs.")
+        return warning
 
-    def shrink(self, wanted: dict[Place, Any]) -> None:
-        unwanted = {root: _others(root, index, self._width(root)) for root, index in wanted.items()}
-        graph = Graph(self.module, self.example) if any(unwanted.values()) else None
-        removed: dict[Place, set[int]] = {}
-        for root, units in unwanted.items():
-            for place, pairs in graph.links(root).items() if graph and units else ():
-                removed.setdefault(place, set()).update(i for i, unit in pairs if unit in units)
-        for root, units in unwanted.items():
-            if lost := sorted(removed.get(root, set()) & set(range(self._width(root))) - units):
+    def shrink(self, wanted: Mapping[str, Any]) -> None:
+        unwanted = {name: _others(name, index, self._width(name)) for name, index in wanted.items()}
+        if not any(flags.any() for flags in unwanted.values()):
+            return
+        units = Units(self.module, self.example)
+        members = {n: self._members(units, n) for n in unwanted if unwanted[n].any() or n != INPUT}
+        gone = units.flags(members[name][unwanted[name]] for name in members)
+        if INPUT in unwanted:
+            members[INPUT] = self._members(units, INPUT)
+        for name, own in members.items():
+            if lost := (gone[own] & ~unwanted[name]).nonzero()[:, 0].tolist():
                 raise ValueError(
-                    f"{root.name!r} is to keep units {listing(lost)}, but they are tied to units "
-                    "that go, by a residual sum or the like. Keep the same ones in both."
+                    f"{name!r} is to keep units {listing(lost)}, but they are tied to units that "
+                    "go, by a residual sum, an attention head or the like. Keep or remove them all."
                 )
-        self._make(removal(self.module, self.example, removed))
+        for slot, own in units.slots.items():
+            if gone[own].all():
+                name = slot.name.rpartition(".")[0] or slot.name
+                raise ValueError(f"The resize would leave {name!r} with no units.")
+        self._make(Checker(self.module, self.example).complete(Edit(units, ~gone), exact=False))
 
-    def grow(self, counts: dict[Place, int]) -> None:
-        for root, count in counts.items():
-            check_count(f"grow[{root.name!r}]", count, 0)
-        goals = {root: self._width(root) + count for root, count in counts.items()}
-        for root, goal in goals.items():
+    def grow(self, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            check_count(f"grow[{name!r}]", count, 0)
+        goals = {name: self._width(name) + count for name, count in counts.items()}
+        for name, goal in goals.items():
             # The layer may have grown already, along with one that it is summed with.
-            if (count := goal - self._width(root)) > 0:
-                links = Graph(self.module, self.example).links(root)
-                self._make(addition(self.module, self.example, root, links, count))
-        if mismatched := [root.name for root, goal in goals.items() if self._width(root) != goal]:
+            if (count := goal - self._width(name)) > 0:
+                units = Units(self.module, self.example)
+                members = self._members(units, name)
+                size = int((members == members[-1]).sum())
+                if count % size:
+                    raise ValueError(f"{name!r} can only grow by {size} units at a time.")
+                edit = Edit(units, 1 + units.flags([members[-1]]) * (count // size))
+                self._make(Checker(self.module, self.example).complete(edit, exact=False))
+        if mismatched := [name for name, goal in goals.items() if self._width(name) != goal]:
             raise ValueError(
                 f"{listing(mismatched)} is tied to a layer that is to grow by another number."
             )
@@ -86,44 +101,78 @@ class Draft:
         """For each tensor whose units change, the axis and the sources of each edit."""
         cuts: dict[str, list[tuple[int, list[int]]]] = {}
         for edit in self.edits:
-            for name, axis, place in edit.cuts(self.module):
-                cuts.setdefault(name, []).append((axis, edit.sources[place]))
+            for slot, source in edit.cuts():
+                cuts.setdefault(slot.name, []).append((slot.axis, source))
         return cuts
 
     def changes(self, inventory: Inventory) -> list[Change]:
-        cuts = self.cuts()
+        """For the tensors of the user's module that differ from the draft's."""
+        cuts, new = self.cuts(), Inventory(self.module).tensors
 
         def carry(name: str, values: Tensor) -> Tensor:
             for cut in cuts.get(name, ()):
                 values = carried(values, *cut)
             return values
 
-        new = Inventory(self.module).tensors
-        changed = [n for n, p in inventory.parameters.items() if n in cuts or not p.equal(new[n])]
-        changed += [name for name in inventory.buffers if name in cuts]
-        return [Change(n, inventory.tensors[n], new[n], partial(carry, n)) for n in changed]
+        return [
+            Change(name, old, new[name], partial(carry, name))
+            for name, old in inventory.tensors.items()
+            if name in new
+            and (name in cuts or (name in inventory.parameters and not old.equal(new[name])))
+        ]
 
     def _make(self, edit: Edit) -> None:
         if edit.sources:
-            check.check(self.module, self.example, edit)
-            edit.apply(self.module)
+            edit.apply(self.module, self.example)
             self.example = edit.example_after(self.example)
             self.edits.append(edit)
 
-    def _width(self, root: Place) -> int:
-        if root == INPUT and self.example.features is not None:
+    def _width(self, name: str) -> int:
+        if name == INPUT and self.example.features is not None:
             return self.example.features.shape[self.example.axis]
-        return layers.width(self.module.get_submodule(root.name)) or 0
+        return layers.width(self.module.get_submodule(name)) or 0
+
+    def _members(self, units: Units, name: str) -> Tensor:
+        """The unit at each output of a layer."""
+        if name == INPUT:
+            if units.recording.features not in units.recording.needed():
+                raise ValueError("The example's features had no part in the module's output.")
+            return units.slots[Slot(INPUT, self.example.axis)]
+        layer = self.module.get_submodule(name)
+        if problem := layers.why_unsupported(layer):
+            raise ValueError(f"The resize reaches {name!r}, {problem}.")
+        weight = units.inventory.names[id(layer.weight)]
+        if not any(units.recording.names.get(v) == weight for v in units.recording.needed()):
+            raise ValueError(
+                f"Layer {name!r} had no part in the module's output for example_input."
+            )
+        members = units.slots[Slot(weight, layers.writing_axis(layer))]
+        return members[torch.arange(size := self._width(name), device="cpu") * len(members) // size]
 
 
-def _others(root: Place, index: Any, size: int) -> set[int]:
-    """The units that `index` leaves out."""
+def read_mask(mask: Mapping[str, Tensor], module: nn.Module) -> Mask:
+    """The mask, checked, as tensors that broadcast against the module's parameters."""
+    inventory = Inventory(module)
+    check_unmasked(inventory)
+    named = resolve_names(mask, inventory, "mask")
+    check_masks(named, inventory, stacked=False)
+    check_finite(named)
+    return {name: spread(kept.detach(), inventory.parameters[name]) for name, kept in named.items()}
+
+
+def check_unmasked(inventory: Inventory) -> None:
+    if pruned_names(inventory):
+        raise ValueError("The module has a mask applied. Call `pruning.make_permanent` first.")
+
+
+def _others(name: str, index: Any, size: int) -> Tensor:
+    """Flags the units that `index` leaves out."""
     left_out = torch.ones(size, dtype=torch.bool, device="cpu")
     try:
         index = sorted(index) if isinstance(index, set | tuple) else index
         left_out[index.cpu() if isinstance(index, Tensor) else index] = False
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
-        what = "keep_inputs" if root == INPUT else f"keep[{root.name!r}]"
-        fix = " To choose pixels, flatten example_input." if root == INPUT else ""
+        what = "keep_inputs" if name == INPUT else f"keep[{name!r}]"
+        fix = " To choose pixels, flatten example_input." if name == INPUT else ""
         raise ValueError(f"{what} is not an index of its {size} units: {error}.{fix}") from None
-    return set(left_out.nonzero()[:, 0].tolist())
+    return left_out

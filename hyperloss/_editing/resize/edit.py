@@ -1,76 +1,136 @@
 """One change of layer widths: which units are kept or added, and the resulting tensors."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
+from hyperloss._editing.resize import blocks, layers
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.graph import INPUT, OUTPUT, Links
-from hyperloss._editing.resize.layers import WEIGHTED, Place, axes, relabel, remember, width
+from hyperloss._editing.resize.structure import removed_layers, restructure
+from hyperloss._editing.resize.units import INPUT, Units
+from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._editing.surgery import Change, commit
 
 NEW = -1
 
 
-@dataclass
 class Edit:
-    """For each place, the old index of each unit that it will have, or `NEW`."""
+    """It can be applied to any copy of the module that the `units` were found in.
 
-    sources: dict[Place, list[int]]
-    normed: bool = False  # Whether new units enter a LayerNorm.
+    Args:
+        copies: For each unit, 0 to remove it, 1 to keep it, and more to add units of its shape.
 
-    def cuts(self, module: nn.Module) -> Iterator[tuple[str, int, Place]]:
-        """Yield (tensor name, axis, place) once for each axis that changes, output axes first."""
-        inventory = Inventory(module)
-        seen: dict[tuple[str, int], Place] = {}
-        for place in sorted(self.sources.keys() - {INPUT}, key=lambda p: (p.side == "in", p.name)):
-            for alias, axis in axes(module, place).items():
-                key = inventory.aliases[alias], axis
-                if seen.setdefault(key, place) == place:
-                    yield *key, place
-                elif self.sources[seen[key]] != self.sources[place]:
-                    raise ValueError(f"{alias!r} is tied to a weight that must keep other units.")
+    Attributes:
+        sources: For each slot that changes, the old index of each of its new ones, or `NEW`.
+        records: As for `restructure`. `Checker` adds those of the attributes that must follow.
+    """
 
-    def apply(self, module: nn.Module) -> None:
-        """Resize `module` in place. New units are initialised to preserve its function."""
+    def __init__(self, units: Units, copies: Tensor) -> None:
+        self.units, self.copies = units, copies.long()
+        self.copies[0] = 1
+        for members, why in units.refused:
+            if (self.copies[members] != 1).any():
+                raise ValueError(f"These units cannot be resized: {why}.")
+        changed = {slot: m for slot, m in units.slots.items() if (self.copies[m] != 1).any()}
+        self.sources = {slot: self.source(members) for slot, members in changed.items()}
+        self.grows = bool((self.copies > 1).any())
+        self.records = blocks.removals(units, self.copies == 0)
+        gone = tuple(f"{path}." for path in removed_layers(self.records))
+        self.norms = {
+            path: (layer, self.sources[slot])
+            for path, layer in units.inventory.root.named_modules()
+            if (slot := Slot(layers.key(path, layers.SIZES), 0)) in self.sources
+            and not slot.name.startswith(gone)
+        }
+        for path, (layer, source) in self.norms.items():
+            groups = _groups(path, layer, source) if isinstance(layer, nn.GroupNorm) else 0
+            if layers.needs_sizes(layer, groups):
+                sizes = torch.tensor([len(source), groups], device="cpu")
+                self.records[layers.key(path, layers.SIZES)] = sizes
+        # Whether new units enter a LayerNorm.
+        self.normed = self.grows and any(
+            isinstance(layer, nn.LayerNorm) for layer, _ in self.norms.values()
+        )
+
+    def source(self, members: Tensor) -> list[int]:
+        """For an axis with these units, the old index of each new one, or `NEW`."""
+        copies = self.copies[members]
+        if not (copies > 1).any():
+            return copies.nonzero()[:, 0].tolist()
+        # After flattening, one unit is a run of indices, and each new unit needs a run as long.
+        source, run, counts = [], 0, [*copies.tolist(), 1]
+        for index, count in enumerate(counts[:-1]):
+            source.append(index)
+            run += count - 1
+            if counts[index + 1] == 1:
+                source += [NEW] * run
+                run = 0
+        return source
+
+    def new_size(self, members: Tensor) -> int:
+        return int(self.copies[members].sum())
+
+    def cuts(self) -> Iterator[tuple[Slot, list[int]]]:
+        """Each axis of a tensor that changes, with its sources. The readers come last."""
+        names = self.units.inventory.tensors
+        for slot in sorted(self.sources, key=self.only_reads):
+            if slot.name in names and not slot.name.endswith(f".{layers.SIZES}"):
+                yield slot, self.sources[slot]
+
+    def only_reads(self, slot: Slot) -> bool:
+        return slot in self.units.readers and slot not in self.units.writers
+
+    def disconnect(self, module: nn.Module) -> None:
+        """Zero the weights that read the units which are to go."""
         tensors = Inventory(module).tensors
-        values: dict[str, Tensor] = {}
-        for name, axis, place in self.cuts(module):
-            old = values.get(name, tensors[name].detach()).movedim(axis, 0)
-            source = torch.tensor(self.sources[place], device=old.device)
-            if count := int((source == NEW).sum()):
-                old = torch.cat(self._with_new(module, place, name, old, count))
-                source[source == NEW] = torch.arange(len(old) - count, len(old), device=old.device)
-            values[name] = old[source].movedim(0, axis)
-        commit([Change(n, tensors[n], value, lambda t: t) for n, value in values.items()], [])
-        self.relabel(module)
+        for slot in self.sources.keys() & self.units.readers:
+            gone = self.copies[self.units.slots[slot]] == 0
+            tensors[slot.name].detach().movedim(slot.axis, 0)[gone] = 0
 
-    def relabel(self, module: nn.Module) -> None:
-        for place, source in self.sources.items():
-            if place != INPUT and not isinstance(place.side, int):
-                layer = module.get_submodule(place.name)
-                groups = _groups(place, layer, source) if isinstance(layer, nn.GroupNorm) else 0
-                remember(layer, len(source), groups)
-                relabel(layer)
+    def apply(
+        self, module: nn.Module, example: Example, records: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Resize `module` in place. New units are initialised to preserve its function."""
+        records = self.records if records is None else records
+        outputs = _outputs_of(module, example, removed_layers(records))
+        inventory = Inventory(module)
+        values: dict[str, Tensor] = {}
+        for slot, indices in self.cuts():
+            old = values.get(slot.name, inventory.tensors[slot.name].detach()).movedim(slot.axis, 0)
+            source = torch.tensor(indices, dtype=torch.long, device=old.device)
+            if count := int((source == NEW).sum()):
+                old = torch.cat(self._with_new(inventory.owners[slot.name], slot, old, count))
+                source[source == NEW] = torch.arange(len(old) - count, len(old), device=old.device)
+            values[slot.name] = old[source].movedim(0, slot.axis)
+        commit([Change(n, inventory.tensors[n], v, lambda t: t) for n, v in values.items()], [])
+        restructure(module, records)
+        for path, output in outputs.items():
+            layer: Any = module.get_submodule(path)
+            if layer.width:
+                value = self.units.recording.calls[path][0].output
+                (members,) = self.units.axes(value).values()
+                rows = output.movedim(layer.axis, 0).reshape(len(members), -1)
+                layer.constant.copy_(rows[self.source(members), 0])
 
     def example_after(self, example: Example) -> Example:
-        if INPUT not in self.sources or example.features is None:
+        source = self.sources.get(Slot(INPUT, example.axis))
+        if source is None or example.features is None:
             return example
         # For a new feature, `NEW` picks the last one again.
-        features = example.features.movedim(example.axis, 0)[self.sources[INPUT]]
+        features = example.features.movedim(example.axis, 0)[source]
         return example.holding(features.movedim(0, example.axis).contiguous())
 
     def _with_new(
-        self, module: nn.Module, place: Place, name: str, old: Tensor, count: int
+        self, layer: nn.Module, slot: Slot, old: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         """The old slices, which lie along the first axis, and `count` new ones."""
-        new, attribute = old.new_zeros(count, *old.shape[1:]), name.rpartition(".")[2]
-        layer = None if isinstance(place.side, int) else module.get_submodule(place.name)
-        if place.side == "in":
+        new, attribute = old.new_zeros(count, *old.shape[1:]), slot.name.rpartition(".")[2]
+        if self.only_reads(slot):
             return old, new
         # A new unit that equals the mean of the others keeps the LayerNorm's mean, but lowers its
         # variance. Scaling all units by `gain` restores the variance, and dividing the norm's
@@ -81,58 +141,26 @@ class Edit:
             return (old / gain, new + 1) if attribute == "weight" else (old, new.uniform_(0.1, 0.5))
         if self.normed:
             return gain * old, new + gain * old.mean(0)
-        if isinstance(layer, (*WEIGHTED, nn.Embedding)) and attribute == "weight":
+        if slot in self.units.writers or (layers.is_weighted(layer) and attribute == "weight"):
             size = float(old.float().square().mean().sqrt()) or (3 * old[0].numel()) ** -0.5
             return old, new.uniform_(-math.sqrt(3) * size, math.sqrt(3) * size)
-        if layer is None or isinstance(layer, nn.PReLU):
-            return old, new + old.mean(0)
-        return old, new + (attribute in ("weight", "running_var"))
+        if layers.is_weighted(layer) or isinstance(layer, layers.NORMS):
+            return old, new + (attribute in ("weight", "running_var"))
+        return old, new + old.mean(0)
 
 
-def removal(module: nn.Module, example: Example, removed: Mapping[Place, Collection[int]]) -> Edit:
-    sources = {}
-    for place, indices in removed.items():
-        if indices and (size := _size(module, example, place)) is not None:
-            sources[place] = [i for i in range(size) if i not in indices]
-            if not sources[place]:
-                raise ValueError(f"The resize would leave {place.name!r} with no units.")
-    return Edit(sources)
+def _outputs_of(module: nn.Module, example: Example, paths: list[str]) -> dict[str, Tensor]:
+    outputs: dict[str, Tensor] = {}
+
+    def keep(path: str, layer: nn.Module, args: Any, output: Any) -> None:
+        outputs[path] = (output[0] if isinstance(output, tuple) else output).clone()
+
+    if paths:
+        example.watch(module, {path: partial(keep, path) for path in paths})
+    return outputs
 
 
-def addition(module: nn.Module, example: Example, root: Place, links: Links, count: int) -> Edit:
-    """An edit that adds `count` units after the last unit of `root`."""
-    last = max(unit for _, unit in links[root])
-    sources: dict[Place, list[int]] = {}
-    for place, pairs in links.items():
-        if (size := _size(module, example, place)) is None:
-            continue
-        # After flattening, one unit is a run of indices, and each new unit needs a run as long.
-        marked, run = {index for index, unit in pairs if unit == last}, 0
-        source = sources[place] = []
-        for index in range(size):
-            source.append(index)
-            run += index in marked
-            if index + 1 not in marked:
-                source += [NEW] * (run * count)
-                run = 0
-    layers = dict(module.named_modules())
-    return Edit(sources, any(isinstance(layers.get(p.name), nn.LayerNorm) for p in sources))
-
-
-def _size(module: nn.Module, example: Example, place: Place) -> int | None:
-    if place in (INPUT, OUTPUT):
-        return (
-            None
-            if place == OUTPUT or example.features is None
-            else example.features.shape[example.axis]
-        )
-    if isinstance(place.side, int):
-        return module.get_parameter(place.name).shape[place.side]
-    axes(module, place)  # Raises if the layer cannot be resized.
-    return width(module.get_submodule(place.name), place.side)
-
-
-def _groups(place: Place, layer: nn.GroupNorm, source: list[int]) -> int:
+def _groups(path: str, layer: nn.GroupNorm, source: list[int]) -> int:
     """A GroupNorm's new number of groups.
 
     Whole groups are added or removed where possible, which leaves the other groups unchanged.
@@ -141,10 +169,10 @@ def _groups(place: Place, layer: nn.GroupNorm, source: list[int]) -> int:
     if len(source) == size * len({index // size for index in source}) and NEW not in source:
         return len(source) // size
     if NEW in source and len(source) % size:
-        raise ValueError(f"{place.name!r} can only grow by whole groups, of {size} channels each.")
+        raise ValueError(f"{path!r} can only grow by whole groups, of {size} channels each.")
     if NEW not in source and len(source) % layer.num_groups:
         raise ValueError(
-            f"The resize would leave {place.name!r} with {len(source)} channels, "
+            f"The resize would leave {path!r} with {len(source)} channels, "
             f"which do not divide into its {layer.num_groups} groups."
         )
     return len(source) // size if NEW in source else layer.num_groups

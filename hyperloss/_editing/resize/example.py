@@ -1,7 +1,8 @@
 """The example input, and running a module on it."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,12 +30,16 @@ class Example:
     @staticmethod
     def read(module: nn.Module, given: Any) -> "Example":
         args = () if isinstance(given, Mapping) else given if type(given) is tuple else (given,)
-        leaves, node = structure.flatten((args, dict(given) if isinstance(given, Mapping) else {}))
+        return Example.of(module, args, dict(given) if isinstance(given, Mapping) else {})
+
+    @staticmethod
+    def of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Example":
+        leaves, node = structure.flatten((args, kwargs))
         first = next((i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)), None)
         if first is None:
             raise TypeError(
                 "example_input must be a tensor, a tuple of arguments or a dict of them, "
-                f"but got {type(given).__name__} with no tensor."
+                "but it holds no tensor."
             )
         if leaves[first].is_floating_point() and leaves[first].ndim < 2:
             raise ValueError("example_input needs a batch axis. Pass `example_input[None]`.")
@@ -56,6 +61,10 @@ class Example:
     def in_mode(self, training: bool) -> "Example":
         return replace(self, training=training)
 
+    def shifted(self) -> "Example":
+        """Another example of the same shapes."""
+        return self if self.features is None else self.holding(0.5 * self.features + 0.25)
+
     def widened(self) -> "Example":
         """The example with half-precision tensors as float32, for a module converted likewise."""
         return replace(self, leaves=[_widened(leaf) for leaf in self.leaves])
@@ -66,19 +75,46 @@ class Example:
             layer.training = self.training and not _is_torch_layer(layer)
         leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         args, kwargs = structure.unflatten(self.node, leaves)
-        with policy.seeded_generators(0), _WithoutDropout() if self.training else nullcontext():
-            results = structure.flatten(module(*args, **kwargs))[0]
-        return [leaf for leaf in results if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+        with policy.seeded_generators(0), _Plain():
+            result = module(*args, **kwargs)
+        # A language model's cached keys have as many heads as the model, whatever that number is.
+        cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+        if isinstance(result, Mapping | tuple):
+            items = result.values() if isinstance(result, Mapping) else result
+            result = [item for item in items if not isinstance(item, cache)]
+        return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+
+    def watch(
+        self, module: nn.Module, hooks: Mapping[str, Callable[..., None]], with_kwargs: bool = False
+    ) -> list[Tensor]:
+        """`run`, with forward hooks on the submodules of these names."""
+        with ExitStack() as stack:
+            for name, hook in hooks.items():
+                layer = module.get_submodule(name)
+                stack.enter_context(layer.register_forward_hook(hook, with_kwargs=with_kwargs))
+            return self.run(module)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in structure.flatten(value)[0] if isinstance(leaf, Tensor)]
 
 
 def _is_torch_layer(layer: nn.Module) -> bool:
     return isinstance(layer, _torch.RunningNorm) or type(layer).__module__.startswith("torch.")
 
 
-class _WithoutDropout(TorchFunctionMode):
+class _Plain(TorchFunctionMode):
+    """Turns dropout off. Under any mode, torch's attention layers avoid their fused kernels."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "dropout" in getattr(func, "__name__", ""):
             return args[0]
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            args, kwargs = (
+                (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args,
+                dict(kwargs or {}),
+            )
+            kwargs.pop("dropout_p", None)
         return func(*args, **(kwargs or {}))
 
 

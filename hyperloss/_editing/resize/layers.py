@@ -1,125 +1,109 @@
-"""Which tensors and attributes of each kind of layer count its units."""
+"""Which attributes of each kind of layer count its units."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import torch
 from torch import nn
 
 from hyperloss import _torch
-from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, output_axis
+from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
 
-WEIGHTED = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)
 MIXING = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # Each output depends on other units too.
-_PER_UNIT = (_torch.RunningNorm, nn.PReLU)
+NORMS = (*MIXING, _torch.RunningNorm)
 SIZES = "resized"  # The buffer in which a norm may keep its numbers of units and groups.
+# Attributes that repeat the width of one of their module's layers.
+_INNER_WIDTHS = (
+    *("all_head_size", "inner_dim", "attn_dim"),
+    *("intermediate_size", "hidden_features", "ffn_dim", "d_ff"),
+)
 
 
-class Place(NamedTuple):
-    """An axis that indexes units: a layer's inputs or outputs, or an axis of a bare parameter."""
-
-    name: str
-    side: Literal["in", "out"] | int
+def key(path: str, attribute: str) -> str:
+    """As in a state dict."""
+    return f"{path}.{attribute}" if path else attribute
 
 
-def is_depthwise(layer: Any) -> bool:
-    return 1 < getattr(layer, "groups", 1) == layer.in_channels == layer.out_channels
+def is_weighted(layer: nn.Module) -> bool:
+    return isinstance(layer, (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)) or is_conv1d(layer)
 
 
-def mixes_inputs(layer: nn.Module) -> bool:
-    """Whether the layer makes units of its own, instead of passing each one through."""
-    return isinstance(layer, WEIGHTED) and not is_depthwise(layer)
+def channel_axis(layer: Any) -> int:
+    """The axis of a weighted layer's input and output that counts units."""
+    return -1 - len(getattr(layer, "kernel_size", ()))
 
 
-def axes(module: nn.Module, place: Place) -> dict[str, int]:
-    """Tensor name -> axis, for each tensor of `module` that `place` indexes."""
-    if isinstance(place.side, int):
-        return {place.name: place.side}
-    layer: Any = module.get_submodule(place.name)
-    check_supported(place.name, layer)
+def writing_axis(layer: nn.Module) -> int:
+    """The axis of the weight of a weighted layer or an Embedding that counts the units it makes."""
     if isinstance(layer, nn.Embedding):
-        by_attribute = {"weight": 1}
-    elif mixes_inputs(layer):
-        outputs = output_axis(layer)
-        by_attribute = (
-            {"weight": outputs, "bias": 0} if place.side == "out" else {"weight": 1 - outputs}
-        )
-    elif isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
-        by_attribute = {}
-    else:
-        by_attribute = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], 0)
-    prefix = f"{place.name}." if place.name else ""
-    return {
-        prefix + key: axis
-        for key, axis in by_attribute.items()
-        if getattr(layer, key, None) is not None
-    }
+        return 1
+    return 0 if getattr(layer, "groups", 1) > 1 else output_axis(layer)
 
 
-def check_supported(name: str, layer: Any) -> None:
-    if not isinstance(layer, (*WEIGHTED, *MIXING, *_PER_UNIT, nn.Embedding)):
-        problem = f"a {type(layer).__name__}, which cannot be resized"
-    elif getattr(layer, "groups", 1) != 1 and not is_depthwise(layer):
-        problem = "a grouped convolution, which cannot be resized unless it is depthwise"
-    elif len(getattr(layer, "normalized_shape", ())) > 1:
-        problem = "a norm over several axes, which cannot be resized"
-    elif any(
-        getattr(layer, key, None) is not None and key not in layer._parameters
-        for key in ("weight", "bias")
+def why_unsupported(layer: Any) -> str | None:
+    if isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.EmbeddingBag):
+        return f"a {type(layer).__name__}, which cannot be resized"
+    if (is_weighted(layer) or isinstance(layer, (*NORMS, nn.PReLU, nn.Embedding))) and any(
+        getattr(layer, name, None) is not None and name not in layer._parameters
+        for name in ("weight", "bias")
     ):
-        problem = (
+        return (
             "whose weights are computed. Call `unfreeze`, `pruning.make_permanent` or "
             "`remove_parametrizations` first"
         )
-    else:
-        return
-    raise ValueError(f"The resize reaches {name!r}, {problem}.")
+    return None
 
 
-def width(layer: Any, side: str = "out") -> int | None:
-    """How many units a layer has on that side. None if it takes any number."""
-    if isinstance(layer, nn.PReLU):
-        return layer.num_parameters if layer.num_parameters > 1 else None
+def width(layer: Any) -> int | None:
+    """How many units a layer's attributes say that it gives."""
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
-        return layer.normalized_shape[-1]
-    keys = f"{side}_features", f"{side}_channels", "num_features", "num_channels", "embedding_dim"
-    return next((getattr(layer, key) for key in keys if hasattr(layer, key)), None)
+        return layer.normalized_shape[0] if len(layer.normalized_shape) == 1 else None
+    names = "out_features", "nf", "out_channels", "num_features", "num_channels", "embedding_dim"
+    return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
 
 
-def remember(layer: Any, units: int, groups: int) -> None:
-    """Store a norm's sizes in its state dict, if its tensors' shapes do not determine them."""
+def needs_sizes(layer: Any, groups: int) -> bool:
+    """Whether a norm's tensors would not show its sizes, once it has so many groups."""
     has_no_tensors = (
         getattr(layer, "weight", None) is None and getattr(layer, "running_mean", None) is None
     )
-    regrouped = groups != getattr(layer, "num_groups", 0)
-    if isinstance(layer, (*MIXING, *_PER_UNIT)) and (
-        has_no_tensors or regrouped or hasattr(layer, SIZES)
-    ):
-        device = next(layer.parameters(), torch.empty(0)).device
-        layer.register_buffer(SIZES, torch.tensor([units, groups], device=device))
+    return has_no_tensors or groups != getattr(layer, "num_groups", 0) or hasattr(layer, SIZES)
 
 
-def relabel(layer: Any) -> None:
-    """Update a layer's size attributes, such as `in_features`, to match its tensors."""
+def relabel(module: nn.Module) -> None:
+    """Update size attributes, such as `in_features`, to match the tensors, in every layer."""
+    before = {layer: width(layer) for layer in module.modules() if is_weighted(layer)}
+    for layer in module.modules():
+        _relabel(layer)
+    for parent in module.modules():
+        for name in vars(parent).keys() & _INNER_WIDTHS:
+            value = vars(parent)[name]
+            same = [c for c in parent.children() if type(value) is int and before.get(c) == value]
+            if same:
+                setattr(parent, name, width(same[0]))
+
+
+def _relabel(layer: Any) -> None:
     weight = layer._parameters.get("weight")
-    if isinstance(layer, WEIGHTED) and weight is not None:
-        outputs, inputs = weight.shape[:2]
-        if isinstance(layer, nn.Linear):
-            layer.out_features, layer.in_features = outputs, inputs
-        elif is_depthwise(layer):
-            layer.out_channels = layer.in_channels = layer.groups = outputs
-        elif isinstance(layer, TRANSPOSED):
-            layer.in_channels, layer.out_channels = outputs, inputs * layer.groups
-        else:
-            layer.out_channels, layer.in_channels = outputs, inputs * layer.groups
-    elif isinstance(layer, nn.Embedding) and weight is not None:
-        layer.num_embeddings, layer.embedding_dim = weight.shape
-    elif isinstance(layer, (*MIXING, *_PER_UNIT)):
+    if isinstance(layer, (*NORMS, nn.PReLU)):
         tensor = getattr(layer, "running_mean", None) if weight is None else weight
         shape = None if tensor is None else tuple(tensor.shape)
         if hasattr(layer, SIZES):
             units, groups = getattr(layer, SIZES).tolist()
             shape = (units,)
             vars(layer).update({"num_groups": groups} if groups else {})
-        for key in ("num_features", "num_channels", "num_parameters", "normalized_shape"):
-            if shape and key in vars(layer):
-                setattr(layer, key, shape if key == "normalized_shape" else shape[0])
+        for name in ("num_features", "num_channels", "num_parameters", "normalized_shape"):
+            if shape and name in vars(layer):
+                setattr(layer, name, shape if name == "normalized_shape" else shape[0])
+    elif weight is None:
+        return
+    elif isinstance(layer, nn.Linear):
+        layer.out_features, layer.in_features = weight.shape
+    elif isinstance(layer, nn.Embedding):
+        layer.num_embeddings, layer.embedding_dim = weight.shape
+    elif is_conv1d(layer):
+        layer.nx, layer.nf = weight.shape
+    elif isinstance(layer, (*CONVOLUTIONS, *TRANSPOSED)):
+        first, second = "out_channels", "in_channels"
+        first, second = (second, first) if isinstance(layer, TRANSPOSED) else (first, second)
+        if layer.groups > 1:  # Groups come and go whole.
+            layer.groups = len(weight) * layer.groups // getattr(layer, first)
+        vars(layer).update({first: len(weight), second: weight.shape[1] * layer.groups})

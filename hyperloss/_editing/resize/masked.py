@@ -1,112 +1,139 @@
-"""Finding the units that a mask has emptied, and folding their constant outputs away.
+"""Removing the units that a mask has emptied, without changing the module's outputs.
 
-A unit whose weights are all zero outputs a constant: its bias, after any batch norm and activation.
-That constant is folded into the next layer's bias. If that layer has no bias, or its zero padding
-makes a constant count less at the borders, one empty unit is kept to carry all the constants.
+A unit is empty if the mask zeroes every weight that reads it, or if all the weights that make it
+are zero. In the second case it still outputs a constant, which `constants` folds away.
 """
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from hyperloss._core.layers import TRANSPOSED, output_axis
-from hyperloss._editing.resize.check import channel_axis, layer_values
+from hyperloss._core.errors import listing
+from hyperloss._editing.resize.check import Checker, failing
+from hyperloss._editing.resize.constants import Constants
+from hyperloss._editing.resize.edit import Edit
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.graph import INPUT, OUTPUT, Graph, Links
-from hyperloss._editing.resize.layers import MIXING, Place, axes, mixes_inputs
+from hyperloss._editing.resize.units import Units
+from hyperloss._editing.resize.units.labels import Slot
+
+_ONLY_PARTLY = (
+    "the mask leaves other weights of the same units, as in a residual sum or an attention head. "
+    '`find_mask(..., pattern="groups")` masks them together'
+)
 
 
-def empty_out(module: nn.Module, example: Example) -> dict[Place, set[int]]:
-    """The indices to remove at each place. `module` is changed so that it does not use them."""
-    graph, values = Graph(module, example), layer_values(module, example)
-    removed: dict[Place, set[int]] = {}
-    for name, layer in module.named_modules():
-        root = Place(name, "out")
-        if not (mixes_inputs(layer) and root in graph and _zero_rows(layer)):
-            continue
-        links = graph.links(root)
-        # Layers that are summed share their units, so skip those that an earlier one removed.
-        units = _empty_units(module, links, root) - removed.get(root, set())
-        readers = [
-            _Reader(module.get_submodule(place.name), values[place.name], pairs)
-            for place, pairs in links.items()
-            if place.side == "in" and units
+class Emptying:
+    """Works out the `edit`, and changes `module` so that it does not use the units that go.
+
+    Args:
+        module: A copy, whose weights are masked already.
+        mask: Tensors that broadcast against the parameters.
+    """
+
+    def __init__(self, module: nn.Module, example: Example, mask: Mapping[str, Tensor]) -> None:
+        self.units = units = Units(module, example)
+        self._reasons: list[tuple[Tensor, str]] = []
+        self._masked = {
+            s: zeros_along(units, s, mask[s.name]) for s in units.slots if s.name in mask
+        }
+        unread = self._in_all({slot: self._masked.get(slot) for slot in units.readers})
+        tensors = units.inventory.tensors
+        unwritten = self._in_all({s: zeros_along(units, s, tensors[s.name]) for s in units.writers})
+        self.going = unread | unwritten
+        for members, why in units.fixed:
+            self._spare(units.flags([members]), why)
+        constants = Constants(units, example, self.going & ~unread)
+        self._spare(constants.varying, "the next layer cannot take over what they output")
+        self._spare(constants.carriers, "each carries the constant outputs of the units that went")
+        self._spare_parts()
+        self.edit = self._feasible(Checker(module, example))
+        constants.fold(self.going)
+
+    def warning(self) -> str | None:
+        """Says which masked units stay, and why."""
+        units, counts = self.units, dict[str, dict[str, int]]()
+        gone = {slot.name for slot, members in units.slots.items() if self.going[members].all()}
+        for slot, masked in self._masked.items():
+            is_scale = units.inventory.tensors[slot.name].ndim == 1 and "bias" not in slot.name
+            if slot.name in gone or not (
+                is_scale or slot in units.writers or slot in units.readers
+            ):
+                continue
+            staying = units.slots[slot][masked & ~self.going[units.slots[slot]]]
+            for flags, why in [*self._reasons, (~self.going, _ONLY_PARTLY)] if len(staying) else ():
+                if count := int(flags[staying].sum()):
+                    layer = slot.name.rpartition(".")[0] or slot.name
+                    found = counts.setdefault(why, {})
+                    found[layer], staying = (
+                        max(count, found.get(layer, 0)),
+                        staying[~flags[staying]],
+                    )
+        lines = [
+            f"- {sum(found.values())} in {listing(found, 3)}: {why.rstrip('.')}."
+            for why, found in counts.items()
         ]
-        if not all(reader.is_followed() for reader in readers):
-            continue
-        for reader in readers:
-            units -= reader.varying()
-        carriers = [reader.carrier(units) for reader in readers]
-        units -= {carrier[1] for carrier in carriers if carrier}
-        for reader, carrier in zip(readers, carriers, strict=True):
-            reader.take_over(units, carrier and carrier[0])
-        for place, pairs in links.items():
-            removed.setdefault(place, set()).update(index for index, unit in pairs if unit in units)
-    return removed
+        more = [f"- More, for {len(lines) - 6} other reasons."] if len(lines) > 6 else []
+        title = "Some masked units stay in the module, as zeros:"
+        return "\n".join([title, *lines[:6], *more]) if lines else None
+
+    def _in_all(self, flags: Mapping[Slot, Tensor | None]) -> Tensor:
+        """The units that have an index in any of these slots, and are flagged at all of those."""
+        slots = self.units.slots
+        others = (slots[s] if own is None else slots[s][~own] for s, own in flags.items())
+        return self.units.flags(slots[slot] for slot in flags) & ~self.units.flags(others)
+
+    def _spare(self, flags: Tensor, why: str) -> bool:
+        """Let these units stay. Returns whether any of them was to go."""
+        if not (flags := flags & self.going).any():
+            return False
+        self._reasons.append((flags, why))
+        self.going = self.going & ~flags
+        return True
+
+    def _spare_parts(self) -> None:
+        """A GroupNorm's groups go whole, and the pieces of a chunk must stay equally wide."""
+        units, changed = self.units, True
+        while changed:
+            changed = False
+            for groups in units.normalized:
+                partial = groups[~self.going[groups].all(1)]
+                why = "only whole groups of a GroupNorm can go"
+                changed |= self._spare(units.flags([partial]), why)
+            for pieces in units.chunks:
+                counts = self.going[pieces].cumsum(1)
+                why = "the pieces of a `chunk` or `split` must stay equally wide"
+                changed |= self._spare(units.flags([pieces[counts > counts[:, -1].min()]]), why)
+
+    def _feasible(self, checker: Checker) -> Edit:
+        units, edits = self.units, [Edit(self.units, torch.ones_like(self.going))]
+
+        def attempt(parts: list[Tensor]) -> None:
+            edits.append(checker.complete(Edit(units, ~units.flags(parts)), exact=True))
+
+        together = units.tied([*units.normalized, *(p.reshape(1, -1) for p in units.chunks)])
+        families = units.families(self.going)
+        kinds = units.tied(together[family][None] for family in families)[together]
+        parts = [
+            (self.going & (kinds == kind)).nonzero()[:, 0] for kind in kinds[self.going].unique()
+        ]
+        failures = failing(parts, attempt)
+        # Where a layer cannot be emptied, all its units but one may still go.
+        retried = False
+        for index, error in failures.items():
+            part = units.flags([parts[index]])
+            emptied = [members[:1] for members in units.slots.values() if part[members].all()]
+            retried |= self._spare(units.flags(emptied), f"one unit must stay. {error}")
+        if retried:
+            self._spare_parts()
+            parts = [part[self.going[part]] for part in parts]
+            failures = failing(parts, attempt)
+        for index, error in failures.items():
+            self._spare(units.flags([parts[index]]), error[0].lower() + error[1:])
+        return edits[-1] if self.going.any() else edits[0]
 
 
-def _rows(layer: Any) -> Tensor:
-    """The weight as `[outputs, inputs, ...]`."""
-    return layer.weight.transpose(0, output_axis(layer))
-
-
-def _zero_rows(layer: nn.Module) -> set[int]:
-    return set(_rows(layer).flatten(1).any(1).logical_not().nonzero()[:, 0].tolist())
-
-
-def _empty_units(module: nn.Module, links: Links, root: Place) -> set[int]:
-    """The units whose value does not depend on the input. At least one unit always stays."""
-    if INPUT in links or OUTPUT in links or any(isinstance(p.side, int) for p in links):
-        return set()
-    units = every = {unit for _, unit in links[root]}
-    for place, pairs in links.items():
-        layer = module.get_submodule(place.name)
-        try:
-            axes(module, place)
-        except ValueError:
-            return set()
-        if isinstance(layer, (*MIXING, nn.Embedding)):
-            return set()
-        if place.side == "out" and mixes_inputs(layer):
-            zero = _zero_rows(layer)
-            units = units - {unit for index, unit in pairs if index not in zero}
-    return units - {0} if units == every else units
-
-
-class _Reader:
-    """A layer that takes some units as input. `pairs` lists (input index, unit)."""
-
-    def __init__(
-        self, layer: Any, calls: list[tuple[Tensor, Tensor]], pairs: list[tuple[int, int]]
-    ) -> None:
-        self.layer, self.pairs = layer, pairs
-        inputs = torch.cat([x.movedim(channel_axis(layer), 0).flatten(1) for x, _ in calls], 1)
-        self.constants, self.steady = inputs[:, 0], inputs.isclose(inputs[:, :1]).all(1).tolist()
-
-    def is_followed(self) -> bool:
-        """False after GLU or PixelShuffle, which the dependency graph takes to be elementwise."""
-        return all(index < len(self.steady) for index, _ in self.pairs)
-
-    def varying(self) -> set[int]:
-        return {unit for index, unit in self.pairs if not self.steady[index]}
-
-    def carrier(self, units: set[int]) -> tuple[int, int] | None:
-        """The pair that must stay to carry the constants of `units`, if the bias cannot."""
-        layer, sizes = self.layer, self.constants.abs().tolist()
-        padding = layer.padding if getattr(layer, "padding_mode", "") == "zeros" else "valid"
-        padded = isinstance(layer, TRANSPOSED) or (padding != "valid" and any(padding))
-        nonzero = [pair for pair in self.pairs if pair[1] in units and sizes[pair[0]]]
-        if not nonzero or (layer.bias is not None and not padded):
-            return None
-        return max(nonzero, key=lambda pair: sizes[pair[0]])
-
-    def take_over(self, units: set[int], carrier: int | None) -> None:
-        columns = sorted({index for index, unit in self.pairs if unit in units})
-        weight = _rows(self.layer)
-        total = weight[:, columns].movedim(1, -1) @ self.constants[columns]
-        if carrier is not None:
-            weight[:, carrier] += total / self.constants[carrier]
-        elif self.layer.bias is not None:
-            self.layer.bias += total.reshape(len(total), -1).sum(1)
-        weight[:, columns] = 0
+def zeros_along(units: Units, slot: Slot, values: Tensor) -> Tensor:
+    """For each index of the slot, whether `values` are all zero there."""
+    rows = values.movedim(slot.axis, 0)
+    return rows.reshape(len(rows), -1).any(1).logical_not().cpu().expand(len(units.slots[slot]))

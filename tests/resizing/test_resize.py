@@ -1,5 +1,4 @@
 import copy
-import sys
 from functools import partial
 
 import pytest
@@ -10,7 +9,9 @@ from torch import nn
 import hyperloss as hl
 from benchmarks import models
 from tests.helpers import Lambda, close, mlp, mse, regression_batches, snapshot
+from tests.resizing import networks
 
+ATTENTION = networks.NETWORKS["attention by hand"]
 exactly = partial(close, rtol=0, atol=0)
 
 
@@ -258,6 +259,7 @@ def plain_cnn(padding, bias=True):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Some masked units stay")
 @pytest.mark.parametrize(
     ("make", "shape", "widths"),
     [
@@ -290,6 +292,10 @@ def test_a_target_says_that_it_is_stale():
     close(hl.Target(module)(hl.stack([module]), x)[0], module(x))
 
 
+def recurrent():
+    return Lambda(lambda m, x: m.b(m.a(x))[0], a=nn.Linear(3, 4), b=nn.GRU(4, 2))
+
+
 def two_layers(between, width=4):
     return lambda: Lambda(
         lambda m, x: m.b(between(m.a(x))), a=nn.Linear(3, 4), b=nn.Linear(width, 2)
@@ -310,9 +316,14 @@ def two_layers(between, width=4):
         (residual, (2, 3, 4, 4), {"grow": {"stem": 1, "outer": 2}}, "another number"),
         (models.cnn, (2, 3, 8, 8), {"keep": {"0": range(6)}}, "4 groups"),
         (models.cnn, (2, 3, 8, 8), {"grow": {"0": 3}}, "whole groups, of 4"),
-        (encoder, (2, 3, 4), {"keep": {"linear2": [0, 1]}}, "MultiheadAttention"),
+        (recurrent, (2, 5, 3), {"keep": {"a": [0, 1]}}, "a GRU, which cannot be resized"),
         (two_layers(lambda h: h.view(-1, 4)), (5, 3), {"keep": {"a": [0, 1]}}, "size written"),
-        (two_layers(lambda h: h.flip(1)), (5, 3), {"keep": {"a": [0, 1]}}, "change what reaches"),
+        (
+            two_layers(lambda h: h.roll(1, 1)),
+            (5, 3),
+            {"keep": {"a": [0, 2]}},
+            "change what reaches",
+        ),
         (two_layers(lambda h: h.softmax(1)), (5, 3), {"grow": {"a": 1}}, "change what reaches"),
         (lambda: hl.freeze(mlp(), {"2.weight": 0}), (5, 3), {"keep": {"0": [0]}}, "`unfreeze`"),
     ],
@@ -341,19 +352,13 @@ def test_a_checkpoint_of_another_class_is_refused():
     assert snapshot(module) == before
 
 
-def test_without_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch_pruning", None)
-    with pytest.raises(ImportError, match=r"pip install .torch-pruning"):
-        hl.resize(mlp(), torch.ones(1, 3), keep={"0": [0]})
-
-
 def test_a_cycle_of_slices_is_refused_and_does_not_hang():
     def rotate(m, x):
         h = m.a(x)
         return m.b(h + torch.cat([-h[..., 2:], h[..., :2]], -1))
 
     module = Lambda(rotate, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
-    with pytest.raises(ValueError, match="sliced and joined in another order"):
+    with pytest.raises(ValueError, match="relies on their order"):
         hl.resize(module, torch.randn(2, 5, 3), keep={"a": [0, 2]})
 
 
@@ -400,11 +405,38 @@ def test_growing_into_a_dot_product_is_refused():
     assert snapshot(module) == before
 
 
-@pytest.mark.parametrize(("middle", "width"), [(nn.GLU(1), 4), (nn.PixelShuffle(2), 2)])
-def test_masked_units_stay_before_a_layer_that_changes_their_number(middle, width):
-    module = nn.Sequential(nn.Conv2d(2, 8, 1), middle, nn.Conv2d(width, 2, 1))
-    x, keep = torch.randn(1, 2, 3, 3), torch.tensor([True, False, True, True] * 2)
-    mask = {"0.weight": keep[:, None, None, None], "0.bias": keep}
-    expected = hl.pruning.apply_mask(copy.deepcopy(module), mask)(x)
-    hl.resize(module, x, mask=mask)
-    close(module(x), expected)
+def test_the_width_of_a_transformer_follows():
+    module, x = encoder().eval(), torch.randn(2, 3, 4)
+    columns = hl.resize(module, x, keep={"linear2": [0, 1, 3]})
+    assert columns.tolist() == [0, 1, 3] and module.self_attn.in_proj_weight.shape == (12, 3)
+    assert module(x[..., columns]).shape == (2, 3, 3)
+
+
+def test_heads_are_kept_and_grown_whole():
+    module, (x,) = ATTENTION.build(), ATTENTION.inputs()
+    plain = copy.deepcopy(module)
+    with pytest.raises(ValueError, match="an attention head"):
+        hl.resize(module, x, keep={"attention.qkv": slice(1, None)})
+    with pytest.raises(ValueError, match="by 12 units at a time"):
+        hl.resize(module, x, grow={"attention.qkv": 4})
+    hl.resize(
+        module, x, keep={"attention.qkv": torch.arange(48) % 16 >= 4}, grow={"attention.qkv": 24}
+    )
+    plain.attention.out.weight.data[:, :4] = 0
+    assert (module.attention.h, module.attention.d, module.attention.inner) == (5, 4, 20)
+    close(module(x), plain(x))
+
+
+def test_a_write_into_a_slice_is_followed():
+    def forward(m, x):
+        steps = [m.a(step).tanh() for step in x.unbind(1)]
+        out = x.new_zeros(*x.shape[:2], steps[0].shape[1])
+        for t, step in enumerate(steps):
+            out[:, t] = step
+        return m.b(out)
+
+    module, x = Lambda(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2)), torch.randn(2, 5, 3)
+    plain = copy.deepcopy(module)
+    hl.resize(module, x, keep={"a": [0, 3]})
+    plain.b.weight.data[:, 1:3] = 0
+    close(module(x), plain(x))

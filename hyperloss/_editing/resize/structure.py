@@ -1,0 +1,94 @@
+"""Making a module's layers and attributes fit its tensors, after a resize or before a load.
+
+What the tensors' shapes do not show is kept in integer buffers, called records, so that it travels
+in the state dict:
+
+- `resized`, on a norm: its numbers of units and of groups.
+- `resized_<attribute>`: the new value of an attribute, such as `num_heads`.
+- `resized_away`: the layer is now a `Constant`, with these arguments.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.replacements import Constant, ResizedAttention
+
+AWAY = f"{layers.SIZES}_away"
+ATTRIBUTE = f"{layers.SIZES}_"  # Before the attribute's name.
+
+
+def records_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The entries of a state dict that are records."""
+    return {
+        key: value
+        for key, value in state.items()
+        if f"{key.rpartition('.')[2]}_".startswith(ATTRIBUTE)
+        and isinstance(value, Tensor)
+        and value.dtype == torch.long
+    }
+
+
+def removed_layers(records: Mapping[str, Tensor]) -> list[str]:
+    return [key.removesuffix(f".{AWAY}") for key in records if key.endswith(f".{AWAY}")]
+
+
+def restructure(module: nn.Module, records: Mapping[str, Tensor]) -> None:
+    """Act on the records and keep them, and then relabel every layer. New Constants hold zeros."""
+    for path in removed_layers(records):
+        old = module.get_submodule(path)
+        if not isinstance(old, Constant):
+            axis, width, items = records[layers.key(path, AWAY)].tolist()
+            new = Constant(axis, width, items, next(old.parameters()).detach()).train(old.training)
+            for parent in list(module.modules()):
+                parent._modules.update({n: new for n, c in parent._modules.items() if c is old})
+    layers_and_records = [(*key.rpartition(".")[::2], record) for key, record in records.items()]
+    for path, name, record in layers_and_records:
+        layer = module.get_submodule(path)
+        device = next(layer.parameters(), next(module.parameters(), record)).device
+        layer.register_buffer(
+            name, record.to("cpu" if device.type == "meta" else device, copy=True)
+        )
+    layers.relabel(module)
+    for path, name, record in layers_and_records:
+        if name not in (layers.SIZES, AWAY):
+            layer, attribute = module.get_submodule(path), name.removeprefix(ATTRIBUTE)
+            setattr(layer, attribute, type(getattr(layer, attribute))(record.tolist()))
+    _replace_attention(module)
+
+
+def replace_all_attention(module: nn.Module) -> nn.Module:
+    """For a copy that is to be recorded or resized."""
+    for layer in filter(ResizedAttention.can_replace, module.modules()):
+        ResizedAttention.replace(layer)
+    return module
+
+
+def _replace_attention(module: nn.Module) -> None:
+    """Replace each MultiheadAttention that no longer suits torch's own code, and relabel it."""
+    beside_constants = {
+        child
+        for parent in module.modules()
+        if any(isinstance(child, Constant) for child in parent.children())
+        for child in parent.children()
+    }
+    layer: Any
+    for layer in module.modules():
+        if ResizedAttention.can_replace(layer):
+            keys = [w.shape[1] for w in (layer.k_proj_weight, layer.v_proj_weight) if w is not None]
+            is_as_made = set(layer.out_proj.weight.shape) == {layer.embed_dim}
+            if (
+                not is_as_made
+                or keys not in ([], [layer.kdim, layer.vdim])
+                or layer in beside_constants
+            ):
+                ResizedAttention.replace(layer)
+        if isinstance(layer, ResizedAttention):
+            layer.relabel()
+    for layer in module.modules():
+        is_encoder = isinstance(layer, nn.TransformerEncoder)
+        if is_encoder and any(isinstance(part, ResizedAttention) for part in layer.modules()):
+            layer.use_nested_tensor = False  # Only torch's fused kernel takes nested tensors.

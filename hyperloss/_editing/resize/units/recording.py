@@ -1,0 +1,101 @@
+"""Recording a module's forward as a graph of operators, with the submodule that ran each."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hyperloss import _torch
+from hyperloss._core.inventory import Inventory
+from hyperloss._editing.resize.example import Example, tensors_in
+from hyperloss._engine.graph.graph import Node, Value, values_in
+from hyperloss._engine.graph.tracer import Tracer
+
+_SCATTER = torch.ops.aten.as_strided_scatter.default
+
+
+class Call(NamedTuple):
+    """One call of a submodule."""
+
+    input: Value | None  # Its first tensor argument.
+    output: Value | None  # Its result, or the first item of that.
+    items: int  # The length of a result that is a tuple, and otherwise 0.
+
+
+@dataclass
+class Recording:
+    nodes: list[Node]
+    scopes: list[str]  # For each node, the innermost submodule that was running.
+    calls: dict[str, list[Call]]  # By the submodule's name.
+    names: dict[Value, str]  # Of the parameters and buffers.
+    inputs: list[Value]
+    features: Value | None  # The input that `keep_inputs` resizes.
+    outputs: list[Value]
+
+    def needed(self) -> set[Value]:
+        """The values that the outputs are computed from."""
+        needed = set(self.outputs)
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(values_in(node.result)):
+                needed.update(node.operands())
+        return needed
+
+
+class _Recorder(Tracer):
+    """The graph is read and never run, so the tracer's `problem` does not matter here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running = [""]
+        self.scopes: list[str] = []
+        self.calls: dict[str, list[Call]] = {}
+        self._inputs: list[Value | None] = []
+
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        super().add(op, args, kwargs, result)
+        written = _torch.written_arguments(op, args, kwargs)
+        for view in written if torch.Tag.inplace_view not in op.tags else ():
+            # As in `out[:, t] = h`. Later operators must see that `out` now holds `h`.
+            base = _torch.view_base(view) if isinstance(view, Tensor) else None
+            if base is not None and base.is_contiguous():
+                place = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+                super().add(_SCATTER, (base, view, *place), {}, base)
+        self.scopes += self.running[-1:] * (len(self.graph.nodes) - len(self.scopes))
+
+    def enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self.running.append(name)
+        self._inputs.append(next(map(self.value_of, tensors_in((args, kwargs))), None))
+
+    def leave(self, layer: nn.Module, args: Any, result: Any) -> None:
+        items = len(result) if type(result) is tuple else 0
+        first = result[0] if items else result
+        output = self.value_of(first) if isinstance(first, Tensor) else None
+        call = Call(self._inputs.pop(), output, items)
+        self.calls.setdefault(self.running.pop(), []).append(call)
+
+
+def record(module: nn.Module, example: Example) -> Recording:
+    """`module` must be a copy, as for `Example.run`."""
+    recorder = _Recorder()
+    names = {recorder.add_input(t): name for name, t in Inventory(module).tensors.items()}
+    inputs = [recorder.add_input(leaf) for leaf in tensors_in(example.leaves)]
+    features = None if example.features is None else recorder.value_of(example.features)
+    hooks = []
+    for name, layer in module.named_modules():
+        if not isinstance(layer, torch.jit.ScriptModule):
+            enter = partial(recorder.enter, name)
+            hooks.append(layer.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.append(layer.register_forward_hook(recorder.leave))
+    try:
+        # The math backend spells attention out as products, which are the same on every device.
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), recorder:
+            results = example.run(module)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    outputs = [recorder.value_of(result) for result in results]
+    nodes = recorder.graph.nodes
+    return Recording(nodes, recorder.scopes, recorder.calls, names, inputs, features, outputs)

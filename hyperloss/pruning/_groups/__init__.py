@@ -1,0 +1,1 @@
+"""Structured pruning: whole channels, heads and feed-forward units, to a budget."""

@@ -1,0 +1,142 @@
+"""Choosing the members of highest score for their cost, within a budget."""
+
+import bisect
+import math
+import re
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._editing.resize import pretrained
+from hyperloss.pruning._groups.catalogue import Catalogue
+from hyperloss.pruning._groups.costs import Cost
+
+TOLERANCE = 0.01  # By which share of the budget a mask may fall short of it.
+
+
+class Budget:
+    """Groups shrink in steps, from one allowed size to the next. Those of one *chain* do so alike.
+
+    Args:
+        multiple: Of which each pruned width must be one.
+        uniform: Whether groups that have the same place in different blocks keep the same size.
+    """
+
+    def __init__(self, catalogue: Catalogue, cost: Cost, multiple: int, uniform: bool) -> None:
+        self.catalogue, self.cost = catalogue, cost
+        widths = catalogue.widths()
+        chains: dict[Any, list[int]] = {}
+        for group, (name, size) in enumerate(zip(catalogue.names, catalogue.sizes, strict=True)):
+            role = _without_block_number(name), size
+            chains.setdefault(role if uniform else group, []).append(group)
+        self.chains, self.allowed = list(chains.values()), []
+        for chain in self.chains:
+            size, step = catalogue.sizes[chain[0]], multiple // math.gcd(multiple, widths[chain[0]])
+            may_go = catalogue.removable[chain[0]] and not uniform
+            self.allowed.append([*range(0 if may_go else step, size, step), size])
+        self._chain_of = torch.empty(len(widths), dtype=torch.long)
+        for number, chain in enumerate(self.chains):
+            self._chain_of[chain] = number
+        if uniform:
+            self._keep_config_true()
+        self.least = cost(self._counts([0] * len(self.chains)))
+
+    def counts(self, keep: Tensor) -> Tensor:
+        """How many members each group keeps."""
+        return torch.stack([part.sum() for part in keep.split(self.catalogue.sizes)])
+
+    def choose(self, scores: Tensor, eligible: Tensor, goal: float) -> Tensor:
+        """Flags the `eligible` members that stay, at a cost of at most `goal`."""
+        ranked = [
+            part.sort(descending=True, stable=True)
+            for part in scores.double()
+            .masked_fill(~eligible, -torch.inf)
+            .split(self.catalogue.sizes)
+        ]
+        now = self.counts(eligible)
+        slopes = self.cost.slopes(now.clamp(min=1))
+        # For each chain, what each step up is worth for its cost. These fall from step to step.
+        worths = []
+        for chain, allowed in zip(self.chains, self.allowed, strict=True):
+            sizes = torch.tensor([size for size in allowed if size <= now[chain].min()])
+            total = sum(ranked[group].values[: sizes[-1]] for group in chain)
+            sums = torch.cat([slopes.new_zeros(1), torch.as_tensor(total).cumsum(0)])[sizes]
+            worth = sums.diff() / (sizes.diff() * slopes[chain].sum())
+            worths.append(worth.nan_to_num(torch.inf, torch.inf).cummin(0).values)
+        owners = torch.cat([torch.full([len(w)], number) for number, w in enumerate(worths)])
+        order = owners[torch.cat(worths).sort(descending=True, stable=True).indices]
+
+        def steps(count: int) -> list[int]:
+            return order[:count].bincount(minlength=len(worths)).tolist()
+
+        def cost(taken: list[int]) -> float:
+            return self.cost(self._counts(taken))
+
+        count = bisect.bisect_right(range(len(order) + 1), goal, key=lambda n: cost(steps(n)))
+        taken, full = steps(count := max(count - 1, 0)), set()
+        for number in order[count:].tolist():  # Cheaper steps may still fit.
+            if number not in full:
+                taken[number] += 1
+                if cost(taken) > goal:
+                    taken[number] -= 1
+                    full.add(number)
+        if cost(taken) < (1 - TOLERANCE) * goal:
+            taken = self._traded(taken, worths, goal)
+        counts = self._counts(taken)
+        return torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
+
+    def _traded(self, taken: list[int], worths: list[Tensor], goal: float) -> list[int]:
+        """Fill the budget by a step down in one chain and a step up in another, if that can."""
+        options = []
+        for down, up in permutations(range(len(taken)), 2):
+            if taken[down] and taken[up] < len(worths[up]):
+                other = [steps + (i == up) - (i == down) for i, steps in enumerate(taken)]
+                if (1 - TOLERANCE) * goal <= self.cost(self._counts(other)) <= goal:
+                    loss = worths[down][other[down]] - worths[up][taken[up]]
+                    options.append((float(loss), other))
+        return min(options)[1] if options else taken
+
+    def _counts(self, taken: list[int]) -> Tensor:
+        sizes = [allowed[steps] for allowed, steps in zip(self.allowed, taken, strict=True)]
+        return torch.tensor(sizes)[self._chain_of]
+
+    def _keep_config_true(self) -> None:
+        """For a Hugging Face model, allow only the sizes that its config can state."""
+        catalogue = self.catalogue
+        for path, model in pretrained.models_in(catalogue.module):
+            prefix = f"{path}." if path else ""
+            for number, chain in enumerate(self.chains):
+                if not catalogue.names[chain[0]].startswith(prefix):
+                    continue
+
+                def is_stated(size: int, chain: list[int] = chain) -> bool:
+                    sizes = enumerate(catalogue.sizes)
+                    keep = [torch.arange(n) < (size if g in chain else n) for g, n in sizes]
+                    shapes = _shapes(catalogue, torch.cat(keep), model)  # noqa: B023
+                    return pretrained.config_changes(model, shapes) is not None  # noqa: B023
+
+                *smaller, whole = self.allowed[number]
+                if catalogue.widths()[chain[0]] > 1:  # Heads, whose number a config may restrict.
+                    smaller = list(filter(is_stated, smaller))
+                elif smaller and not is_stated(smaller[-1]):
+                    smaller = []
+                self.allowed[number] = [*smaller, whole]
+
+
+def _shapes(catalogue: Catalogue, keep: Tensor, model: Any) -> dict[str, tuple[int, ...]]:
+    """Those of the state dict of a part of the module, once only these members are left."""
+    stays, units = torch.cat([keep, keep.new_ones(1)]), catalogue.units
+    shapes = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        shape, name = list(tensor.shape), units.inventory.names.get(id(tensor))
+        for slot, members in units.slots.items():
+            if slot.name == name:
+                shape[slot.axis] = int(stays[catalogue.members(members)].sum())
+        shapes[key] = tuple(shape)
+    return shapes
+
+
+def _without_block_number(name: str) -> str:
+    return re.sub(r"(^|\.)\d+(?=\.)", r"\1*", name, count=1)

@@ -1,0 +1,154 @@
+"""The groups of a module: its units that can go, sorted into those that are alike."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.inventory import Inventory, unwrapped
+from hyperloss._core.selection import Selection, select_names
+from hyperloss._editing.resize.check import Checker, failing
+from hyperloss._editing.resize.draft import Draft, check_unmasked
+from hyperloss._editing.resize.edit import Edit
+from hyperloss._editing.resize.example import Example
+from hyperloss._editing.resize.units import Units
+from hyperloss._editing.resize.units.labels import Slot
+
+
+class Catalogue:
+    """Each group is tried out on a copy, so that `resize` can remove whatever is chosen from it.
+
+    A *member* is one unit of a group, or several that must go together, as those of one group of a
+    GroupNorm do. The members of all groups are numbered in one row, group after group. The number
+    `size` stands for all the units that stay in any case.
+
+    Attributes:
+        module: A private copy, in eval mode.
+        selected: The names of the parameters whose cost counts.
+        sizes: The number of members of each group.
+        slots: For each group, the slot of the first weight that makes its units.
+        removable: For each group, whether all its members may go.
+        left_out: For layers whose units belong to no group, the reason.
+    """
+
+    def __init__(
+        self, module: nn.Module, example: Example, select: Selection, exclude: Selection
+    ) -> None:
+        inventory = Inventory(module := unwrapped(module))
+        check_unmasked(inventory)
+        self.selected = set(select_names(inventory, select))
+        excluded = [] if exclude is None else select_names(inventory, exclude, "exclude")
+        draft = Draft(module, example)
+        self.module, self.example = draft.module.requires_grad_(False), draft.example
+        self.in_eval = draft.in_eval
+        self.units = units = Units(self.module, self.example)
+        self.checker = Checker(self.module, self.example)
+        self.left_out: dict[str, str] = {}
+        # The pieces of a chunk stay equally wide if they lose the units at the same places.
+        self._merged = units.tied([*units.normalized, *(pieces.T for pieces in units.chunks)])
+        self._writers = [slot for slot in units.slots if slot in units.writers]
+
+        unwanted = [s for s in self._writers if s.name not in self.selected or s.name in excluded]
+        able = self._flags([units.slots[slot] for slot in self._writers])
+        able &= ~self._flags([units.slots[slot] for slot in unwanted])
+        for members, why in units.fixed:
+            self._leave_out(able & (fixed := self._flags([members])), why)
+            able &= ~fixed
+        able &= self._flags([units.slots[slot] for slot in units.readers])
+        families = self._that_can_shrink(units.families(able, self._merged))
+        removable = self._that_can_go(families)
+        for family, can_go in zip(families, removable, strict=True):
+            if len(family) == 1 and not can_go:
+                self._leave_out(units.flags([family]), "they can only go all together")
+        found = [
+            (f, can_go)
+            for f, can_go in zip(families, removable, strict=True)
+            if can_go or len(f) > 1
+        ]
+        found.sort(key=lambda pair: self._writers.index(self._first_writer(pair[0])))
+
+        self.sizes, self.removable = [len(f) for f, _ in found], [can_go for _, can_go in found]
+        self.slots = [self._first_writer(family) for family, _ in found]
+        self.size = sum(self.sizes)
+        numbers = torch.full([units.count], self.size)
+        numbers[torch.cat([numbers[:0], *(family for family, _ in found)])] = torch.arange(
+            self.size
+        )
+        self._numbers = numbers[self._merged]
+        self.group_of = torch.arange(len(found) + 1).repeat_interleave(
+            torch.tensor([*self.sizes, 1])
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [_layer_of(slot) for slot in self.slots]
+
+    def members(self, units: Tensor) -> Tensor:
+        """The member that each of these units belongs to."""
+        return self._numbers[units]
+
+    def slot_members(self) -> dict[Slot, Tensor]:
+        """For each axis of a parameter that has any members, the member at each index."""
+        parameters = self.units.inventory.parameters
+        found = {s: self.members(u) for s, u in self.units.slots.items() if s.name in parameters}
+        return {slot: members for slot, members in found.items() if (members < self.size).any()}
+
+    def widths(self) -> list[int]:
+        """For each group, how many outputs of its first layer one member has."""
+        starts = torch.tensor([0, *self.sizes]).cumsum(0)
+        slots = self.units.slots
+        readers = [self.members(slots[slot]) for slot in slots if slot in self.units.readers]
+        found = []
+        for slot, start in zip(self.slots, starts, strict=False):
+            # A fused layer has several rows for a unit, and a flattened input several columns.
+            counts = [int((m == start).sum()) for m in (self.members(slots[slot]), *readers)]
+            found.append(min(count for count in counts if count))
+        return found
+
+    def edit(self, keep: Tensor) -> Edit:
+        """The checked edit that removes the members which `keep` does not flag."""
+        stays = torch.cat([keep, keep.new_ones(1)])[self._numbers]
+        return self.checker.complete(Edit(self.units, stays), exact=True)
+
+    def _flags(self, units: Sequence[Tensor]) -> Tensor:
+        return self.units.flags(self._merged[some] for some in units)
+
+    def _first_writer(self, family: Tensor) -> Slot:
+        flags = self.units.flags([family])[self._merged]
+        return next(slot for slot in self._writers if flags[self.units.slots[slot]].any())
+
+    def _leave_out(self, flags: Tensor, why: str) -> None:
+        if flags.any():
+            self.left_out.setdefault(_layer_of(self._first_writer(flags.nonzero()[:, 0])), why)
+
+    def _without(self, parts: Sequence[Tensor]) -> Edit:
+        return Edit(self.units, ~self.units.flags(parts)[self._merged])
+
+    def _attempt(self, parts: Sequence[Tensor]) -> None:
+        self.checker.complete(self._without(parts), exact=True)
+
+    def _that_can_shrink(self, families: list[Tensor]) -> list[Tensor]:
+        """Each loses another random part, so that no two stay alike by chance."""
+        generator, parts = torch.Generator().manual_seed(0), []
+        for number, family in enumerate(families):
+            count = min(max(len(family) // 3, 1) + number % 3, len(family) - 1)
+            parts.append(family[torch.randperm(len(family), generator=generator)[:count]])
+        failures = failing(parts, self._attempt)
+        for index, error in failures.items():
+            self._leave_out(self.units.flags([families[index]]), error[0].lower() + error[1:-1])
+        return [family for index, family in enumerate(families) if index not in failures]
+
+    def _that_can_go(self, families: list[Tensor]) -> list[bool]:
+        likely = []
+        for index, family in enumerate(families):
+            with suppress(ValueError):  # This costs no run of the module.
+                self._without([family])
+                likely.append(index)
+        failures = failing([families[index] for index in likely], self._attempt)
+        able = {index for place, index in enumerate(likely) if place not in failures}
+        return [index in able for index in range(len(families))]
+
+
+def _layer_of(slot: Slot) -> str:
+    return slot.name.rpartition(".")[0] or slot.name

@@ -1,0 +1,164 @@
+"""`find_mask` with `pattern="groups"`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hyperloss._core.errors import check_choice, check_count, listing, warn
+from hyperloss._core.inventory import copy_module, unwrapped
+from hyperloss._core.masks import Mask
+from hyperloss._core.selection import Selection
+from hyperloss._editing.resize.example import Example
+from hyperloss._engine.losses import LossFn
+from hyperloss._io.progress import progress_bar
+from hyperloss._training.batches import Batch, Stream
+from hyperloss._training.hyperparameters import check_optimizer
+from hyperloss.optim import Adam, Optimizer
+from hyperloss.pruning._groups import methods
+from hyperloss.pruning._groups.budget import TOLERANCE, Budget
+from hyperloss.pruning._groups.catalogue import Catalogue
+from hyperloss.pruning._groups.costs import Cost
+from hyperloss.pruning._groups.gates import Gates, mask_of
+from hyperloss.pruning._private_copy import forward_on
+
+
+class _Recipe(NamedTuple):
+    choose: Callable[[methods.Job, float], methods.Choice]
+    rounds: int = 1
+    uses_loss: bool = True
+
+
+_METHODS = {
+    "search": _Recipe(methods.by_search, 32),
+    "fisher": _Recipe(methods.by_fisher),
+    "magnitude": _Recipe(methods.by_magnitude, uses_loss=False),
+}
+
+
+def find_group_masks(
+    module: nn.Module,
+    loss_fn: LossFn | None,
+    stream: Stream,
+    sparsities: Sequence[Any],
+    method: Any,
+    *,
+    cost: str,
+    multiple: int,
+    uniform: bool,
+    select: Selection,
+    exclude: Selection,
+    optimizer: Optimizer | None,
+    rounds: int | None,
+    effort: float,
+    population: int | None,
+    trial_steps: int | None,
+    progress: bool,
+    engine: dict[str, Any],
+) -> list[Mask]:
+    """The arguments are those of `find_mask`. `engine` holds those for `Target`."""
+    check_choice('With pattern="groups", method', method, _METHODS)
+    check_choice("cost", cost, ("flops", "parameters"))
+    recipe = _METHODS[method]
+    rounds = recipe.rounds if rounds is None else rounds
+    population = 4 if population is None else population
+    trial_steps = 8 if trial_steps is None else trial_steps
+    counts = {
+        "multiple": multiple,
+        "rounds": rounds,
+        "population": population,
+        "trial_steps": trial_steps,
+    }
+    for name, count in counts.items():
+        check_count(name, count, 1)
+    if recipe.uses_loss and not callable(loss_fn):
+        raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
+    optimizer = _checked(Adam(0.03) if optimizer is None else optimizer)
+    for share in sparsities:
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
+            raise ValueError(
+                'With pattern="groups", sparsity is the share of the cost to remove, from 0 up to '
+                f"but not including 1. Got {share!r}."
+            )
+
+    run: Any = loss_fn or forward_on
+    example = _example(module, run, stream.take(1)[0])
+    with torch.device("cpu"):
+        catalogue = Catalogue(module, example, select, exclude)
+        if not catalogue.size:
+            reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
+            raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
+        budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
+        goals = [_goal(budget, share) for share in sparsities]
+        gates, masks = Gates(catalogue, run, engine), []
+        with progress_bar(method, rounds * len(goals), progress) as bar:
+            job = methods.Job(
+                budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
+            )
+            for goal in goals:
+                keep, values = recipe.choose(job, goal)
+                _warn_if_short(budget, keep, goal)
+                masks.append(mask_of(catalogue, keep, values))
+    return masks
+
+
+def _checked(optimizer: Optimizer) -> Optimizer:
+    check_optimizer(optimizer)
+    if unusual := [
+        name
+        for name, value in vars(optimizer).items()
+        if callable(value)
+        or isinstance(value, Mapping)
+        or (torch.is_tensor(value) and value.ndim > 0)
+    ]:
+        raise ValueError(
+            f"The optimizer trains all gates alike, so its {listing(unusual)} must be a number."
+        )
+    return optimizer
+
+
+class _Called(Exception):
+    pass
+
+
+def _example(module: nn.Module, run: LossFn, batch: Batch) -> Example:
+    """The arguments with which `run` calls the module."""
+    examples, copy = [], copy_module(unwrapped(module))
+
+    def stop(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        examples.append(Example.of(layer, args, kwargs))
+        raise _Called
+
+    copy.register_forward_pre_hook(stop, with_kwargs=True)
+    with suppress(_Called), torch.no_grad():
+        run(copy, *batch)
+    if not examples:
+        raise ValueError(
+            "Groups are found from the module's forward, but loss_fn never calls `model(...)`. "
+            "If it calls another method or a submodule, wrap that in a module of your own."
+        )
+    return examples[0]
+
+
+def _goal(budget: Budget, share: float) -> float:
+    cost = budget.cost
+    if (goal := (1 - share) * cost.dense) < budget.least:
+        raise ValueError(
+            f"No mask removes {share:.1%} of the {cost.kind}: the groups allow at most "
+            f"{1 - budget.least / cost.dense:.1%}. See `list_groups`. To count only some layers, "
+            "such as a language model's blocks, pass them as `select`."
+        )
+    return goal
+
+
+def _warn_if_short(budget: Budget, keep: torch.Tensor, goal: float) -> None:
+    cost = budget.cost
+    if (reached := cost(budget.counts(keep))) < (1 - TOLERANCE) * goal:
+        warn(
+            f"The mask keeps {reached / cost.dense:.1%} of the {cost.kind}, where "
+            f"{goal / cost.dense:.1%} was allowed: any more units would go over the budget.",
+            UserWarning,
+        )

@@ -1,0 +1,156 @@
+"""`list_groups`: what can be removed from a module, what it costs, and what a mask keeps of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hyperloss._core.selection import Selection
+from hyperloss._editing.resize.draft import read_mask
+from hyperloss._editing.resize.example import Example
+from hyperloss._editing.resize.masked import zeros_along
+from hyperloss.pruning._display import as_table, share_bars
+from hyperloss.pruning._groups.catalogue import Catalogue
+from hyperloss.pruning._groups.costs import Cost
+
+
+class Group(NamedTuple):
+    """Units that are alike: the channels of a residual sum, say, or the heads of one attention.
+
+    Attributes:
+        name: The first layer that makes them. `select` and `exclude` take it.
+        kind: "heads", "channels" or "units".
+        size: How many there are.
+        kept: How many the mask keeps.
+        width: The number of features or channels in each, which go together.
+        flops: What removing one saves on the example.
+        parameters: The parameters that go with one.
+        removable: Whether all may go, and with them their residual branch.
+    """
+
+    name: str
+    kind: str
+    size: int
+    kept: int
+    width: int
+    flops: int
+    parameters: int
+    removable: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Groups:
+    """The groups of a module. It prints as a table, and iterates over each `Group`.
+
+    Attributes:
+        groups: In the order of the module's parameters.
+        flops: Of the selected layers on the example, under the mask and without it.
+        parameters: Likewise.
+        left_out: For layers whose units belong to no group, the reason.
+    """
+
+    groups: list[Group]
+    flops: tuple[int, int]
+    parameters: tuple[int, int]
+    left_out: dict[str, str]
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.groups)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __repr__(self) -> str:
+        header = "group", "kind", "kept", "of", "width", "FLOPs each", "parameters each", ""
+        rows = []
+        for group in self:
+            numbers = group.kept, group.size, group.width, group.flops, group.parameters
+            note = "removed" if not group.kept else "removable" if group.removable else ""
+            rows.append([group.name, group.kind, *(f"{n:,}" for n in numbers), note])
+        reasons: dict[str, list[str]] = {}
+        for name, why in self.left_out.items():
+            reasons.setdefault(why, []).append(repr(name))
+        notes = [f"Not pruned, in {', '.join(names)}: {why}." for why, names in reasons.items()]
+        return "\n".join([as_table([header, *rows]), self._totals(), *notes])
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the share that each group keeps, and return the matplotlib axes."""
+        counts = [(f"{group.name} ({group.kind})", group.kept, group.size) for group in self]
+        return share_bars(counts, self._totals(), ax)
+
+    def _totals(self) -> str:
+        totals = {"FLOPs": self.flops, "parameters": self.parameters}
+        return ", ".join(
+            f"{kept:,} {name}" + (f" ({kept / total:.1%})" if kept != total else "")
+            for name, (kept, total) in totals.items()
+        )
+
+
+def list_groups(
+    module: nn.Module,
+    example_input: Any,
+    mask: Mapping[str, Tensor] | None = None,
+    *,
+    select: Selection = None,
+    exclude: Selection = None,
+) -> Groups:
+    """The groups among which `find_mask(..., pattern="groups")` chooses. The module is not changed.
+
+    >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> hl.pruning.list_groups(module, torch.ones(1, 4))
+    group   kind  kept  of  width  FLOPs each  parameters each
+    0      units     8   8      1          12                7
+    96 FLOPs, 58 parameters
+    Not pruned, in '2': they are outputs of the module.
+
+    Args:
+        module: The network, before it is resized.
+        example_input: As for `resize`.
+        mask: One whose result to show. A unit counts as kept if any weight still reads it.
+        select: As for `find_mask`.
+        exclude: As for `find_mask`.
+    """
+    example = Example.read(module, example_input)
+    with torch.device("cpu"):
+        catalogue = Catalogue(module, example, select, exclude)
+        named = {} if mask is None else read_mask(mask, catalogue.module)
+        units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool)
+        for slot in units.readers:
+            members = catalogue.members(units.slots[slot])
+            keep[
+                members[~zeros_along(units, slot, named[slot.name])]
+                if slot.name in named
+                else members
+            ] = True
+        kept = catalogue.group_of[keep].bincount(minlength=len(catalogue.sizes) + 1)[:-1]
+        costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
+        each = [
+            [round(cost.dense - cost(cost.sizes - one)) for one in torch.eye(len(kept))]
+            for cost in costs
+        ]
+        columns = (
+            catalogue.names,
+            _kinds(catalogue),
+            catalogue.sizes,
+            kept.tolist(),
+            catalogue.widths(),
+        )
+        groups = [Group(*row) for row in zip(*columns, *each, catalogue.removable, strict=True)]
+        flops, parameters = ((round(cost(kept)), round(cost.dense)) for cost in costs)
+    return Groups(groups, flops, parameters, catalogue.left_out)
+
+
+def _kinds(catalogue: Catalogue) -> list[str]:
+    units = catalogue.units
+    widths = (w for product in units.products if product.weight is None for w in product.widths)
+    in_attention = {
+        int(g) for w in widths for g in catalogue.group_of[catalogue.members(w)].unique()
+    }
+    kinds = []
+    for group, (slot, width) in enumerate(zip(catalogue.slots, catalogue.widths(), strict=True)):
+        is_kernel = units.inventory.tensors[slot.name].ndim > 2
+        is_head = group in in_attention and width > 1
+        kinds.append("heads" if is_head else "channels" if is_kernel else "units")
+    return kinds

@@ -1,0 +1,116 @@
+import json
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+
+import hyperloss as hl
+from tests.helpers import close
+from tests.resizing.networks import NETWORKS, by_magnitude, masked_copy, output
+
+pytestmark = pytest.mark.filterwarnings("error:Some masked units stay")
+nearly = partial(close, rtol=1e-5, atol=1e-5)
+NAMES = ["bert", "distilbert", "vit", "gpt2", "llama"]
+
+
+def without_last_attention(name, module):
+    weight = {"gpt2": "*.1.attn.c_proj.weight", "llama": "*.1.self_attn.o_proj.weight"}[name]
+    return {n: torch.zeros(shape) for n, shape in hl.Layout(module, weight).shapes.items()}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_generate_gives_the_masked_text(name, whole):
+    module, inputs = NETWORKS[name].build(), NETWORKS[name].inputs()
+    mask = without_last_attention(name, module) if whole else by_magnitude(module, inputs, 0.5)
+    masked = masked_copy(module, mask)
+    hl.resize(module, inputs, mask=mask)
+    prompt = {key: value.flip(1) for key, value in inputs.items()}  # Padded on the left.
+    for options in {}, {"num_beams": 2}:
+        texts = [m.generate(**prompt, max_new_tokens=6, **options) for m in (module, masked)]
+        assert texts[0].equal(texts[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "weight", "shape", "sizes"),
+    [
+        (
+            "gpt2",
+            "transformer.h.0.attn",
+            "c_proj",
+            (4, 1),
+            {"num_heads": 3, "split_size": 12, "head_dim": 4},
+        ),
+        (
+            "distilbert",
+            "distilbert.transformer.layer.0.attention",
+            "out_lin",
+            (1, 4),
+            {"n_heads": 3, "dim": 16},
+        ),
+        (
+            "bert",
+            "bert.encoder.layer.0.attention.self",
+            "../output.dense",
+            (1, 4),
+            {"num_attention_heads": 3, "all_head_size": 12, "attention_head_size": 4},
+        ),
+        (
+            "llama",
+            "model.layers.0.mlp",
+            "down_proj",
+            (1, 4),
+            {"intermediate_size": 18, "hidden_size": 16},
+        ),
+    ],
+)
+def test_the_sizes_on_modules_follow(name, layer, weight, shape, sizes):
+    network = NETWORKS[name]
+    module, key = network.build(), f"{layer}.{weight}.weight".replace("self.../", "")
+    hl.resize(module, network.inputs(), mask={key: torch.tensor([1, 0, 1, 1]).view(shape)})
+    for model in module, hl.load_resized(network.make(), module.state_dict()):
+        assert {key: getattr(model.get_submodule(layer), key) for key in sizes} == sizes
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_uniform_widths_load_with_plain_from_pretrained(name, tmp_path):
+    module, inputs = NETWORKS[name].build(), NETWORKS[name].inputs()
+    old, settings, size = module.config, module.config.to_dict(), hl.Layout(module).size
+    sparsity = 0.6 if name in ("vit", "llama") else 0.25  # The first needs heads to go too.
+    hl.resize(module, inputs, mask=by_magnitude(module, inputs, sparsity, uniform=True))
+    module.save_pretrained(tmp_path)
+    loaded, report = type(module).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and hl.Layout(loaded).size < size
+    assert old.to_dict() == settings  # Another model may share it.
+    nearly(output(loaded, inputs), output(module, inputs))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_any_widths_load_with_load_pretrained(name, tmp_path):
+    module, inputs = NETWORKS[name].build(), NETWORKS[name].inputs()
+    hl.resize(module, inputs, mask=by_magnitude(module, inputs, 0.3))
+    hl.resize(module, inputs, mask=by_magnitude(module, inputs, 0.3))
+    module.save_pretrained(tmp_path)
+    loaded = hl.load_pretrained(type(module), tmp_path)
+    assert type(loaded) is type(module) and repr(loaded) == repr(module)
+    nearly(output(loaded, inputs), output(module, inputs))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(module).from_pretrained(tmp_path)
+
+
+def test_a_model_without_a_branch_loads_by_an_auto_class(tmp_path):
+    module, inputs = NETWORKS["gpt2"].build(), NETWORKS["gpt2"].inputs()
+    hl.resize(module, inputs, mask=without_last_attention("gpt2", module))
+    module.save_pretrained(tmp_path)
+    loaded = hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
+    nearly(output(loaded, inputs), output(module, inputs))
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    with pytest.raises(ValueError, match="GPT2LMHeadModel, not a GPT2Model"):
+        hl.load_pretrained(hf.AutoModel, tmp_path)
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["hyperloss_resized"]["version"] += 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="newer hyperloss"):
+        hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
