@@ -13,8 +13,8 @@ HARDEST = "LeNet-300-100, 99.8%"
 EFFORTS = {
     "search": (0.2, 1, 2, 4),
     "gmp": (0.5, 1, 2, 4),
-    "imp": (0.25, 0.5, 1),
-    "movement": (0.5, 1),
+    "imp": (0.5, 1, 2),
+    "movement": (1, 2),
     "direct GMP": (0.33, 1, 2),
     "RigL": (0.33, 1, 2),
 }
@@ -25,6 +25,7 @@ def comparison(tasks):
     for task in tasks:
         runs["dense", task] = "dense", {}
         runs |= {(method, task): (method, SETTINGS[task][method]) for method in [*FINDERS, *DIRECT]}
+        runs["gmp, `effort=2`", task] = "gmp", SETTINGS[task]["gmp"] | {"effort": 2}
         runs |= {(method, task): (method, {}) for method in CRITERIA}
         runs["force", task] = "force", FORCE.get(task.split(",")[0], {})
     return runs
@@ -49,8 +50,10 @@ def ablation(tasks):
         "no preference for starting signs": {"effort": 2, "without": "signs"},
         "pruning by size alone": {"effort": 2, "without": "saliency"},
     }
-    return {
-        (label, task): ("search", SETTINGS[task]["search"] | changes)
-        for task in {HARDEST} & set(tasks)
-        for label, changes in variants.items()
-    }
+    runs = {}
+    for task in {HARDEST} & set(tasks):
+        search = SETTINGS[task]["search"]
+        runs |= {(label, task): ("search", search | more) for label, more in variants.items()}
+        runs["no weight decay", task] = "search", search | {"effort": 2, "weight_decay": 0}
+        runs["gmp without weight decay", task] = "gmp", SETTINGS[task]["gmp"] | {"weight_decay": 0}
+    return runs

@@ -5,6 +5,7 @@ from benchmarks.accuracy.runs import Run, result_of
 SEED = 100  # The results use others.
 START = {"lr": 0.1, "weight_decay": 2e-3}
 FACTORS = {"lr": 2, "weight_decay": 2.5}
+MOST_MOVES = 6
 
 
 def tune(task, method, options):
@@ -14,11 +15,12 @@ def tune(task, method, options):
         return result_of(Run(task, method, settings, SEED, validation=True), options)["accuracy"]
 
     def climb(settings, name, factor):
-        while True:
-            changed = settings | {name: float(f"{settings.get(name, 1) * factor:.3g}")}
+        for _ in range(MOST_MOVES):
+            changed = settings | {name: float(f"{settings[name] * factor:.3g}")}
             if accuracy(changed) <= accuracy(settings):
-                return settings
+                break
             settings = changed
+        return settings
 
     best = START
     for name, factor in FACTORS.items():
