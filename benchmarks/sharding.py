@@ -32,7 +32,8 @@ def _rank(rank: int, store: str, device: str, seconds: float) -> None:
     def search(distributed: bool) -> list[torch.Tensor]:
         options = {
             "rounds": 3,
-            "effort": 12,
+            "effort": 0.1,
+            "cycles": 2,
             "population": 4,
             "trial_steps": 10,
             "seed": 0,

@@ -27,11 +27,11 @@ MASKS = {
 }
 
 
-def pieces(path, count, device):
+def pieces(path, count, device, length=LENGTH):
     """`count` pieces of the text, spread evenly over it."""
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokens = torch.tensor(tokenizer(path.read_text("utf-8"), verbose=False)["input_ids"])
-    rows = tokens.unfold(0, LENGTH + 1, LENGTH)
+    rows = tokens.unfold(0, length + 1, length)
     return rows[:: max(len(rows) // count, 1)][:count].to(device)
 
 

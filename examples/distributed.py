@@ -24,7 +24,7 @@ parser.add_argument("--quick", action="store_true", help="only check that it run
 parser.add_argument("--device", default="cpu", help="with cuda, each rank takes a GPU of its own")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
-steps, effort = (5, {"rounds": 2, "trial_steps": 2}) if options.quick else (300, {})
+steps, effort = (5, {"rounds": 2, "cycles": 1}) if options.quick else (300, {})
 first = int(os.environ.get("RANK", 0)) == 0
 if options.device != "cpu":
     torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))

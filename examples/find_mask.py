@@ -20,7 +20,7 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-epochs, effort = (1, {"rounds": 2, "trial_steps": 2}) if options.quick else (5, {})
+epochs, effort = (1, {"rounds": 2}) if options.quick else (5, {})
 torch.manual_seed(0)
 
 train, (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)

@@ -67,7 +67,7 @@ def test_pruning(method, pattern, tmp_path):
     def run(module, batches):
         options = {"pattern": pattern, "rounds": 4, "trial_steps": 1}
         options |= {"effort": 0.1} if METHODS[method].takes_effort else {}
-        options |= {"effort": 4, "population": 2} if method == "search" else {}
+        options |= {"cycles": 1, "population": 2} if method == "search" else {}
         options["exclude"] = "0" if pattern == "1:2" else None
         path = tmp_path / str(torch.get_default_device())
         masks = [
@@ -90,6 +90,13 @@ def test_history_freeze_and_resize():
         hl.resize(hl.unfreeze(module), x, keep={"0": [0, 1, 3]}, keep_inputs=[0, 2])
         hl.resize(module, x[:, :2], grow={"0": 2})
         mask = hl.pruning.find_mask(module, None, None, 0.4, "magnitude", pattern="units")
+        hl.resize(module, x[:, :2], mask=mask)
+        hl.resize(module, x[:, :2], grow={"0": 40})
+        loader = [(x[:, :2], y) for x, y in batches]
+        mask = hl.pruning.find_mask(
+            module, mse, loader, 0.5, pattern="groups", rounds=3, effort=0.1
+        )
+        assert len(hl.pruning.list_groups(module, x[:, :2], mask)) == 1
         hl.resize(module, x[:, :2], mask=mask)
         return drawn, module.state_dict()
 

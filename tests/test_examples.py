@@ -41,11 +41,17 @@ needs_data = pytest.mark.skipif(
                 "clean_labels",
                 "staleness",
                 "shrink",
+                "halve_flops",
             )
         ),
         pytest.param(
             "-m benchmarks.accuracy --workers 1 --tasks 'LeNet-300-100, 99.8%'",
             "accuracy.png",
+            marks=needs_data,
+        ),
+        pytest.param(
+            "-m benchmarks.structured --tasks ResNet-8 --shares 0.5",
+            "quick/structured.png",
             marks=needs_data,
         ),
     ],

@@ -11,12 +11,12 @@ SETTINGS = json.loads(Path(__file__).with_name("settings.json").read_text())
 FORCE = {"LeNet-300-100": {"rounds": 20, "batch": 2048}, "LeNet-5": {"rounds": 200}}
 HARDEST = "LeNet-300-100, 99.8%"
 EFFORTS = {
-    "search": (0.2, 1, 2, 4),
+    "search": (0.25, 0.5, 1, 2),
     "gmp": (0.5, 1, 2, 4),
-    "imp": (0.5, 1, 2),
-    "movement": (1, 2),
-    "direct GMP": (0.33, 1, 2),
-    "RigL": (0.33, 1, 2),
+    "imp": (0.5, 1),
+    "movement": (0.5, 1),
+    "direct GMP": (0.33, 1),
+    "RigL": (1, 2),
 }
 
 
@@ -41,19 +41,20 @@ def curves(tasks):
 
 
 def ablation(tasks):
-    """The variants that cost more for each cycle have fewer cycles, to take about as long."""
+    """The variants with cycles have half the descent, and as many cycles as fill the time."""
+    half = {"effort": 0.5}
     variants = {
-        "the search": {"effort": 2},
-        "random regrowth": {"effort": 2, "without": "proposals"},
-        "`steps=3`": {"effort": 1.4, "steps": 3},
-        "`population=4`": {"effort": 1.2, "population": 4},
-        "no preference for starting signs": {"effort": 2, "without": "signs"},
-        "pruning by size alone": {"effort": 2, "without": "saliency"},
+        "the search": {},
+        "no preference for starting signs": {"without": "signs"},
+        "no weight decay": {"weight_decay": 0},
+        "`cycles=5`": half | {"cycles": 5},
+        "`cycles=5`, regrowing at random": half | {"cycles": 5, "without": "proposals"},
+        "`cycles=4, steps=3`": half | {"cycles": 4, "steps": 3},
+        "`cycles=2, population=4`": half | {"cycles": 2, "population": 4},
     }
     runs = {}
     for task in {HARDEST} & set(tasks):
         search = SETTINGS[task]["search"]
         runs |= {(label, task): ("search", search | more) for label, more in variants.items()}
-        runs["no weight decay", task] = "search", search | {"effort": 2, "weight_decay": 0}
         runs["gmp without weight decay", task] = "gmp", SETTINGS[task]["gmp"] | {"weight_decay": 0}
     return runs

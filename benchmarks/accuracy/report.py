@@ -32,7 +32,13 @@ def seconds(results):
 
 def table(title, results, cell):
     rows, columns = (dict.fromkeys(key[i] for key in results) for i in (0, 1))
-    cells = ([row, *(cell(results[row, column]) for column in columns)] for row in rows)
+    cells = (
+        [
+            row if isinstance(row, str | int) else "{}, `effort={}`".format(*row),
+            *(cell(results[row, column]) for column in columns),
+        ]
+        for row in rows
+    )
     measure.print_table(title, ["", *columns], cells)
 
 

@@ -24,7 +24,6 @@ DIRECT_STEPS = 3  # At an effort of 1, as a multiple of the steps that train a m
 WITHOUT = {
     "proposals": lambda: mock.patch.object(_search.Search, "_proposals", _random_proposals),
     "signs": lambda: mock.patch.object(_search, "_FLIPPED", 1.0),
-    "saliency": lambda: mock.patch.object(_search, "_FISHER_POWER", 0.0),
 }
 
 

@@ -51,7 +51,7 @@ class Stream:
     """
 
     def __init__(self, loader: Any, device: torch.device, ranks: Ranks) -> None:
-        self.device, self._ranks = device, ranks
+        self._device, self._ranks = device, ranks
         self._loader, self._batches = loader, _endless(loader)
         self._first: list[Batch] = []
         self._first_count = 0
@@ -66,7 +66,7 @@ class Stream:
     def take(self, count: int) -> list[Batch]:
         batches = [self._next() for _ in range(count)]
         self._ranks.agree("the loader", self.last)
-        return [_moved(batch, self.device) for batch in batches]
+        return [_moved(batch, self._device) for batch in batches]
 
     def remember(self, count: int) -> None:
         """Hold on to the first `count` batches. Call this before any is taken."""
@@ -74,7 +74,7 @@ class Stream:
 
     def remembered(self) -> list[Batch]:
         self.take(max(self._first_count - self.taken, 0))
-        return [_moved(batch, self.device) for batch in self._first]
+        return [_moved(batch, self._device) for batch in self._first]
 
     def sample(self, most: int) -> list[Batch]:
         """The batches of one pass over the loader, up to `most`. They do not count as taken."""
@@ -83,7 +83,7 @@ class Stream:
             raise ValueError(_NO_BATCHES)
         self._last = batches[-1:]
         self._ranks.agree("the loader", self.last)
-        return [_moved(batch, self.device) for batch in batches]
+        return [_moved(batch, self._device) for batch in batches]
 
     def last(self) -> Digest:
         """A digest of the batch that was read last."""

@@ -48,6 +48,7 @@ def find_mask(
     optimizer: Optimizer | None = None,
     steps: int | None = None,
     rounds: int | None = None,
+    cycles: int | None = None,
     population: int | None = None,
     trial_steps: int | None = None,
     seed: int | None = None,
@@ -83,8 +84,8 @@ def find_mask(
             "wanda" is for pretrained models. The others are "prospr", "snip", "grasp", "synflow",
             "force", "iterative_snip", "magnitude" and "random". A function is called in each round
             as `method(pruned_copy, loss_fn, loader)`, and gives name -> scores; higher means keep.
-        effort: A factor on the work: the cycles of "search", the training steps of "gmp", "imp"
-            and "movement", or the most batches that "wanda" reads.
+        effort: A factor on the work: the steps of the methods that train, or the batches that
+            "wanda" and "fisher" read.
         pattern: "global" keeps exactly `round((1 - sparsity) * n)` weights in all, "layer" in each
             layer, and "row" in each output unit. "2:4" and the like keep N of every M inputs.
             "units" prunes that share of each layer's output units or channels, with their biases.
@@ -103,6 +104,8 @@ def find_mask(
         steps: How many steps a meta-gradient looks ahead: by default 3 for "prospr", and 0 for
             the proposals of "search".
         rounds: In how many rounds to reach the sparsity. Each method has its own default.
+        cycles: How often "search" regrows weights and prunes back, once it has reached the
+            sparsity. By default 0, or 5 if there is a `population` or `steps` to use in them.
         population: How many regrowths "search" tries at once for each sparsity. By default 1, or
             as many as the optimizer has values for. For "groups", the candidates: by default 4.
         trial_steps: For how many steps "search" trains candidates to judge them: by default 100,
@@ -111,7 +114,7 @@ def find_mask(
             random state as it was.
         checkpoint_path: A file to save to after every round. If it exists, the same call resumes
             from there, to the mask that it would have found without the interruption. "search"
-            may resume with more effort.
+            may resume with more `cycles`.
         backend: As for `Target`.
         memory_limit: As for `score_masks`.
         distributed: True, or a process group, splits the candidates over the ranks. There is one
@@ -121,6 +124,7 @@ def find_mask(
     if pattern == "groups":
         unused = {
             "steps": steps,
+            "cycles": cycles,
             "checkpoint_path": checkpoint_path,
             "distributed": distributed or None,
         }
@@ -184,6 +188,7 @@ def find_mask(
             population = max(hyperparameters.count_of(optimizer) // len(sparsities), 1)
         check_count("population", population, 1)
         population = population if method == "search" else 1
+        cycles = _read_cycles(cycles, method, needs_some=population > 1 or steps > 0)
 
         device = inventory.parameters[names[0]].device
         stream = Stream(loader, device, ranks)
@@ -193,7 +198,7 @@ def find_mask(
             structure,
             unpruned_entries(inventory, names),
             sparsities,
-            *(optimizer, steps, rounds, effort, population, trial_steps, ranks),
+            *(optimizer, steps, rounds, effort, cycles, population, trial_steps, ranks),
         )
         label = method if isinstance(method, str) else getattr(method, "__name__", "a function")
         shares = [list(s.values()) if isinstance(s, dict) else s for s in sparsities]
@@ -204,10 +209,9 @@ def find_mask(
         def job(version: int) -> Digest:
             if version == 1:
                 return digest(settings | in_version_1 | describe(inventory, old_optimizer))
-            fixed = {} if method == "search" else {"effort": float(effort)}
-            return digest(settings | fixed | describe(inventory, optimizer))
+            return digest(settings | {"effort": float(effort)} | describe(inventory, optimizer))
 
-        ranks.agree("find_mask", lambda: job(2) | digest({"effort": float(effort)}))
+        ranks.agree("find_mask", lambda: job(2) | digest({"cycles": cycles}))
         with _seeded(seed, device), torch.enable_grad():
             saved = (
                 None if checkpoint_path is None else Checkpoint(checkpoint_path, job, stream, ranks)
@@ -226,6 +230,15 @@ def _check_effort(effort: float, is_taken: bool) -> None:
     if effort != 1 and not is_taken:
         takers = listing(name for name, recipe in METHODS.items() if recipe.takes_effort)
         raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
+
+
+def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:
+    if cycles is None:
+        return 5 if needs_some else 0
+    check_count("cycles", cycles, 0)
+    if method != "search":
+        raise ValueError('Only "search" takes cycles.')
+    return cycles
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Problem:
     steps: int  # The number of training steps in each meta-gradient.
     rounds: int
     effort: float
+    cycles: int
     population: int
     trial_steps: int
     ranks: Ranks

@@ -1,14 +1,11 @@
-"""The default search: a gradual descent, then cycles of regrowing weights and pruning back.
-
-Pruning alone is greedy: a weight that was redundant early on may be just what the sparse network
-lacks. So each cycle regrows the entries at which the loss falls fastest in the mask, trains, and
-prunes back to the goal. The cycles run at a low density, where a step costs little.
+"""The default search: a slow gradual descent, and then any cycles of regrowing and pruning back.
 
 The mask is meant for the module's starting weights. A sparse network learns slowly whatever needs
 one of its weights to cross zero, so the search favours weights that keep their starting sign.
 
-No cycle depends on how many follow it, and the best mask so far is kept. So more effort repeats the
-search that less effort makes, and goes on from there.
+Each cycle regrows the entries at which the loss falls fastest in the mask, trains, and prunes back
+to the goal. No cycle depends on how many follow it, and the best mask so far is kept. So more
+cycles repeat the search that fewer make, and go on from there.
 """
 
 import math
@@ -21,59 +18,49 @@ from hyperloss._core.masks import Mask
 from hyperloss.pruning._checkpoint import State
 from hyperloss.pruning._gradual import Training, front_loaded
 from hyperloss.pruning._learners import Learners, widened
-from hyperloss.pruning._problem import Problem, check_finite, check_signal
+from hyperloss.pruning._problem import Problem, check_finite
 from hyperloss.pruning._scores import Scores
-from hyperloss.pruning._sparsities import on_the_way, with_density
+from hyperloss.pruning._sparsities import with_density
 
-_DESCENT_STEPS = 25  # In each round of the descent.
 _CYCLE_STEPS = 50  # In each round of a cycle.
 _CYCLE_ROUNDS = 10
-_ROUNDS_PER_CYCLE = 12  # At an effort of 1, there is a cycle for so many rounds of the descent.
-# A cycle starts at a multiple of the goal's density. It is the most that stays within a density at
-# which steps are cheap, between two limits.
-_CHEAP_DENSITY, _LEAST_GROWTH, _MOST_GROWTH = 0.025, 1.75, 8.0
-_FISHER_POWER = 0.25
-_FISHER_DECAY = 0.6  # Of the moving average of squared gradients, which gets one batch a round.
+_GROWTH = 2  # A cycle starts at this multiple of the goal's density.
 _FLIPPED = 0.1  # The factor on the score of a weight that has changed its sign.
 _PROPOSAL_BATCHES = 8
 _JUDGING_BATCHES = 16
 
 
 class Search(Training):
-    """The descent has one row for each sparsity. From the second cycle on, each has a population.
+    """The descent has one row for each sparsity. In a cycle, each has a population.
 
     Every row carries its population's best mask so far, so that rows can be copied as they are.
     """
 
+    steps_per_round = 75
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.cycle_rounds = min(_CYCLE_ROUNDS, problem.rounds)
-        cycles = math.ceil(problem.effort * problem.rounds / _ROUNDS_PER_CYCLE)
-        self.rounds = problem.rounds + cycles * self.cycle_rounds
-        self.extra = {"fisher": {}, "best masks": {}, "best weights": {}, "best": {}}
+        self.rounds = problem.rounds + problem.cycles * self.cycle_rounds
+        self.extra = {"best masks": {}, "best weights": {}, "best": {}}
         self.signs = {name: problem.scorer.weights[name].sign() for name in self.masks}
         problem.stream.remember(_JUDGING_BATCHES)
 
     def advance(self, done: int) -> None:
         if done <= self.problem.rounds:
-            self.learners.train(_DESCENT_STEPS)
-            widest = [with_density(goal, _widened) for goal in self.goals]
-            progress = front_loaded(done / self.problem.rounds)
-            scores = self._scores()
-            check_finite(scores)
-            goals = [on_the_way(goal, progress) for goal in widest]
-            self.remask(self.problem.choose(scores, self.masks, goals))
+            self.learners.train(self.steps)
+            self.remask(self.prune(self._scores(), front_loaded(done / self.problem.rounds)))
         else:
             self._advance_cycle(*divmod(done - self.problem.rounds - 1, self.cycle_rounds))
 
     def result(self) -> Mask:
-        return self.problem.ranks.gather(self.extra["best masks"], self.count)
+        return self.problem.ranks.gather(self.extra["best masks"] or self.masks, self.count)
 
     def load(self, state: State) -> int:
         if state.done > self.rounds:
             raise ValueError(
-                f"The checkpoint is from a search with more effort than {self.problem.effort:g}. "
-                "Pass that effort or more, or give another checkpoint_path."
+                f"The checkpoint is from a search with more than {self.problem.cycles} cycles. "
+                "Pass as many or more, or give another checkpoint_path."
             )
         self.count = state.total
         if state.version == 1:
@@ -81,42 +68,31 @@ class Search(Training):
         return super().load(state)
 
     def _advance_cycle(self, cycle: int, done: int) -> None:
-        if cycle and not done:
+        if not done:
+            if not cycle:
+                self._judge()  # The mask of the descent is the one to beat.
             self._regrow()
         total = self.cycle_rounds * _CYCLE_STEPS
         # The rate falls within a cycle: new weights have far to go, and choices need settled ones.
         self.learners.train(_CYCLE_STEPS, lambda step: 1.5 - (done * _CYCLE_STEPS + step) / total)
         progress = front_loaded((done + 1) / self.cycle_rounds)
-        scores = self._scores()
-        if not cycle:
-            check_finite(scores)
-            if progress == 1:
-                check_signal(scores)
 
         def narrowed(density: float) -> float:
             return density**progress * _widened(density) ** (1 - progress)
 
         goals = self.goals if progress == 1 else [with_density(s, narrowed) for s in self.goals]
         # A candidate that has diverged goes on with arbitrary masks, and then loses its trial.
-        scores = {name: score.nan_to_num(0, 0, 0) for name, score in scores.items()}
+        scores = {name: score.nan_to_num(0, 0, 0) for name, score in self._scores().items()}
         self.remask(self.problem.choose(scores, self.masks, goals))
         if progress == 1:
             self._judge()
 
     def _scores(self) -> Mask:
-        """The geometric mean of a weight's size and of its Fisher saliency, abs(w) * rms(g).
-
-        Size alone keeps weights that no signal reaches. Saliency alone is noisy, and ignores that
-        training makes up for the loss of a small weight.
-        """
-        fisher, weights, scores = self.extra["fisher"], self.learners.weights, {}
-        for name, gradient in self.learners.gradients().items():
-            square = gradient.square_()
-            fisher[name] = square.lerp_(fisher[name], _FISHER_DECAY) if name in fisher else square
-            weight = widened(weights[name])
-            # As abs(weight), times the factor if its sign has changed.
-            size = weight.abs().add_((weight * self.signs[name]).clamp_(max=0), alpha=1 - _FLIPPED)
-            scores[name] = size.mul_(fisher[name] ** _FISHER_POWER)
+        """A weight's size, times a factor if its sign has changed."""
+        scores = {}
+        for name, weight in self.learners.weights.items():
+            flipped = (widened(weight) * self.signs[name]).clamp_(max=0)
+            scores[name] = flipped.mul_(1 - _FLIPPED).add_(weight.abs())
         return scores
 
     def _regrow(self) -> None:
@@ -140,7 +116,7 @@ class Search(Training):
         for name, gradient in total.items():
             sign = self.signs[name]
             gain = torch.where(sign == 0, gradient.abs(), -gradient * sign).relu()
-            proposals[name] = (gain / self.extra["fisher"][name] ** 0.25).nan_to_num(0, 0, 0)
+            proposals[name] = gain.nan_to_num(0, 0, 0)
         return proposals
 
     def _varied(self, proposals: Mask) -> Mask:
@@ -172,7 +148,7 @@ class Search(Training):
             tables = self.learners.tables() | self.extra
             for kind in ("masks", "weights"):
                 tables[kind] = _where(finite, tables[kind], tables[f"best {kind}"])
-            for kind in ("slots", "buffers", "fisher"):
+            for kind in ("slots", "buffers"):
                 tables[kind] = {name: t.nan_to_num(0, 0, 0) for name, t in tables[kind].items()}
             super().load(State(0, tables | {"held": tables["masks"]}, self.learners.counters()))
 
@@ -218,8 +194,7 @@ class Search(Training):
 
 def _widened(density: float) -> float:
     """The density at which a cycle starts, if it ends at `density`."""
-    widened = min(max(_CHEAP_DENSITY, _LEAST_GROWTH * density), _MOST_GROWTH * density)
-    return min(widened, (1 + density) / 2)
+    return min(_GROWTH * density, (1 + density) / 2)
 
 
 def _where(chosen: Tensor, a: Mask, b: Mask) -> Mask:

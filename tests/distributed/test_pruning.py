@@ -51,9 +51,9 @@ def finding(sparsity, options):
     [
         ([0.5, 0.8], {}),
         (0.7, {"population": 3, "seed": 3}),
-        ([0.3, 0.5, 0.8], {"method": "prospr", "effort": 1}),
-        (0.5, {"method": "random", "effort": 1}),
-        ([0.3, 0.5, 0.8], {"method": "gmp", "effort": 0.1}),
+        ([0.3, 0.5, 0.8], {"method": "prospr", "effort": 1, "cycles": None}),
+        (0.5, {"method": "random", "effort": 1, "cycles": None}),
+        ([0.3, 0.5, 0.8], {"method": "gmp", "effort": 0.1, "cycles": None}),
     ],
 )
 def test_masks_are_those_of_one_process(world, sparsity, options):

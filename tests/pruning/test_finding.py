@@ -32,12 +32,12 @@ METHODS = [
     "random",
 ]
 QUICK = {"rounds": 3, "population": 2, "trial_steps": 2}
-EFFORTS = {"search": 8, "gmp": 0.1, "imp": 0.01}  # The search has two cycles.
+EFFORTS = {"search": 0.2, "gmp": 0.1, "imp": 0.01}
 WEIGHTS = ["0.weight", "2.weight"]
 
 
 def quick(method):
-    return QUICK | {"effort": EFFORTS.get(method, 1)}
+    return QUICK | {"effort": EFFORTS.get(method, 1), "cycles": 1 if method == "search" else None}
 
 
 def network(*middle):
@@ -318,6 +318,7 @@ def test_a_transformer_with_dict_batches():
         ({"loader": None}, "iterable of batches"),
         ({"loader": TensorDataset(torch.ones(2, 8))}, "DataLoader"),
         ({"loss_fn": None}, "loss_fn must be a function"),
+        ({"cycles": 1, "method": "gmp"}, 'Only "search" takes cycles'),
         ({"effort": 0}, "effort must be finite and above 0"),
         ({"effort": 2, "method": "snip"}, "Only 'search', .* take an effort"),
         ({"sparsity": {}}, "empty dict"),

@@ -104,7 +104,7 @@ def test_the_search_beats_the_scores_that_it_starts_from():
         hl.resize(small := copy.deepcopy(module), x, mask=mask)
         close(small(x), masked_copy(module, mask)(x))
         losses[method] = F.mse_loss(small(x), y).item()
-    assert losses["search"] < 0.5 * min(losses["fisher"], losses["magnitude"])
+    assert losses["search"] < 0.85 * min(losses["fisher"], losses["magnitude"])
     assert snapshot(module) == before
 
 

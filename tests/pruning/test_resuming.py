@@ -15,7 +15,8 @@ import hyperloss as hl
 from hyperloss.pruning._learners import Learners
 from tests.helpers import close, mse
 
-SEARCH = {"rounds": 2, "effort": 12, "population": 2, "trial_steps": 3, "progress": False}
+SEARCH = {"rounds": 2, "effort": 0.33, "cycles": 2, "population": 2, "trial_steps": 3}
+SEARCH |= {"progress": False}
 WEIGHTS = ["0.weight", "2.weight"]
 
 
@@ -62,10 +63,10 @@ def find(path, wrap=lambda loader: loader, generator=None, sparsity=0.7, **optio
     [
         ({}, [5, 30, 70, 170, 230]),
         ({"seed": 4, "sparsity": [0.5, 0.8], "optimizer": hl.optim.Adam(0.01), "steps": 1}, [235]),
-        ({"method": "force", "rounds": 6, "effort": 1}, [4]),
-        ({"method": "gmp", "rounds": 4, "effort": 0.2}, [20]),
-        ({"method": "imp", "rounds": 4, "effort": 0.02}, [20]),
-        ({"method": "movement", "rounds": 4, "effort": 1}, [25]),
+        ({"method": "force", "rounds": 6, "effort": 1, "cycles": None}, [4]),
+        ({"method": "gmp", "rounds": 4, "effort": 0.2, "cycles": None}, [20]),
+        ({"method": "imp", "rounds": 4, "effort": 0.02, "cycles": None}, [20]),
+        ({"method": "movement", "rounds": 4, "effort": 1, "cycles": None}, [25]),
     ],
 )
 def test_it_goes_on_to_the_same_mask(options, stops, tmp_path):
@@ -107,22 +108,22 @@ def test_after_the_process_is_killed(tmp_path):
 
 def test_a_file_from_another_job_is_refused_and_kept(tmp_path):
     path = tmp_path / "search"
-    find(path, rounds=1, effort=1)
+    find(path, rounds=1)
     before = path.read_bytes()
     with pytest.raises(ValueError, match="rounds is 1 in the file, but 2 in this call"):
         find(path, rounds=2)
     with pytest.raises(ValueError, match="weight' has other values"):
         module, loader = problem()
         hl.pruning.find_mask(
-            module, mse, loader, 0.7, checkpoint_path=path, **SEARCH | {"rounds": 1, "effort": 1}
+            module, mse, loader, 0.7, checkpoint_path=path, **SEARCH | {"rounds": 1}
         )
     assert path.read_bytes() == before
     path.write_bytes(before[:-9])
     with pytest.raises(ValueError, match="truncated"):
-        find(path, rounds=1, effort=1)
+        find(path, rounds=1)
     hl.pruning.save_mask({"weight": torch.ones(2)}, path)
     with pytest.raises(ValueError, match="not a hyperloss search file"):
-        find(path, rounds=1, effort=1)
+        find(path, rounds=1)
 
 
 def test_a_missing_folder_is_reported_before_any_work(tmp_path):
@@ -153,12 +154,12 @@ def test_a_checkpoint_that_prunes_a_bare_embedding_goes_on_with_it(tmp_path):
     close(hl.pruning.find_mask(module, None, None, 0.5, "random", **options), expected)
 
 
-def test_more_effort_goes_on_from_less(tmp_path):
+def test_more_cycles_go_on_from_fewer(tmp_path):
     path = tmp_path / "search"
-    find(path, effort=6)
-    close(find(path, effort=18), find(None, effort=18))
-    with pytest.raises(ValueError, match="more effort than 6"):
-        find(path, effort=6)
+    for cycles in 0, 1, 3:
+        close(find(path, cycles=cycles), find(None, cycles=cycles))
+    with pytest.raises(ValueError, match="more than 2 cycles"):
+        find(path, cycles=2)
 
 
 @pytest.mark.cpu_only

@@ -156,6 +156,14 @@ def test_the_gradient_that_proposes_regrowth(lookahead, searches):
     close(slope, finite_difference(loss, weights, direction), rtol=1e-5, atol=1e-7)
 
 
+def test_the_search_prefers_weights_that_keep_their_sign():
+    module = nn.Linear(2, 1, bias=False)
+    module.weight.data = torch.tensor([[-0.1, 0.1]])
+    batches = [(x, x @ torch.tensor([[1.0], [0.5]])) for x in torch.randn(4, 64, 2)]
+    masks = [find_mask(module, mse, batches, 0.5, m, rounds=1, effort=3) for m in ("gmp", "search")]
+    assert [mask["weight"].tolist() for mask in masks] == [[[True, False]], [[False, True]]]
+
+
 def linear_problem():
     x = torch.randn(8, 64, 40)
     return nn.Linear(40, 1, bias=False), list(zip(x, x[..., 3:4] - x[..., 17:18], strict=True))
@@ -175,15 +183,15 @@ def test_a_cycle_brings_back_what_the_descent_has_lost(population, monkeypatch):
 
     monkeypatch.setattr(_search.Search, "_scores", blind_at_first)
     options = {"rounds": 2, "population": population, "trial_steps": 10}
-    for effort, expected in (6, False), (12, True):
-        mask = find_mask(module, mse, batches, 0.95, effort=effort, **options)["weight"][0]
+    for cycles, expected in (0, False), (1, True):
+        mask = find_mask(module, mse, batches, 0.95, cycles=cycles, **options)["weight"][0]
         assert mask[3] and mask[17] == expected
 
 
-def test_more_effort_never_raises_the_judged_loss(searches):
+def test_more_cycles_never_raise_the_judged_loss(searches):
     module, batches = network(), data(5)
-    for effort in 6, 12, 18, 24:
-        find_mask(module, mse, batches, 0.9, rounds=2, effort=effort, trial_steps=5, seed=0)
+    for cycles in 1, 2, 3, 4:
+        find_mask(module, mse, batches, 0.9, rounds=2, cycles=cycles, trial_steps=5, seed=0)
     losses = [float(search.extra["best"]["losses"]) for search in searches]
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0]
 
@@ -191,7 +199,7 @@ def test_more_effort_never_raises_the_judged_loss(searches):
 def test_a_candidate_that_diverges_loses():
     module, batches = linear_problem()
     optimizer = hl.optim.SGD(torch.tensor([0.05, 1e9]))  # So the population is 2.
-    options = {"rounds": 2, "effort": 18, "trial_steps": 5, "seed": 0}
+    options = {"rounds": 2, "cycles": 2, "trial_steps": 5, "seed": 0}
     expected = find_mask(module, mse, batches, 0.9, optimizer=hl.optim.SGD(0.05), **options)
     close(find_mask(module, mse, batches, 0.9, optimizer=optimizer, **options), expected)
 
@@ -200,7 +208,7 @@ def test_a_cycle_that_diverges_is_undone(searches):
     module, batches = linear_problem()
     optimizer = hl.optim.SGD(lambda step: 1e30 if 170 < step < 200 else 0.05, 0.5)
     mask = find_mask(
-        module, mse, batches, 0.95, optimizer=optimizer, rounds=2, effort=18, trial_steps=5
+        module, mse, batches, 0.95, optimizer=optimizer, rounds=2, cycles=2, trial_steps=5
     )
     assert mask["weight"][0].nonzero()[:, 0].tolist() == [3, 17]
     assert searches[0].learners.weights["weight"].isfinite().all()
@@ -209,7 +217,7 @@ def test_a_cycle_that_diverges_is_undone(searches):
 def test_frozen_weights_are_pruned_and_keep_their_values(searches):
     module = network()
     module[0].requires_grad_(False)
-    mask = find_mask(module, mse, data(), 0.75, rounds=2, effort=18, trial_steps=2)
+    mask = find_mask(module, mse, data(), 0.75, rounds=2, cycles=2, trial_steps=2)
     assert summarize(mask).sparsity == 0.75
     learners: Learners = searches[0].learners
     close(learners.weights["0.weight"], module[0].weight * learners.masks["0.weight"])
@@ -225,6 +233,6 @@ def test_an_optimizer_of_ones_own():
             return parameter - self.lr * gradient
 
     module, batches = network(), data()
-    options = {"rounds": 1, "effort": 24, "population": 2, "trial_steps": 2, "seed": 0}
+    options = {"rounds": 1, "cycles": 2, "population": 2, "trial_steps": 2, "seed": 0}
     expected = find_mask(module, mse, batches, 0.75, optimizer=hl.optim.SGD(0.05), **options)
     close(find_mask(module, mse, batches, 0.75, optimizer=Plain(), **options), expected)

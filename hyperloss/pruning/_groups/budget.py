@@ -3,7 +3,6 @@
 import bisect
 import math
 import re
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class Budget:
             size, step = catalogue.sizes[chain[0]], multiple // math.gcd(multiple, widths[chain[0]])
             may_go = catalogue.removable[chain[0]] and not uniform
             self.allowed.append([*range(0 if may_go else step, size, step), size])
-        self._chain_of = torch.empty(len(widths), dtype=torch.long)
+        self._chain_of = torch.empty(len(widths), dtype=torch.long, device="cpu")
         for number, chain in enumerate(self.chains):
             self._chain_of[chain] = number
         if uniform:
@@ -60,12 +59,16 @@ class Budget:
         # For each chain, what each step up is worth for its cost. These fall from step to step.
         worths = []
         for chain, allowed in zip(self.chains, self.allowed, strict=True):
-            sizes = torch.tensor([size for size in allowed if size <= now[chain].min()])
-            total = sum(ranked[group].values[: sizes[-1]] for group in chain)
-            sums = torch.cat([slopes.new_zeros(1), torch.as_tensor(total).cumsum(0)])[sizes]
+            sizes = torch.tensor(
+                [size for size in allowed if size <= now[chain].min()], device="cpu"
+            )
+            total = torch.stack([ranked[group].values for group in chain]).sum(0)
+            sums = torch.cat([slopes.new_zeros(1), total.cumsum(0)])[sizes]
             worth = sums.diff() / (sizes.diff() * slopes[chain].sum())
             worths.append(worth.nan_to_num(torch.inf, torch.inf).cummin(0).values)
-        owners = torch.cat([torch.full([len(w)], number) for number, w in enumerate(worths)])
+        owners = torch.cat(
+            [torch.full([len(w)], number, device="cpu") for number, w in enumerate(worths)]
+        )
         order = owners[torch.cat(worths).sort(descending=True, stable=True).indices]
 
         def steps(count: int) -> list[int]:
@@ -88,19 +91,28 @@ class Budget:
         return torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
 
     def _traded(self, taken: list[int], worths: list[Tensor], goal: float) -> list[int]:
-        """Fill the budget by a step down in one chain and a step up in another, if that can."""
-        options = []
-        for down, up in permutations(range(len(taken)), 2):
-            if taken[down] and taken[up] < len(worths[up]):
-                other = [steps + (i == up) - (i == down) for i, steps in enumerate(taken)]
-                if (1 - TOLERANCE) * goal <= self.cost(self._counts(other)) <= goal:
-                    loss = worths[down][other[down]] - worths[up][taken[up]]
-                    options.append((float(loss), other))
+        """Fill the budget by keeping one step that does not fit, and dropping smaller ones."""
+        options, least = [], (1 - TOLERANCE) * goal
+        for up in [chain for chain, steps in enumerate(taken) if steps < len(worths[chain])]:
+            other = [steps + (chain == up) for chain, steps in enumerate(taken)]
+            able = {chain for chain, steps in enumerate(taken) if steps and chain != up}
+            lost = 0.0
+            while able and (before := self.cost(self._counts(other))) > goal:
+                down = min(able, key=lambda chain: float(worths[chain][other[chain] - 1]))
+                other[down] -= 1
+                if (after := self.cost(self._counts(other))) < least:
+                    other[down] += 1
+                else:
+                    lost += float(worths[down][other[down]]) * (before - after)
+                if after < least or not other[down]:
+                    able.remove(down)
+            if self.cost(self._counts(other)) <= goal:
+                options.append((lost, other))
         return min(options)[1] if options else taken
 
     def _counts(self, taken: list[int]) -> Tensor:
         sizes = [allowed[steps] for allowed, steps in zip(self.allowed, taken, strict=True)]
-        return torch.tensor(sizes)[self._chain_of]
+        return torch.tensor(sizes, device="cpu")[self._chain_of]
 
     def _keep_config_true(self) -> None:
         """For a Hugging Face model, allow only the sizes that its config can state."""
@@ -113,7 +125,10 @@ class Budget:
 
                 def is_stated(size: int, chain: list[int] = chain) -> bool:
                     sizes = enumerate(catalogue.sizes)
-                    keep = [torch.arange(n) < (size if g in chain else n) for g, n in sizes]
+                    keep = [
+                        torch.arange(n, device="cpu") < (size if g in chain else n)
+                        for g, n in sizes
+                    ]
                     shapes = _shapes(catalogue, torch.cat(keep), model)  # noqa: B023
                     return pretrained.config_changes(model, shapes) is not None  # noqa: B023
 

@@ -71,13 +71,13 @@ class Catalogue:
         self.sizes, self.removable = [len(f) for f, _ in found], [can_go for _, can_go in found]
         self.slots = [self._first_writer(family) for family, _ in found]
         self.size = sum(self.sizes)
-        numbers = torch.full([units.count], self.size)
+        numbers = torch.full([units.count], self.size, device="cpu")
         numbers[torch.cat([numbers[:0], *(family for family, _ in found)])] = torch.arange(
-            self.size
+            self.size, device="cpu"
         )
         self._numbers = numbers[self._merged]
-        self.group_of = torch.arange(len(found) + 1).repeat_interleave(
-            torch.tensor([*self.sizes, 1])
+        self.group_of = torch.arange(len(found) + 1, device="cpu").repeat_interleave(
+            torch.tensor([*self.sizes, 1], device="cpu")
         )
 
     @property
@@ -96,7 +96,7 @@ class Catalogue:
 
     def widths(self) -> list[int]:
         """For each group, how many outputs of its first layer one member has."""
-        starts = torch.tensor([0, *self.sizes]).cumsum(0)
+        starts = torch.tensor([0, *self.sizes], device="cpu").cumsum(0)
         slots = self.units.slots
         readers = [self.members(slots[slot]) for slot in slots if slot in self.units.readers]
         found = []
@@ -133,7 +133,9 @@ class Catalogue:
         generator, parts = torch.Generator().manual_seed(0), []
         for number, family in enumerate(families):
             count = min(max(len(family) // 3, 1) + number % 3, len(family) - 1)
-            parts.append(family[torch.randperm(len(family), generator=generator)[:count]])
+            parts.append(
+                family[torch.randperm(len(family), generator=generator, device="cpu")[:count]]
+            )
         failures = failing(parts, self._attempt)
         for index, error in failures.items():
             self._leave_out(self.units.flags([families[index]]), error[0].lower() + error[1:-1])

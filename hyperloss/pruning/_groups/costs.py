@@ -15,8 +15,13 @@ class Cost:
     """A sum of terms, each of which is in proportion to the widths of at most two axes."""
 
     def __init__(self, catalogue: Catalogue, kind: str) -> None:
-        self.kind, self.sizes = kind, torch.tensor(catalogue.sizes, dtype=torch.double)
-        whole = torch.cat([torch.zeros_like(self.sizes), torch.ones(1, dtype=torch.double)])
+        self.kind, self.sizes = (
+            kind,
+            torch.tensor(catalogue.sizes, dtype=torch.double, device="cpu"),
+        )
+        whole = torch.cat(
+            [torch.zeros_like(self.sizes), torch.ones(1, dtype=torch.double, device="cpu")]
+        )
         factors, shares = [], []
         for factor, axes in _flops(catalogue) if kind == "flops" else _parameters(catalogue):
             counts = [catalogue.group_of[catalogue.members(units)] for units in axes]
@@ -24,7 +29,7 @@ class Cost:
             found = [share for share in found if share[:-1].any()]
             factors.append(factor)
             shares.append(torch.stack([*found, whole, whole][:2]))
-        self._factors = torch.tensor(factors, dtype=torch.double)
+        self._factors = torch.tensor(factors, dtype=torch.double, device="cpu")
         # For each term and axis, the share of that axis in each group, and lastly in none.
         self._shares = torch.stack(shares) if shares else whole.new_zeros(0, 2, len(whole))
         self.dense = self(self.sizes)

@@ -9,7 +9,10 @@ from hyperloss.pruning._groups.gates import Gates
 
 def magnitudes(catalogue: Catalogue) -> Tensor:
     """The sum of the squares of a member's weights, over the mean of those of its group."""
-    total, parameters = torch.zeros(catalogue.size + 1), catalogue.units.inventory.parameters
+    total, parameters = (
+        torch.zeros(catalogue.size + 1, device="cpu"),
+        catalogue.units.inventory.parameters,
+    )
     for slot, members in catalogue.slot_members().items():
         if (weight := parameters[slot.name]).ndim > 1:
             squares = weight.movedim(slot.axis, 0).flatten(1).float().square().sum(1)

@@ -86,22 +86,21 @@ def find_group_masks(
 
     run: Any = loss_fn or forward_on
     example = _example(module, run, stream.take(1)[0])
-    with torch.device("cpu"):
-        catalogue = Catalogue(module, example, select, exclude)
-        if not catalogue.size:
-            reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
-            raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
-        budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
-        goals = [_goal(budget, share) for share in sparsities]
-        gates, masks = Gates(catalogue, run, engine), []
-        with progress_bar(method, rounds * len(goals), progress) as bar:
-            job = methods.Job(
-                budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
-            )
-            for goal in goals:
-                keep, values = recipe.choose(job, goal)
-                _warn_if_short(budget, keep, goal)
-                masks.append(mask_of(catalogue, keep, values))
+    catalogue = Catalogue(module, example, select, exclude)
+    if not catalogue.size:
+        reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
+        raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
+    budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
+    goals = [_goal(budget, share) for share in sparsities]
+    gates, masks = Gates(catalogue, run, engine), []
+    with progress_bar(method, rounds * len(goals), progress) as bar:
+        job = methods.Job(
+            budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
+        )
+        for goal in goals:
+            keep, values = recipe.choose(job, goal)
+            _warn_if_short(budget, keep, goal)
+            masks.append(mask_of(catalogue, keep, values))
     return masks
 
 

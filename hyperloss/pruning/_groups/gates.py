@@ -37,7 +37,7 @@ class Gates:
         self._slots = _gated_slots(catalogue)
         self.members = torch.cat(list(self._slots.values()))
         self._flops = Cost(catalogue, "flops")
-        self._present = torch.zeros(catalogue.size, dtype=torch.bool)
+        self._present = torch.zeros(catalogue.size, dtype=torch.bool, device="cpu")
         self._present_flops = 0.0
         self._splits: bool | None = None
 
@@ -74,8 +74,7 @@ class Gates:
         ):
             weight = sets.get(slot.name, self._weights[slot.name])
             sets[slot.name] = scaled(weight, _along(own, slot, self._weights[slot.name].ndim))
-        with torch.device(device):
-            return self._target.loss(sets, self._loss_fn, *batch).cpu()
+        return self._target.loss(sets, self._loss_fn, *batch).cpu()
 
     def gradients(self, gates: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each set of gates, and its gradient."""

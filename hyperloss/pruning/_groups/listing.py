@@ -99,7 +99,7 @@ def list_groups(
     """The groups among which `find_mask(..., pattern="groups")` chooses. The module is not changed.
 
     >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    >>> hl.pruning.list_groups(module, torch.ones(1, 4))
+    >>> hl.pruning.list_groups(module, torch.ones(1, 4, device="cpu"))
     group   kind  kept  of  width  FLOPs each  parameters each
     0      units     8   8      1          12                7
     96 FLOPs, 58 parameters
@@ -113,32 +113,29 @@ def list_groups(
         exclude: As for `find_mask`.
     """
     example = Example.read(module, example_input)
-    with torch.device("cpu"):
-        catalogue = Catalogue(module, example, select, exclude)
-        named = {} if mask is None else read_mask(mask, catalogue.module)
-        units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool)
-        for slot in units.readers:
-            members = catalogue.members(units.slots[slot])
-            keep[
-                members[~zeros_along(units, slot, named[slot.name])]
-                if slot.name in named
-                else members
-            ] = True
-        kept = catalogue.group_of[keep].bincount(minlength=len(catalogue.sizes) + 1)[:-1]
-        costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
-        each = [
-            [round(cost.dense - cost(cost.sizes - one)) for one in torch.eye(len(kept))]
-            for cost in costs
-        ]
-        columns = (
-            catalogue.names,
-            _kinds(catalogue),
-            catalogue.sizes,
-            kept.tolist(),
-            catalogue.widths(),
-        )
-        groups = [Group(*row) for row in zip(*columns, *each, catalogue.removable, strict=True)]
-        flops, parameters = ((round(cost(kept)), round(cost.dense)) for cost in costs)
+    catalogue = Catalogue(module, example, select, exclude)
+    named = {} if mask is None else read_mask(mask, catalogue.module)
+    units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool, device="cpu")
+    for slot in units.readers:
+        members = catalogue.members(units.slots[slot])
+        keep[
+            members[~zeros_along(units, slot, named[slot.name])] if slot.name in named else members
+        ] = True
+    kept = catalogue.group_of[keep].bincount(minlength=len(catalogue.sizes) + 1)[:-1]
+    costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
+    each = [
+        [round(cost.dense - cost(cost.sizes - one)) for one in torch.eye(len(kept), device="cpu")]
+        for cost in costs
+    ]
+    columns = (
+        catalogue.names,
+        _kinds(catalogue),
+        catalogue.sizes,
+        kept.tolist(),
+        catalogue.widths(),
+    )
+    groups = [Group(*row) for row in zip(*columns, *each, catalogue.removable, strict=True)]
+    flops, parameters = ((round(cost(kept)), round(cost.dense)) for cost in costs)
     return Groups(groups, flops, parameters, catalogue.left_out)
 
 

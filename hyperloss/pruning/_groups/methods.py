@@ -20,8 +20,9 @@ _FISHER_BATCHES = 64  # In all rounds together, at an effort of 1.
 _DESCENT_BATCHES = 2  # In each round.
 _FINAL_STEPS = 32
 _FISHER_DECAY = 0.8  # For each batch.
-_STAGES = 3
-_TILT = 0.7
+_TRIALS = 3
+_TRIAL_ROUNDS = 3  # A trial prunes as much as so many rounds, so that its candidates differ.
+_TILT = 0.7  # The standard deviation of a candidate's change to each tilt.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Job:
     bar: Any
 
     def everything(self) -> Tensor:
-        return torch.ones(self.budget.catalogue.size, dtype=torch.bool)
+        return torch.ones(self.budget.catalogue.size, dtype=torch.bool, device="cpu")
 
     def on_the_way(self, goal: float, done: float) -> float:
         """The cost after so many rounds. Each removes the same share of what is left."""
@@ -47,8 +48,7 @@ class Job:
         return goal if done >= self.rounds else dense * (goal / dense) ** (done / self.rounds)
 
     def batches(self, count: float) -> list[Batch]:
-        with torch.device(self.stream.device):
-            return self.stream.take(math.ceil(self.effort * count))
+        return self.stream.take(math.ceil(self.effort * count))
 
 
 def by_magnitude(job: Job, goal: float) -> Choice:
@@ -75,35 +75,40 @@ def by_fisher(job: Job, goal: float) -> Choice:
 
 
 class _Search:
-    """Trains the gates as it prunes, so that the units which stay make up for those that go."""
+    """Trains the gates as it prunes, so that the units which stay make up for those that go.
+
+    Scores say little about one group's worth beside another's. So in a few trials, several
+    candidates each weigh the groups differently, and are judged by their loss as they recover.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self.gates, self.keep = job, job.gates, job.everything()
-        self.values = torch.ones(len(job.gates.members))
-        self.scores = torch.zeros(len(self.keep))
-        self.tilts = torch.zeros(len(job.budget.catalogue.sizes))
+        self.values = torch.ones(len(job.gates.members), device="cpu")
+        self.scores = torch.zeros(len(self.keep), device="cpu")
+        # For each group, the logarithm of a factor on its scores.
+        self.tilts = torch.zeros(len(job.budget.catalogue.sizes), device="cpu")
         self.state: dict[str, Tensor] = {}
         self.steps = 0
 
     def run(self, goal: float) -> Choice:
-        job = self.job
-        stages = _STAGES if job.population > 1 else 0
-        ends = [job.rounds - job.rounds * stage // (2 * stages) for stage in range(stages)]
-        done = 0
+        job, done = self.job, 0
+        count = _TRIALS if job.population > 1 else 0
+        ends = sorted(job.rounds - job.rounds * trial // (2 * count) for trial in range(count))
         while done < job.rounds:
-            self.train(job.batches(_DESCENT_BATCHES))
-            end = next((end for end in ends if done < end <= done + _SPAN), None)
-            target = job.on_the_way(goal, end or done + 1)
-            if end:
-                self.try_candidates(target)
+            self._train(job.batches(_DESCENT_BATCHES))
+            end = next((end for end in ends if done < end <= done + _TRIAL_ROUNDS), None)
+            if end is None:
+                end = done + 1
+                self.keep = self._proposal(self.tilts, job.on_the_way(goal, end))
             else:
-                self.keep = self.propose(self.tilts, target)
-            job.bar.update((end or done + 1) - done)
-            done = end or done + 1
-        self.train(job.batches(_FINAL_STEPS), settle=True)
+                self._try_candidates(job.on_the_way(goal, end))
+            job.bar.update(end - done)
+            done = end
+        self._train(job.batches(_FINAL_STEPS), settle=True)
         return self.keep, self.values
 
-    def train(self, batches: list[Batch], settle: bool = False) -> None:
+    def _train(self, batches: list[Batch], settle: bool = False) -> None:
+        """With `settle`, the steps shrink to nothing."""
         gates, flags = self.gates, self.gates.flags(self.keep)
         gates.focus(self.keep)
         for number, batch in enumerate(batches):
@@ -111,45 +116,37 @@ class _Search:
             gradients = gates.example_gradients(values, batch)
             self.scores.lerp_(criteria.fisher(gates, values, gradients), 1 - _FISHER_DECAY)
             check_finite({"the gates": self.scores})
-            self.steps += 1
-            rate = 1 - number / len(batches) if settle else 1
-            self.values = self.values.lerp(
-                self.stepped(self.values, gradients.mean(0), self.state, self.steps), rate
-            )
+            stepped = self._stepped(self.values, gradients.mean(0), self.state)
+            self.values = self.values.lerp(stepped, 1 - settle * number / len(batches))
 
-    def stepped(
-        self, values: Tensor, gradient: Tensor, state: dict[str, Tensor], step: int
-    ) -> Tensor:
-        is_pruned = self.gates.members < len(self.keep)  # The others' gates stay at 1.
-        return self.job.optimizer.update(values, gradient, state, step).where(is_pruned, 1)
+    def _stepped(self, values: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+        self.steps += 1
+        new = self.job.optimizer.update(values, gradient, state, self.steps)
+        return new.where(self.gates.members < len(self.keep), 1)  # Other units are left alone.
 
-    def propose(self, tilts: Tensor, target: float) -> Tensor:
+    def _proposal(self, tilts: Tensor, cost: float) -> Tensor:
         groups = self.job.budget.catalogue.group_of[:-1]
-        return self.job.budget.choose(self.scores * tilts.exp()[groups], self.keep, target)
+        return self.job.budget.choose(self.scores * tilts.exp()[groups], self.keep, cost)
 
-    def try_candidates(self, target: float) -> None:
+    def _try_candidates(self, cost: float) -> None:
+        """The first candidate keeps the present tilts. The best one's gates and tilts go on."""
         job, gates = self.job, self.gates
-        noise = _TILT * torch.randn(job.population // 2, len(self.tilts))
-        tilts = (
-            self.tilts + torch.cat([torch.zeros_like(noise[:1]), noise, -noise])[: job.population]
-        )
-        keeps = torch.stack([self.propose(own, target) for own in tilts])
+        noise = _TILT * torch.randn(job.population // 2, len(self.tilts), device="cpu")
+        changes = torch.cat([torch.zeros_like(noise[:1]), noise, -noise])
+        tilts = self.tilts + changes[: job.population]
+        keeps = torch.stack([self._proposal(own, cost) for own in tilts])
         gates.focus(keeps.any(0))
         flags, values = gates.flags(keeps), self.values.repeat(len(keeps), 1)
-        state = {key: value.repeat(len(keeps), 1) for key, value in self.state.items()}
+        state = {key: t.expand(len(keeps), -1) if t.ndim else t for key, t in self.state.items()}
         history = []
         for batch in job.batches(job.trial_steps):
             losses, gradients = gates.gradients(values * flags, batch)
-            self.steps += 1
-            values = self.stepped(values, gradients * flags, state, self.steps)
+            values = self._stepped(values, gradients * flags, state)
             history.append(losses)
-        losses = torch.stack(history[len(history) // 4 :]).mean(0)
+        losses = torch.stack(history[len(history) // 4 :]).mean(0)  # After the first shock.
         best = int(losses.nan_to_num(torch.inf).argmin())
         self.keep, self.values, self.tilts = keeps[best], values[best], tilts[best]
-        self.state = {key: value[best] for key, value in state.items()}
-
-
-_SPAN = 3
+        self.state = {key: t[best] if t.ndim else t for key, t in state.items()}
 
 
 def by_search(job: Job, goal: float) -> Choice:
