@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import hyperloss as hl
 from tests.saved import objects
 
 pytestmark = pytest.mark.cpu_only
@@ -30,3 +31,14 @@ def test_objects_that_have_been_used_can_be_saved_again():
 def test_a_pickled_trainer_goes_on():
     saved = torch.load(Path(__file__).with_name("trainer-0.2.0.pt"), weights_only=False)
     torch.testing.assert_close([saved["run"].step(*saved["batch"]) for _ in "ab"], saved["losses"])
+
+
+def test_modules_that_lost_heads_and_branches_open_whole():
+    from tests.resizing import networks
+
+    folder = Path(__file__).parent
+    saved = torch.load(folder / "resized-0.2.0.pt", weights_only=False)
+    for module in saved["module"], hl.load_resized(networks.encoder(), saved["state"]).eval():
+        torch.testing.assert_close(networks.output(module, saved["inputs"]), saved["output"])
+    gpt2 = hl.load_pretrained(networks.hf.AutoModelForCausalLM, folder / "resized-gpt2-v1")
+    torch.testing.assert_close(networks.output(gpt2, saved["text"]), saved["logits"])
