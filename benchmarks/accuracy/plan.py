@@ -41,7 +41,7 @@ def curves(tasks):
 
 
 def ablation(tasks):
-    """The variants with cycles have half the descent, and as many cycles as fill the time."""
+    """The variants with cycles have half the descent, so that all take about as long."""
     half = {"effort": 0.5}
     variants = {
         "the search": {},
@@ -50,7 +50,7 @@ def ablation(tasks):
         "`cycles=5`": half | {"cycles": 5},
         "`cycles=5`, regrowing at random": half | {"cycles": 5, "without": "proposals"},
         "`cycles=4, steps=3`": half | {"cycles": 4, "steps": 3},
-        "`cycles=2, population=4`": half | {"cycles": 2, "population": 4},
+        "`cycles=5, population=4`": half | {"cycles": 5, "population": 4},
     }
     runs = {}
     for task in {HARDEST} & set(tasks):

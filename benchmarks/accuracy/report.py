@@ -78,14 +78,21 @@ def plot(comparison, curves, path):
         best_criterion = max(runs.CRITERIA, key=lambda m: mean(comparison[m, name], "accuracy"))
         for method in [*runs.FINDERS, *runs.DIRECT]:
             points = [r for ((m, _), task), r in curves.items() if (m, task) == (method, name)]
-            points = points or [comparison[method, name]]
+            points = points or [
+                r
+                for (m, task), r in comparison.items()
+                if (m.split(",")[0], task) == (method, name)
+            ]
             x, y = ([mean(p, key) for p in points] for key in ("seconds", "accuracy"))
             style = "s--" if method in runs.DIRECT else "o-"
             ax.errorbar(x, y, [deviation(p) for p in points], fmt=style, ms=4, label=method)
         point = [mean(comparison[best_criterion, name], key) for key in ("seconds", "accuracy")]
         note = f"best without training: {best_criterion}, {point[1]:.1f}% in {point[0]:.1f} s"
         ax.set_title(f"{name}\n{note}", fontsize=9)
-        ax.set_xscale("log") if any(task == name for _, task in curves) else ax.set_xlim(0)
+        best = max(mean(comparison[method, name], "accuracy") for method in runs.FINDERS)
+        ax.set_xlim(0)
+        if ax.get_ylim()[0] < best - 10:  # A method that fails would hide the others' differences.
+            ax.set_ylim(best - 5, best + 1)
         ax.grid(alpha=0.3)
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     figure.supxlabel("seconds to find the mask (squares: to train the final network)", fontsize=10)
