@@ -67,7 +67,7 @@ class Runs:
             if method == "search":
                 result["speed"] = self.speed(model)
             if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
-                update_bn(islice(task.loader, 32), model)
+                update_bn(islice(task.loader, 1 if self.options.quick else 32), model)
                 result["with new statistics"] = task.quality(model)
         return result
 

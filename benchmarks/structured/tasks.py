@@ -99,6 +99,7 @@ def resnet(options):
     train, test = fashion_mnist.load(None, options.device)
     train, held_out = ([t[part] for t in train] for part in (slice(50_000), slice(50_000, None)))
     test = held_out if options.validation else test
+    test = [t[:128] for t in test] if options.quick else test
     task = fashion.Task(
         partial(models.resnet, 1, 2, nn.BatchNorm2d), 0, 64, 2 if options.quick else 3900
     )

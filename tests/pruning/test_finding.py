@@ -294,7 +294,8 @@ def test_a_seed_makes_it_repeatable(method):
 def test_a_transformer_with_dict_batches():
     module, (ids, attention) = hugging_face.gpt2(dropout=0.1), hugging_face.text()
     batch = {"input_ids": ids, "attention_mask": attention, "labels": ids}
-    mask = find_mask(module, lambda m, b: m(**b).loss, [batch], None, pattern="2:4", **QUICK)
+    options = {"pattern": "2:4", "rounds": 3, "effort": 0.05}
+    mask = find_mask(module, lambda m, b: m(**b).loss, [batch], None, **options)
     assert len(mask) == 8  # The embeddings, and the head that is tied to one, stay dense.
     assert apply_mask(module, mask)(**batch).loss.isfinite()
 
