@@ -22,7 +22,7 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
     dependent = _dependent(units, emptied)
     outputs = _dependent(units, ()).intersection(units.recording.outputs)
     if any(slot.name == INPUT for slot in emptied) or not outputs <= dependent:
-        raise ValueError(f"The resize would leave {_layer_of(emptied[0])!r} with no units.")
+        raise ValueError(f"The resize would leave {emptied[0].layer!r} with no units.")
 
     inventory, records, done = units.inventory, {}, set[nn.Module]()
     names = {slot.name for slot in emptied}
@@ -45,10 +45,6 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
             done.update(layer.modules())
             records[key(path, AWAY)] = torch.tensor(shape, device="cpu")
     return records
-
-
-def _layer_of(slot: Slot) -> str:
-    return slot.name.rpartition(".")[0] or slot.name
 
 
 def _dependent(units: Units, emptied: Collection[Slot]) -> set[Value]:

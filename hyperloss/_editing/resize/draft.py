@@ -74,8 +74,7 @@ class Draft:
                 )
         for slot, own in units.slots.items():
             if gone[own].all():
-                name = slot.name.rpartition(".")[0] or slot.name
-                raise ValueError(f"The resize would leave {name!r} with no units.")
+                raise ValueError(f"The resize would leave {slot.layer!r} with no units.")
         self._make(Checker(self.module, self.example).complete(Edit(units, ~gone), exact=False))
 
     def grow(self, counts: Mapping[str, int]) -> None:

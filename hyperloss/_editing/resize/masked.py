@@ -63,7 +63,7 @@ class Emptying:
             staying = units.slots[slot][masked & ~self.going[units.slots[slot]]]
             for flags, why in [*self._reasons, (~self.going, _ONLY_PARTLY)] if len(staying) else ():
                 if count := int(flags[staying].sum()):
-                    layer = slot.name.rpartition(".")[0] or slot.name
+                    layer = slot.layer
                     found = counts.setdefault(why, {})
                     found[layer], staying = (
                         max(count, found.get(layer, 0)),

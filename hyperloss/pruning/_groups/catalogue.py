@@ -82,7 +82,7 @@ class Catalogue:
 
     @property
     def names(self) -> list[str]:
-        return [_layer_of(slot) for slot in self.slots]
+        return [slot.layer for slot in self.slots]
 
     def members(self, units: Tensor) -> Tensor:
         """The member that each of these units belongs to."""
@@ -120,7 +120,7 @@ class Catalogue:
 
     def _leave_out(self, flags: Tensor, why: str) -> None:
         if flags.any():
-            self.left_out.setdefault(_layer_of(self._first_writer(flags.nonzero()[:, 0])), why)
+            self.left_out.setdefault(self._first_writer(flags.nonzero()[:, 0]).layer, why)
 
     def _without(self, parts: Sequence[Tensor]) -> Edit:
         return Edit(self.units, ~self.units.flags(parts)[self._merged])
@@ -150,7 +150,3 @@ class Catalogue:
         failures = failing([families[index] for index in likely], self._attempt)
         able = {index for place, index in enumerate(likely) if place not in failures}
         return [index in able for index in range(len(families))]
-
-
-def _layer_of(slot: Slot) -> str:
-    return slot.name.rpartition(".")[0] or slot.name

@@ -18,6 +18,11 @@ class Slot(NamedTuple):
     name: str
     axis: int
 
+    @property
+    def layer(self) -> str:
+        """The name of the layer that holds the tensor, or the tensor's own if the root does."""
+        return self.name.rpartition(".")[0] or self.name
+
 
 def compact(labels: Tensor) -> Tensor | None:
     """With size 1 on every axis along which they do not vary. None if there are no labels."""
