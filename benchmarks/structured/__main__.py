@@ -104,6 +104,9 @@ def report(name, ax, options):
     methods = [*OURS, *(THEIRS if name != "DistilBERT" and not options.quick else ())]
     found = {m: [[run.result(m, share) for run in runs] for share in shares] for m in methods}
     dense, task = runs[0].result("dense", 1)["quality"], runs[0].task
+    if task.lower_is_better:  # A language model that has not seen the text gains from its gates.
+        tuned = runs[0].result("search, `population=1`", 1)["quality"]
+        print(f"\n{name} with trained gates and no pruning: {tuned:.1f}")
     header = ["FLOPs kept", *(f"{share:.0%}" for share in shares)]
     for key in found["search"][0][0]:
         rows = [[m, *(cell(r, key) for r in found[m])] for m in methods if key in found[m][0][0]]

@@ -44,14 +44,13 @@ def distilbert(options):
         """Sentences of like length go together, so that little of a batch is padding."""
         rows = sorted(rows, key=lambda row: len(tokenizer.tokenize(row[0])))
         parts = [zip(*rows[i : i + size], strict=True) for i in range(0, len(rows), size)]
-        found = [
+        return [
             (
                 dict(encode(list(texts)).to(options.device)),
                 torch.tensor([*map(int, labels)], device=options.device),
             )
             for texts, labels in parts
         ]
-        return found
 
     train = read("train.tsv")
     loader = batches(train[HELD_OUT:], 32)
@@ -77,7 +76,7 @@ def distilgpt2(options):
     valid = wanda.pieces(folder / "valid.txt", 10_000, options.device, LENGTH)
     calibration, test = valid[:-200], valid[-200::3]
     if not options.validation:
-        test = wanda.pieces(folder / "test.txt", 192, options.device, LENGTH)
+        test = wanda.pieces(folder / "test.txt", 96, options.device, LENGTH)
     order = torch.randperm(len(calibration), generator=torch.Generator().manual_seed(options.seed))
     loader = calibration[order].split(2)
     example = {"input_ids": loader[0][:, :-1], "use_cache": False}

@@ -31,7 +31,8 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
     Inventory(module)  # Raises if it is no module.
-    records = {key: r for key, r in records_in(state_dict).items() if _applies(module, key)}
+    by_path = dict(module.named_modules(remove_duplicate=False))
+    records = {key: r for key, r in records_in(state_dict).items() if _applies(by_path, key)}
     gone = tuple(f"{path}." for path in removed_layers(records))
     own, theirs = (
         {key for key in s if not key.startswith(gone)} for s in (module.state_dict(), state_dict)
@@ -65,10 +66,10 @@ def reshape(module: nn.Module, shapes: Mapping[str, Any], records: Mapping[str, 
     restructure(module, records)
 
 
-def _applies(module: nn.Module, key: str) -> bool:
+def _applies(by_path: Mapping[str, nn.Module], key: str) -> bool:
     """Whether the module has the layer and the attribute that a record is about."""
     path, _, name = key.rpartition(".")
-    layer = dict(module.named_modules(remove_duplicate=False)).get(path)
+    layer = by_path.get(path)
     is_about_layer = name in (layers.SIZES, AWAY)
     return layer is not None and (is_about_layer or hasattr(layer, name.removeprefix(ATTRIBUTE)))
 

@@ -3,6 +3,7 @@
 import bisect
 import math
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,12 +40,8 @@ class Budget:
         for number, chain in enumerate(self.chains):
             self._chain_of[chain] = number
         if uniform:
-            self._keep_config_true()
+            self._keep_config_true(widths)
         self.least = cost(self._counts([0] * len(self.chains)))
-
-    def counts(self, keep: Tensor) -> Tensor:
-        """How many members each group keeps."""
-        return torch.stack([part.sum() for part in keep.split(self.catalogue.sizes)])
 
     def choose(self, scores: Tensor, eligible: Tensor, goal: float) -> Tensor:
         """Flags the `eligible` members that stay, at a cost of at most `goal`."""
@@ -54,7 +51,7 @@ class Budget:
             .masked_fill(~eligible, -torch.inf)
             .split(self.catalogue.sizes)
         ]
-        now = self.counts(eligible)
+        now = self.catalogue.counts(eligible)
         slopes = self.cost.slopes(now.clamp(min=1))
         # For each chain, what each step up is worth for its cost. These fall from step to step.
         worths = []
@@ -114,30 +111,27 @@ class Budget:
         sizes = [allowed[steps] for allowed, steps in zip(self.allowed, taken, strict=True)]
         return torch.tensor(sizes, device="cpu")[self._chain_of]
 
-    def _keep_config_true(self) -> None:
+    def _keep_config_true(self, widths: list[int]) -> None:
         """For a Hugging Face model, allow only the sizes that its config can state."""
-        catalogue = self.catalogue
-        for path, model in pretrained.models_in(catalogue.module):
-            prefix = f"{path}." if path else ""
+        for path, model in pretrained.models_in(self.catalogue.module):
             for number, chain in enumerate(self.chains):
-                if not catalogue.names[chain[0]].startswith(prefix):
+                if not self.catalogue.names[chain[0]].startswith(f"{path}." if path else ""):
                     continue
-
-                def is_stated(size: int, chain: list[int] = chain) -> bool:
-                    sizes = enumerate(catalogue.sizes)
-                    keep = [
-                        torch.arange(n, device="cpu") < (size if g in chain else n)
-                        for g, n in sizes
-                    ]
-                    shapes = _shapes(catalogue, torch.cat(keep), model)  # noqa: B023
-                    return pretrained.config_changes(model, shapes) is not None  # noqa: B023
-
                 *smaller, whole = self.allowed[number]
-                if catalogue.widths()[chain[0]] > 1:  # Heads, whose number a config may restrict.
+                is_stated = partial(self._is_stated, model, chain)
+                if widths[chain[0]] > 1:  # Heads, whose number a config may restrict.
                     smaller = list(filter(is_stated, smaller))
                 elif smaller and not is_stated(smaller[-1]):
                     smaller = []
                 self.allowed[number] = [*smaller, whole]
+
+    def _is_stated(self, model: Any, chain: list[int], size: int) -> bool:
+        keep = [
+            torch.arange(whole, device="cpu") < (size if group in chain else whole)
+            for group, whole in enumerate(self.catalogue.sizes)
+        ]
+        shapes = _shapes(self.catalogue, torch.cat(keep), model)
+        return pretrained.config_changes(model, shapes) is not None
 
 
 def _shapes(catalogue: Catalogue, keep: Tensor, model: Any) -> dict[str, tuple[int, ...]]:

@@ -88,6 +88,10 @@ class Catalogue:
         """The member that each of these units belongs to."""
         return self._numbers[units]
 
+    def counts(self, keep: Tensor) -> Tensor:
+        """How many members each group keeps."""
+        return torch.stack([part.sum() for part in keep.split(self.sizes)])
+
     def slot_members(self) -> dict[Slot, Tensor]:
         """For each axis of a parameter that has any members, the member at each index."""
         parameters = self.units.inventory.parameters

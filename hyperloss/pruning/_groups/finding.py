@@ -155,7 +155,7 @@ def _goal(budget: Budget, share: float) -> float:
 
 def _warn_if_short(budget: Budget, keep: torch.Tensor, goal: float) -> None:
     cost = budget.cost
-    if (reached := cost(budget.counts(keep))) < (1 - TOLERANCE) * goal:
+    if (reached := cost(budget.catalogue.counts(keep))) < (1 - TOLERANCE) * goal:
         warn(
             f"The mask keeps {reached / cost.dense:.1%} of the {cost.kind}, where "
             f"{goal / cost.dense:.1%} was allowed: any more units would go over the budget.",

@@ -51,7 +51,7 @@ class Gates:
         for part in parts:
             part[0] |= not part.any()  # A block that is gone would have no weight to gate.
         keep = torch.cat(parts)
-        flops = self._flops(torch.stack([part.sum() for part in parts]))
+        flops = self._flops(self.catalogue.counts(keep))
         if not (keep & ~self._present).any() and flops >= _SHRINK_AT * self._present_flops:
             return
         module, example = copy_module(self.catalogue.module), self.catalogue.example

@@ -55,7 +55,7 @@ def by_magnitude(job: Job, goal: float) -> Choice:
     """The cost of a member plays no part in its rank."""
     budget, keep = job.budget, job.everything()
     scores, groups = criteria.magnitudes(budget.catalogue), budget.catalogue.group_of[:-1]
-    slopes = budget.cost.slopes(budget.counts(keep))
+    slopes = budget.cost.slopes(budget.catalogue.counts(keep))
     job.bar.update(job.rounds)
     return budget.choose(scores * slopes[groups], keep, goal), None
 
