@@ -1,5 +1,6 @@
 """`find_mask` with `pattern="groups"`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -76,7 +77,8 @@ def find_group_masks(
         check_count(name, count, 1)
     if recipe.uses_loss and not callable(loss_fn):
         raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
-    optimizer = _checked(Adam(0.03) if optimizer is None else optimizer)
+    if optimizer is not None:
+        _check_numbers(optimizer)
     for share in sparsities:
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
             raise ValueError(
@@ -93,6 +95,7 @@ def find_group_masks(
     budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
     goals = [_goal(budget, share) for share in sparsities]
     gates, masks = Gates(catalogue, run, engine), []
+    optimizer = _default_optimizer(gates) if optimizer is None else optimizer
     with progress_bar(method, rounds * len(goals), progress) as bar:
         job = methods.Job(
             budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
@@ -104,7 +107,12 @@ def find_group_masks(
     return masks
 
 
-def _checked(optimizer: Optimizer) -> Optimizer:
+def _default_optimizer(gates: Gates) -> Optimizer:
+    """Adam moves every gate by about its rate, so this gives a step the same norm in any model."""
+    return Adam(min(1.5 / math.sqrt(len(gates.members)), 0.08))
+
+
+def _check_numbers(optimizer: Optimizer) -> None:
     check_optimizer(optimizer)
     if unusual := [
         name
@@ -116,7 +124,6 @@ def _checked(optimizer: Optimizer) -> Optimizer:
         raise ValueError(
             f"The optimizer trains all gates alike, so its {listing(unusual)} must be a number."
         )
-    return optimizer
 
 
 class _Called(Exception):
