@@ -6,7 +6,7 @@ VENV := .venv$(if $(filter $(USUAL_TORCH),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
 ENV := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-report
 
 demo: $(ENV)
 	$(BIN)/python examples/flow_posterior.py
@@ -23,6 +23,9 @@ lint: $(ENV)
 
 bench: $(ENV)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-report: $(ENV)
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 
 $(ENV): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -301,7 +301,8 @@ class MaskScoring(Step):
 
     def hyperloss(self, target: hl.Target) -> list[Tensor]:
         scores = hl.pruning.score_masks(
-            self.module, self.masks, self.loss_fn, self.batches, hl.optim.SGD(self.lr)
+            *(self.module, self.masks, self.loss_fn, self.batches, hl.optim.SGD(self.lr)),
+            backend=target._planner.backend,
         )
         return [scores.losses, *scores.gradients.values()]
 
