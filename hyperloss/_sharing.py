@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.factored import as_tensor, built, factors_of
 from hyperloss._core.factored_operations import for_sets
 from hyperloss._core.factors import Factors, as_part, spread
 from hyperloss._core.masks import divides
 
 
+@_torch.uncompiled
 def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """K weights `weight + left @ right`, held as these factors.
 
@@ -25,8 +27,6 @@ def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
             transposed Conv or Hugging Face's Conv1D, and the ids of an Embedding.
         right: `[K, rank, columns]`. One of the two may have K = 1, if all sets share it.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(low_rank)(weight, left, right)
     form = _read("low_rank", weight, left=left, right=right)
     base = form.base
     if base.ndim < 2:
@@ -58,6 +58,7 @@ def low_rank(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return as_tensor(form._replace(left=left, right=right) if left.shape[-1] else form)
 
 
+@_torch.uncompiled
 def scaled(weight: Tensor, gates: Tensor) -> Tensor:
     """K weights `weight * gates`, held as these factors.
 
@@ -74,8 +75,6 @@ def scaled(weight: Tensor, gates: Tensor) -> Tensor:
             If an axis is shorter by a whole factor, each gate covers a block. The result is an
             ordinary tensor if `weight` is a vector, or the gates vary along two axes or a kernel.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(scaled)(weight, gates)
     form = _read("scaled", weight, gates=gates)
     shape = form.base.shape
     if gates.ndim != len(shape) + 1 or not all(map(divides, gates.shape[1:], shape)):

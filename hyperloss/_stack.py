@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
@@ -13,6 +14,7 @@ from hyperloss._core.sets import check_current, describe
 from hyperloss._engine.target import Target
 
 
+@_torch.uncompiled
 def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, Tensor]:
     """Sets from K modules of one architecture, buffers included.
 
@@ -46,6 +48,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     return {n: value for n, value in named.items() if n in selected or n in first.buffers}
 
 
+@_torch.uncompiled
 def repeat(module: nn.Module, k: int, select: Selection = None) -> dict[str, Tensor]:
     """K sets that all start as `module`: views of its parameters, and copies of its buffers.
 

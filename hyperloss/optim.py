@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from hyperloss import _torch
 from hyperloss._core.errors import suggestion
 from hyperloss._core.numerics import safe_sqrt
 
@@ -60,6 +61,7 @@ class Optimizer:
         """
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
 
+    @_torch.uncompiled
     def replace(self, **changes: Any) -> Self:
         """A copy with other hyper-parameters.
 
@@ -89,6 +91,7 @@ class _BuiltIn(Optimizer):
 
     lr: _Value
 
+    @_torch.uncompiled
     def __post_init__(self) -> None:
         self._check()
 

@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from hyperloss._engine.devices import policy
 from hyperloss._engine.executors import compiled
 from hyperloss._engine.graph import cache
 from tests.helpers import WAYS, make_target
@@ -39,6 +40,12 @@ def compiled_graphs(monkeypatch):
     found = []
     monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: found.append(graph) or graph)
     return found
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """The engine chooses for the CPU as it would for an accelerator."""
+    monkeypatch.setattr(policy, "is_accelerator", lambda device: True)
 
 
 @pytest.fixture

@@ -31,18 +31,19 @@ seed = (
 
 
 class General(Planner):
-    """Never the native executor, as on a GPU or without a compiler."""
+    """Neither the native executor nor the replay, as by default on a GPU."""
 
     def __init__(self, backend="auto", limit=None):
         super().__init__(backend, limit)
-        self.executors = {name: way for name, way in self.executors.items() if name != "native"}
+        skipped = ("native", "replay")
+        self.executors = {name: way for name, way in self.executors.items() if name not in skipped}
 
 
 class Only(Planner):
     """One executor and no other, so that a test of it cannot pass without it."""
 
     def __init__(self, executor, limit=None):
-        super().__init__("compile" if executor == "compile" else "auto", limit)
+        super().__init__("auto" if executor == "native" else executor, limit)
         prepare = self.executors[executor]
 
         def insist(facts):

@@ -52,9 +52,8 @@ class FactoredTensor(Tensor):
         return f"FactoredTensor(shape={list(self.shape)}, rank={self.factors.rank}{gates})"
 
     @classmethod
+    @_torch.uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         kwargs = kwargs or {}
         if func in _OWN or _only_observes(func, args):
             with _torch.ignoring_subclasses():
@@ -154,6 +153,7 @@ class _Assemble(torch.autograd.Function):
         return _torch.hollow(_Hollow, factors.shape, factors.base)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         def dense(base: Tensor, *parts: Tensor) -> Tensor:
             named = dict(zip(ctx.parts, parts, strict=True))

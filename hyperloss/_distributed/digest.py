@@ -27,19 +27,38 @@ def digest(values: Mapping[str, Any]) -> Digest:
     result: Digest = {}
     steps = torch.arange(_SAMPLE, dtype=torch.float64, device="cpu")
     positions, weights = steps * _GOLDEN % 1, steps.square().cos()
+    samples: dict[str, Tensor] = {}
     for label, value in values.items():
         if not isinstance(value, Tensor):
             result[label] = [_describe(value)]
         elif value.is_nested or not _torch.is_ordinary(value) or not value.numel():
             result[label] = [f"a tensor of {value.dtype}"]
         else:
-            sample = value.detach().take((positions * value.numel()).long().to(value.device))
-            sample = sample.real.cpu().double().nan_to_num(0, 0, 0)
-            rounding = 100 * torch.finfo(value.dtype).eps if value.is_floating_point() else 1e-12
-            tolerance = min(rounding, 1e-2) * float(sample.norm())
-            description = f"{list(value.shape)} of {value.dtype}"
-            result[label] = [description, float(sample @ weights), tolerance]
+            result[label] = [f"{list(value.shape)} of {value.dtype}"]
+            samples[label] = _sample(value.detach(), (positions * value.numel()).long())
+    for label, sample in _on_cpu(samples).items():
+        dtype, sample = samples[label].dtype, sample.double().nan_to_num(0, 0, 0)
+        rounding = 100 * torch.finfo(dtype).eps if dtype.is_floating_point else 1e-12
+        result[label] += float(sample @ weights), min(rounding, 1e-2) * float(sample.norm())
     return result
+
+
+def _sample(tensor: Tensor, positions: Tensor) -> Tensor:
+    """As `take`, for which MPS has no kernel."""
+    positions = positions.to(tensor.device, non_blocking=tensor.is_cuda)
+    if tensor.is_contiguous():
+        return tensor.view(-1)[positions].real
+    steps = [tensor.shape[axis + 1 :].numel() for axis in range(tensor.ndim)]
+    return tensor[tuple(positions // s % n for s, n in zip(steps, tensor.shape, strict=True))].real
+
+
+def _on_cpu(samples: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each transfer waits for the device, so all the samples of one dtype go together."""
+    found: dict[str, Tensor] = {}
+    for kind in {(sample.device, sample.dtype) for sample in samples.values()}:
+        alike = {label: s for label, s in samples.items() if (s.device, s.dtype) == kind}
+        found |= zip(alike, torch.stack(list(alike.values())).cpu(), strict=True)
+    return found
 
 
 def _describe(value: Any) -> str:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -51,7 +52,8 @@ def _group(distributed: Distributed, device: torch.device) -> Any:
 class Ranks:
     """The processes that make one call together. With just one, nothing is sent or copied.
 
-    Transfers go through the device of `module`, which picks the group's backend.
+    Tensors go through the device of `module`, which picks the group's backend. Notes go through the
+    CPU if the group can, since Gloo needs no wait for a device, and raises where NCCL would abort.
     """
 
     def __init__(self, distributed: Distributed, module: nn.Module) -> None:
@@ -65,6 +67,11 @@ class Ranks:
         self.rank = 0 if self._group is None else dist.get_rank(self._group)
         self._all_know = False  # Whether the error that is being raised has reached every rank.
         self._own_random_state: Tensor | None = None
+
+    @cached_property
+    def _note_device(self) -> torch.device:
+        has_cpu_backend = "cpu:" in dist.get_backend_config(self._group)
+        return torch.device("cpu") if has_cpu_backend else self.device
 
     def share(self, count: int, rank: int | None = None) -> range:
         """The rows assigned to a rank. Shares differ by at most one row, and may be empty."""
@@ -142,7 +149,7 @@ class Ranks:
                     )
                 )
         if len({checksum for _, checksum in notes}) > 1:
-            first = state.to(self.device, copy=True)
+            first = state.to(self._note_device, copy=True)
             self._send(dist.broadcast, first, group_src=0)
             if self._own_random_state is None and not torch.equal(first.cpu(), state):
                 self._own_random_state = state
@@ -212,7 +219,7 @@ class Ranks:
         text, capacity = json.dumps(note).encode(), _NOTE_BYTES
         while True:
             message = bytearray((len(text).to_bytes(8) + text[:capacity]).ljust(8 + capacity))
-            local = torch.frombuffer(message, dtype=torch.uint8).to(self.device)
+            local = torch.frombuffer(message, dtype=torch.uint8).to(self._note_device)
             slots = local.new_empty(self.size, len(local))
             self._send(dist.all_gather, list(slots), local)
             received = [bytes(row) for row in slots.tolist()]

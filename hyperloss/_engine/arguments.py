@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._engine import structure, tensordicts
 
 
@@ -21,6 +22,7 @@ class PerSet:
 
     __slots__ = ("value",)
 
+    @_torch.uncompiled
     def __init__(self, value: Any) -> None:
         leaves = [value] if isinstance(value, Tensor) else structure.flatten(value)[0]
         if not any(isinstance(leaf, Tensor) for leaf in leaves):

@@ -93,7 +93,7 @@ class Call:
         self.fn, self.arguments, self.is_loss, self.update = fn, arguments, is_loss, update
         self.randomness, self.seed = randomness, seed
         self.hoists = update is not None and update.memo is not None
-        self.count = sets.count
+        self.count = self.total = sets.count  # The total is that of all ranks.
         self.first = 0  # Where its sets begin among those of all ranks, which decides their draws.
         self.sparse = tuple(sets.positions)  # The weights that are lists of entries.
         # Every tensor that has a K axis, by label, and what the sets share of each factored weight.
@@ -147,7 +147,7 @@ class Call:
 
     def draws(self, sets: range, anchor: Tensor | None = None, trial: bool = False) -> Draws:
         places = range(self.first + sets.start, self.first + sets.stop)
-        return Draws(self.seed, self.randomness, places, anchor, trial)
+        return Draws(self.seed, self.randomness, places, anchor, trial, self.total)
 
     def by_name(self, stacked: Mapping[str, Tensor], exact_strides: bool) -> dict[str, Tensor]:
         """Rows of `self.stacked`, with each parameter in its own shape and dtype."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from hyperloss import _torch
@@ -61,11 +60,6 @@ class Evaluator(NamedTuple):
         distributed: Distributed = False,
     ) -> Outcome:
         """Run `fn` for sets as users give them, and update the buffers among them."""
-        if torch.compiler.is_dynamo_compiling():
-            # Not a decorator, which would import the compiler for every user.
-            return torch.compiler.disable(self.evaluate)(
-                sets, fn, args, kwargs, is_loss, distributed
-            )
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
             checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)

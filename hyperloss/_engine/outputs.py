@@ -12,6 +12,7 @@ from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
 from hyperloss._engine import autograd_nodes, structure, tensordicts
+from hyperloss._engine.devices import policy
 from hyperloss._engine.sandbox.closures import cell_values
 
 
@@ -119,7 +120,8 @@ def _join(column: Sequence[Any], sizes: list[int]) -> Any:
     if all(isinstance(value, Number) for value in column):
         values = [value for value, size in zip(column, sizes, strict=True) for _ in range(size)]
         has_floats = any(isinstance(value, float) for value in column)
-        return torch.tensor(values, dtype=torch.float64 if has_floats else None)
+        widest = policy.widest_float(torch.get_default_device())
+        return torch.tensor(values, dtype=widest if has_floats else None)
     raise TypeError(
         f"The sets returned different values of type {type(first).__name__}, which cannot stack. "
         "Return tensors instead."

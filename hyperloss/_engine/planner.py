@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, warn
 from hyperloss._engine.call import Call
-from hyperloss._engine.executors import compiled, general, native
+from hyperloss._engine.executors import compiled, general, native, recorded, replay
 from hyperloss._engine.executors.protocol import Executor, Prepared
 from hyperloss._engine.executors.tile_plan import TilePlan, make_plan
 from hyperloss._engine.graph import cache
@@ -25,17 +26,15 @@ from hyperloss._engine.sizes import format_bytes
 
 T = TypeVar("T")
 
+_GENERAL: dict[str, Executor] = {"vmap": general.vmap, "loop": general.loop}
 # For each backend, the executors to ask, in order. The last never declines.
 EXECUTORS: dict[str, dict[str, Executor]] = {
-    "auto": {"native": native.prepare, "vmap": general.vmap, "loop": general.loop},
-    "vmap": {"vmap": general.vmap, "loop": general.loop},
+    "auto": {"native": native.prepare, "replay": replay.prepare_if_faster, **_GENERAL},
+    "vmap": _GENERAL,
     "loop": {"loop": general.loop},
-    "compile": {
-        "native": native.prepare,
-        "compile": compiled.prepare,
-        "vmap": general.vmap,
-        "loop": general.loop,
-    },
+    "compile": {"native": native.prepare, "compile": compiled.prepare, **_GENERAL},
+    "replay": {"replay": replay.prepare, **_GENERAL},
+    "cudagraphs": {"replay": partial(replay.prepare, captures=True), **_GENERAL},
 }
 
 _MOST_KINDS = 64  # Of call, for which plans and records are kept.
@@ -114,6 +113,9 @@ class Planner:
             )
         elif (reason := facts.reasons.get("compile")) and reason != compiled.SLOWER:
             self.warn_once(reason, f"This call runs uncompiled, because {reason}.")
+        elif self.backend in ("replay", "cudagraphs"):
+            reason = facts.reasons["replay"]
+            self.warn_once(reason, f"This call runs without the replay, because {reason}.")
         if self.limit is None:
             return
         if plan.exceeds_limit(1):
@@ -157,6 +159,7 @@ class Facts:
                 plan = self._planner.make_plan(general.with_weight_handles(self.call))
                 if plan.obstacle is None:
                     self._planner.plans.put(self._plan_key, plan)
+            plan = plan.fitted_to_device(self.call)
             self.known_plan, self.call.differentiates = plan, plan.differentiates
         return self.known_plan
 
@@ -172,7 +175,7 @@ class Facts:
         if executor in self._tapes.declined:
             return Declined(self._tapes.declined[executor])
         if self._match is None:
-            limits = compiled.LIMITS if "compile" in self._planner.executors else native.LIMITS
+            limits = native.LIMITS if self._planner.backend == "auto" else recorded.ANY_GRAPH
             self._match = cache.find(self.call, self._tapes, limits.under(self.limit))
         return self._match
 

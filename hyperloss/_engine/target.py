@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import check_choice
 from hyperloss._core.holder import Holder
 from hyperloss._core.inventory import Inventory
@@ -16,13 +17,13 @@ from hyperloss._distributed.ranks import Distributed, check_distributed
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
-from hyperloss._engine.planner import Planner
+from hyperloss._engine.planner import EXECUTORS, Planner
 from hyperloss._engine.sandbox.blueprint import LatestBlueprint
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.sizes import parse_bytes
 
 Randomness = Literal["different", "same", "error"]
-Backend = Literal["auto", "vmap", "loop", "compile"]
+Backend = Literal["auto", "vmap", "loop", "compile", "replay", "cudagraphs"]
 
 
 class Target(Holder):
@@ -54,6 +55,8 @@ class Target(Holder):
             goes set by set where the code cannot be batched. "vmap" always uses vmap, and raises
             `BatchingError` there instead. "loop" always goes set by set. "compile" is as "auto",
             with `torch.compile` in place of vmap, which takes seconds to minutes at first.
+            "replay" records the code once and replays its batched operators, on any device.
+            "cudagraphs" also captures them in CUDA graphs, if the module is on a CUDA device.
         memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
         distributed: True, or a process group, makes `loss` split the sets over the ranks. All must
             then make the same calls with the same values, and each gets the whole result.
@@ -71,7 +74,7 @@ class Target(Holder):
     ) -> None:
         super().__init__()
         check_choice("randomness", randomness, ("different", "same", "error"))
-        check_choice("backend", backend, ("auto", "vmap", "loop", "compile"))
+        check_choice("backend", backend, EXECUTORS)
         check_distributed(distributed)
         self._layout, self._has_selection = Layout(module, select), select is not None
         self.module, self.training = module, module.training
@@ -84,10 +87,12 @@ class Target(Holder):
         """The names and shapes that make up a set, and their order in a flat one."""
         return self._layout
 
+    @_torch.uncompiled
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
+    @_torch.uncompiled
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Any:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
 
@@ -102,10 +107,12 @@ class Target(Holder):
             sets, loss_fn, batch, kwargs, True, self._distributed.value
         )[0]
 
+    @_torch.uncompiled
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
         return self._evaluator().evaluate(sets, fn, args, kwargs, False)[0]
 
+    @_torch.uncompiled
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
         """How a call would run, and why.
 
@@ -128,9 +135,9 @@ class Target(Holder):
         lines = prepared.describe()
         if not torch.is_grad_enabled():
             lines["backward"] = "none; gradients are off"
-        lines |= {
-            name: f"not used, because {why}" for name, why in declined.items() if name != "vmap"
-        }
+        for name, why in declined.items():
+            if name != "vmap" and (line := f"not used, because {why}") not in lines.values():
+                lines[name] = line
         if call.is_loss and self._distributed.value is not False:
             lines["ranks"] = "each runs its share of the sets in this way"
         sizes = f"K = {call.count}, P = {self._layout.size:,}"

@@ -21,6 +21,7 @@ from hyperloss._torch.autograd import (
     view_base,
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
+from hyperloss._torch.dynamo import uncompiled
 from hyperloss._torch.functorch import (
     TensorMeta,
     Wrapper,
@@ -51,6 +52,7 @@ from hyperloss._torch.functorch import (
 from hyperloss._torch.modes import (
     OperatorMode,
     ambient_state,
+    below_autograd,
     default_device,
     enter,
     functions_are_watched,
@@ -78,6 +80,7 @@ from hyperloss._torch.modules import (
 )
 from hyperloss._torch.operators import (
     ASSERT,
+    ASSERT_WITH_MESSAGE,
     DIFFERENTIABLE_SAMPLERS,
     MAKE_DUAL,
     NN,
@@ -88,6 +91,7 @@ from hyperloss._torch.operators import (
     VIEWS,
     WEIGHT_NORM,
     ZERO_TENSOR,
+    copy_all,
     decompositions,
     is_composite,
     is_mutating,

@@ -26,6 +26,19 @@ def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
+def any_autocast() -> bool:
+    """Whether autocast may be on for any device."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def autocast_operators(kind: str) -> frozenset[str]:
+    """The names of the ATen operators that autocast handles on this kind of device."""
+    key = f"Autocast{kind.upper()}"
+    known = hasattr(torch._C.DispatchKey, key)
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key) if known else []
+    return frozenset(name.removeprefix("aten::").partition(".")[0] for name in names)
+
+
 def lowered(value: Any) -> Any:
     """An operand of a matrix product, cast as autocast would cast it."""
     if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64:

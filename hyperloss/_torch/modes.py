@@ -105,6 +105,13 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Run operators with no autograd, no autocast and no record of which tensors are views."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield
+
+
 def to_fx(fn: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx  # It takes a second to import.
 

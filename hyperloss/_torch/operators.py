@@ -14,6 +14,7 @@ PAD_SEQUENCE = torch._pad_packed_sequence
 WEIGHT_NORM = torch._weight_norm
 VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 ASSERT = torch.ops.aten._assert_async.default
+ASSERT_WITH_MESSAGE = torch.ops.aten._assert_async.msg
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
 SHAPE_QUERIES = (
@@ -27,6 +28,11 @@ DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` on oneDNN's kernels, which torch does not use for float32. No autograd."""
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+
+
+def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    """`copy_` for each pair. On CUDA, tensors of one dtype take one launch."""
+    torch._foreach_copy_(destinations, sources)
 
 
 def is_mutating(op: Any) -> bool:

@@ -66,7 +66,7 @@ class Stream:
     def take(self, count: int) -> list[Batch]:
         batches = [self._next() for _ in range(count)]
         self._ranks.agree("the loader", self.last)
-        return [_moved(batch, self._device) for batch in batches]
+        return [moved(batch, self._device) for batch in batches]
 
     def remember(self, count: int) -> None:
         """Hold on to the first `count` batches. Call this before any is taken."""
@@ -74,7 +74,7 @@ class Stream:
 
     def remembered(self) -> list[Batch]:
         self.take(max(self._first_count - self.taken, 0))
-        return [_moved(batch, self._device) for batch in self._first]
+        return [moved(batch, self._device) for batch in self._first]
 
     def sample(self, most: int) -> list[Batch]:
         """The batches of one pass over the loader, up to `most`. They do not count as taken."""
@@ -83,7 +83,7 @@ class Stream:
             raise ValueError(_NO_BATCHES)
         self._last = batches[-1:]
         self._ranks.agree("the loader", self.last)
-        return [_moved(batch, self._device) for batch in batches]
+        return [moved(batch, self._device) for batch in batches]
 
     def last(self) -> Digest:
         """A digest of the batch that was read last."""
@@ -145,7 +145,7 @@ def _size(batch: Batch) -> int:
     return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 0)
 
 
-def _moved(batch: Batch, device: torch.device) -> Batch:
+def moved(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
     leaves, node = structure.flatten(batch)

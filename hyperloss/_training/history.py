@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.derived import Indices
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
@@ -79,6 +80,7 @@ class History:
     def __repr__(self) -> str:
         return f"History({type(self._target.module).__name__}, {len(self)} of {self._size} sets)"
 
+    @_torch.uncompiled
     def push(self) -> None:
         """Copy in the module's present values, over the oldest set if the ring is full."""
         live = self._inventory().tensors
@@ -87,10 +89,12 @@ class History:
                 ring[self._pushes % self._size].copy_(live[name])
         self._pushes += 1
 
+    @_torch.uncompiled
     def stack(self) -> dict[str, Tensor]:
         """Copies of all the sets, oldest first, on the module's devices and in its dtypes."""
         return self._take(range(len(self) - 1, -1, -1))
 
+    @_torch.uncompiled
     def sample(
         self, n: int, *, generator: torch.Generator | None = None, replacement: bool = True
     ) -> dict[str, Tensor]:
@@ -102,6 +106,7 @@ class History:
         weights = torch.ones(len(self), device=generator.device if generator else "cpu")
         return self._take(torch.multinomial(weights, n, replacement, generator=generator).tolist())
 
+    @_torch.uncompiled
     def backward(
         self,
         loss_fn: LossFn,

@@ -26,6 +26,7 @@ _FURTHEST = 1e-2
 _NEWTON_ITERATIONS = 10  # These give a lower bound on that step's length.
 
 
+@_torch.uncompiled
 def implicit(
     target: Target,
     sets: SetsLike,
@@ -158,6 +159,7 @@ class _Implicit(torch.autograd.Function):
         return tuple(weight.detach().clone() for weight in hessian.weights)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):
             raise RuntimeError(

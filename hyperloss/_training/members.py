@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hyperloss import _torch
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.call import Tensors
 
@@ -78,6 +79,7 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         members, ranks = ctx.members, ctx.members.ranks
         with ranks.together():

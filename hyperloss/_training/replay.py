@@ -196,6 +196,7 @@ class _Replayed(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         saved, node = ctx.saved_tensors, ctx.node
         given = [gradient for gradient in grad_outputs if gradient is not None]

@@ -256,6 +256,7 @@ def _local_count(step: Step) -> int:
 
 def _placed(call: Call, step: Step) -> Call:
     call.first, call.boundary = 0 if step.rows is None else step.rows.start, step.boundary
+    call.total = step.total
     return call
 
 

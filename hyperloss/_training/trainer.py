@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike
@@ -17,6 +18,7 @@ from hyperloss._core.stored import from_stored
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
 from hyperloss._engine import outputs, sharding
+from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.sandbox.guard import tensors_in
@@ -66,6 +68,7 @@ class Trainer:
             make the same calls with the same values. None does as the Target does.
     """
 
+    @_torch.uncompiled
     def __init__(
         self,
         target: Target,
@@ -89,12 +92,18 @@ class Trainer:
         self._target, self._run = target, run
         self.optimizer, self.clip_norm = optimizer, clip_norm
 
+    @_torch.uncompiled
     def step(self, *batch: Any, **kwargs: Any) -> Any:
         """One optimiser step on `loss_fn(model, *batch)`. Mark a member's own data with `PerSet`.
 
         Returns the `[K]` losses from before the update, or `(losses, extra)` as `Target.loss` does.
         """
         members = self._run.members
+        if policy.is_capturing(next(iter(self._run.state.weights.values())).device):
+            raise RuntimeError(
+                "A Trainer keeps its step count and its state in Python, so a CUDA graph of `step` "
+                'would repeat this one step. Use `Target(..., backend="cudagraphs")` instead.'
+            )
         if members.rows is None:
             return self._run.step(batch, Seed(), kwargs, wants_losses=True)
         before = self._run.state, self._run.steps
@@ -113,6 +122,7 @@ class Trainer:
         return outputs.with_tensors(local, whole.values(), members.total)
 
     @property
+    @_torch.uncompiled
     def sets(self) -> dict[str, Tensor]:
         """The present sets, with any buffers that were given or that training has updated.
 
@@ -129,6 +139,7 @@ class Trainer:
         )
 
     @sets.setter
+    @_torch.uncompiled
     def sets(self, sets: SetsLike) -> None:
         run = self._run
         inventory, named = read_start(run.evaluator, sets)
@@ -150,6 +161,7 @@ class Trainer:
         run.renew_stepper(bases)
 
     @property
+    @_torch.uncompiled
     def optimizer(self) -> Optimizer:
         """The optimiser, with its values for the present members. Assign one to change them.
 
@@ -159,6 +171,7 @@ class Trainer:
         return self._run.optimizer
 
     @optimizer.setter
+    @_torch.uncompiled
     def optimizer(self, optimizer: Optimizer) -> None:
         run = self._run
         hyperparameters.check_optimizer(optimizer)
@@ -189,10 +202,12 @@ class Trainer:
     def __len__(self) -> int:
         return self._run.members.total
 
+    @_torch.uncompiled
     def detach(self) -> None:
         """Cut the graph, so that no later gradient reaches back past here. No value changes."""
         self._run.detach()
 
+    @_torch.uncompiled
     def select(self, indices: Sequence[int] | Tensor) -> None:
         """Keep, copy or reorder members: member k becomes what member `indices[k]` was.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.masks import MasksLike
 from hyperloss._core.sets import SetsLike
 from hyperloss._distributed.ranks import Distributed
@@ -19,6 +20,7 @@ from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
 
+@_torch.uncompiled
 def unroll(
     target: Target,
     sets: SetsLike,

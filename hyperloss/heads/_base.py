@@ -15,13 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.factored import unchanged
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection, select_names
 from hyperloss._core.sets import check_current
-from hyperloss._engine.devices import matmul
+from hyperloss._engine.devices import matmul, policy
 from hyperloss._engine.target import Target, check_target
 from hyperloss._torch.autocast import autocast_dtype
 from hyperloss.heads._weights import warn_of_computed_weights
@@ -96,10 +97,9 @@ class SharingHead(Head):
         vars(self)["target"] = target
         warn_of_computed_weights(Inventory(target.module), self.layout, type(self).__name__)
 
+    @_torch.uncompiled
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """From `[K, F]` to name -> `[K, *shape]`."""
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self.forward)(features)
         inventory, count = Inventory(self.target.module), len(self._checked(features))
         check_current(self.layout, inventory)
         own = {name: inventory.parameters[name] for name in self.layout.shapes}
@@ -125,6 +125,7 @@ class Anchor(nn.Module):
         self.register_buffer("start", torch.cat([s.detach().flatten().to(dtype) for s in starts]))
         self.register_buffer("scales", self.start.new_tensor(scales))
 
+    @_torch.uncompiled
     def forward(self, outputs: Tensor) -> list[Tensor]:
         """Each parameter's values, as `[*, size]`. Outputs beyond the first P are left out."""
         # The backward of a slice would be two more passes over all outputs.
@@ -157,7 +158,7 @@ def scale_of(inventory: Inventory, name: str) -> float:
 def _rms(tensor: Tensor) -> float:
     if not tensor.numel() or not tensor.is_floating_point():
         return 0.0
-    return float(tensor.detach().double().square().mean().sqrt())
+    return float(tensor.detach().to(policy.widest_float(tensor.device)).square().mean().sqrt())
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -179,6 +180,7 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(weight.mul_(spread / self.gain / math.sqrt(max(inputs, 1))))
         self.bias = nn.Parameter(like.new_zeros(outputs))
 
+    @_torch.uncompiled
     def forward(self, features: Tensor, anchor: Anchor | None = None) -> Any:
         """The outputs, or the list that `anchor` makes of them."""
         features = features.to(self.weight.dtype) * self.gain

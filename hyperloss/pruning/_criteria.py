@@ -12,6 +12,7 @@ from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import Mask
 from hyperloss._engine import structure
 from hyperloss._engine.backward.per_tile import differentiate
+from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.target import Target
 from hyperloss.pruning._problem import Method, Problem
@@ -102,22 +103,31 @@ def synflow(problem: Problem) -> Score:
             "synflow runs the module on ones shaped like the first item of a batch, "
             f"so that must be a tensor, but got {type(example).__name__}."
         )
-    ones = torch.ones_like(
-        example[:1], dtype=torch.float64 if example.is_floating_point() else None
-    )
     # R is a product over all layers, which overflows float32 in a deep network.
-    copy = copy_module(problem.scorer.evaluator.module)
-    copy.double().eval().requires_grad_(False)
+    copy, weights = copy_module(problem.scorer.evaluator.module), problem.scorer.weights
+    device = next(iter(weights.values())).device
+    has_float64 = policy.has_float64(device)
+
+    def placed(value: Any) -> Any:
+        return value if has_float64 else value.cpu()
+
+    dtype = torch.float64 if example.is_floating_point() else None
+    ones = torch.ones_like(placed(example[:1]), dtype=dtype)
+    placed(copy).double().eval().requires_grad_(False)
     for tensor in copy.state_dict().values():  # With the buffers, as in the authors' code.
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
             tensor.abs_()
     target = Target(copy, list(problem.allowed))
-    positive = {n: problem.scorer.weights[n].double().abs() for n in problem.allowed}
+    positive = {name: placed(weights[name]).double().abs() for name in problem.allowed}
 
     def score(masks: Mask) -> Mask:
-        sets = {name: (positive[name] * mask).requires_grad_() for name, mask in masks.items()}
+        sets = {name: (positive[name] * placed(m)).requires_grad_() for name, m in masks.items()}
         gradients = differentiate(target.loss(sets, _total_output, ones), sets)
-        return {name: (w.detach() * gradients.get(name, 0)).abs() for name, w in sets.items()}
+        scores = {name: (w.detach() * gradients.get(name, 0)).abs() for name, w in sets.items()}
+        if has_float64:
+            return scores
+        top = torch.stack([score.max() for score in scores.values()]).max().clamp(min=1e-300)
+        return {name: (score / top).float().to(device) for name, score in scores.items()}
 
     return score
 

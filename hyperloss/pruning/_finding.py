@@ -1,7 +1,7 @@
 """`find_mask`: from a module and some data to a mask."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from hyperloss._core.masks import maskable, unpruned_entries, with_original_name
 from hyperloss._core.selection import Selection
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
+from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
 from hyperloss._io.progress import progress_bar
@@ -100,7 +101,7 @@ def find_mask(
         exclude: Which of those to leave dense.
         optimizer: For the methods that train, by default `SGD(0.05, 0.9, weight_decay=2e-3)`; and
             for the steps of "prospr", by default `SGD(0.1)`. For "groups" it trains the gates, and
-            is by default `Adam(0.03)`.
+            is by default Adam at a rate that falls with their number.
         steps: How many steps a meta-gradient looks ahead: by default 3 for "prospr", and 0 for
             the proposals of "search".
         rounds: In how many rounds to reach the sparsity. Each method has its own default.
@@ -241,10 +242,5 @@ def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:
     return cycles
 
 
-@contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-    with torch.random.fork_rng(devices, enabled=seed is not None):
-        if seed is not None:
-            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
-        yield
+def _seeded(seed: int | None, device: torch.device) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else policy.seeded_generators(seed, device)

@@ -10,20 +10,30 @@ from torch import Tensor
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import output_axis
 from hyperloss._core.masks import Mask
+from hyperloss._engine.devices import policy
 from hyperloss.pruning._sparsities import Sparsity
 
 
 def keep_top(scores: Tensor, count: int) -> Tensor:
     """True at the `count` highest scores along the last axis. Ties go to the lowest index."""
-    if scores.ndim == 1:
+    may_read = policy.reads_values_cheaply(scores.device)
+    if scores.ndim == 1 and may_read:
         # In a sparse mask, most entries are out of the running.
         running = (scores > -torch.inf).nonzero()[:, 0]
         if count <= len(running) < len(scores):
             kept = torch.zeros_like(scores, dtype=torch.bool)
             return kept.index_put_((running,), keep_top(scores[running], count))
-    threshold = scores.kthvalue(scores.shape[-1] - count + 1, keepdim=True).values
+    if may_read:
+        threshold = scores.kthvalue(scores.shape[-1] - count + 1, keepdim=True).values
+    else:  # On CUDA, `kthvalue` gives a whole row to one block of threads.
+        threshold = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
     above, tied = scores > threshold, scores == threshold
     return above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
+
+
+def as_float(scores: Tensor) -> Tensor:
+    """Integer scores get the dtype that tells the most of them apart."""
+    return scores if scores.is_floating_point() else scores.to(policy.widest_float(scores.device))
 
 
 def _kept(sparsity: float, size: int) -> int:
@@ -83,7 +93,9 @@ class Global(Pattern):
         sizes = [score.numel() for score in scores.values()]
         flat = torch.cat([score.flatten().to(device) for score in scores.values()])
         for layer in flat.split(sizes):
-            if (best := layer.amax()) < torch.inf:
+            if not policy.reads_values_cheaply(device):
+                layer.scatter_(0, layer.argmax(0, keepdim=True), torch.inf)
+            elif (best := layer.amax()) < torch.inf:  # On the CPU, this is faster than `argmax`.
                 layer[(layer == best).nonzero()[0]] = torch.inf
         kept = keep_top(flat, _kept(sparsity, len(flat))).split(sizes)
         pieces = zip(scores.items(), kept, strict=True)

@@ -12,6 +12,7 @@ from hyperloss._core.masks import Mask, maskable, pruned_names
 from hyperloss._core.sets import resolve_names
 from hyperloss._training.batches import reusable
 from hyperloss.pruning._applying import make_permanent
+from hyperloss.pruning._patterns import as_float
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._top_mask import check_shapes
 
@@ -60,7 +61,7 @@ def by_user(criterion: UserCriterion, loader: Any, problem: Problem) -> Callable
             )
         scores = {name: named[name].detach().to(w.device) for name, w in weights.items()}
         check_shapes(scores, weights, what)
-        return {name: s if s.is_floating_point() else s.double() for name, s in scores.items()}
+        return {name: as_float(score) for name, score in scores.items()}
 
     return for_each_mask(problem, score)
 

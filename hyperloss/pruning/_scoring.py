@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import check_choice, listing, warn
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._distributed.digest import digest
@@ -13,7 +15,7 @@ from hyperloss._engine import structure
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.target import Backend
-from hyperloss._training.batches import Batch, describe_batches, read_batches
+from hyperloss._training.batches import Batch, describe_batches, moved, read_batches
 from hyperloss._training.hyperparameters import for_rows
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
@@ -21,6 +23,7 @@ from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._scores import Scores
 
 
+@_torch.uncompiled
 def score_masks(
     module: nn.Module,
     masks: MasksLike,
@@ -59,7 +62,8 @@ def score_masks(
             than the parameter's by a whole factor; an entry then covers a block, such as a unit,
             a channel or an attention head.
         loss_fn: `loss_fn(model, *batch)`, a scalar. Any extra result is dropped.
-        batches: A finite iterable, as for `unroll`.
+        batches: A finite iterable, as for `unroll`. A batch with no tensor on the module's device
+            is moved there.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
             With one batch there is no step, so it may be left out.
         masking: "every_step" masks each gradient too, so that a candidate stays sparse. The
@@ -86,6 +90,8 @@ def score_masks(
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
         scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
+        device = inventory.parameters[next(iter(named))].device
+        data = [batch if _reaches(batch, device) else moved(batch, device) for batch in data]
         if len(data) > 1 and not is_given:
             raise ValueError(
                 f"There are {len(data)} batches, but no optimizer. Each batch but the last is a "
@@ -122,6 +128,11 @@ def score_masks(
     return Scores(
         scores.losses, {name: scores.gradients[inventory.aliases[name]] for name in given}
     )
+
+
+def _reaches(batch: Batch, device: torch.device) -> bool:
+    """If so, the user has placed its tensors, and may need some elsewhere, such as lengths."""
+    return any(isinstance(x, Tensor) and x.device == device for x in structure.flatten(batch)[0])
 
 
 def _read_all(batches: Iterable[Any]) -> list[Batch]:

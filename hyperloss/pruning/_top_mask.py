@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
 from hyperloss._core.selection import matching
 from hyperloss._core.sets import resolve_names
-from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
+from hyperloss.pruning._patterns import as_float, fixed_sparsity, make_pattern
 from hyperloss.pruning._sparsities import as_list, read_sparsity
 
 
@@ -96,4 +96,4 @@ def _checked(name: object, score: object) -> Tensor:
         raise ValueError(f"The scores of {name!r} are empty.")
     if score.isnan().any():
         raise ValueError(f"The scores of {name!r} hold NaN.")
-    return score.detach() if score.is_floating_point() else score.double()
+    return as_float(score.detach())

@@ -129,7 +129,7 @@ class Trial:
             for k, (module, args) in enumerate(self.copies(self.sets)):
                 parameters = dict(module.named_parameters())
                 direction = {name: value[k] for name, value in self.direction.items()}
-                with sdpa_kernel(SDPBackend.MATH):
+                with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
                     rows.append(curvature(self.loss(module, *args), parameters, direction))
             found.append((_stack(rows), self.case.tolerance))
         assert found, "A case needs at least one oracle for second derivatives."

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ from scipy import stats
 from torch import nn
 
 import hyperloss as hl
+from hyperloss._engine.rules import random as random_rules
 from hyperloss._engine.sandbox.draws import Draws
 from tests.helpers import (
     Lambda,
@@ -117,3 +120,54 @@ def test_under_the_users_vmap_both_levels_differ():
     sets = torch.randn(target.layout.size).expand(2, 3, -1)
     losses = torch.func.vmap(lambda s: target.loss(s, mse, x, y), randomness="different")(sets)
     assert len(losses.unique()) == 6
+
+
+WEIGHTS = torch.tensor([0.0, 1.0, 3.0, 0.0, 6.0], dtype=torch.float64, device="cpu")
+SAMPLERS = {
+    "normal": lambda w: torch.normal(w, 1 + w),
+    "normal of numbers": lambda w: torch.normal(2.0, 3.0, size=(5,)),
+    "normal with one mean": lambda w: torch.normal(2.0, w),
+    "bernoulli": lambda w: (w / 6).bernoulli(),
+    "bernoulli of a number": lambda w: torch.bernoulli(w, 0.2),
+    "randint": lambda w: torch.randint(2, 9, (5,)),
+    "randint by name": lambda w: torch.randint(high=4, size=(2,)),
+    "one class": lambda w: torch.multinomial(w, 1),
+    "with replacement": lambda w: w.multinomial(4, replacement=True),
+    "without replacement": lambda w: torch.multinomial(torch.stack([w, w.flip(0)]), 3),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_samplers_have_torchs_distributions(name):
+    count, weights = 4000, WEIGHTS.to(torch.get_default_device())
+    target = hl.Target(nn.Linear(4, 1), backend="vmap")
+    found = target.map(
+        weights.expand(count, 5),
+        lambda model: SAMPLERS[name](torch.cat([model.weight[0], model.bias])),
+    )
+    expected = torch.stack([SAMPLERS[name](weights) for _ in range(count)])
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    if not name.startswith("normal"):
+        assert found.unique().tolist() == expected.unique().tolist()
+    for power in (1, 2):
+        ours, theirs = found.double() ** power, expected.double() ** power
+        assert ((ours - theirs).mean(0).abs() <= 5 * (2 * theirs.var(0) / count).sqrt()).all()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "sample",
+    [lambda w: torch.normal(w, w), lambda w: w.bernoulli(), lambda w: w.multinomial(1)],
+    ids=["normal", "bernoulli", "multinomial"],
+)
+def test_samplers_check_each_sets_parameters(sample, target_of):
+    sets = torch.full((3, 2), 0.5)
+    sets[2, 0] = -1
+    with pytest.raises(RuntimeError, match="expects"):
+        target_of(nn.Linear(2, 1, bias=False)).map(sets, lambda model: sample(model.weight[0]))
+
+
+def test_the_device_index_0_is_not_the_default_device():
+    with mock.patch("hyperloss._engine.rules.random.torch") as patched:
+        random_rules._device({"device": 0})
+    patched.device.assert_called_once_with(0)

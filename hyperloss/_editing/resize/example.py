@@ -75,7 +75,8 @@ class Example:
             layer.training = self.training and not _is_torch_layer(layer)
         leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         args, kwargs = structure.unflatten(self.node, leaves)
-        with policy.seeded_generators(0), _Plain():
+        device = next((p.device for p in module.parameters()), torch.device("cpu"))
+        with policy.seeded_generators(0, device), _Plain():
             result = module(*args, **kwargs)
         # A language model's cached keys have as many heads as the model, whatever that number is.
         cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())

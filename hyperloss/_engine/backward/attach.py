@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.autograd_nodes import mark_own
 from hyperloss._engine.devices import policy
 
 Gradients = Sequence[Tensor | None]
@@ -46,6 +47,7 @@ class _Attach(torch.autograd.Function):
         return tuple(result.detach() for result in results)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         inputs, gradients = saved[: len(wanted)], saved[len(wanted) :]
@@ -57,6 +59,39 @@ class _Attach(torch.autograd.Function):
         if _torch.may_overwrite_saved(grad_outputs[0]):
             ctx.again = None  # It would hold the sets and the batch for as long as the losses live.
         return None, *scale_rows(gradients, grad_outputs[0])
+
+
+def differentiable_twice(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], again: Again
+) -> Sequence[Tensor]:
+    """The `results` of a kernel that has only a first derivative, with higher ones too.
+
+    For those, `again(inputs)` must compute the results with ordinary operations.
+    """
+    if not any(result.requires_grad for result in results):
+        return results
+    return _EitherBackward.apply((len(results), again), *results, *inputs)
+
+
+class _EitherBackward(torch.autograd.Function):
+    """Passes the gradients to the kernel's own backward, unless a second derivative may follow."""
+
+    @staticmethod
+    def forward(ctx: Any, known: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        mark_own(ctx)
+        count, ctx.again = known
+        ctx.save_for_backward(*tensors[count:])
+        # The kernel's backward needs its results, and the caller may write to them.
+        return tuple(result.clone() for result in tensors[:count])
+
+    @staticmethod
+    @_torch.uncompiled
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1 + len(grad_outputs) :]
+        if not torch.is_grad_enabled() and all(map(_torch.is_ordinary, grad_outputs)):
+            return None, *grad_outputs, *[None] * len(wanted)
+        gradients = by_autograd(ctx.again, ctx.saved_tensors, wanted, grad_outputs)
+        return None, *[None] * len(grad_outputs), *gradients
 
 
 def by_autograd(

@@ -111,6 +111,7 @@ class Recomputer:
             slots.append(weakref.ref(saved))
             return saved
 
+        @_torch.uncompiled
         def unpack(saved: _Saved) -> Tensor:
             if saved.tensor is None:
                 self._refill(slots, lambda: replay.again(later))

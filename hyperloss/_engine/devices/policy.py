@@ -1,16 +1,30 @@
 """The engine's choices that depend on the kind of device."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from hyperloss._torch.autocast import autocast_dtype
+_CPU = torch.device("cpu")  # Comparing with it is quicker than reading `device.type`.
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Whether Python only launches the work, and must wait for the device to read a result.
+
+    The choices for speed below all ask this, so tests can make the CPU take an accelerator's.
+    """
+    return device != _CPU and device.type != "cpu"
 
 
 def runs_native_code(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return not is_accelerator(device)
+
+
+def replays_by_default(device: torch.device) -> bool:
+    """On an accelerator, the replay has not been run yet, so the user must ask for it."""
+    return not is_accelerator(device)
 
 
 def threads_per_set(count: int) -> int:
@@ -19,33 +33,60 @@ def threads_per_set(count: int) -> int:
 
 
 def reads_values_cheaply(device: torch.device) -> bool:
-    """On an accelerator, Python would have to wait for them."""
-    return device.type == "cpu"
+    return not is_accelerator(device)
 
 
 def compiles_convolutions(device: torch.device) -> bool:
     """On the CPU, Inductor's convolutions lose to the channels-last ones of the rules."""
-    return device.type != "cpu"
+    return is_accelerator(device)
+
+
+def counts_launches(device: torch.device) -> bool:
+    """Whether fewer operators are worth some more Python."""
+    return is_accelerator(device)
 
 
 def tiles_fit_the_cache(device: torch.device) -> bool:
     """Elsewhere than on the CPU, tiles are as large as the memory allows."""
-    return device.type == "cpu"
+    return not is_accelerator(device)
+
+
+def most_elements(device: torch.device) -> int | None:
+    """In one tensor of a tile. Many CUDA kernels index with 32 bits, and fail or slow down."""
+    return 2**31 - 1 if is_accelerator(device) else None
+
+
+def scratch_bytes(device: torch.device) -> int:
+    """What a recorded program's draws, and its gradients in shared tensors, may take at once."""
+    return 2**30 if is_accelerator(device) else 2**25
 
 
 def has_fused_optimizers(tensor: Tensor) -> bool:
     """In half precision they round otherwise than `torch.optim` does by default."""
-    is_dense = tensor.layout == torch.strided
-    return tensor.is_cpu and is_dense and tensor.dtype in (torch.float32, torch.float64)
+    is_usual = tensor.layout == torch.strided and tensor.dtype in (torch.float32, torch.float64)
+    return is_usual and not is_accelerator(tensor.device)
 
 
 def trains_sparse_weights(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return not is_accelerator(device)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def uses_recurrent_kernels(device: torch.device) -> bool:
+    """cuDNN's round in TF32 and have not been run with the engine, so the user must ask."""
+    return not is_accelerator(device) or os.environ.get("HYPERLOSS_CUDNN_RNN") == "1"
 
 
 def recurrent_kernels_differentiate_twice(device: torch.device) -> bool:
     """cuDNN's have no second derivative."""
-    return device.type == "cpu"
+    return not is_accelerator(device)
 
 
 def autocast_lowers_recurrent_state(input: Tensor, is_plain_lstm: bool) -> bool:
@@ -63,37 +104,68 @@ def _has_onednn_lstm(input: Tensor) -> bool:
 
 
 def lstm_is_faster_set_by_set(input: Tensor, count: int, steps: int, state: int) -> bool:
-    """Whether oneDNN's LSTM for each of `count` sets beats a loop over the steps for all.
+    """Whether torch's LSTM for each of `count` sets beats a loop over the steps for all.
 
-    A call of the kernel takes about 350 microseconds, and 2 more a step, beside the arithmetic. A
-    step of the loop takes about 130. With a large `state` (batch times width), the kernel's fused
-    arithmetic is faster too.
+    A call of oneDNN's kernel takes about 350 microseconds, and 2 more a step, beside the
+    arithmetic. A step of the loop takes about 130. With a large `state` (batch times width), the
+    kernel's fused arithmetic is faster too. On an accelerator, the loop launches about ten kernels
+    a step for all sets, and cuDNN about two for each set.
     """
+    if is_accelerator(input.device):
+        return 2 * count < 10
     if not _has_onednn_lstm(input):
         return False
     return state >= 2**11 or count * (350 + 2 * steps) < 130 * steps
 
 
-def norm_dtype(input: Tensor) -> torch.dtype:
-    """Of layer and group norm, which autocast runs in float32, except on the CPU."""
-    widened = input.device.type != "cpu" and autocast_dtype(input.device) is not None
-    return torch.promote_types(input.dtype, torch.float32) if widened else input.dtype
+def sets_per_stream(device: torch.device, size: int, total: int) -> int:
+    """How many neighbouring sets, of `total`, share one random stream for `size` values each.
 
-
-def values_per_stream(device: torch.device) -> int:
-    """Neighbouring sets share a random stream of about this many values.
-
-    Small draws then do not pay for seeding a generator each.
+    Small draws then do not pay for seeding a generator each, or on an accelerator, for a launch.
     """
-    return 2**14 if device.type == "cpu" else 2**22
+    size = max(size, 1)
+    return max(min(2**24 // size, total) if is_accelerator(device) else 2**14 // size, 1)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the user's code is capturing a CUDA graph, in which no Python will run again."""
+    return (
+        is_accelerator(device)
+        and torch.cuda.is_initialized()
+        and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def sent(numbers: Tensor, device: torch.device) -> Tensor:
+    """A new CPU tensor on `device`. A blocking copy would wait for all the work launched so far."""
+    return numbers.to(device, non_blocking=device.type == "cuda")
+
+
+def random_state(device: torch.device) -> Tensor:
+    """That of torch's global generators, for the CPU and for `device`."""
+    states = [torch.get_rng_state()]
+    if _has_generator(device):
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return torch.cat(states)
 
 
 @contextmanager
-def seeded_generators(seed: int) -> Iterator[None]:
-    """Seed torch's global generators, and put them back afterwards."""
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
+def seeded_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators of the CPU and of `device`, and put them back afterwards."""
+    before = torch.get_rng_state()
+    module = torch.get_device_module(device) if _has_generator(device) else None
+    on_device = module and module.get_rng_state(device)
+    try:
         torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
+        if module:
+            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
+    finally:
+        torch.set_rng_state(before)
+        if module:
+            module.set_rng_state(on_device, device)
+
+
+def _has_generator(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device.type

@@ -1,7 +1,6 @@
 """`backend="compile"`: the recorded graph, batched by vmap and compiled by `torch.compile`."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +13,12 @@ from hyperloss._engine.devices import policy
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
+from hyperloss._engine.graph.batching import batched
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.program import Overwritable, under_vmap
-from hyperloss._engine.graph.record import Limits
-from hyperloss._engine.graph.simplify import functional_graph
+from hyperloss._engine.graph.program import Overwritable
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
 from hyperloss._torch.autocast import autocast_to
 
-LIMITS = Limits(accepts=lambda node: True, operators=50_000, bytes=math.inf)
 SLOWER = "on this device, convolutions are faster under vmap than compiled"
 
 
@@ -65,17 +62,10 @@ class _Kernel:
             raise Unsupported("it reads the value of a tensor in Python")
         self._size, self._per_set = size, per_set
         self._present = [value is not None for value in graph.outputs]
-        tile = self._tile(
-            [t[None] if flag else t for t, flag in zip(examples, per_set, strict=True)], 0
-        )
-        kernel = under_vmap(graph, examples, per_set)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            batched = functional_graph(lambda *inputs: kernel(inputs, size, None) or [], tile)
-        batched.outputs = [value for value in batched.outputs if value is not None]
+        for_tile = batched(graph, examples, per_set, size)
         try:
             with _torch.plain_torch(), torch.no_grad():
-                self._run = compile_graph(batched, tile)
+                self._run = compile_graph(*for_tile)
         except Exception as error:
             raise Unsupported(why_not(error).reason) from error
 

@@ -118,7 +118,7 @@ def _strategy(call: Call, plan: TilePlan) -> Strategy:
         return "keep"
     if plan.per_tile:
         return "per tile"
-    return "recompute" if plan.exceeds_limit(call.count) else "keep"
+    return "recompute" if plan.recomputes and plan.exceeds_limit(call.count) else "keep"
 
 
 def _run(call: Call, plan: TilePlan, strategy: Strategy) -> Outcome:
@@ -213,6 +213,8 @@ def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: r
         return run_tile(call, stacked, sets, plan.private, batched)
     except Exception as error:
         if "saved tensor hooks" in str(error):
+            if plan.follows_device and plan.recomputes:  # The user set no limit, and it may fit.
+                raise Replan(recomputes=False) from error
             raise ValueError(
                 "To save memory, this call would be run again during backward, which torch does "
                 "not allow around `torch.func.grad`, `vjp` or `jacrev`. Use `jvp` or `jacfwd`; or "

@@ -16,6 +16,7 @@ class Meter(_torch.OperatorMode):
         self.operations = 0
         self.total = 0
         self.largest = 0
+        self.most_elements = 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -28,4 +29,5 @@ class Meter(_torch.OperatorMode):
                     self.operations += 1
                     self.total += tensor.nbytes
                     self.largest = max(self.largest, tensor.nbytes)
+                    self.most_elements = max(self.most_elements, tensor.numel())
         return result

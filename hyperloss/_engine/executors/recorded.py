@@ -1,5 +1,6 @@
 """Preparing a call from its record, for any executor that builds kernels from graphs."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -10,15 +11,18 @@ from torch import Tensor
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import check_differentiable
 from hyperloss._engine.call import Call, Rule, Stepped, Update
+from hyperloss._engine.devices import policy
+from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph import apply
 from hyperloss._engine.graph.cache import Match
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.graph.program import Builder, Program, outputs_and_gradients
+from hyperloss._engine.graph.record import Limits
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
 from hyperloss._engine.sandbox.draws import Draws, Request
 
-# What the draws, and the gradients in shared tensors, may take for the sets that run together.
-_BUDGET = 2**25
+# For executors that run torch's own operators.
+ANY_GRAPH = Limits(accepts=lambda node: True, operators=50_000, bytes=math.inf)
 
 
 class Recorded:
@@ -35,14 +39,15 @@ class Recorded:
             # The code writes to its weights, and the update must start from what it wrote.
             call = call.with_stacked(call.stacked)
             call.update = call.update and call.update._replace(rule=None)
-        self.call, self._match, self.inputs = call, match, match.inputs
+        self.call, self._match, self.inputs, self._limit = call, match, match.inputs, limit
         record, update = match.record, call.update
         noise, noise_bytes = None, 0
         if record.requests:
             noise = partial(_draw, call.draws(range(0)), record.requests)
             noise_bytes = sum(value.nbytes for value in record.graph.inputs[: len(record.requests)])
-        budget = _BUDGET if limit is None else min(_BUDGET, limit // 4)
-        self._sets = apply.Sets(call.count, noise, noise_bytes, budget)
+        budget = policy.scratch_bytes(call.device)
+        budget = budget if limit is None else min(budget, limit // 4)
+        self._sets = apply.Sets(call.count, call.device, noise, noise_bytes, budget)
 
         grad_enabled = torch.is_grad_enabled() and any(record.differentiable)
         key: Hashable = executor
@@ -55,6 +60,12 @@ class Recorded:
         needs = tuple([t.requires_grad for t in self.inputs]) if grad_enabled else ()
         self.differentiates = any(needs)
         self.program, self.derivative = self.programs.prepare(self._sets, self.inputs, needs)
+
+    @property
+    def plan(self) -> TilePlan:
+        """No activations are kept. A step holds its inputs for backward, which gives as many."""
+        set_bytes = 3 * sum(t.nbytes for t in self.call.stacked.values()) // self.call.count
+        return TilePlan(None, "", set_bytes, 0, self._limit)
 
     def describe_backward(self) -> str:
         if not self.differentiates:
@@ -212,7 +223,7 @@ def _key(rule: Rule) -> Hashable:
 
 @lru_cache(maxsize=1)  # Many optimisers have the same numbers at every step.
 def _as_tensor(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device=device)
+    return policy.sent(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 
 def _step(

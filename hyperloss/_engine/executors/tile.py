@@ -98,7 +98,7 @@ def _evaluate(
     made += map(weakref.ref, per_set.values())
 
     opaque = call.blueprint.scripts and draws.anchor is None
-    with draws.seeding_torch() if opaque else nullcontext(), mode:
+    with draws.seeding_torch(call.device) if opaque else nullcontext(), mode:
         result, assigned = copy.evaluate(partial(rules.call, copy.copies, call.fn), args, kwargs)
     if mode.failure is not None:
         raise mode.failure

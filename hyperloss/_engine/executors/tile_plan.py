@@ -29,6 +29,8 @@ _LARGEST_BATCHED_SET = 2**26
 # Sets with factored weights gain from a tile only by having more rows in each product. With an
 # activation of this many bytes, they have enough.
 _LARGEST_TENSOR = 2**27
+# Asking a device for its free memory takes time, so a call that needs less than this does not.
+_NOTICEABLE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,24 @@ class TilePlan:
     always_vmap: bool = False  # Otherwise a tile of one set runs without it.
     obstacle: Obstacle | None = None
     result_bytes: int = 0  # Of one set's result and gradient.
+    # Whether the device's free memory sets the limit. It is then read again for each large call.
+    follows_device: bool = False
+    bound: tuple[int, str] | None = None  # The `tile` and `reason`, were memory no object.
+    recomputes: bool = True  # Whether the code may be run again during backward.
+
+    def fitted_to_device(self, call: Call) -> "TilePlan":
+        """With smaller tiles, if memory has been taken since, as by an optimiser's state."""
+        if not self.follows_device or call.count * self.set_bytes < _NOTICEABLE_BYTES:
+            return self
+        return self.limited_to(memory.room_on(call.device), "the device's free memory")
+
+    def limited_to(self, limit: int | None, source: str) -> "TilePlan":
+        if limit is None:
+            return self
+        size = max((limit - self.shared_bytes) // self.set_bytes, 1)
+        is_bound = self.bound and self.bound[0] <= size
+        tile, reason = self.bound if self.bound and is_bound else (size, f"sized to {source}")
+        return replace(self, tile=tile, reason=reason, limit=limit)
 
     def size(self, count: int) -> int:
         """How many of `count` sets go in a tile."""
@@ -77,13 +97,15 @@ class TilePlan:
             return {}
         tile = math.ceil(size / 2)
         limit = tile * self.set_bytes + self.shared_bytes
-        return {"tile": tile, "limit": limit, "reason": "a larger tile ran out of memory"}
+        reason = "a larger tile ran out of memory"
+        return {"tile": tile, "limit": limit, "reason": reason, "follows_device": False}
 
 
 def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
     """The changes to a plan whose code has failed under vmap."""
     reason = "the code cannot be batched"
-    return {"tile": 1, "reason": reason, "always_vmap": False, "obstacle": obstacle}
+    sizes = {"tile": 1, "reason": reason, "bound": (1, reason)}
+    return sizes | {"always_vmap": False, "obstacle": obstacle}
 
 
 class _Trial(NamedTuple):
@@ -101,11 +123,11 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     """
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(call.inventory.buffers)
-    free = backend in ("auto", "compile")  # To choose the tiles.
+    free = backend not in ("vmap", "loop")  # To choose the tiles.
     alone, _, closed, result_bytes = _try(call, 1, buffers, batched=False)
     private = frozenset(call.written) | (buffers if call.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
-    operations = alone.operations
+    operations, elements = alone.operations, alone.most_elements
     bounds: list[tuple[int, str]] = [(1, 'backend="loop"')] if backend == "loop" else []
     if backend != "loop" and call.count > 1:
         try:
@@ -121,24 +143,26 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
             set_work = (two.total - shared_work) // 2
             operations = max(operations, two.operations)  # A rule may write a fused operator out.
             largest = min(two.largest // 2, set_work)
+            elements = max(elements, two.most_elements // 2)
 
     # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
     per_set = sum(_bytes(value) for value in call.stacked.values()) // call.count
     set_bytes = max(set_work + 3 * largest + 2 * per_set * torch.is_grad_enabled(), 1)
     shared_bytes = 2 * shared_work  # Forward and backward.
 
-    source = "memory_limit"
-    if limit is None and free:
-        limit, source = memory.room_on(call.device), "the device's free memory"
-    if limit is not None:
-        bounds.append((max((limit - shared_bytes) // set_bytes, 1), f"sized to {source}"))
+    if free and (most := policy.most_elements(call.device)):
+        elements = max(elements, *(t.shape[1:].numel() for t in call.stacked.values()), 1)
+        # `TilePlan.size` may add a quarter.
+        bounds.append((max(4 * most // (5 * elements), 1), "sized to 32-bit indexing"))
     if free and policy.tiles_fit_the_cache(call.device):
         memory.reuse_between_tiles()
         size = _cache_tile(call, max(set_work + per_set, 1), shared_work, operations)
         if call.factored():
             size = min(size, max(_LARGEST_TENSOR // max(largest, 1), 2))
         bounds.append((size, "sized to the CPU cache"))
-    tile, reason = min(bounds, key=lambda bound: bound[0], default=(None, ""))
+    bound = min(bounds, key=lambda bound: bound[0], default=None)
+    tile, reason = bound or (None, "")
+    room = memory.room_on(call.device) if limit is None and free else None
 
     # Loss scaling must reach a half-precision backward before its values underflow.
     dtypes = {autocast_dtype(call.device), *(value.dtype for value in call.stacked.values())}
@@ -148,13 +172,16 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         reason,
         set_bytes,
         shared_bytes,
-        limit,
+        None,
         private,
         per_tile=at_once,
         differentiates=call.differentiates,
         always_vmap=backend == "vmap",
         result_bytes=result_bytes,
+        follows_device=room is not None,
+        bound=bound,
     )
+    plan = plan.limited_to(limit, "memory_limit").limited_to(room, "the device's free memory")
     return replace(plan, **set_by_set(obstacle)) if obstacle else plan
 
 

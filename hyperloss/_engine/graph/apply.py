@@ -16,9 +16,12 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
+from hyperloss._engine.devices import policy
 from hyperloss._engine.graph.program import Overwritable, Program
 from hyperloss._engine.graph.watch import Constant, checksum_of, unchanged
 from hyperloss._engine.outcomes import Replan
+
+_LARGEST_COPY = 2**26  # Bytes. Beside work on more than this, a wait for the device is short.
 
 
 @dataclass(slots=True)
@@ -26,6 +29,7 @@ class Sets:
     """The sets that a program runs on."""
 
     count: int
+    device: torch.device
     noise: Callable[[range], list[Tensor]] | None  # The first inputs: the draws for some sets.
     noise_bytes: int  # For each set.
     budget: int  # For the draws and the unsummed outputs of the sets that run together.
@@ -96,29 +100,39 @@ class Node(NamedTuple):
 
 def apply(node: Node, inputs: Sequence[Tensor]) -> Sequence[Any]:
     """The program's outputs, as a differentiable function of `inputs`."""
-    return _torch.apply_untransformed(_Apply)(node, *inputs)
+    private = [False] * (len(inputs) - node.private) + [True] * node.private
+    if not policy.reads_values_cheaply(node.sets.device):
+        # Comparing checksums in backward would wait for the device, so copies take their place.
+        inputs = list(inputs)
+        for i, tensor in enumerate(inputs):
+            if not private[i] and _is_watched(node, tensor) and tensor.nbytes <= _LARGEST_COPY:
+                inputs[i], private[i] = tensor.clone(), True
+    return _torch.apply_untransformed(_Apply)((node, private), *inputs)
+
+
+def _is_watched(node: Node, tensor: Tensor) -> bool:
+    """Whether backward needs an input that the user might change unnoticed by autograd."""
+    return not (tensor.requires_grad and (node.with_gradients or is_own(tensor.grad_fn)))
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, given: Any, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        node, private = given
         program = node.with_gradients or node.program(inputs)
         outputs = run(program, node.sets, inputs) if node.needs_values else _blanks(program, node)
         count = len(outputs if node.differentiable is None else node.differentiable)
         mark_own(ctx)
         ctx.node, needs = node, ctx.needs_input_grad[1:]
         # The inputs that require no gradient are kept apart, since backward may not need them.
-        first_private = len(inputs) - node.private
         ctx.constants = [
-            Constant(tensor, i >= first_private) for i, tensor in enumerate(inputs) if not needs[i]
+            Constant(tensor, private[i]) for i, tensor in enumerate(inputs) if not needs[i]
         ]
         variables = list(compress(inputs, needs))
         ctx.save_for_backward(*variables, *outputs[count:])
         # Plain autograd might not have saved the others either, as with a first layer's weight.
         ctx.checksums = [
-            None
-            if node.with_gradients or i >= first_private or is_own(t.grad_fn)
-            else checksum_of(t)
+            checksum_of(t) if not private[i] and _is_watched(node, t) else None
             for i, t in compress(enumerate(inputs), needs)
         ]
         ctx.set_materialize_grads(False)
@@ -128,6 +142,7 @@ class _Apply(torch.autograd.Function):
         return tuple(outputs[:count])
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         node, saved, needs = ctx.node, ctx.saved_tensors, ctx.needs_input_grad[1:]
         given = tuple([i for i, gradient in enumerate(grad_outputs) if gradient is not None])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.call import Call
+from hyperloss._engine.devices import policy
 from hyperloss._engine.graph.check import Result, Trail, check
 from hyperloss._engine.graph.record import KEEPS_A_TENSOR, Limits, NeedsEverything, record
 from hyperloss._engine.graph.tape import Record, Tapes
@@ -31,6 +32,8 @@ def hindrance(call: Call) -> Declined | None:
     """Why no call can be recorded in this setting, whatever its code does."""
     if _torch.transformed():
         return Declined("it runs under a torch.func transform")
+    if policy.is_capturing(call.device):
+        return Declined("a CUDA graph is being captured around it")
     if call.bases or call.blueprint.scripts:
         return Declined("it has TorchScript modules, or factored weights")
     if _torch.operators_are_watched() or _torch.functions_are_watched():

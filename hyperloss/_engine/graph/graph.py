@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss._engine.graph.derivatives import differentiable
+from hyperloss import _torch
+from hyperloss._engine.backward.convolution import FORMULAS
 
 
 class Value:
@@ -64,6 +65,10 @@ class Graph:
     # For an operator that came out of a decomposition, the one that was decomposed.
     origins: dict[Any, Any] = field(default_factory=dict)
 
+    def allocated(self) -> list[Value]:
+        """The results that are not views."""
+        return [v for node in self.nodes if not node.op.is_view for v in values_in(node.result)]
+
     def __call__(self, *inputs: Tensor) -> list[Any]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))
         grad_enabled = torch.is_grad_enabled()
@@ -73,9 +78,14 @@ class Graph:
                 with torch.no_grad():
                     node.store(node.op(*args, **kwargs), known)
             else:
-                op = differentiable(node.op) if grad_enabled else node.op
+                op = _differentiable(node.op) if grad_enabled else node.op
                 node.store(op(*args, **kwargs), known)
         return [None if value is None else known[value] for value in self.outputs]
+
+
+def _differentiable(op: Any) -> Callable[..., Any]:
+    is_traced = op in FORMULAS and _torch.operators_are_watched() and not _torch.transformed()
+    return FORMULAS[op] if is_traced else op
 
 
 def substitute(value: Any, cls: type, replace: Callable[[Any], Any]) -> Any:

@@ -61,7 +61,7 @@ def hoisted(
     known, watched, results = update.memo.kept or (None, [], [])
     if known != (cut.rest, update.exact) or not all(map(Watched.stands_for, watched, sources)):
         update.memo.kept = results = None
-        sets = apply.Sets(call.count, None, 0, min(_TILE_BYTES, limit or _TILE_BYTES))
+        sets = apply.Sets(call.count, call.device, None, 0, min(_TILE_BYTES, limit or _TILE_BYTES))
         with torch.set_grad_enabled(update.exact):
             results = _run(cut, sources, sets, build)
         watched = [Watched(source, update.memo.is_exposed) for source in sources]

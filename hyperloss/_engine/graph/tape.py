@@ -9,6 +9,7 @@ things. The way from one `Step` to the next is the description of a call.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,12 @@ class Record:
     changing: list[Value]  # The inputs that the code writes to, and the lifted numbers.
     hoisted: Sequence[bool] = ()  # For the last inputs, if `hoist` added any: which are per set.
     programs: dict[Hashable, Any] = field(default_factory=dict)  # What executors made of it.
+
+    @cached_property
+    def bytes_per_operator(self) -> float:
+        """What an operator allocates for one set, on average."""
+        made = self.graph.allocated()
+        return sum(value.nbytes for value in made) / max(len(made), 1)
 
 
 class Step:

@@ -11,7 +11,6 @@ from torch import nn
 from hyperloss._engine.rules import (  # noqa: F401
     activation,
     attention,
-    autocast,
     autograd,
     checkpoint,
     convolution,

@@ -21,8 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._engine.autograd_nodes import mark_own
-from hyperloss._engine.backward.attach import by_autograd
+from hyperloss._engine.backward.attach import differentiable_twice
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
@@ -128,32 +127,11 @@ def _fused(mode: Mode, op: Callable[..., Tensor], tensors: list[Tensor], options
             inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1), count).flatten(0, 1)
     with _torch.below_transforms():
         output = op(*inputs, **options)
-        if output.requires_grad:
-            output = _EitherBackward.apply(options, output, *inputs)
+        (output,) = differentiable_twice(
+            [output], inputs, lambda inputs: [_written_out(lambda x: x, *inputs, **options)]
+        )
     output = mode.unstacked(output.unflatten(0, (count, batch))) if varies else output
     return output[(0,) * (4 - tensors[0].ndim)]
-
-
-class _EitherBackward(torch.autograd.Function):
-    """Passes the gradient to the fused kernel's `output`, unless a second derivative may follow."""
-
-    @staticmethod
-    def forward(ctx: Any, options: Any, output: Tensor, *inputs: Tensor) -> Tensor:
-        mark_own(ctx)
-        ctx.options = options
-        ctx.save_for_backward(*inputs)
-        return output.clone()  # The kernel's backward needs it, and the caller may write to it.
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[2:]
-        if not torch.is_grad_enabled() and _torch.is_ordinary(grad_outputs[0]):
-            return None, grad_outputs[0], *[None] * len(wanted)
-
-        def again(inputs: list[Tensor]) -> list[Tensor]:
-            return [_written_out(lambda weights: weights, *inputs, **ctx.options)]
-
-        return None, None, *by_autograd(again, ctx.saved_tensors, wanted, grad_outputs)
 
 
 def _written_out(

@@ -44,6 +44,7 @@ class _Forward(torch.autograd.Function):
         return output, *running
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         grad_output, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
         if not _torch.is_ordinary(grad_output):
@@ -68,6 +69,7 @@ class _Backward(torch.autograd.Function):
         return gradients
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         grad_output, x, weight, mean, invstd, grad_dot_n = ctx.saved_tensors
         if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):

@@ -1,4 +1,4 @@
-"""2-D convolution, with the sets folded into channels-last channels.
+"""Convolutions, with the sets folded into the channels. In 2-D, those are channels-last.
 
 K convolutions are one grouped convolution. vmap knows that too, but it moves K next to the batch
 axis for pooling and back for the next convolution, with a copy each time. Here an image stays in
@@ -6,15 +6,20 @@ memory as `[batch, height, width, K, channels]` from layer to layer, which is al
 which torch has its fastest CPU kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.backward.convolution import convolution
+from hyperloss._engine.devices import policy
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import lowered
+
+_TRANSPOSED = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
+_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1}
 
 
 class Folded(NamedTuple):
@@ -84,4 +89,62 @@ def conv2d(
     # its kernel by the strides.
     filters = weights.flatten(0, 1).to(memory_format=torch.channels_last)
     biases = fold_parameter(mode, bias, count)
-    return unfold(mode, op(images, filters, biases, stride, padding, dilation, groups), count)
+    if groups > 1 and _needs_own_derivatives(mode, input, padding):
+        options = _options(2, stride, padding, dilation, False, 0, groups)
+        with _torch.below_transforms():
+            output = convolution(images, filters, biases, *options)
+    else:
+        output = op(images, filters, biases, stride, padding, dilation, groups)
+    return unfold(mode, output, count)
+
+
+@rule(torch.conv1d, torch.conv3d, *_TRANSPOSED)
+def other_convolutions(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Folds the sets as vmap would, for the sake of the second derivative."""
+    names = "stride", "padding", "dilation", "groups"
+    if op in _TRANSPOSED:
+        names = "stride", "padding", "output_padding", "groups", "dilation"  # type: ignore[assignment]
+    given = _DEFAULTS | dict(zip(names, args, strict=False)) | kwargs
+    is_usual = mode.stacked(weight) is not None and input.ndim == weight.ndim and input.numel()
+    if not (is_usual and _needs_own_derivatives(mode, input, given["padding"])):
+        return op(input, weight, bias, *args, **kwargs)
+    count = len(mode.draws.sets)
+    images = mode.for_each(input, count).transpose(0, 1).flatten(1, 2)
+    filters, biases = (fold_parameter(mode, t, count) for t in (weight, bias))
+    given["groups"] *= count
+    options = _options(weight.ndim - 2, transposed=op in _TRANSPOSED, **given)
+    with _torch.below_transforms():
+        output = convolution(images, filters, biases, *options)  # type: ignore[arg-type]
+    return mode.unstacked(output.unflatten(1, (count, -1)).transpose(0, 1))
+
+
+def _needs_own_derivatives(mode: Mode, input: Tensor, padding: Any) -> bool:
+    """torch's second derivative would run a convolution for each set."""
+    may_follow = torch.is_grad_enabled() and policy.counts_launches(input.device)
+    return may_follow and mode.is_plain() and not isinstance(padding, str)
+
+
+def _options(
+    axes: int,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> tuple[Any, ...]:
+    """As `torch.convolution` takes them."""
+
+    def each(value: Any) -> list[int]:
+        values = list(value) if isinstance(value, Sequence) else [value]
+        return values * axes if len(values) == 1 else values
+
+    return each(stride), each(padding), each(dilation), transposed, each(output_padding), groups

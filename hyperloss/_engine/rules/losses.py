@@ -10,7 +10,6 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._torch.autocast import autocast_dtype
 
 Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
@@ -25,8 +24,6 @@ def _reduce(losses: Tensor, reduction: int) -> Tensor:
 def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) -> Tensor:
     if _torch.in_forward_mode() and all(width > 0 for width in args[1:]):
         # The backward of torch's kernels fails in forward mode.
-        if autocast_dtype(input.device) is not None:
-            input = input.to(torch.promote_types(input.dtype, torch.float32))
         error = input - target
         if op is _torch.NN.mse_loss:
             return _reduce(error.square(), args[0])

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._engine.devices import policy
 from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
 from hyperloss._engine.sandbox.mode import Mode, rule
@@ -51,7 +50,7 @@ def layer_norm(
         if shared and (rows := mode.stacked(input)) is not None:
             return mode.unstacked(op(rows, normalized_shape, weight, bias, eps))
         return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
-    return _affine(_normalize(input, axes, eps)[0], weight, bias).to(policy.norm_dtype(input))
+    return _affine(_normalize(input, axes, eps)[0], weight, bias).to(input.dtype)
 
 
 @rule(torch.group_norm)
@@ -77,7 +76,7 @@ def group_norm(
     shape = *groups.shape[1:3], *[1] * (input.ndim - 2)
     affine = (None if tensor is None else tensor.reshape(shape) for tensor in (weight, bias))
     output = _normalize(groups, range(2, groups.ndim), eps, *affine)[0]
-    return output.flatten(1, 2).to(policy.norm_dtype(input))
+    return output.flatten(1, 2).to(input.dtype)
 
 
 @rule(torch.nn.functional.batch_norm)

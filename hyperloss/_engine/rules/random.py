@@ -5,13 +5,14 @@ generator.
 """
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, Rule, rule
 
@@ -45,7 +46,8 @@ def _sampler(*operations: Op) -> Callable[[Rule], Rule]:
 
 
 def _device(kwargs: dict[str, Any]) -> torch.device:
-    return torch.device(kwargs.get("device") or torch.get_default_device())
+    device = kwargs.get("device")  # It may be the index 0.
+    return torch.get_default_device() if device is None else torch.device(device)
 
 
 @_sampler(torch.rand, torch.randn)
@@ -61,7 +63,8 @@ def from_shape(mode: Mode, op: Op, *size: Any, **kwargs: Any) -> Tensor:
 @_sampler(torch.rand_like, torch.randn_like, torch.randint_like)
 def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dtype = kwargs.pop("dtype", None) or input.dtype
-    device = _device({"device": kwargs.pop("device", None) or input.device})
+    device = input.device if kwargs.get("device") is None else _device(kwargs)
+    kwargs.pop("device", None)
     requires_grad = kwargs.pop("requires_grad", False)
 
     def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -89,7 +92,7 @@ _FILLS = (
 def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     probabilities = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if op is Tensor.bernoulli_ and probabilities:
-        noise = from_values(mode, torch.bernoulli, probabilities[0].expand(tensor.shape))
+        noise = bernoulli(mode, torch.bernoulli, probabilities[0].expand(tensor.shape))
         return mode.overwrite(tensor, noise.to(tensor.dtype))
     dtype, device = tensor.dtype, tensor.device
 
@@ -100,11 +103,84 @@ def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return mode.overwrite(tensor, mode.draws.noise(sample, tensor.shape, device))
 
 
-@_sampler(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial)
-@_sampler(torch.normal, torch.poisson, torch.binomial, torch.randint, torch.randperm)
-@_sampler(*_torch.DIFFERENTIABLE_SAMPLERS)
-def from_values(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
-    """Samplers whose distribution may depend on tensors, and so on the set."""
+@_sampler(torch.randint)
+def integers(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
+    *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
+
+    def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        return op(*bounds, size=shape, generator=generator, **kwargs)
+
+    return mode.draws.noise(sample, size, _device(kwargs))
+
+
+# The next three are functions of plain noise, so all the sets of a tile draw at once.
+
+
+@_sampler(torch.normal)
+def normal(
+    mode: Mode, op: Op, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **kwargs: Any
+) -> Tensor:
+    tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
+    if not tensors:
+        requires_grad = kwargs.pop("requires_grad", False)
+        sample = partial(op, mean, std, **kwargs)
+        noise = mode.draws.noise(sample, size, _device(kwargs))
+        return noise.requires_grad_() if requires_grad else noise
+    if isinstance(std, Tensor):
+        _require(mode, std >= 0, "normal expects all elements of std >= 0.0")
+    elif not std >= 0:
+        raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
+    noise = from_tensor(mode, torch.randn_like, torch.broadcast_tensors(*tensors)[0])
+    return (mean + std * noise).detach().to(noise.dtype)
+
+
+@_sampler(torch.bernoulli, Tensor.bernoulli)
+def bernoulli(mode: Mode, op: Op, input: Tensor, p: float | None = None) -> Tensor:
+    if p is not None:
+        return from_tensor(mode, op, input, p)
+    _require(mode, (input >= 0) & (input <= 1), "bernoulli expects probabilities from 0 to 1")
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    return (from_tensor(mode, torch.rand_like, input, dtype=dtype) < input).to(input.dtype)
+
+
+@_sampler(torch.multinomial, Tensor.multinomial)
+def multinomial(
+    mode: Mode, op: Op, input: Tensor, num_samples: int, replacement: bool = False
+) -> Tensor:
+    is_usual = input.ndim in (1, 2) and input.is_floating_point() and num_samples > 0
+    if not is_usual or input.shape[-1] < (1 if replacement else num_samples):
+        return op(input, num_samples, replacement)  # Raises.
+    weights = input.detach().to(torch.promote_types(input.dtype, torch.float32))
+    total = weights.sum(-1, keepdim=True)
+    is_valid = (weights >= 0) & (total > 0) & total.isfinite()
+    _require(mode, is_valid, "multinomial expects finite weights >= 0, with a positive sum")
+    if replacement and num_samples > 1:
+        ends = weights.to(policy.widest_float(input.device)).cumsum(-1).contiguous()
+        like = ends[..., :1].expand(*ends.shape[:-1], num_samples)
+        # These points lie above 0, so none falls on a class of no weight.
+        points = (1 - from_tensor(mode, torch.rand_like, like)) * ends[..., -1:]
+        return torch.searchsorted(ends, points.contiguous())
+    # As in torch: a race of exponential clocks, whose rates are the weights.
+    clocks = from_tensor(mode, _exponential, weights)
+    return (weights / total / clocks).topk(num_samples).indices
+
+
+def _exponential(empty: Tensor, generator: torch.Generator) -> Tensor:
+    return empty.exponential_(generator=generator).clamp_(min=torch.finfo(empty.dtype).tiny)
+
+
+def _require(mode: Mode, condition: Tensor, message: str) -> None:
+    """The check that torch's sampler would make. An accelerator makes it without a wait."""
+    if mode.recording:
+        _torch.ASSERT(condition.all())
+        return
+    with _torch.untransformed():
+        _torch.ASSERT_WITH_MESSAGE(_torch.physical(condition).all(), message)
+
+
+@_sampler(torch.poisson, torch.binomial, torch.randperm, *_torch.DIFFERENTIABLE_SAMPLERS)
+def set_by_set(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
+    """The other samplers, whose distribution may depend on tensors, and so on the set."""
     given = dict(enumerate(args)) | kwargs
     tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
     if op not in _torch.DIFFERENTIABLE_SAMPLERS:

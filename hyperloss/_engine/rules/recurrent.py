@@ -5,6 +5,7 @@ product over all time steps, so only the recurrent product is left inside the lo
 own layer is faster, it runs on all sets as one batch if they share the weights, or else set by set.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._engine.backward.attach import differentiable_twice
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.dropout import drop
@@ -113,8 +115,8 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
         hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
     p = p if train and num_layers > 1 else 0.0
     # torch's kernels draw their own dropout.
-    if not p and mode.is_plain() and policy.recurrent_kernels_differentiate_twice(input.device):
-        if not mode.level:
+    if not p and mode.is_plain() and policy.uses_recurrent_kernels(input.device):
+        if not mode.level and policy.recurrent_kernels_differentiate_twice(input.device):
             return op(input, *args)
         if not packed and (found := _by_torch(mode, op, input, *args)):
             return found
@@ -149,14 +151,14 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
 def _by_torch(
     mode: Mode, op: Any, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
 ) -> tuple[Tensor, ...] | None:
-    """The layers' results under vmap, unless writing them out is faster."""
+    """The results of torch's own layers, unless writing them out is faster."""
     state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
     if mode.second_order or autocast_dtype(input.device) is not None:
         return None
 
     def run(input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
         with _torch.below_transforms():
-            return op(input, state[0] if isinstance(hx, Tensor) else state, parameters, *options)
+            return _kernel(op, input, state, parameters, options)
 
     if not any(map(mode.varies, (input, *state, *parameters))):
         return run(input, state, parameters)
@@ -183,6 +185,29 @@ def _by_torch(
     ]
     results = [run(one[0], one[1:3], one[3:]) for one in zip(*columns, strict=True)]
     return tuple(mode.unstacked(torch.stack(parts)) for parts in zip(*results, strict=True))
+
+
+def _kernel(
+    op: Any, input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor], options: Any
+) -> Sequence[Tensor]:
+    count, (has_biases, num_layers, _, _, *rest) = len(state), options
+    # cuDNN has a backward only in train mode. Without dropout, the two modes give the same.
+    options = has_biases, num_layers, 0.0, torch.is_grad_enabled(), *rest
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        hx = tensors[1 : 1 + count] if op is torch.lstm else tensors[1]
+        return op(tensors[0], hx, tensors[1 + count :], *options)
+
+    def without_cudnn(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.backends.cudnn.flags(enabled=False):
+            return run(tensors)
+
+    if policy.recurrent_kernels_differentiate_twice(input.device):
+        return run([input, *state, *parameters])
+    tensors = [input, *(part.contiguous() for part in state), *parameters]
+    with warnings.catch_warnings():  # A set's weights do not lie in cuDNN's order. It copies them.
+        warnings.filterwarnings("ignore", "RNN module weights are not part")
+        return differentiable_twice(run(tensors), tensors, without_cudnn)
 
 
 @rule(_torch.PACK_SEQUENCE)

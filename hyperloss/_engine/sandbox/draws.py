@@ -1,8 +1,12 @@
 """Random numbers that do not depend on how the sets are tiled.
 
 A call takes one seed from torch's global generator, and only if something draws. What set k gets
-from the n-th random operation is a function of (seed, n, k). So every tiling, every backend and
-every recomputation sees the same draws, and no global state is swapped under another thread.
+from the n-th random operation is a function of (seed, n, k), and on an accelerator of K. So every
+tiling, every backend and every recomputation sees the same draws, and no global state is swapped
+under another thread.
+
+A CUDA graph would repeat a seeded draw at every replay. So while the user captures one, the values
+come from the device's own generator, and the seed keeps them for the other tiles and for backward.
 """
 
 import math
@@ -23,6 +27,7 @@ class Seed:
     """The seed of one call, drawn when first needed."""
 
     def __init__(self, value: int | None = None) -> None:
+        self.captured: dict[tuple[int, int], Tensor] = {}  # By operation and stream.
         if value is not None:
             self.value = value
 
@@ -36,6 +41,7 @@ class NextSeed(Seed):
     """For a second call, whose draws must differ from those of the first."""
 
     def __init__(self, first: Seed) -> None:
+        super().__init__()
         self._first = first
 
     @cached_property
@@ -60,12 +66,19 @@ class Draws:
         sets: Which sets of the call the tile holds.
         anchor: Under vmap, any tensor that is batched over those sets.
         trial: Whether the result will be thrown away, so that no generator of the user's may move.
+        total: How many sets the call has, on all ranks.
     """
 
     def __init__(
-        self, seed: Seed, randomness: str, sets: range, anchor: Tensor | None, trial: bool
+        self,
+        seed: Seed,
+        randomness: str,
+        sets: range,
+        anchor: Tensor | None,
+        trial: bool,
+        total: int = 1,
     ) -> None:
-        self.trial = trial
+        self.trial, self.total = trial, total
         self.seed = seed
         self.randomness = randomness
         self.sets = sets
@@ -76,7 +89,7 @@ class Draws:
     def for_sets(self, sets: range) -> "Draws":
         """New streams, for sets that are counted from the first of these."""
         places = range(self.sets.start + sets.start, self.sets.start + sets.stop)
-        return Draws(self.seed, self.randomness, places, None, self.trial)
+        return Draws(self.seed, self.randomness, places, None, self.trial, self.total)
 
     def noise(
         self, sample: Callable[..., Tensor], shape: Sequence[int], device: torch.device
@@ -90,12 +103,21 @@ class Draws:
         """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
         sample, shape, device = request
         stream = self._next_operation(device)
+        is_capturing, captured = policy.is_capturing(device), self.seed.captured
+
+        def block(shape: Sequence[int], index: int) -> Tensor:
+            if not is_capturing:
+                return sample(shape, generator=stream(index))
+            if (key := (self.operations, index)) not in captured:
+                captured[key] = sample(shape, generator=None)
+            return captured[key].clone()
+
         if self.randomness == "same":
-            return sample(shape, generator=stream(0))
-        rows = max(1, policy.values_per_stream(device) // max(1, math.prod(shape)))
+            return block(shape, 0)
+        rows = policy.sets_per_stream(device, math.prod(shape), self.total)
         first, stop = self.sets.start, self.sets.stop
         blocks = [
-            sample((rows, *shape), generator=stream(start))[max(first - start, 0) : stop - start]
+            block((rows, *shape), start)[max(first - start, 0) : stop - start]
             for start in range(first - first % rows, stop, rows)
         ]
         # Always a copy: a slice would keep its whole block alive.
@@ -106,6 +128,11 @@ class Draws:
     ) -> Tensor:
         """`sample(*tensors, generator=...)`, for each set in turn."""
         self._check_batchable()
+        if policy.is_capturing(device):
+            raise RuntimeError(
+                "This distribution is sampled with a seed for each set, which a CUDA graph would "
+                "repeat at every replay. Sample outside the call, and pass the values in."
+            )
         stream = self._next_operation(device)
         same = self.randomness == "same"
 
@@ -120,13 +147,13 @@ class Draws:
         return self._outside(tile, *tensors, stacked=True)
 
     @contextmanager
-    def seeding_torch(self) -> Iterator[None]:
+    def seeding_torch(self, device: torch.device) -> Iterator[None]:
         """Seed torch's own generators for one set, for code whose draws cannot be intercepted."""
         index = self.sets.start if self.randomness == "different" else 0
-        with policy.seeded_generators(self._mix(-1, index)):
-            state = torch.get_rng_state()
+        with policy.seeded_generators(self._mix(-1, index), device):
+            state = policy.random_state(device)
             yield
-            if not torch.equal(state, torch.get_rng_state()):
+            if not torch.equal(state, policy.random_state(device)):
                 self.check_allowed()
 
     def check_allowed(self) -> None:
@@ -150,8 +177,8 @@ class Draws:
 
     def _next_operation(self, device: torch.device) -> Callable[[int], torch.Generator]:
         self.operations += 1
-        operation, generator = self.operations, torch.Generator(device)
-        return lambda index: generator.manual_seed(self._mix(operation, index))
+        operation = self.operations
+        return lambda index: torch.Generator(device).manual_seed(self._mix(operation, index))
 
     def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:
         """Call `tile` on tensors that lead with the sets' axis, as its result does if stacked."""

@@ -14,12 +14,14 @@ from torch.overrides import TorchFunctionMode
 from hyperloss import _torch
 from hyperloss._core.operations import METADATA, writes_first_argument
 from hyperloss._engine.autograd_nodes import Boundary
+from hyperloss._engine.devices import autocast
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
 from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import PRODUCTS, Prefix
+from hyperloss._torch.autocast import any_autocast
 
 Rule = Callable[..., Any]
 
@@ -128,13 +130,13 @@ class Mode(TorchFunctionMode):
             if self.guard.aliases.outdated:
                 self.guard.before_read(tensors_in((*args, *kwargs.values())))
             self.guard.before_call(func, args, kwargs)
+            run = func if replacement is None else partial(replacement, self, func)
+            if any_autocast() and Placeholder not in types and (replacement or self.general()):
+                run = partial(autocast.call, run, func)
             if self.prefix is not None and func in PRODUCTS and not kwargs:
-                run = func if replacement is None else partial(replacement, self, func)
                 result = self.prefix.result(partial(run, *args), func, args)
-            elif replacement is None:
-                result = func(*args, **kwargs)
             else:
-                result = replacement(self, func, *args, **kwargs)
+                result = run(*args, **kwargs)
             if self._needs_strides(replacement, always, result) and not writes_first_argument(func):
                 result = strides.as_in_torch(result, func, args, kwargs)
         except Exception as error:

@@ -33,7 +33,9 @@ def dress(stand_in: Tensor, original: Tensor) -> None:
     if type(stand_in) is Placeholder:
         vars(stand_in).update(vars(original) | {_torch.IS_PARAMETER: True})
     elif _torch.wraps_tensors(original):
-        if isinstance(original, nn.Parameter):
+        if isinstance(original, nn.Parameter) and _torch.wraps_tensors(stand_in):
+            vars(stand_in)[_torch.IS_PARAMETER] = True  # It needs its class, as a fake tensor does.
+        elif isinstance(original, nn.Parameter):
             stand_in.__class__ = nn.Parameter
     else:
         stand_in.__class__, stand_in.__dict__ = type(original), vars(original).copy()

@@ -110,9 +110,11 @@ def _example(described: Any, made: list[Tensor]) -> Any:
 def _strides_in_torch(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Strides | None]:
     """For each result; None where it is a view of an argument."""
     made: list[Tensor] = []
-    with _torch.plain_torch(), policy.seeded_generators(0):
+    with _torch.plain_torch():
         try:
-            result = func(*_example(args, made), **dict(_example(kwargs, made)))
+            args, kwargs = _example(args, made), dict(_example(kwargs, made))
+            with policy.seeded_generators(0, made[0].device if made else torch.device("cpu")):
+                result = func(*args, **kwargs)
         except Exception:  # Zeros do not suit it, as with a matrix inverse.
             return []
         given = set(map(_torch.memory_key, made))

@@ -33,14 +33,10 @@ LIMITS = Limits(accepts=may_translate, operators=4000, bytes=2**27)
 
 class Native(NamedTuple):
     recorded: Recorded
-    limit: int | None
 
     @property
     def plan(self) -> TilePlan:
-        """No activations are kept. A step holds its inputs for backward, which gives as many."""
-        stacked = self.recorded.call.stacked.values()
-        set_bytes = 3 * sum(tensor.nbytes for tensor in stacked) // self.recorded.call.count
-        return TilePlan(None, "", set_bytes, 0, self.limit)
+        return self.recorded.plan
 
     def run(self) -> Outcome:
         return self.recorded.run()
@@ -73,4 +69,4 @@ def prepare(facts: Facts) -> Native | Declined:
         recorded = Recorded(call, match, facts.limit, "native", builder)
     except (Unsupported, Exception) as error:
         return why_not(error)
-    return Native(recorded, facts.limit)
+    return Native(recorded)

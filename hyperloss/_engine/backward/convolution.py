@@ -1,7 +1,7 @@
-"""Derivative formulas that take the place of torch's while a graph is traced under autograd.
+"""Convolutions whose derivatives of every order are the same three operations as the first.
 
 torch writes a convolution's second derivative as convolutions with the batch and the channels
-swapped, one for each group. Here every order consists of the same three operations as the first.
+swapped, one for each group. With the sets folded into the groups, that is one for each set.
 """
 
 from collections.abc import Callable
@@ -11,18 +11,13 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.autograd_nodes import mark_own
 
 aten = torch.ops.aten
 
 
-def differentiable(op: Any) -> Callable[..., Any]:
-    """What to run in place of `op`."""
-    if op in _FORMULAS and _torch.operators_are_watched() and not _torch.transformed():
-        return _FORMULAS[op]
-    return op
-
-
-def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """It takes the arguments of `torch.convolution`."""
     return _Convolution.apply(input, weight, bias, options)
 
 
@@ -46,10 +41,12 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, options: Any) -> Tensor:
         ctx.save_for_backward(input, weight)
+        mark_own(ctx)
         ctx.options = options
         return aten.convolution.default(input, weight, bias, *options)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         operands = *grads, *ctx.saved_tensors
         return *_convolution_backward(*operands, None, *ctx.options, ctx.needs_input_grad), None
@@ -59,10 +56,12 @@ class _InputGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, weight: Tensor, like: Tensor, options: Any) -> Tensor:
         ctx.save_for_backward(grad, weight)
+        mark_own(ctx)
         ctx.options = options
         return _one_gradient(0, grad, like, weight, options)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (grad, weight), options, needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
         of_grad = _Convolution.apply(grads[0], weight, None, options) if needs[0] else None
@@ -76,10 +75,12 @@ class _WeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, input: Tensor, like: Tensor, options: Any) -> Tensor:
         ctx.save_for_backward(grad, input)
+        mark_own(ctx)
         ctx.options = options
         return _one_gradient(1, grad, input, like, options)
 
     @staticmethod
+    @_torch.uncompiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (grad, input), options, needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
         of_grad = _Convolution.apply(input, grads[0], None, options) if needs[0] else None
@@ -89,7 +90,8 @@ class _WeightGradient(torch.autograd.Function):
         return of_grad, of_input, None, None
 
 
-_FORMULAS: dict[Any, Callable[..., Any]] = {
-    aten.convolution.default: _convolution,
+# What a traced graph runs under autograd, in place of torch's operators.
+FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: convolution,
     aten.convolution_backward.default: _convolution_backward,
 }

@@ -1,0 +1,35 @@
+"""The catalogue with the choices that the engine makes for an accelerator, run on the CPU."""
+
+import warnings
+
+import pytest
+
+import hyperloss as hl
+from tests.conformance import checks
+from tests.conformance.case import Trial, why_declined
+from tests.conformance.catalogue import CASES
+from tests.devices.emulation import CudaGraph, emulate_cuda_graphs
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
+
+OWN_RULES = ("Convolutions", "Recurrent layers")
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.family in OWN_RULES and c.batches], ids=str)
+def test_rules(case, monkeypatch):
+    monkeypatch.setenv("HYPERLOSS_CUDNN_RNN", "1")
+    trial = Trial(case)
+    checks.check_contract(trial, hl.Target(trial.module))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cuda_graphs(case, monkeypatch):
+    emulate_cuda_graphs(monkeypatch)
+    trial = Trial(case)
+    target = hl.Target(trial.module, backend="cudagraphs")
+    with warnings.catch_warnings(action="ignore", category=hl.BatchingWarning):
+        checks.check_contract(trial, target)
+    if not CudaGraph.replays:  # The replay takes whatever the native executor does.
+        monkeypatch.undo()
+        assert why_declined(trial)

@@ -1,0 +1,99 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hyperloss as hl
+from hyperloss._core.errors import PACKAGE_DIR
+from hyperloss._engine.executors.native import build
+from hyperloss._engine.outcomes import Declined
+from tests.helpers import Lambda, call, check_against_copies, close, mlp, mse, only, random_sets
+
+
+def test_tiles_and_any_number_of_sets():
+    module, x = mlp(nn.Dropout(0.5)), torch.randn(100, 3)
+    target, loop = only("replay", module, memory_limit=60_000), hl.Target(module, backend="loop")
+    for count in (7, 1, 12):
+        sets, found = random_sets(module, count), []
+        for way in (target, loop):
+            torch.manual_seed(1)
+            outputs = way(sets, x)
+            found.append([outputs, torch.autograd.grad(outputs.sin().sum(), [*sets.values()])])
+        close(*found)
+    assert "in 1 tile" not in target.explain(sets, x)
+
+
+def test_results_have_memory_of_their_own():
+    module = nn.Linear(2, 2)
+    sets = {name: rows.detach() for name, rows in random_sets(module).items()}
+    before = sets["bias"].clone()
+    a, b = only("replay", module).map(sets, lambda model: (model.bias, model.bias.view(2)))
+    a.zero_()
+    close([b, sets["bias"]], [before, before])
+
+
+def test_the_python_that_runs_does_not_grow_with_the_steps_operators():
+    def calls_in_backward(depth):
+        module = nn.Sequential(nn.Linear(3, 3), *[nn.Tanh()] * depth)
+        target, sets, seen = only("replay", module), random_sets(module), []
+        total = target(sets, torch.ones(3)).sum()
+        total.backward(retain_graph=True)
+        sys.setprofile(lambda frame, event, _: seen.append((event, frame.f_code.co_filename)))
+        total.backward()
+        sys.setprofile(None)
+        return sum(event == "call" and file.startswith(PACKAGE_DIR) for event, file in seen)
+
+    assert 0 < calls_in_backward(1) == calls_in_backward(20)
+
+
+@pytest.mark.cpu_only
+def test_errors_on_values_come_from_the_users_line():
+    module = nn.Linear(3, 4)
+    target, sets = hl.Target(module, backend="replay"), random_sets(module)
+
+    def loss(model, scale, y):
+        normal = torch.distributions.Normal(model(torch.ones(2, 3)), scale, validate_args=True)
+        return F.cross_entropy(normal.log_prob(torch.zeros(())), y)
+
+    good = torch.ones(()), torch.tensor([0, 1])
+    expected = target.loss(sets, loss, *good)
+    with pytest.raises(ValueError, match="scale"):
+        target.loss(sets, loss, -good[0], good[1])
+    with pytest.raises(IndexError, match="out of bounds"):
+        target.loss(sets, loss, good[0], good[1] + 9)
+    assert "runs:     replay" in target.explain(sets, loss, *good)
+    close(target.loss(sets, loss, *good), expected)
+
+
+def test_code_that_cannot_be_recorded_warns():
+    module = Lambda(lambda m, x: m.fc(x) * (torch.poisson(x.exp()) >= 0), fc=nn.Linear(3, 3))
+    with pytest.warns(hl.BatchingWarning, match="without the replay, because it draws"):
+        check_against_copies(hl.Target(module, backend="replay"), call, torch.randn(3))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("batch", "runs"), [(8, "replay"), (40_000, "vmap")])
+def test_without_a_compiler_small_models_are_replayed(batch, runs, monkeypatch):
+    monkeypatch.setattr(build, "library", lambda dtype: Declined("there is no C++ compiler"))
+    target, x, y = hl.Target(mlp()), torch.randn(batch, 3), torch.randn(batch, 2)
+    assert f"runs:     {runs}" in target.explain(random_sets(target.module), mse, x, y)
+    check_against_copies(target, mse, x, y)
+
+
+@pytest.mark.cpu_only
+def test_an_accelerator_replays_only_on_request(as_accelerator):
+    target = hl.Target(mlp())
+    text = target.explain(random_sets(target.module), torch.randn(3))
+    assert "runs:     vmap" in text
+    assert 'backend="replay"' in text
+
+
+def test_an_input_that_is_changed_before_backward(as_accelerator):
+    module, x = mlp(), torch.randn(6000, 3)
+    sets = random_sets(module)
+    expected = torch.autograd.grad(hl.Target(module)(sets, x).sum(), [*sets.values()])
+    total = only("replay", module)(sets, x).sum()
+    x.data.zero_(), sets["2.weight"].data.zero_()
+    close(torch.autograd.grad(total, [*sets.values()]), expected)
