@@ -6,7 +6,7 @@ VENV := .venv$(if $(filter $(USUAL_TORCH),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
 ENV := $(VENV)/.installed
 
-.PHONY: demo test lint bench gpu-report
+.PHONY: demo test lint docs bench gpu-report
 
 demo: $(ENV)
 	$(BIN)/python examples/flow_posterior.py
@@ -20,6 +20,9 @@ lint: $(ENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(ENV)
+	$(BIN)/mkdocs build --strict
 
 bench: $(ENV)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -32,7 +32,9 @@ def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """`copy_` for each pair. On CUDA, tensors of one dtype take one launch."""
-    torch._foreach_copy_(destinations, sources)
+    for dtype in {tensor.dtype for tensor in sources}:
+        alike = [pair for pair in zip(destinations, sources, strict=True) if pair[1].dtype == dtype]
+        torch._foreach_copy_(*map(list, zip(*alike, strict=True)))
 
 
 def is_mutating(op: Any) -> bool:

@@ -3,6 +3,8 @@
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,17 +47,23 @@ def captured(fn: Function, examples: Sequence[Tensor]) -> Function | None:
             return None
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = list(fn(*inputs))
-    lock = threading.Lock()
+    return _Replay(graph, inputs, outputs, fn, threading.Lock())
 
-    def replay(*given: Tensor) -> list[Tensor]:
-        results = [torch.empty_like(output) for output in outputs]  # The next replay reuses those.
-        with lock:
-            _torch.copy_all(inputs, list(given))
-            graph.replay()
-            _torch.copy_all(results, outputs)
+
+class _Replay(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    fn: Function  # The graph reads the constants that this holds.
+    lock: AbstractContextManager[Any]
+
+    def __call__(self, *given: Tensor) -> list[Tensor]:
+        results = [torch.empty_like(output) for output in self.outputs]  # A replay reuses those.
+        with self.lock:
+            _torch.copy_all(self.inputs, list(given))
+            self.graph.replay()
+            _torch.copy_all(results, self.outputs)
         return results
-
-    return replay
 
 
 def _waits(fn: Function, inputs: Sequence[Tensor]) -> bool:

@@ -112,7 +112,7 @@ def lstm_is_faster_set_by_set(input: Tensor, count: int, steps: int, state: int)
     a step for all sets, and cuDNN about two for each set.
     """
     if is_accelerator(input.device):
-        return 2 * count < 10
+        return count <= 4
     if not _has_onednn_lstm(input):
         return False
     return state >= 2**11 or count * (350 + 2 * steps) < 130 * steps
