@@ -22,7 +22,7 @@ from benchmarks import (
 
 PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "backends", "scaling", "memory"]
 PARTS += ["scoring", "heads", "training", "meta-learning", "unroll", "snapshots", "ranking"]
-PARTS += ["low-rank", "pretrained", "freezing", "shrinking", "sharding"]
+PARTS += ["low-rank", "pretrained", "freezing", "shrinking", "sharding", "replay"]
 
 
 def main() -> None:
@@ -48,6 +48,7 @@ def main() -> None:
     print(f"A large matrix product runs at {measure.matmul_rate(device) / 1e9:,.0f} GFLOP/s.")
     runs = {
         "jobs": lambda: jobs.speed(options.jobs, device, seconds, not options.no_peers),
+        "replay": lambda: jobs.replay(options.jobs, device, seconds),
         "waiting": lambda: waiting.report(options.jobs, device),
         "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
         "no-compiler": lambda: losses.without_compiler(names, device, seconds),

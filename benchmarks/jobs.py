@@ -134,6 +134,21 @@ def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[st
     return results
 
 
+def replay(names: list[str], device: str, seconds: float) -> None:
+    def row(name: str) -> list[object]:
+        step = make(name, device)
+        by_hand = step.vmapped()
+        contenders = {"plain": by_hand[measure.fastest(by_hand, device, 0, TOLERANCES[name])]}
+        for backend in ("vmap", "replay"):
+            contenders[backend] = partial(step.hyperloss, hl.Target(step.module, backend=backend))
+        measure.check_equal(contenders, TOLERANCES[name])
+        ms = measure.times(contenders, device, seconds)
+        return [name, *(f"{ms[other] / ms['replay']:.2f}x" for other in ("plain", "vmap"))]
+
+    header = ["job", "over plain", 'over `backend="vmap"`']
+    measure.print_table("The replay", header, map(row, names))
+
+
 def _executor(explanation: str) -> str:
     """The first few words of the `runs:` line."""
     found = re.search(r"runs:\s*([^,;:(\n]+)", explanation)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hyperloss import _torch
+from hyperloss._torch.autocast import autocast_operators
 
 pytestmark = pytest.mark.cpu_only
 
@@ -220,3 +221,27 @@ def test_the_arguments_that_an_operator_writes_to():
     assert _torch.written_arguments(aten.add_.Tensor, "ab", {}) == ["a"]
     assert _torch.written_arguments(aten.add.out, "ab", {"out": "c"}) == ["c"]
     assert _torch.written_arguments(aten.t.default, "a", {}) == []
+
+
+def test_named_arguments_have_their_defaults():
+    found = _torch.named_arguments(torch.ops.aten.add.Tensor, "ab", {})
+    assert found == {"self": "a", "other": "b", "alpha": 1}
+
+
+def test_operators_below_autograd():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), _torch.below_autograd():
+        view, product = x.view(4), x.float().mm(x.float())
+    assert (_torch.view_base(view), product.grad_fn, product.dtype) == (None, None, torch.float32)
+
+
+def test_copying_tensors_of_several_dtypes():
+    sources = [torch.tensor([1.5]), torch.tensor([2**40 + 1]), torch.tensor([True])]
+    destinations = [torch.zeros_like(source) for source in sources]
+    _torch.copy_all(destinations, sources)
+    assert [t.item() for t in destinations] == [1.5, 2**40 + 1, True]
+
+
+def test_the_operators_that_autocast_handles():
+    assert "softmax" in autocast_operators("cuda") - autocast_operators("cpu")
+    assert not autocast_operators("meta")

@@ -34,7 +34,7 @@ def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """`copy_` for each pair. On CUDA, tensors of one dtype take one launch."""
     for dtype in {tensor.dtype for tensor in sources}:
         alike = [pair for pair in zip(destinations, sources, strict=True) if pair[1].dtype == dtype]
-        torch._foreach_copy_(*map(list, zip(*alike, strict=True)))
+        torch._foreach_copy_([pair[0] for pair in alike], [pair[1] for pair in alike])
 
 
 def is_mutating(op: Any) -> bool:

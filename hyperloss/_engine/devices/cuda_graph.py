@@ -4,7 +4,8 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ def captured(fn: Function, examples: Sequence[Tensor]) -> Function | None:
     return _Replay(graph, inputs, outputs, fn, threading.Lock())
 
 
-class _Replay(NamedTuple):
+@dataclass(frozen=True)
+class _Replay:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: list[Tensor]

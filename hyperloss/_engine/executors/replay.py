@@ -27,8 +27,7 @@ from hyperloss._torch.autocast import autocast_dtype
 _BYTES_PER_THREAD = 2**25  # What a tile may allocate on the CPU.
 _KEPT_SIZES = 8  # Of tile, for each of which a kernel keeps its code.
 # If an operator makes more than this on average for all sets, Python is not where the time goes.
-_SMALL_BYTES = 2**19
-TOO_LARGE = "its operators are too large to gain from it"
+_SMALL_BYTES = 2**17
 
 
 class Replayed(NamedTuple):
@@ -67,7 +66,7 @@ def prepare(facts: Facts, captures: bool = False) -> Replayed | Declined:
 
 
 def prepare_if_faster(facts: Facts) -> Replayed | Declined:
-    """For `backend="auto"`, which prefers the general path's rules for all but small models."""
+    """For `backend="auto"`, where the native executor has declined, as without a compiler."""
     call = facts.call
     if not policy.replays_by_default(call.device):
         return Declined('on this device, it needs backend="replay" or "cudagraphs"')
@@ -75,8 +74,10 @@ def prepare_if_faster(facts: Facts) -> Replayed | Declined:
         return Declined("autocast is on")
     if isinstance(match := facts.match("replay"), Declined):
         return match
+    if call.update.grad_enabled if call.update else torch.is_grad_enabled() and not call.is_loss:
+        return Declined("running each set again in backward would cost more than it gains")
     if match.record.bytes_per_operator * call.count > _SMALL_BYTES:
-        return Declined(TOO_LARGE)
+        return Declined("its operators are too large to gain from it")
     return prepare(facts)
 
 
