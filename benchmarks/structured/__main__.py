@@ -33,6 +33,12 @@ OURS = {
     "Fisher, once": {"method": "fisher"},
     "magnitude": {"method": "magnitude"},
 }
+# At twice the effort, Fisher scores take as long as the search. These run at one share a task.
+LONGER = {
+    "Fisher, 32 rounds, `effort=2`": {"method": "fisher", "rounds": 32, "effort": 2},
+    "search, `effort=2`": {"effort": 2},
+}
+LONGER_AT = {"DistilBERT": 0.25, "distilgpt2": 0.7, "ResNet-8": 0.5}
 THEIRS = {
     f"Torch-Pruning, {criterion}, {scope}": (criterion, scope)
     for criterion in ("taylor", "magnitude")
@@ -77,7 +83,11 @@ class Runs:
         if method in THEIRS:
             criterion, scope = THEIRS[method]
             return self.scores(criterion).mask(share, scope)
-        options = OURS[method] | {"pattern": "groups", "select": task.select, "progress": False}
+        options = (OURS | LONGER)[method] | {
+            "pattern": "groups",
+            "select": task.select,
+            "progress": False,
+        }
         options |= {"effort": 0.01, "rounds": 2} if self.options.quick else {}
         return hl.pruning.find_mask(task.model, task.loss_fn, task.loader, 1 - share, **options)
 
@@ -111,6 +121,11 @@ def report(name, ax, options):
     for key in found["search"][0][0]:
         rows = [[m, *(cell(r, key) for r in found[m])] for m in methods if key in found[m][0][0]]
         measure.print_table(f"{name} (dense {dense:.1f}): {key}", header, rows)
+
+    if (share := LONGER_AT[name]) in shares and not options.quick:
+        longer = list(LONGER)[: 1 if name == "distilgpt2" else None]
+        rows = [[m, cell([run.result(m, share) for run in runs], "quality")] for m in longer]
+        measure.print_table(f"{name}, with more effort", ["FLOPs kept", f"{share:.0%}"], rows)
 
     for number, method in enumerate([*OURS, *THEIRS]):
         if method in found:
