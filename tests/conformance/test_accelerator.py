@@ -22,11 +22,13 @@ def test_rules(case, monkeypatch):
     checks.check_contract(trial, hl.Target(trial.module))
 
 
+# Unpooling, fractional pooling and the derivative of Mish have no batching rule.
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cuda_graphs(case, monkeypatch):
-    emulate_cuda_graphs(monkeypatch)
     trial = Trial(case)
+    emulate_cuda_graphs(monkeypatch)
     target = hl.Target(trial.module, backend="cudagraphs")
     with warnings.catch_warnings(action="ignore", category=hl.BatchingWarning):
         checks.check_contract(trial, target)

@@ -96,7 +96,7 @@ class CudaGraph(_torch.OperatorMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert not any(tag in op.tags for tag in _READS[:1]), f"{op} cannot be captured."
         result = op(*args, **(kwargs or {}))
-        if not op.is_view:
+        if not op.is_view or op is aten.reshape.default:  # A reshape may copy.
             self._kernels.append((op, args, kwargs or {}, result))
         return result
 

@@ -59,7 +59,7 @@ class Gates:
             with torch.no_grad():
                 self.catalogue.edit(keep).apply(module, example)
         self._present, self._present_flops = keep, flops
-        self._module, self._weights = module.eval(), Inventory(module).parameters
+        self._weights = Inventory(module.eval()).parameters
         weights = [self._weights[slot.name] for slot in self._slots]
         self._target = Target(module, weights, randomness="same", **self._options)
 
