@@ -48,7 +48,7 @@ schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
 torch.manual_seed(0)  # Every head gets the same batches.
 history = []
-for _ in trange(steps, desc=options.head):
+for _ in trange(steps, desc=options.head, disable=None):
     batch = torch.randint(len(kinds), (8,))
     tokens = torch.stack([train[kind][torch.randint(len(train[kind]), (1,))] for kind in batch])
     loss = target.loss(hypernetwork(conditions[batch]), next_token_loss, hl.PerSet(tokens)).mean()

@@ -55,14 +55,14 @@ orders = torch.rand(epochs, size).argsort().to(options.device)
 batches = orders.flatten().split(100)
 
 # A low rate keeps training smooth. At the baseline's rate, the gradient ranks far worse.
-progress = tqdm(batches, desc="meta-gradient")
+progress = tqdm(batches, desc="meta-gradient", disable=None)
 trained = hl.unroll(target, starts, weighted_loss, progress, sgd(0.006), snapshots=32)
 target.loss(trained, hl.supervised(F.cross_entropy), *clean).mean().backward()
 
 # The baseline does best at a high rate, with the loss averaged over members and epochs.
 run, history = hl.Trainer(target, starts, weighted_loss, sgd(0.2)), []
 with torch.no_grad():
-    for order in tqdm(orders, desc="training loss"):
+    for order in tqdm(orders, desc="training loss", disable=None):
         for rows in order.split(100):
             run.step(rows)
         log_p = target(run.sets, x).log_softmax(-1).mean(0)

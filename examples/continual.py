@@ -40,7 +40,7 @@ network = nn.Sequential(
 def learn(task, model, loss_of, name):
     optimizer, (x, y) = torch.optim.Adam(model.parameters(), 1e-3), train[task]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in trange(steps, desc=f"{name}, task {task + 1}"):
+    for _ in trange(steps, desc=f"{name}, task {task + 1}", disable=None):
         rows = torch.randint(len(x), (128,))
         optimizer.zero_grad()
         loss_of(x[rows], y[rows]).backward()

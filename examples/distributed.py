@@ -46,7 +46,7 @@ def report(text):
 target = hl.Target(model, distributed=True)
 head = hl.heads.Gaussian(target)
 optimizer = torch.optim.Adam(head.parameters(), 1e-2)
-for _ in trange(steps, desc="posterior", disable=not first):
+for _ in trange(steps, desc="posterior", disable=None if first else True):
     posterior = head()
     losses = target.loss(posterior.rsample((32,)), loss_fn, x[train], y[train])
     optimizer.zero_grad()

@@ -39,7 +39,7 @@ def cosine(step):
 
 def train(name, step, shape):
     start = time.perf_counter()
-    for _ in trange(steps, desc=name):
+    for _ in trange(steps, desc=name, disable=None):
         rows = torch.randint(len(x), shape)
         step(x[rows], y[rows])
     return time.perf_counter() - start

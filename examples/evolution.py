@@ -56,7 +56,7 @@ def evolve(name, draw, sigma, lr):
     weights = dict(model.to(options.device).requires_grad_(False).named_parameters())
     target, optimizer = hl.Target(model), torch.optim.Adam(weights.values(), maximize=True)
     curve, spent = [], 0.0
-    with tqdm(desc=name, unit=" generations") as bar:
+    with tqdm(desc=name, disable=None, unit=" generations") as bar:
         while spent < seconds:
             start, rows = time.perf_counter(), torch.randint(len(x), (batch,))
             noise = {key: draw(weight) for key, weight in weights.items()}

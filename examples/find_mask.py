@@ -40,7 +40,7 @@ for method in ("snip", "search"):
     # From here on it is ordinary PyTorch.
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
-    for _ in trange(epochs, desc=f"training the {method} mask"):
+    for _ in trange(epochs, desc=f"training the {method} mask", disable=None):
         for batch in loader:
             optimizer.zero_grad()
             loss_fn(model, *batch).backward()

@@ -49,7 +49,7 @@ def minimise(name, objective, parameters, lr):
     optimizer = torch.optim.Adam(parameters, lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     history = []
-    for _ in trange(steps, desc=name):
+    for _ in trange(steps, desc=name, disable=None):
         optimizer.zero_grad()
         loss = objective()
         loss.backward()

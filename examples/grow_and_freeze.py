@@ -35,7 +35,7 @@ def logits(model, task, rows):
 def train(model, optimizer, task, name):
     """Returns the held-out accuracy on each task so far, after each step."""
     curve = []
-    for _ in trange(steps, desc=name):
+    for _ in trange(steps, desc=name, disable=None):
         optimizer.zero_grad()
         F.cross_entropy(*logits(model, task, ~held_out)).backward()
         optimizer.step()

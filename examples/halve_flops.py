@@ -45,7 +45,7 @@ loss_fn = hl.supervised(F.cross_entropy)
 
 optimizer = torch.optim.Adam(model.parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 2 * len(loader))
-for batch in tqdm(loader * 2, desc="training"):
+for batch in tqdm(loader * 2, desc="training", disable=None):
     optimizer.zero_grad()
     loss_fn(model, *batch).backward()
     optimizer.step()

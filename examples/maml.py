@@ -47,7 +47,7 @@ def meta_train(name, steps):
     log_lr = torch.tensor(0.005, device=options.device).log().requires_grad_()
     parameters = [*start.parameters(), log_lr]
     optimizer = torch.optim.Adam(parameters, 3e-3)
-    for _ in trange(5 if options.quick else 2000, desc=name):
+    for _ in trange(5 if options.quick else 2000, desc=name, disable=None):
         support, query = tasks(25)
         optimizer.zero_grad()
         target.loss(adapt(start, log_lr, support, steps), loss_fn, *query).mean().backward()

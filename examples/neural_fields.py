@@ -57,7 +57,7 @@ hypernetwork = nn.Sequential(
 nn.ModuleList([hypernetwork, target]).to(options.device)
 optimizer = torch.optim.Adam(hypernetwork.parameters(), 1e-3, fused=True)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-for _ in trange(steps, desc="training"):
+for _ in trange(steps, desc="training", disable=None):
     images = train[torch.randint(len(train), (64,))]
     losses = target.loss(
         hypernetwork(images), hl.supervised(F.mse_loss), grid(28), hl.PerSet(images)

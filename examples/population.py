@@ -67,7 +67,7 @@ def train(name, rate, evolving=False):
     """Returns the best validation loss after each round, and the rates during it."""
     run = hl.Trainer(target, starts, loss_fn, hl.optim.SGD(rate, momentum=0.9, weight_decay=decay))
     curve, rates = [], []
-    for round_ in tqdm(batches, desc=name):
+    for round_ in tqdm(batches, desc=name, disable=None):
         rates.append(rate(run.steps) if callable(rate) else run.optimizer.lr)
         for rows in round_:
             run.step(x[rows], y[rows])

@@ -48,7 +48,7 @@ sets = hl.stack([model, model])
 masks = [candidates[index] for index in picked.values()]
 history = []
 with torch.no_grad():
-    for _ in trange(2 if options.quick else 60, desc="training"):
+    for _ in trange(2 if options.quick else 60, desc="training", disable=None):
         sets = hl.unroll(target, sets, loss_fn, batches(50), optimizer, masks=masks)
         history.append((target(sets, x_test).argmax(-1) == y_test).float().mean(1))
 history = torch.stack(history).T.cpu()

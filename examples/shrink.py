@@ -33,7 +33,7 @@ for name in ("full size", "shrunk"):
     model, curve = copy.deepcopy(start).to(options.device), []
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    for epoch in trange(epochs, desc=name):
+    for epoch in trange(epochs, desc=name, disable=None):
         if name == "shrunk" and epoch in shrinking:
             # The units that the next layer leans on most.
             uses = {"1": model[4].weight.norm(dim=0), "4": model[7].weight.norm(dim=0)}

@@ -45,7 +45,9 @@ def accuracy_with(delay, momentum):
 
 figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
 for momentum in (0.0, 0.9):
-    accuracies = [accuracy_with(d, momentum) for d in tqdm(delays, desc=f"momentum {momentum}")]
+    accuracies = [
+        accuracy_with(d, momentum) for d in tqdm(delays, desc=f"momentum {momentum}", disable=None)
+    ]
     each = ", ".join(f"{a:.1f}% at {d}" for d, a in zip(delays, accuracies, strict=True))
     print(f"momentum {momentum}: {each}")
     axis.plot([str(delay) for delay in delays], accuracies, "o-", label=f"momentum {momentum}")
