@@ -28,7 +28,7 @@ from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._training import divergence, hyperparameters, sparse
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
-from hyperloss._training.replay import Replayer
+from hyperloss._training.recomputing import Recomputer
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import GATE, POSITIONS, State
 from hyperloss._training.stepping import Lost, Step, Stepper
@@ -130,7 +130,7 @@ class Unrolling:
             starts = {n: w for n, w in starts.items() if w.requires_grad or _torch.transformed()}
             state = state._replace(weights=own, starts=starts)
         self.state = state
-        self._replayer: Replayer | None = None
+        self._recomputer: Recomputer | None = None
         self._own: set[Any] = set()  # The keys of the tensors that plain steps have made.
         self._steps_with_graph = 0
         self._lost: Lost | None = None
@@ -171,7 +171,7 @@ class Unrolling:
     def renew_stepper(self, bases: Tensors) -> None:
         """For the weights that the state has now, and their `requires_grad` flags."""
         options = self._trained(self.state.weights), self.options.first_order, bases
-        self.stepper, self._replayer = Stepper(self.evaluator, self._inventory, *options), None
+        self.stepper, self._recomputer = Stepper(self.evaluator, self._inventory, *options), None
 
     def dense_state(self) -> State:
         return sparse.expanded(self.state, self._inventory)
@@ -252,16 +252,16 @@ class Unrolling:
         if not is_differentiated():
             result = self._plain_step(step)
         elif (saves_memory or step.rows is not None) and not _torch.transformed():
-            if self._replayer is None:
+            if self._recomputer is None:
                 limit = options.snapshots
                 snapshots = Snapshots[State](limit, options.expected_steps) if limit else None
-                self._replayer = Replayer(self.stepper, snapshots, self.members.ranks)
-            result, self.state = self._replayer.advance(self.state, step)
+                self._recomputer = Recomputer(self.stepper, snapshots, self.members.ranks)
+            result, self.state = self._recomputer.advance(self.state, step)
             self._own = set()
         else:
             self._warn_of_memory(step, bool(saves_memory))
             result, self.state = self.stepper.advance(self.state, step)
-            self._own, self._replayer = set(), None
+            self._own, self._recomputer = set(), None
             self._steps_with_graph += 1
         return result
 
@@ -307,7 +307,7 @@ class Unrolling:
         result, self.state = self.stepper.advance(state, step, overwritable)
         after = self.state.weights | self.state.slots
         self._own = overwritable | {key for key, t in after.items() if t is not before.get(key)}
-        self._replayer, self._steps_with_graph = None, 0
+        self._recomputer, self._steps_with_graph = None, 0
         return result
 
     def _plan(self, step: Step) -> TilePlan:

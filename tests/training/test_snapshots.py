@@ -17,7 +17,7 @@ from hyperloss._training.snapshots import Snapshots
 from tests.helpers import close, general_target, mlp, mse, random_sets, regression_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
-replayed = pytest.mark.parametrize("options", [{"checkpoint": True}, {"snapshots": 2}])
+recomputed = pytest.mark.parametrize("options", [{"checkpoint": True}, {"snapshots": 2}])
 SGD = hl.optim.SGD(0.1, momentum=0.9)
 
 
@@ -95,7 +95,7 @@ def test_memory_does_not_grow_with_the_steps(make_target):
     assert peak(24, checkpoint=True) > 2 * longer
 
 
-@replayed
+@recomputed
 @pytest.mark.parametrize("way", ["auto", "loop"])
 def test_a_loss_that_makes_leaves_of_its_own(target_of, options):
     def loss_fn(model, x, y):
@@ -111,7 +111,7 @@ def test_a_loss_that_makes_leaves_of_its_own(target_of, options):
     close(*found)
 
 
-@replayed
+@recomputed
 def test_what_the_user_changes_between_steps_is_remembered(target_of, options):
     module, batches, found = mlp(nn.Dropout()), regression_batches(4), []
     target, sets = target_of(module), random_sets(module)
@@ -139,7 +139,7 @@ def test_what_the_user_changes_between_steps_is_remembered(target_of, options):
     close(*found)
 
 
-@replayed
+@recomputed
 @pytest.mark.parametrize("change", ["batch", "shared", "numpy in the loss", "numpy in the update"])
 def test_a_step_that_would_come_out_differently_raises(target_of, options, change):
     def noise(kind):
@@ -162,7 +162,7 @@ def test_a_step_that_would_come_out_differently_raises(target_of, options, chang
         trained["0.bias"].sum().backward()
 
 
-@replayed
+@recomputed
 def test_a_hook_on_a_shared_parameter_runs_once(target_of, options):
     module, seen = mlp(), []
     target = target_of(module, "0")
@@ -173,7 +173,7 @@ def test_a_hook_on_a_shared_parameter_runs_once(target_of, options):
     close(seen, [module[2].weight.grad])
 
 
-@replayed
+@recomputed
 def test_batched_gradients(target_of, options):
     target, batches = target_of(mlp()), regression_batches(3)
 

@@ -27,24 +27,24 @@ _MOST_CONFIGS = 64
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def load_pretrained(cls: Any, folder: PathLike, **options: Any) -> nn.Module:
+def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
     """Load a Hugging Face model that was resized and then saved with `save_pretrained`.
 
     Args:
         cls: The model's class, or one such as `AutoModelForCausalLM`.
         folder: Where it was saved, or its name on a hub.
-        options: For `from_pretrained`, such as `dtype`.
+        kwargs: For `from_pretrained`, such as `dtype`.
     """
     from transformers import AutoConfig
 
     if isinstance(cls, nn.Module) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"cls must be a model class of Transformers, but got {cls!r}.")
     where = {
-        n: v for n, v in options.items() if n in ("revision", "subfolder", "token", "cache_dir")
+        n: v for n, v in kwargs.items() if n in ("revision", "subfolder", "token", "cache_dir")
     }
     config = (getattr(cls, "config_class", None) or AutoConfig).from_pretrained(folder, **where)
     if (saved := getattr(config, _KEY, None)) is None:
-        return cls.from_pretrained(folder, **options)
+        return cls.from_pretrained(folder, **kwargs)
     if saved["version"] > _VERSION:
         raise ValueError(f"{str(folder)!r} was resized by a newer hyperloss. Upgrade to load it.")
     if hasattr(cls, "from_config"):  # An Auto class.
@@ -62,7 +62,7 @@ def load_pretrained(cls: Any, folder: PathLike, **options: Any) -> nn.Module:
     # Transformers builds the model and then fills it, and renames weights by the class's name.
     members = {"__init__": initialise, "__module__": cls.__module__}
     builder: Any = type(cls.__name__, (cls,), members)
-    return builder.from_pretrained(folder, **options)
+    return builder.from_pretrained(folder, **kwargs)
 
 
 def models_in(module: nn.Module) -> Iterator[tuple[str, Any]]:

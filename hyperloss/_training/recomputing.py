@@ -61,7 +61,7 @@ class _Taken(NamedTuple):
         return [end for end in self.boundary.ends(self.outputs) if id(end) not in own]
 
 
-class Replayer:
+class Recomputer:
     """Takes consecutive steps. Each must start from the state that the one before gave.
 
     Args:
@@ -103,7 +103,7 @@ class Replayer:
             inputs = state.flat()
             layout = state._replace(weights={}, slots={}, buffers={}, starts={}), list(inputs)
             node = _Node(self, len(self.records) - 1, record, *layout, shared, places)
-            values = _Replayed.apply((node, values, flags), *inputs.values(), *shared)
+            values = _Recomputed.apply((node, values, flags), *inputs.values(), *shared)
         new = dict(zip(changed, values[len(values) - len(changed) :], strict=True))
         return outputs.with_tensors(result, values, result.size), after.replaced(new)
 
@@ -174,8 +174,8 @@ class Replayer:
 
 
 class _Node(NamedTuple):
-    replayer: Replayer
-    position: int  # Among the replayer's records.
+    recomputer: Recomputer
+    position: int  # Among the recomputer's records.
     record: _Record
     empty: State
     keys: list[Any]  # Of the state's tensors, which are the first inputs.
@@ -183,12 +183,12 @@ class _Node(NamedTuple):
     places: list[int]  # Where those were in `_Taken.shared`.
 
 
-class _Replayed(torch.autograd.Function):
+class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, known: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.node, values, flags = known
         mark_own(ctx)
-        keeps_state = ctx.node.replayer.snapshots is None
+        keeps_state = ctx.node.recomputer.snapshots is None
         ctx.save_for_backward(*(inputs if keeps_state else ctx.node.shared))
         ctx.set_materialize_grads(False)
         values = [value.detach() for value in values]
@@ -202,7 +202,7 @@ class _Replayed(torch.autograd.Function):
         given = [gradient for gradient in grad_outputs if gradient is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        with node.replayer.ranks.together(), node.replayer.pooled():
+        with node.recomputer.ranks.together(), node.recomputer.pooled():
             gradients = _backward(node, saved, grad_outputs)
         if _torch.may_overwrite_saved(given[0]):
             ctx.node = None  # It would hold the batches for as long as the result lives.
@@ -210,26 +210,26 @@ class _Replayed(torch.autograd.Function):
 
 
 def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> list[Any]:
-    replayer, create_graph = node.replayer, torch.is_grad_enabled()
-    if create_graph and (replayer.snapshots is not None or replayer.ranks.size > 1):
+    recomputer, create_graph = node.recomputer, torch.is_grad_enabled()
+    if create_graph and (recomputer.snapshots is not None or recomputer.ranks.size > 1):
         raise RuntimeError(
             "With `snapshots` or several ranks, the gradient through training cannot be "
             "differentiated again. Go without `create_graph`, or use `checkpoint=True` on one rank."
         )
     with _torch.below_transforms():
-        if replayer.snapshots is None:
+        if recomputer.snapshots is None:
             state = node.empty.replaced(dict(zip(node.keys, saved, strict=False)))
             state = state.map((lambda t: t.view_as(t)) if create_graph else as_leaf)
             is_confirmed = False
         else:
-            state, is_confirmed = replayer.before(node.position)
-        taken = replayer.take_again(state, node.record, needs_values=not is_confirmed)
+            state, is_confirmed = recomputer.before(node.position)
+        taken = recomputer.take_again(state, node.record, needs_values=not is_confirmed)
         shared = _counterparts(node, taken.shared(state))
     flat = state.flat()
     inputs = [*(flat[key] for key in node.keys), *shared]
     gradients = _partial_derivatives(taken.outputs, inputs, grad_outputs, create_graph)
     first = len(node.keys)
-    return gradients[:first] + _summed(gradients[first:], shared, replayer.ranks)
+    return gradients[:first] + _summed(gradients[first:], shared, recomputer.ranks)
 
 
 def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor]:
