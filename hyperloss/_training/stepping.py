@@ -48,7 +48,7 @@ class Step(NamedTuple):
     rows: slice | None = None  # This rank's, if there are several.
     wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
     lost: Lost | None = None
-    # For a step that is taken again: the module as it was then. See `Call` and `Update` for the rest.
+    # For a step that is taken again: the module as it was. See `Call` and `Update` for the rest.
     blueprint: Blueprint | None = None
     boundary: Boundary | None = None
     needs_values: bool = True
