@@ -128,9 +128,14 @@ def _gradients(
     return torch.autograd.grad(total, inputs, create_graph=create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
+def _filled(old: Tensor, new: Tensor, *_: Any) -> Tensor:
+    return new.to(old).expand(old.shape).clone()
+
+
 # Functionalization brings these in, and vmap would run them once for each set.
 _WITHOUT_BATCHING_RULES: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten.copy.default: lambda old, new, *_: new.to(old).expand(old.shape).clone(),
+    torch.ops.aten.copy.default: _filled,
+    torch.ops.aten.fill.Tensor: _filled,
     torch.ops.aten.fill.Scalar: torch.full_like,
 }
 

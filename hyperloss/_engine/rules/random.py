@@ -161,8 +161,8 @@ def multinomial(
         points = (1 - from_tensor(mode, torch.rand_like, like)) * ends[..., -1:]
         return torch.searchsorted(ends, points.contiguous())
     # As in torch: a race of exponential clocks, whose rates are the weights.
-    clocks = from_tensor(mode, _exponential, weights)
-    return (weights / total / clocks).topk(num_samples).indices
+    speeds = weights / total / from_tensor(mode, _exponential, weights)
+    return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples).indices
 
 
 def _exponential(empty: Tensor, generator: torch.Generator) -> Tensor:
