@@ -1,7 +1,10 @@
 """The kinds of layer whose weights are matrices."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import nn
 
 from hyperloss._core.errors import warn
@@ -40,3 +43,13 @@ def warn_if_transposed(inventory: Inventory, name: str, axis: int, size: int, wh
         f"{sides[1 - axis]}, swap the last two axes, as with `.mT`.",
         UserWarning,
     )
+
+
+@contextmanager
+def recurrence_spelled_out(module: nn.Module) -> Iterator[None]:
+    """Turn off the libraries that would run a recurrent layer of `module` as one operator."""
+    with ExitStack() as stack:
+        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+            stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
+            stack.enter_context(torch.backends.cudnn.flags(False))
+        yield

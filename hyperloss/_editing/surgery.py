@@ -5,8 +5,9 @@ Each parameter stays the same object, so the optimiser's groups and any schedule
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from hyperloss._core.inventory import Inventory, PrivateChildren
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
+_Edit = TypeVar("_Edit", bound=Callable[..., Any])
 
 
 class Change(NamedTuple):
@@ -23,6 +25,21 @@ class Change(NamedTuple):
     value: Tensor
     # Maps a gradient or optimiser state from the old shape to the new, with zeros for new entries.
     carry: Callable[[Tensor], Tensor]
+
+
+def in_the_modules_mode(edit: _Edit) -> _Edit:
+    """Run an edit under `inference_mode` only if its module was made there.
+
+    Tensors that are made in that mode cannot be trained, and cannot be changed outside it.
+    """
+
+    @wraps(edit)
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        is_inference = any(p.is_inference() for p in Inventory(module).parameters.values())
+        with torch.inference_mode(is_inference):
+            return edit(module, *args, **kwargs)
+
+    return cast(_Edit, run)
 
 
 def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:

@@ -42,10 +42,10 @@ def check_training(loss_fn: LossFn, optimizer: Optimizer, snapshots: int | None 
     hyperparameters.check_optimizer(optimizer)
     if snapshots is not None:
         check_count("snapshots", snapshots, 1)
-    _check_grad_is_available()
+    check_grad_is_available()
 
 
-def _check_grad_is_available() -> None:
+def check_grad_is_available() -> None:
     if torch.is_inference_mode_enabled():
         raise RuntimeError(
             "Training steps need gradients, which `inference_mode` forbids. Use `torch.no_grad()`."
@@ -214,7 +214,7 @@ class Unrolling:
         observe: Callable[[Tensors, Tensors], None] | None = None,
     ) -> Any:
         """Returns what the loss function gave. After an error, the state is as it was."""
-        _check_grad_is_available()
+        check_grad_is_available()
         trained = self.stepper.trained
         if self.options.fixed is None and self._trained(self.state.weights) != list(trained):
             self.renew_stepper(self.stepper.bases)

@@ -185,7 +185,7 @@ def make_pattern(
     if not (sizes or (isinstance(pattern, str) and pattern in _BY_NAME)):
         raise ValueError(
             "pattern must be 'global', 'layer', 'row', 'units' or N:M such as '2:4', "
-            f"but got {pattern!r}."
+            f"but got {pattern!r}. `find_mask` also takes 'groups'."
         )
     for name, weight in weights.items():
         if weight.ndim < 2 and pattern not in ("global", "layer"):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
+from hyperloss._core.layers import recurrence_spelled_out
 from hyperloss._core.masks import Mask
 from hyperloss._training.batches import Batch
 from hyperloss.pruning._learners import widened
@@ -47,14 +47,8 @@ def _input_squares(
     squares = _InputSquares(weights)
     device = next(iter(weights.values())).device
     # Autocast would multiply by a copy of the weight, and so would the fused attention layers.
-    with ExitStack() as stack:
-        for context in torch.no_grad(), torch.autocast(device.type, enabled=False), _Unfused():
-            stack.enter_context(context)
-        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
-            # These libraries run a whole recurrent layer as one operator.
-            stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
-            stack.enter_context(torch.backends.cudnn.flags(False))
-        stack.enter_context(squares)
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.no_grad(), no_autocast, _Unfused(), recurrence_spelled_out(module), squares:
         for batch in batches:
             run(module, *batch)
     if missing := [name for name in weights if not squares.sums[name]]:

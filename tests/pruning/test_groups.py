@@ -125,7 +125,7 @@ def test_the_search_runs_batched_and_its_gates_are_the_masks(name, monkeypatch):
     mask = find(module, [(inputs,)], 0.5, loss_fn=loss_fn, **options)
     assert {count for _, count in calls} >= {3, 4}  # The candidates, and the examples.
     gates = calls[0][0]
-    assert parameters(gates._module) < parameters(module)
+    assert parameters(gates._target.module) < parameters(module)
     values = torch.cat(
         [
             m.movedim(s.axis, 0).flatten(1).abs().amax(1)
@@ -213,3 +213,42 @@ def test_a_layer_that_cannot_follow_is_left_out_with_the_reason():
     groups = hl.pruning.list_groups(module, torch.ones(2, 3))
     assert [group.name for group in groups] == ["b"]
     assert "size written into it" in groups.left_out["a"]
+
+
+def two_heads():
+    def forward(m, x, other=False):
+        return (m.second if other else m.first)(m.body(x).relu())
+
+    return Lambda(forward, body=nn.Linear(4, 16), first=nn.Linear(16, 2), second=nn.Linear(16, 2))
+
+
+def test_a_layer_that_did_not_run_is_named():
+    module, x = two_heads(), torch.randn(8, 4)
+    assert "did not run" in hl.pruning.list_groups(module, x).left_out["second"]
+    with pytest.raises(RuntimeError, match="'second' did not run"):
+        find(module, [x], 0.5, loss_fn=lambda m, x: (m(x) * m(x, True)).mean(), effort=0.05)
+    with pytest.warns(UserWarning, match="'second' did not run on example_input"):
+        hl.resize(module, x, keep={"body": [0, 1]})
+
+
+def test_an_lstm_has_flops():
+    module = Lambda(lambda m, x: m.head(m.lstm(x)[0]), lstm=nn.LSTM(3, 5), head=nn.Linear(5, 2))
+    groups = hl.pruning.list_groups(module, torch.randn(7, 2, 3))
+    assert groups.flops[1] == 2 * 14 * (4 * 5 * (3 + 5) + 5 * 2)
+    assert "LSTM" in groups.left_out["lstm"]
+
+
+def test_a_refusal_names_the_option_behind_it():
+    module, inputs = NETWORKS["gpt2"].build(), NETWORKS["gpt2"].inputs()
+    with pytest.raises(ValueError, match="Without `uniform=True`"):
+        by_magnitude(module, inputs, 0.2, uniform=True, select="*.attn.*")
+    with pytest.raises(ValueError, match="smaller `multiple`"):
+        by_magnitude(two_heads(), (torch.randn(8, 4),), 0.2, multiple=64)
+
+
+def test_a_loss_without_a_gradient_is_refused():
+    module, x = two_heads(), torch.randn(8, 4)
+    with pytest.raises(ValueError, match="no gradient"):
+        find(module, [x], 0.5, loss_fn=lambda m, x: m(x).detach().sum())
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inference_mode"):
+        find(module, [x], 0.5, loss_fn=lambda m, x: m(x).sum())

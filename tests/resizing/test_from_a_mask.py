@@ -155,3 +155,16 @@ def test_units_of_a_transposed_linear_layer():
     hl.resize(module, inputs, mask=mask)
     assert module.transformer.h[0].mlp.c_fc.weight.shape == (16, 32)
     nearly(output(module, inputs), output(masked, inputs))
+
+
+def test_a_removed_branch_still_uses_an_argument_that_the_example_lacks():
+    def scaled(m, x, scale=1):
+        return m.last(m.first(x).relu()) * scale
+
+    branch = Lambda(scaled, first=nn.Linear(4, 6), last=nn.Linear(6, 4))
+    module, x = Lambda(lambda m, x, *more: x + m.branch(x, *more), branch=branch), torch.randn(3, 4)
+    mask = {"branch.last.weight": torch.zeros(4, 6)}
+    masked = masked_copy(module, mask)
+    hl.resize(module, x, mask=mask)
+    assert size(module) == 0
+    close(module(x, x), masked(x, x))

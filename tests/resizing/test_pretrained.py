@@ -106,11 +106,47 @@ def test_a_model_without_a_branch_loads_by_an_auto_class(tmp_path):
     loaded = hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
     nearly(output(loaded, inputs), output(module, inputs))
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
-    with pytest.raises(ValueError, match="GPT2LMHeadModel, not a GPT2Model"):
-        hl.load_pretrained(hf.AutoModel, tmp_path)
 
     config = json.loads((tmp_path / "config.json").read_text())
     config["hyperloss_resized"]["version"] += 1
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="newer hyperloss"):
         hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
+
+
+@pytest.mark.parametrize("saves_base", [False, True])
+def test_a_resized_base_model_loads_for_another_task(saves_base, tmp_path):
+    module, inputs = NETWORKS["gpt2"].build(), NETWORKS["gpt2"].inputs()
+    module = module.base_model if saves_base else module
+    hl.resize(module, inputs, mask=by_magnitude(module, inputs, 0.5))
+    module.save_pretrained(tmp_path)
+    for cls in hf.AutoModel, hf.AutoModelForTokenClassification:
+        loaded = hl.load_pretrained(cls, tmp_path)
+        nearly(loaded.base_model(**inputs)[0], module.base_model(**inputs)[0])
+
+
+def test_a_resized_head_does_not_load_for_another_task(tmp_path):
+    module, inputs = NETWORKS["distilbert"].build(), NETWORKS["distilbert"].inputs()
+    hl.resize(module, inputs, keep={"pre_classifier": [0, 1]})
+    module.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"pre_classifier.* no part of the base model"):
+        hl.load_pretrained(hf.AutoModelForTokenClassification, tmp_path)
+
+
+def test_the_first_attention_of_each_type_stays():
+    """The cache reads the length for a sliding mask from the first sliding layer."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 50}
+    sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
+    config = hf.Qwen2Config(num_hidden_layers=4, num_key_value_heads=2, **sizes, **sliding)
+    groups = hl.pruning.list_groups(hf.Qwen2ForCausalLM(config), torch.randint(50, (2, 6)))
+    assert [g.removable for g in groups if g.kind == "heads"] == [False, True, False, True]
+
+
+def test_heads_whose_numbers_must_agree_are_left_out():
+    """T5's first cross-attention makes a bias with a row for each head, which the others use."""
+    config = hf.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=2, num_heads=4)
+    tokens = torch.randint(50, (2, 6))
+    inputs = {"input_ids": tokens, "decoder_input_ids": tokens}
+    for exclude in None, "encoder.block.0", "*DenseReluDense*":
+        groups = hl.pruning.list_groups(hf.T5Model(config), inputs, exclude=exclude)
+        assert sum("EncDecAttention" in name for name in groups.left_out) == 2

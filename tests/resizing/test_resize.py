@@ -347,7 +347,7 @@ def test_a_checkpoint_of_another_class_is_refused():
         hl.load_resized(module, mlp(nn.LayerNorm(4)).state_dict())
     with pytest.raises(ValueError, match="No resize turns"):
         hl.load_resized(
-            module, module.state_dict() | {"0.bias": torch.ones(2), "2.bias": torch.ones(2, 2)}
+            module, module.state_dict() | {"0.weight": torch.ones(4, 2), "2.bias": torch.ones(2, 2)}
         )
     assert snapshot(module) == before
 
@@ -440,3 +440,40 @@ def test_a_write_into_a_slice_is_followed():
     hl.resize(module, x, keep={"a": [0, 3]})
     plain.b.weight.data[:, 1:3] = 0
     close(module(x), plain(x))
+
+
+EDITS = {
+    "resize": lambda module, x: hl.resize(module, x, keep={"0": [0, 2]}),
+    "load_resized": lambda module, x: hl.load_resized(
+        module, nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 2)).state_dict()
+    ),
+    "freeze": lambda module, x: hl.freeze(module, {"2.weight": [0]}),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_in_inference_mode_leaves_a_module_that_trains(edit):
+    module, x = mlp(), torch.randn(5, 3)
+    with torch.inference_mode():
+        edit(module, x + 1)
+    module(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_a_module_that_was_made_in_inference_mode_can_be_edited_there(edit):
+    with torch.inference_mode():
+        module, x = mlp(), torch.randn(5, 3)
+        edit(module, x)
+        assert module(x).shape == (5, 2)
+    assert sum(parameter.numel() for parameter in module.parameters()) < 26
+
+
+def test_mistakes_are_named():
+    module, x = mlp(), torch.randn(5, 3)
+    with pytest.raises(ValueError, match="passed as `mask=`"):
+        hl.resize(module, x, {"0.weight": torch.ones(4, 3)})
+    with pytest.raises(TypeError, match="TorchScript"):
+        hl.resize(torch.jit.script(module), x, keep={"0": [0]})
+    with pytest.raises(ValueError, match="does not fit the rest of its layer"):
+        hl.load_resized(module, module.state_dict() | {"0.weight": torch.ones(2, 3)})

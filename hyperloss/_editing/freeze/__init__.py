@@ -19,9 +19,17 @@ from hyperloss._editing.freeze.split import (
     Split,
     frozen_class,
 )
-from hyperloss._editing.surgery import Change, Optimizers, commit, holders_outside, read_optimizers
+from hyperloss._editing.surgery import (
+    Change,
+    Optimizers,
+    commit,
+    holders_outside,
+    in_the_modules_mode,
+    read_optimizers,
+)
 
 
+@in_the_modules_mode
 def freeze(
     module: nn.Module, parts: Mapping[str, Any], *, optimizer: Optimizers = None
 ) -> nn.Module:
@@ -59,6 +67,7 @@ def freeze(
     return module
 
 
+@in_the_modules_mode
 def unfreeze(module: nn.Module, *names: str, optimizer: Optimizers = None) -> nn.Module:
     """Undo `freeze`, in place, for the named parameters or else for all; return `module`.
 

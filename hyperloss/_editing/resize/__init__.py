@@ -17,10 +17,18 @@ from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.structure import removed_layers, restructure
 from hyperloss._editing.resize.units import INPUT
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._editing.surgery import Optimizers, commit, forget, holders_outside, read_optimizers
+from hyperloss._editing.surgery import (
+    Optimizers,
+    commit,
+    forget,
+    holders_outside,
+    in_the_modules_mode,
+    read_optimizers,
+)
 from hyperloss._training.history import units_changed
 
 
+@in_the_modules_mode
 def resize(
     module: nn.Module,
     example_input: Any,
@@ -76,7 +84,8 @@ def resize(
         raise ValueError("The input can be resized only if its first tensor is of floats.")
 
     with torch.no_grad():
-        warning = None if mask is None else draft.follow(mask)
+        if mask is not None:
+            draft.follow(mask)
         draft.shrink(wanted)
         kept = None if features is None else torch.arange(features.shape[axis], device="cpu")
         if kept is not None and draft.edits:
@@ -88,7 +97,7 @@ def resize(
             f"The resize reaches a weight that is tied to a {type(outside[0]).__name__} outside "
             "the module. Pass a module that holds both layers."
         )
-    if warning:  # Before any change, in case warnings are errors.
+    for warning in dict.fromkeys(draft.warnings):  # Before any change, in case warnings are errors.
         warn(warning, UserWarning)
     commit(changes, optimizers)
     units_changed(inventory.tensors[name] for name in cut)
@@ -120,8 +129,10 @@ def _root(module: nn.Module, argument: str, name: str) -> str:
         if layers.is_weighted(layer) or isinstance(layer, nn.Embedding)
     }
     if modules.get(name) not in known:
+        is_parameter = argument == "keep" and name in dict(module.named_parameters())
         raise ValueError(
             f"{argument} has {name!r}, which is not a Linear, Conv or Embedding layer. "
             + suggestion(name, list(known.values()))
+            + " A mask is passed as `mask=`." * is_parameter
         )
     return known[modules[name]]

@@ -1,5 +1,6 @@
 """Which modules give way to a `Constant` when a residual branch loses all its units."""
 
+import inspect
 from collections.abc import Collection
 
 import torch
@@ -26,13 +27,14 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
 
     inventory, records, done = units.inventory, {}, set[nn.Module]()
     names = {slot.name for slot in emptied}
+    firsts = _first_of_each_type(inventory.root)
     for path, layer in inventory.root.named_modules():
         own = {inventory.names[id(parameter)]: parameter for parameter in layer.parameters()}
         if layer in done or not path or names.isdisjoint(own):
             continue
         if any(parameter.ndim > 1 and name not in names for name, parameter in own.items()):
             continue
-        if getattr(layer, "layer_idx", None) == 0:
+        if any(getattr(part, "layer_idx", None) in firsts for part in layer.modules()):
             raise ValueError(
                 f"The resize would remove {path!r}, from whose cached keys Transformers reads the "
                 "length of the sequence."
@@ -41,10 +43,28 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
         shapes = {_shape(units, call, gone, dependent) for call in calls}
         if isinstance(layer, ResizedAttention):  # It runs without heads, and its parent needs it.
             done.update(layer.modules())
+        elif _has_more_arguments(layer) and not _attends(units, path):
+            continue  # They may matter in another call. So its forward stays, and its layers go.
         elif len(shapes) == 1 and (shape := shapes.pop()):
             done.update(layer.modules())
             records[key(path, AWAY)] = torch.tensor(shape, device="cpu")
     return records
+
+
+def _first_of_each_type(module: nn.Module) -> set[int]:
+    """The numbers of a Hugging Face model's first full attention, first sliding one, and so on."""
+    configs = (vars(layer).get("config") for layer in module.modules())
+    lists = [getattr(config, "layer_types", None) or [] for config in configs]
+    return {0} | {types.index(kind) for types in lists for kind in types}
+
+
+def _has_more_arguments(layer: nn.Module) -> bool:
+    return len(inspect.signature(layer.forward).parameters) > 1
+
+
+def _attends(units: Units, path: str) -> bool:
+    """Whether the layer multiplies activations. Such code seldom runs with no heads at all."""
+    return any(p.weight is None and f"{p.scope}.".startswith(f"{path}.") for p in units.products)
 
 
 def _dependent(units: Units, emptied: Collection[Slot]) -> set[Value]:

@@ -124,8 +124,9 @@ class Checker:
             return _failure(
                 seen,
                 f"The resized module would not run ({cause}). "
-                "Its forward may have a size written into it, as in `x.view(-1, 400)` for "
-                "`x.flatten(1)`, or need as many units in each piece of a `chunk`.",
+                "Its forward may have a size written into it, as in `x.view(-1, 400)`, or take "
+                "it from another layer, as in `x.shape[-1] // self.n_head`. Or it may need as "
+                "many units in each piece of a `chunk`.",
             )
         other = example.in_mode(not example.training)
         if self.runs_in_other_mode and layers_run(after, other) is None:

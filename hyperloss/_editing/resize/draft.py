@@ -27,8 +27,11 @@ class Draft:
     """A copy of the module, and the edits applied to it so far. Layers are given by name."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError("TorchScript has fixed sizes. Resize the module before you script it.")
         self.module, self.example = replace_all_attention(copy_module(module)).eval(), example
         self.edits: list[Edit] = []
+        self.warnings: list[str] = []
         self.module.zero_grad()
         try:
             with torch.no_grad():
@@ -42,20 +45,18 @@ class Draft:
         self.example = training if in_train > in_eval else example
         self.in_eval = in_eval  # The weighted layers that run in eval mode.
 
-    def follow(self, mask: Mapping[str, Tensor]) -> str | None:
-        """Returns a warning if any masked units stay."""
+    def follow(self, mask: Mapping[str, Tensor]) -> None:
         named = read_mask(mask, self.module)
         for name, parameter in Inventory(self.module).parameters.items():
             if name in named:
                 parameter.mul_(named[name])
         expected = self.example.in_mode(training=False).run(self.module)
         emptying = Emptying(self.module, self.example, named)
-        warning = emptying.warning()
+        self.warnings += filter(None, [emptying.warning()])
         self._make(emptying.edit)
         actual = self.example.in_mode(training=False).run(self.module)
         if not all(map(agree, actual, expected)):
             raise ValueError("Removing the mask's empty units would change the module's outputs.")
-        return warning
 
     def shrink(self, wanted: Mapping[str, Any]) -> None:
         unwanted = {name: _others(name, index, self._width(name)) for name, index in wanted.items()}
@@ -122,6 +123,14 @@ class Draft:
 
     def _make(self, edit: Edit) -> None:
         if edit.sources:
+            sizes = {len(edit.units.slots[slot]) for slot in edit.sources}
+            idle = edit.units.idle().items()
+            if names := [name for name, weight in idle if sizes.intersection(weight.shape[:2])]:
+                self.warnings.append(
+                    f"{listing(names)} did not run on example_input, and did not follow the "
+                    "resize. If it shares units with a resized layer, it will no longer run. "
+                    "Pass an example that runs every layer."
+                )
             edit.apply(self.module, self.example)
             self.example = edit.example_after(self.example)
             self.edits.append(edit)

@@ -17,9 +17,10 @@ from hyperloss._editing.resize.structure import (
     removed_layers,
     restructure,
 )
-from hyperloss._editing.surgery import Change, commit
+from hyperloss._editing.surgery import Change, commit, in_the_modules_mode
 
 
+@in_the_modules_mode
 def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     """Load the checkpoint of a resized module into a fresh one of its class; return `module`.
 
@@ -30,9 +31,7 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
-    Inventory(module)  # Raises if it is no module.
-    by_path = dict(module.named_modules(remove_duplicate=False))
-    records = {key: r for key, r in records_in(state_dict).items() if _applies(by_path, key)}
+    records = applicable(module, records_in(state_dict))
     gone = tuple(f"{path}." for path in removed_layers(records))
     own, theirs = (
         {key for key in s if not key.startswith(gone)} for s in (module.state_dict(), state_dict)
@@ -60,10 +59,19 @@ def reshape(module: nn.Module, shapes: Mapping[str, Any], records: Mapping[str, 
         name = inventory.aliases[key]
         if layers.is_weighted(inventory.owners[name]) and shape[2:] != old.shape[2:]:
             raise ValueError(f"{key!r} has another kernel size in the checkpoint.")
+        if isinstance(inventory.owners[name], nn.Linear) and key.endswith(("weight", "bias")):
+            pair = (shapes.get(layers.key(key.rpartition(".")[0], n)) for n in ("weight", "bias"))
+            if len({other[0] for other in pair if other}) > 1:
+                raise ValueError(f"In the checkpoint, {key!r} does not fit the rest of its layer.")
         zeros = old.new_zeros(shape)
         changes[name] = Change(name, inventory.tensors[name], zeros, partial(_zeros, zeros))
     commit(list(changes.values()), [])
     restructure(module, records)
+
+
+def applicable(module: nn.Module, records: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    by_path = dict(module.named_modules(remove_duplicate=False))
+    return {key: record for key, record in records.items() if _applies(by_path, key)}
 
 
 def _applies(by_path: Mapping[str, nn.Module], key: str) -> bool:

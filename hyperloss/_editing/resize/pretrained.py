@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperloss._core.errors import listing
 from hyperloss._editing.resize.attributes import HEAD_COUNT
-from hyperloss._editing.resize.loading import reshape
+from hyperloss._editing.resize.loading import applicable, reshape
 from hyperloss._editing.resize.structure import ATTRIBUTE, records_in, removed_layers
 from hyperloss._io.storage import PathLike
 
@@ -31,7 +32,8 @@ def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
     """Load a Hugging Face model that was resized and then saved with `save_pretrained`.
 
     Args:
-        cls: The model's class, or one such as `AutoModelForCausalLM`.
+        cls: The model's class, or one such as `AutoModelForCausalLM`. It may be for another task,
+            if only the base model was resized.
         folder: Where it was saved, or its name on a hub.
         kwargs: For `from_pretrained`, such as `dtype`.
     """
@@ -50,14 +52,26 @@ def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
     if hasattr(cls, "from_config"):  # An Auto class.
         with torch.device("meta"):
             cls = type(cls.from_config(config))
-    if cls.__name__ != saved["class"]:
-        raise ValueError(f"{str(folder)!r} holds a resized {saved['class']}, not a {cls.__name__}.")
+    records = {key: torch.tensor(r, device="cpu") for key, r in saved["records"].items()}
 
     def initialise(model: Any, *args: Any, **kwargs: Any) -> None:
         model.__class__ = cls
         cls.__init__(model, *args, **kwargs)
-        records = {key: torch.tensor(r, device="cpu") for key, r in saved["records"].items()}
-        reshape(model, saved["shapes"], records)
+        if cls.__name__ == saved["class"]:
+            return reshape(model, saved["shapes"], records)
+        # For another task, all changes must lie in the base model that the two classes share.
+        base = model.base_model
+        prefix = "" if type(base).__name__ == saved["class"] else f"{cls.base_model_prefix}."
+        if outside := [key for key in (*saved["shapes"], *records) if not key.startswith(prefix)]:
+            raise ValueError(
+                f"{str(folder)!r} holds a resized {saved['class']}, whose {listing(outside)} "
+                f"is no part of the base model of a {cls.__name__}."
+            )
+        shapes, own = (
+            {key.removeprefix(prefix): value for key, value in table.items()}
+            for table in (saved["shapes"], records)
+        )
+        reshape(base, shapes, applicable(base, own))
 
     # Transformers builds the model and then fills it, and renames weights by the class's name.
     members = {"__init__": initialise, "__module__": cls.__module__}

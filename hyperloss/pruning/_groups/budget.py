@@ -25,7 +25,7 @@ class Budget:
     """
 
     def __init__(self, catalogue: Catalogue, cost: Cost, multiple: int, uniform: bool) -> None:
-        self.catalogue, self.cost = catalogue, cost
+        self.catalogue, self.cost, self.multiple = catalogue, cost, multiple
         widths = catalogue.widths()
         chains: dict[Any, list[int]] = {}
         for group, (name, size) in enumerate(zip(catalogue.names, catalogue.sizes, strict=True)):

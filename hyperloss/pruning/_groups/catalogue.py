@@ -1,5 +1,6 @@
 """The groups of a module: its units that can go, sorted into those that are alike."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -44,7 +45,7 @@ class Catalogue:
         self.in_eval = draft.in_eval
         self.units = units = Units(self.module, self.example)
         self.checker = Checker(self.module, self.example)
-        self.left_out: dict[str, str] = {}
+        self.left_out = dict.fromkeys(units.idle(), "they did not run on the example")
         # The pieces of a chunk stay equally wide if they lose the units at the same places.
         self._merged = units.tied([*units.normalized, *(pieces.T for pieces in units.chunks)])
         self._writers = [slot for slot in units.slots if slot in units.writers]
@@ -133,10 +134,16 @@ class Catalogue:
         self.checker.complete(self._without(parts), exact=True)
 
     def _that_can_shrink(self, families: list[Tensor]) -> list[Tensor]:
-        """Each loses another random part, so that no two stay alike by chance."""
+        """Each loses a random part, and keeps two members if it can, since one would broadcast.
+
+        Neighbours lose different numbers, in one block and from one block to the next. That shows
+        any sizes which the code needs to be equal.
+        """
         generator, parts = torch.Generator().manual_seed(0), []
-        for number, family in enumerate(families):
-            count = min(max(len(family) // 3, 1) + number % 3, len(family) - 1)
+        roles = [re.sub(r"\d+", "*", self._first_writer(family).name) for family in families]
+        for number, (family, role) in enumerate(zip(families, roles, strict=True)):
+            turn, least = roles.index(role) + roles[:number].count(role), max(len(family) // 3, 1)
+            count = min(least + turn % max(len(family) - 1 - least, 1), len(family) - 1)
             parts.append(
                 family[torch.randperm(len(family), generator=generator, device="cpu")[:count]]
             )

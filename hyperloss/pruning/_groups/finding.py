@@ -18,6 +18,7 @@ from hyperloss._engine.losses import LossFn
 from hyperloss._io.progress import progress_bar
 from hyperloss._training.batches import Batch, Stream
 from hyperloss._training.hyperparameters import check_optimizer
+from hyperloss._training.unrolling import check_grad_is_available
 from hyperloss.optim import Adam, Optimizer
 from hyperloss.pruning._groups import methods
 from hyperloss.pruning._groups.budget import TOLERANCE, Budget
@@ -77,6 +78,8 @@ def find_group_masks(
         check_count(name, count, 1)
     if recipe.uses_loss and not callable(loss_fn):
         raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
+    if recipe.uses_loss:
+        check_grad_is_available()
     if optimizer is not None:
         _check_numbers(optimizer)
     for share in sparsities:
@@ -101,7 +104,15 @@ def find_group_masks(
             budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
         )
         for goal in goals:
-            keep, values = recipe.choose(job, goal)
+            try:
+                keep, values = recipe.choose(job, goal)
+            except RuntimeError as error:
+                if idle := catalogue.units.idle():
+                    error.add_note(
+                        f"Groups come from loss_fn's first call of the model, in which "
+                        f"{listing(idle)} did not run. Let one call run all layers that it uses."
+                    )
+                raise
             _warn_if_short(budget, keep, goal)
             masks.append(mask_of(catalogue, keep, values))
     return masks
@@ -154,10 +165,23 @@ def _goal(budget: Budget, share: float) -> float:
     if (goal := (1 - share) * cost.dense) < budget.least:
         raise ValueError(
             f"No mask removes {share:.1%} of the {cost.kind}: the groups allow at most "
-            f"{1 - budget.least / cost.dense:.1%}. See `list_groups`. To count only some layers, "
-            "such as a language model's blocks, pass them as `select`."
+            f"{1 - budget.least / cost.dense:.1%}. {_why_so_few(budget, goal)}"
         )
     return goal
+
+
+def _why_so_few(budget: Budget, goal: float) -> str:
+    if Budget(budget.catalogue, budget.cost, 1, False).least > goal:
+        return (
+            "See `list_groups`. To count only some layers, such as a language model's blocks, "
+            "pass them as `select`."
+        )
+    if Budget(budget.catalogue, budget.cost, budget.multiple, False).least > goal:
+        return "A smaller `multiple` would allow more."
+    return (
+        "Without `uniform=True` they would allow more. With it, all blocks keep the same sizes, "
+        "which a Hugging Face model's config must be able to state."
+    )
 
 
 def _warn_if_short(budget: Budget, keep: torch.Tensor, goal: float) -> None:

@@ -80,6 +80,10 @@ class Gates:
         """The loss of each set of gates, and its gradient."""
         gates = gates.detach().requires_grad_()
         losses = self.losses(gates, batch)
+        if not losses.requires_grad:
+            raise ValueError(
+                "loss_fn has no gradient in the module's weights, so it ranks nothing."
+            )
         return losses.detach(), torch.autograd.grad(losses.sum(), gates)[0]
 
     def example_gradients(self, gates: Tensor, batch: Batch) -> Tensor:

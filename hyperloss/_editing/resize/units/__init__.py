@@ -85,6 +85,16 @@ class Units:
                     tables = [by_index(labels, axis, size) for labels in along_axis]
                     found.ties.join([own_labels[:, None], *tables])
 
+    def idle(self) -> dict[str, Tensor]:
+        """The weight of each weighted layer that did not run, and so belongs to no unit."""
+        operands = {value for node in self.recording.nodes for value in node.operands()}
+        unused = {name for value, name in self.recording.names.items() if value not in operands}
+        return {
+            name.rpartition(".")[0]: weight
+            for name, weight in self.inventory.parameters.items()
+            if name in unused and weight.ndim > 1
+        }
+
     def flags(self, units: Iterable[Tensor]) -> Tensor:
         """A bool for each unit: whether it is among these."""
         flags = torch.zeros(self.count, dtype=torch.bool, device="cpu")

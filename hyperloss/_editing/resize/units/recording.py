@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import recurrence_spelled_out
 from hyperloss._editing.resize.example import Example, tensors_in
 from hyperloss._engine.graph.graph import Node, Value, values_in
 from hyperloss._engine.graph.tracer import Tracer
@@ -91,7 +92,12 @@ def record(module: nn.Module, example: Example) -> Recording:
             hooks.append(layer.register_forward_hook(recorder.leave))
     try:
         # The math backend spells attention out as products, which are the same on every device.
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), recorder:
+        with (
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            recurrence_spelled_out(module),
+            recorder,
+        ):
             results = example.run(module)
     finally:
         for hook in hooks:
