@@ -17,12 +17,12 @@ UNCOMPILED = {
     # They read values in Python, mostly to check arguments.
     *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
     *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
+    *("Bernoulli.sample", "Categorical.sample"),
     # BatchNorm with momentum=None reads its counter in train mode, and that differs between sets.
     *("BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))),
     # A tape cannot stand for these.
     *("CTCLoss", "TripletMarginWithDistanceLoss", "caches-on-self"),
-    # They draw set by set.
-    *("Bernoulli.sample", "Categorical.sample", "randint", "normal"),
+    "randint",  # Its `randperm` draws set by set.
     *("scripted-child", "Function-with-vmap-rule"),
 }
 
