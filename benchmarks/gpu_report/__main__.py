@@ -1,13 +1,14 @@
 """Check and time hyperloss on this machine's GPU, and write one Markdown file.
 
 It needs torch, the package's dependencies and pytest, and no network. Each part runs in a process
-of its own, so a crash loses only that part. What does not fit in the time is listed as not run.
+of its own, so a crash loses only that part. What does not fit in the time is listed.
 """
 
 import argparse
 import json
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from benchmarks.gpu_report import parts
 
 ROOT = Path(__file__).parents[2]
 CHECKING = 0.55  # The share of the time for the conformance cases and for compiling.
+NO_GRAPHS = 'This device has no CUDA graphs, so "cudagraphs" is the plain replay.'
 
 
 def run(part, names, options, deadline, threads=None):
@@ -71,6 +73,8 @@ def conformance_section(names, results):
         '"Declined" gave the right result in another way. "Skipped" does not run as a plain module.'
     )
     yield table(["way", *parts.OUTCOMES], rows)
+    if missing := [name for name in names if name not in results]:
+        yield f"Not run, for lack of time (raise `--minutes`) or a crash: {', '.join(missing)}."
     if failures:
         yield table(["case", "way", "error"], failures)
 
@@ -91,7 +95,8 @@ def speed_section(names, results):
     yield "## Speed"
     yield (
         "Median milliseconds in float32, with TF32 off. vmap is the fastest hand-written version, "
-        "or a loop where vmap fails. Compiled vmap is missing where it did not compile in time. "
+        "or a loop where vmap fails. Compiled vmap is missing with `--no-compile`, or where it did "
+        "not compile in time. A ratio above 1 is in favour of hyperloss. "
         "The syncs are those of a warm call on CUDA, for each backend."
     )
     over = [f"{backend} over vmap" for backend in parts.BACKENDS]
@@ -141,6 +146,8 @@ def main():
         f"# hyperloss {hl.__version__} on {card} ({device})",
         f"torch {torch.__version__}, Python {platform.python_version()}, {platform.system()}, "
         f"{os.cpu_count()} CPU cores. It took {(time.monotonic() - start) / 60:.1f} minutes.",
+        f"Options: `{shlex.join(sys.argv[1:]) or 'none'}`.",
+        *([] if device.type == "cuda" else [NO_GRAPHS]),
         *conformance_section(cases, checked),
         *speed_section(options.jobs, {name.rstrip("+"): r for name, r in done[-1][0].items()}),
         *(f"## A process crashed\n\n```\n{crash}\n```" for _, crash in done if crash),

@@ -50,7 +50,7 @@ _KNOWN = {
     ".data": ("it uses `.data`", "Use `.detach()`, or `copy_` under `torch.no_grad()`."),
     "setup_context": (
         "it calls an old-style `autograd.Function`",
-        "Give the Function a `setup_context` method and `generate_vmap_rule = True`.",
+        "If the Function is yours, give it `setup_context` and `generate_vmap_rule = True`.",
     ),
     "vmap support": (
         "it calls an `autograd.Function` that has no vmap rule",

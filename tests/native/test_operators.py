@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,8 @@ def assigned(x, index, value):
 PAIRS = {
     "arithmetic": lambda a, b: [a.sub(b, alpha=3), 2 - a, a / b, a.addcdiv(a, b, value=2)],
     "lerp": lambda a, b: [a.lerp(b, 0.2), a.lerp(b, 0.9), a.lerp(b, b.sigmoid())],
+    "remainder": lambda a, b: [a % 0.3, b % -0.7, (a.argmax(0) - 2) % 3 + 0.0],
+    "NumPy's numbers": lambda a, b: [a * np.float32(0.5), b + np.int64(2)],
     "two operands": lambda a, b: [a.atan2(b), a.abs() ** b, a.fmod(b), a.maximum(b), a.minimum(b)],
     "clamp": lambda a, b: [a.clamp(-0.5, 0.5), a.clamp(max=b), a.clamp_min(0.1), a.clamp_max(0.2)],
     "logic": lambda a, b: [(a > b) & (a < 1), (a >= 0) | ~(b <= 0), (a != b) ^ (a > 0), a.isnan()],

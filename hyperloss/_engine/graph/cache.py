@@ -55,7 +55,8 @@ def find(call: Call, tapes: Tapes, limits: Limits) -> Match | Declined:
             return match
         if tapes.count >= _MOST_RECORDS:
             return Declined(
-                f"it has been recorded {_MOST_RECORDS} times, with other operations or options"
+                f"it has been recorded {_MOST_RECORDS} times, with other operations or options. "
+                "If one is a number that keeps changing, pass it as a tensor"
             )
         try:
             _record(call, tapes, _changing_numbers(trail), limits)

@@ -329,7 +329,7 @@ class _Recorder(Reader):
                 made = sum(value.nbytes for value in values_in(node.result))
                 self._bytes_left -= made * (_HOISTED_SHARE if is_hoisted else 1)
         if len(tracer.graph.nodes) > self._limits.operators or self._bytes_left < 0:
-            raise Unsupported("one set is too large to record")
+            raise Unsupported("one set is too large to record, or to fit `memory_limit`")
         used = {value for node in nodes for value in node.operands()}
         for tensor in given if nodes else ():
             is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.ndim == 1

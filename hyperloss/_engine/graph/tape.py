@@ -10,6 +10,7 @@ things. The way from one `Step` to the next is the description of a call.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -159,6 +160,8 @@ class Reader(TorchFunctionMode):
             return cls, *map(self.describe, value)
         if cls is slice:
             return cls, *map(self.describe, (value.start, value.stop, value.step))
+        if isinstance(value, Real):  # One of NumPy's.
+            return cls, repr(value)
         return self.describe_unknown(value)
 
     def describe_unknown(self, value: Any) -> Hashable:

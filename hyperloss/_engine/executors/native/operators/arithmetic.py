@@ -69,6 +69,14 @@ def _divide(a: Expression, b: Operand, rounding_mode: str | None) -> Expression:
     return pointwise("trunc", a / b) if rounding_mode else a / b
 
 
+@operator("remainder.Scalar")
+def _remainder(x: Expression, divisor: float) -> Expression:
+    if not divisor:  # torch raises for integers.
+        raise NotImplementedError
+    rest = pointwise("fmod", x, divisor)
+    return where(rest < 0 if divisor > 0 else rest > 0, rest + divisor, rest)
+
+
 @operator("pow.Tensor_Scalar")
 def _power(x: Expression, exponent: float) -> Expression:
     if exponent in (0.5, -0.5):
