@@ -11,6 +11,11 @@ def test_every_promised_call_still_works():
     assert not api.breaks(PROMISED, api.signatures())
 
 
+def test_the_first_releases_calls_still_work():
+    released = json.loads((api.RECORD.parent / "saved" / "api-0.1.0.json").read_text())
+    assert not api.breaks(released, api.signatures())
+
+
 def test_the_record_and_the_reference_are_current():
     assert api.signatures() == PROMISED, "Run `python -m tests.api`."
     assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run `python -m tests.api`."
