@@ -8,7 +8,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks import models
-from tests.helpers import Lambda, close, mlp, mse, regression_batches, snapshot
+from tests.helpers import Lambda, close, mlp, mse, needs_script, regression_batches, snapshot
 from tests.resizing import networks
 
 ATTENTION = networks.NETWORKS["attention by hand"]
@@ -473,7 +473,11 @@ def test_mistakes_are_named():
     module, x = mlp(), torch.randn(5, 3)
     with pytest.raises(ValueError, match="passed as `mask=`"):
         hl.resize(module, x, {"0.weight": torch.ones(4, 3)})
-    with pytest.raises(TypeError, match="TorchScript"):
-        hl.resize(torch.jit.script(module), x, keep={"0": [0]})
     with pytest.raises(ValueError, match="does not fit the rest of its layer"):
         hl.load_resized(module, module.state_dict() | {"0.weight": torch.ones(2, 3)})
+
+
+@needs_script
+def test_torchscript_is_refused():
+    with pytest.raises(TypeError, match="TorchScript"):
+        hl.resize(torch.jit.script(mlp()), torch.randn(5, 3), keep={"0": [0]})
