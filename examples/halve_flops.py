@@ -8,6 +8,7 @@ import fashion_mnist
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.swa_utils import update_bn
 from tqdm import tqdm
 
 import hyperloss as hl
@@ -62,6 +63,8 @@ effort = {"rounds": 2, "effort": 0.01} if options.quick else {}
 for method in ("magnitude", "search"):
     mask = hl.pruning.find_mask(model, loss_fn, loader, 0.5, method, pattern="groups", **effort)
     hl.resize(small := copy.deepcopy(model), x[:1], mask=mask)
+    if method == "magnitude":  # The search's gates already make up for the shift in BatchNorm.
+        update_bn(loader[:32], small)
     print(f"half the FLOPs, by {method}: {accuracy(small):.1%}")
 
 print(groups := hl.pruning.list_groups(model, x[:1], mask))

@@ -102,10 +102,15 @@ class Runs:
         return times["dense"] / times["resized"]
 
 
-def cell(results, key):
-    values = [result[key] for result in results]
+def cell(values):
     spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.1f}{spread}"
+
+
+def as_used(method, result):
+    """The quality that a user gets: new BatchNorm statistics help every method but the search."""
+    renewed = "with new statistics" in result and not method.startswith("search")
+    return result["with new statistics" if renewed else "quality"]
 
 
 def report(name, ax, options):
@@ -119,17 +124,18 @@ def report(name, ax, options):
         print(f"\n{name} with trained gates and no pruning: {tuned:.1f}")
     header = ["FLOPs kept", *(f"{share:.0%}" for share in shares)]
     for key in found["search"][0][0]:
-        rows = [[m, *(cell(r, key) for r in found[m])] for m in methods if key in found[m][0][0]]
+        have = [m for m in methods if key in found[m][0][0]]
+        rows = [[m, *(cell([r[key] for r in results]) for results in found[m])] for m in have]
         measure.print_table(f"{name} (dense {dense:.1f}): {key}", header, rows)
 
     if (share := LONGER_AT[name]) in shares and not options.quick:
         longer = list(LONGER)[: 1 if name == "distilgpt2" else None]
-        rows = [[m, cell([run.result(m, share) for run in runs], "quality")] for m in longer]
+        rows = [[m, cell([as_used(m, run.result(m, share)) for run in runs])] for m in longer]
         measure.print_table(f"{name}, with more effort", ["FLOPs kept", f"{share:.0%}"], rows)
 
     for number, method in enumerate([*OURS, *THEIRS]):
         if method in found:
-            means = [statistics.mean(r["quality"] for r in results) for results in found[method]]
+            means = [statistics.mean(as_used(method, r) for r in rs) for rs in found[method]]
             style = {"color": f"C{number}", "label": method.replace("`", ""), "ms": 4}
             x = [100, *(100 * share for share in shares)]
             ax.plot(x, [dense, *means], "o-" if method in OURS else "s:", **style)

@@ -26,6 +26,7 @@ def share_bars(counts: Sequence[tuple[str, int, int]], title: str, ax: Any) -> A
     bars = ax.barh(range(len(counts)), shares, tick_label=[name for name, _, _ in counts])
     ax.bar_label(bars, [f"{kept:,} of {total:,}" for _, kept, total in counts], padding=3)
     ax.set(xlabel="kept (%)", xlim=(0, 1.35 * max([*shares, 1e-3])))
+    ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(100, ax.get_xlim()[1])])
     ax.set_title(title)
     ax.yaxis.set_inverted(True)
     return ax
