@@ -138,8 +138,16 @@ def main():
     checked = {name: result for found, _ in done[:workers] for name, result in found.items()}
     compiled = {name: ok for found, _ in done[workers:] for name, ok in found.items()}
     print(f"Timing {len(options.jobs)} jobs...", flush=True)
-    names = [f"{job}+" if compiled.get(job) else job for job in options.jobs]
-    done.append(run("time", names, options, start + 60 * options.minutes))
+    deadline = start + 60 * options.minutes
+    done.append(run("time", options.jobs, options, deadline))
+    timed = done[-1][0]
+    # These come last, since even a cached compile can use up the time.
+    done.append(
+        run("time compiled", [job for job in timed if compiled.get(job)], options, deadline)
+    )
+    for job, result in done[-1][0].items():
+        for key in ("ms", "errors"):
+            timed[job][key] = result[key] | timed[job][key]
 
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     sections = [
@@ -149,7 +157,7 @@ def main():
         f"Options: `{shlex.join(sys.argv[1:]) or 'none'}`.",
         *([] if device.type == "cuda" else [NO_GRAPHS]),
         *conformance_section(cases, checked),
-        *speed_section(options.jobs, {name.rstrip("+"): r for name, r in done[-1][0].items()}),
+        *speed_section(options.jobs, timed),
         *(f"## A process crashed\n\n```\n{crash}\n```" for _, crash in done if crash),
     ]
     options.output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")

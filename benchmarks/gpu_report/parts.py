@@ -56,7 +56,7 @@ def autocast_dtypes(trial):
     with torch.autocast(torch.get_default_device().type, cache_enabled=False):
         try:
             expected = trial.expected_values[0]
-        except RuntimeError:
+        except Exception:  # The plain module does not run under autocast.
             return "skipped"
         found = hl.Target(trial.module).map(trial.sets, trial.outputs, *trial.args)
     assert [t.dtype for t in found] == [t.dtype for t in expected], "The dtypes differ."
@@ -94,9 +94,16 @@ def compile_ahead(name, device, scale):
 
 
 def time_job(name, device, scale):
-    """A name that ends in + has been compiled ahead."""
-    count, plain, compiled, others = contenders(job := name.rstrip("+"), device, scale)
-    others |= {"compiled vmap": compiled()} if name != job else {}
+    count, plain, _, ours = contenders(name, device, scale)
+    return {"K": count} | timed(name, device, plain, ours)
+
+
+def time_compiled(name, device, scale):
+    _, plain, compiled, _ = contenders(name, device, scale)
+    return timed(name, device, dict([*plain.items()][:1]), {"compiled vmap": compiled()})
+
+
+def timed(job, device, plain, others):
     runs, errors = measure.working(plain), {}
     for label, run in others.items():
         try:
@@ -113,7 +120,7 @@ def time_job(name, device, scale):
     syncs = {
         backend: count_syncs(runs[backend]) for backend in BACKENDS if is_cuda and backend in runs
     }
-    return {"K": count, "ms": ms, "errors": errors, "syncs": syncs}
+    return {"ms": ms, "errors": errors, "syncs": syncs}
 
 
 def count_syncs(run):
@@ -135,7 +142,12 @@ def main(part, device, scale, path, *names):
     torch.backends.cudnn.allow_tf32 = False  # It would fail the comparison of the results.
     if torch.device(device).index is not None:
         torch.accelerator.set_device_index(device)
-    work = {"check": check, "compile": compile_ahead, "time": time_job}[part]
+    work = {
+        "check": check,
+        "compile": compile_ahead,
+        "time": time_job,
+        "time compiled": time_compiled,
+    }[part]
     with Path(path).open("w") as file:
         for name in names:
             print(json.dumps([name, work(name, device, int(scale))]), file=file, flush=True)
