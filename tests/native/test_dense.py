@@ -107,6 +107,20 @@ def test_against_the_general_path(widths, activations, criterion, reduction, sam
         agree(found, expected, 2e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("samples", [128, 333])
+@pytest.mark.parametrize("widths", [(250, 333, 250, 3), (1024, 128, 1025, 600, 64)], ids=str)
+def test_products_so_large_that_their_panels_are_packed(widths, samples, dtype):
+    """Small integers keep the activations exact, so that no ReLU rounds the other way."""
+    module = chain(widths, ["relu"] * (len(widths) - 2) + ["none"]).to(dtype)
+    size = sum(p.numel() for p in module.parameters())
+    sets = torch.randint(-1, 2, (2, size), dtype=dtype)
+    x, y = (torch.randint(-1, 2, (samples, widths[i]), dtype=dtype) for i in (0, -1))
+    found, expected = (evaluate(t, sets, hl.supervised(F.mse_loss), x, y) for t in both(module))
+    for a, b in zip(found, expected, strict=True):
+        agree(a, b, 2e-5)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_over_their_whole_range(name):
     sizes = torch.cat([torch.logspace(-20, 3.5, 300), torch.linspace(0, 12, 300)])

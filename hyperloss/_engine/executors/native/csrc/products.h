@@ -38,8 +38,10 @@ struct Product {
 };
 
 // M rows of N vectors, from (m, n) on. If PARTIAL, the last vector has only `last` lanes.
+// Inlined, it would share registers with the loops around it, and read its strides from the stack.
 template <int M, int N, bool PARTIAL, typename Taps>
-INLINE void product_block(const Product<Taps>& product, int64_t m, int64_t n, int64_t last) {
+__attribute__((noinline)) void product_block(const Product<Taps>& product, int64_t m, int64_t n,
+                                             int64_t last) {
     const Instruction& instruction = product.instruction;
     const Matrix* const operands = product.operands;
     const auto read = [=](const Real* from, int j) {
@@ -132,8 +134,39 @@ struct NoShift {
     const Tap* end() const { return &TAP + 1; }
 };
 
+// A panel is the columns of the right matrix that one block reads. Where its rows lie far apart,
+// they compete for the same few places in the cache. So a panel that spans many bytes, and that
+// many rows of the left matrix read, is first packed: copied to contiguous memory on the stack.
+constexpr int64_t FEWEST_BYTES_TO_PACK = 1 << 18, FEWEST_ROWS_TO_PACK = 48;
+constexpr int64_t DEEPEST_PACKED = (1 << 16) / (COLUMNS * VECTOR_BYTES);
+
+__attribute__((noinline)) inline void multiply_packed(const Product<NoShift>& product) {
+    constexpr int WIDTH = COLUMNS * LANES;
+    const Instruction& instruction = product.instruction;
+    const Matrix right = product.operands[2];
+    Real panel[DEEPEST_PACKED * WIDTH] __attribute__((aligned(64)));
+    Matrix operands[OPERANDS] = {{}, product.operands[1], {panel, WIDTH, 1}};
+    int64_t n = 0;
+    for (; n + WIDTH <= product.columns; n += WIDTH) {
+        for (int64_t k = 0; k < instruction.depth; ++k)
+            for (int j = 0; j < WIDTH; j += LANES)
+                store(panel + k * WIDTH + j, load(right.data + k * right.row + n + j));
+        for (const int i : {0, 3, 4})  // The result, the addend and the gate.
+            if (i < instruction.operand_count) {
+                operands[i] = product.operands[i];
+                operands[i].data += n * operands[i].column;
+            }
+        product_panel<COLUMNS, false>(Product<NoShift>{instruction, operands, WIDTH}, 0, LANES);
+    }
+    product_last_panel(product, n);
+}
+
 inline bool product(const Instruction& instruction, const Matrix* operands) {
-    return multiply(Product<NoShift>{instruction, operands, instruction.columns}), true;
+    const Product<NoShift> whole{instruction, operands, instruction.columns};
+    const int64_t bytes = instruction.depth * operands[2].row * sizeof(Real);
+    const bool packs = bytes >= FEWEST_BYTES_TO_PACK && instruction.rows >= FEWEST_ROWS_TO_PACK &&
+                       instruction.depth <= DEEPEST_PACKED;
+    return packs ? multiply_packed(whole) : multiply(whole), true;
 }
 
 template <int M>
