@@ -13,7 +13,7 @@ demo: $(ENV)
 	$(BIN)/python examples/score_masks.py
 
 test: $(ENV)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(ENV)
 	$(BIN)/ruff check .
