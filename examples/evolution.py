@@ -55,7 +55,7 @@ def evolve(name, draw, sigma, lr):
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     weights = dict(model.to(options.device).requires_grad_(False).named_parameters())
     target, optimizer = hl.Target(model), torch.optim.Adam(weights.values(), maximize=True)
-    curve, spent = [], 0.0
+    curve, spent, generations = [], 0.0, 0
     with tqdm(desc=name, disable=None, unit=" generations") as bar:
         while spent < seconds:
             start, rows = time.perf_counter(), torch.randint(len(x), (batch,))
@@ -70,8 +70,9 @@ def evolve(name, draw, sigma, lr):
             spent += time.perf_counter() - start
             if len(curve) < 30 * spent / seconds:
                 curve.append((spent, 100 * accuracy(model, x_test, y_test).item()))
+            generations += 1
             bar.update()
-    print(f"{name}: {bar.n:,} generations, test accuracy {curve[-1][1]:.1f}%")
+    print(f"{name}: {generations:,} generations, test accuracy {curve[-1][1]:.1f}%")
     return curve
 
 

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import re
 import shlex
 import subprocess
 import sys
@@ -66,6 +67,8 @@ def test_quick_run(command, plot, tmp_path, monkeypatch, pytestconfig):
         pytest.skip("needs distilgpt2 from the Hugging Face hub")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / plot).stat().st_size > 5000
+    if "evolution" in command:  # Outside a terminal, its progress bar counts nothing.
+        assert len(re.findall(r": [1-9][\d,]* generations", done.stdout)) == 2
 
 
 def test_benchmark_contenders_agree():
