@@ -11,6 +11,11 @@ def is_differentiated() -> bool:
     return torch.is_grad_enabled() or _torch.transformed()
 
 
+def is_continuous(tensor: Tensor) -> bool:
+    """Real or complex, as a tensor must be to have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def safe_sqrt(square: Tensor) -> Tensor:
     """A square root whose derivative at zero, where every masked weight sits, is 0 and not NaN."""
     if not is_differentiated():

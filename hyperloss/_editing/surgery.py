@@ -46,9 +46,10 @@ def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
     for item in [] if optimizer is None else optimizers:
         if not isinstance(item, Optimizer):
+            kind = type(item)
             raise TypeError(
-                f"optimizer must come from `torch.optim`, but got {type(item).__name__}. "
-                "A scheduler need not be passed."
+                "optimizer must come from `torch.optim`, but got "
+                f"{kind.__module__}.{kind.__name__}. A scheduler need not be passed."
             )
         if isinstance(item, torch.optim.LBFGS):
             raise ValueError("LBFGS keeps all parameters in one vector. Make a new one afterwards.")

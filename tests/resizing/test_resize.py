@@ -481,3 +481,49 @@ def test_mistakes_are_named():
 def test_torchscript_is_refused():
     with pytest.raises(TypeError, match="TorchScript"):
         hl.resize(torch.jit.script(mlp()), torch.randn(5, 3), keep={"0": [0]})
+
+
+@pytest.mark.parametrize(
+    ("index", "units", "message"),
+    [
+        (4, [4], "an index and not a count"),
+        (torch.tensor(4), [4], "an index and not a count"),
+        ([1, 0, 1, 0, 1, 1], [0, 1], "only 2 of 6 units stay"),
+        (torch.tensor([1, 0, 1, 0, 1, 1]), [0, 1], "convert it to bool"),
+    ],
+)
+def test_an_index_that_looks_like_a_count_or_a_mask_is_reported(index, units, message):
+    module = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 2))
+    expected = module[0].weight[units].detach()
+    with pytest.warns(UserWarning, match=message):
+        hl.resize(module, torch.randn(2, 3), keep={"0": index})
+    exactly(module[0].weight, expected)
+
+
+@pytest.mark.parametrize("layer", ["0", "2"])
+def test_complex_weights_are_refused(layer):
+    to_complex = Lambda(lambda _, x: x.to(torch.cdouble))
+    module = nn.Sequential(nn.Linear(3, 4), to_complex, nn.Linear(4, 4, dtype=torch.cdouble))
+    with pytest.raises(ValueError, match="'2', whose weights are complex"):
+        hl.resize(module, torch.randn(2, 3), keep={layer: [0, 2]})
+    assert [len(module[i].weight) for i in (0, 2)] == [4, 4]
+
+
+def test_a_complex_output_is_checked_too():
+    def forward(m, x):
+        hidden = m.a(x).tanh()
+        return m.b(hidden), torch.fft.rfft(hidden)[:, :2]
+
+    module, x = Lambda(forward, a=nn.Linear(3, 6), b=nn.Linear(6, 2)), torch.randn(4, 3)
+    expected = module(x)
+    with pytest.raises(ValueError, match="would change the module's output"):
+        hl.resize(module, x, grow={"a": 2})
+    exactly(module(x), expected)
+
+
+def test_a_complex_output_follows_the_units_before_it():
+    module = Lambda(lambda m, x: torch.fft.rfft(m.body(x)), body=mlp())
+    expected = module(x := torch.randn(4, 3))
+    hl.resize(module, x, grow={"body.0": 2})
+    assert module.body[2].in_features == 6
+    close(module(x), expected)

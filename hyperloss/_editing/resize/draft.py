@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperloss._core.errors import check_count, listing
+from hyperloss._core.errors import check_count, listing, warn
 from hyperloss._core.factors import spread
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, check_finite, check_masks, pruned_names
@@ -176,11 +176,25 @@ def check_unmasked(inventory: Inventory) -> None:
 def _others(name: str, index: Any, size: int) -> Tensor:
     """Flags the units that `index` leaves out."""
     left_out = torch.ones(size, dtype=torch.bool, device="cpu")
+    what = "keep_inputs" if name == INPUT else f"keep[{name!r}]"
     try:
         index = sorted(index) if isinstance(index, set | tuple) else index
-        left_out[index.cpu() if isinstance(index, Tensor) else index] = False
+        index = index.cpu() if isinstance(index, Tensor) else index
+        named = torch.arange(size, device="cpu")[index]
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
-        what = "keep_inputs" if name == INPUT else f"keep[{name!r}]"
         fix = " To choose pixels, flatten example_input." if name == INPUT else ""
         raise ValueError(f"{what} is not an index of its {size} units: {error}.{fix}") from None
+    left_out[named] = False
+    if not named.ndim:
+        warn(
+            f"{what} is an index and not a count, so only unit {int(named)} stays. "
+            "For the first n units, pass `slice(n)`.",
+            UserWarning,
+        )
+    elif named.numel() > (kept := int((~left_out).sum())):
+        warn(
+            f"{what} repeats some indices, so only {kept} of {size} units stay. "
+            "If it is a mask of zeros and ones, convert it to bool.",
+            UserWarning,
+        )
     return left_out

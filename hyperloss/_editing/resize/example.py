@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED
+from hyperloss._core.numerics import is_continuous
 from hyperloss._engine import structure
 from hyperloss._engine.devices import policy
 
@@ -83,7 +84,7 @@ class Example:
         if isinstance(result, Mapping | tuple):
             items = result.values() if isinstance(result, Mapping) else result
             result = [item for item in items if not isinstance(item, cache)]
-        return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+        return list(filter(is_continuous, tensors_in(result)))
 
     def watch(
         self, module: nn.Module, hooks: Mapping[str, Callable[..., None]], with_kwargs: bool = False

@@ -49,6 +49,8 @@ def why_unsupported(layer: Any) -> str | None:
             "whose weights are computed. Call `unfreeze`, `pruning.make_permanent` or "
             "`remove_parametrizations` first"
         )
+    if is_weighted(layer) and layer.weight.is_complex():
+        return "whose weights are complex"
     return None
 
 
