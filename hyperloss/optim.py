@@ -91,6 +91,11 @@ class _BuiltIn(Optimizer):
 
     lr: _Value
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if args and "lr" in kwargs and cls.__module__ == __name__:
+            raise TypeError(f"These optimisers take no parameters. Write `{cls.__name__}(lr=...)`.")
+        return super().__new__(cls)
+
     @_torch.uncompiled
     def __post_init__(self) -> None:
         self._check()
@@ -102,7 +107,33 @@ class _BuiltIn(Optimizer):
         # As tensors, the numbers that change from step to step are inputs of the recorded graph.
         for key in c.keys() & {"step", "shrink"}:
             c[key] = torch.as_tensor(c[key], dtype=parameter.dtype, device=parameter.device)
-        return self._formula(parameter, gradient, None, state, c, self._options())
+        own = {slot: state[slot] for slot in self._slots()}  # A subclass may keep others.
+        new = self._apply_formula(parameter, gradient, None, own, c, self._options())
+        state |= own
+        return new
+
+    @classmethod
+    def _apply_formula(
+        cls,
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: frozenset[str],
+    ) -> Tensor:
+        """As in `torch.optim`, a complex number is updated as two real ones."""
+        if not weight.is_complex():
+            return cls._formula(weight, gradient, gate, state, c, options)
+        gate, c = None if gate is None else gate.real, {key: v.real for key, v in c.items()}
+        real = {slot: value.real for slot, value in state.items()}
+        imag = {slot: value.imag for slot, value in state.items()}
+        new = torch.complex(
+            cls._formula(weight.real, gradient.real, gate, real, c, options),
+            cls._formula(weight.imag, gradient.imag, gate, imag, c, options),
+        )
+        state |= {slot: torch.complex(real[slot], imag[slot]) for slot in real}
+        return new
 
     def _check(self) -> None:
         for field in fields(_built_in_class(self)):
@@ -136,7 +167,7 @@ class _BuiltIn(Optimizer):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        """A parameter after one step on `gradient * gate`. It assigns to `state`."""
+        """A real parameter after one step on `gradient * gate`. It assigns to `state`."""
         raise NotImplementedError
 
 

@@ -41,7 +41,7 @@ def listing(names: Iterable[object], most: int = 6) -> str:
 def suggestion(name: object, known: Collection[str]) -> str:
     """A sentence that names the nearest of `known`, or lists them if none is near."""
     near = difflib.get_close_matches(str(name), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Expected one of {listing(known, 10)}."
+    return f"Did you mean {near[0]!r}?" if near else f"Expected one of {listing(known, 16)}."
 
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:

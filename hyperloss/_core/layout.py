@@ -84,7 +84,8 @@ class Layout:
             raise TypeError(f"Expected a flat tensor, but got {type(flat).__name__}.")
         if flat.shape[-1:] != (self.size,):
             transposed = flat.ndim == 2 and len(flat) == self.size
-            fix = "Transpose them." if transposed else "Emit `target.layout.size` values a set."
+            usual = "Emit `target.layout.size` values a set, and pass the sets before the input."
+            fix = "Transpose them." if transposed else usual
             raise ValueError(
                 f"Flat sets have shape {list(flat.shape)}, but expected width P = {self.size}, "
                 f"for {listing(self._shapes)}. {fix}"

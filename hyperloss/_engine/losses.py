@@ -21,7 +21,8 @@ class Supervised:
         if len(batch) != 2:
             raise TypeError(
                 f"A supervised loss takes a batch of two items, (x, y), but got {len(batch)}. "
-                "For other batches, write your own `loss_fn(model, *batch)`."
+                "A list of batches is `[(x, y)]`, and a step is `step(x, y)`. For batches of "
+                "another form, write your own `loss_fn(model, *batch)`."
             )
         return self.criterion(model(batch[0]), batch[1])
 

@@ -12,6 +12,7 @@ from hyperloss import _torch
 from hyperloss._core.derived import Indices
 from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.numerics import is_continuous
 from hyperloss._core.selection import Selection
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.planner import Planner
@@ -140,7 +141,7 @@ class History:
             losses.mean().backward()
         with torch.no_grad():
             for name, rows in written.items():
-                inventory.buffers[name].copy_(rows.mean(0) if rows.is_floating_point() else rows[0])
+                inventory.buffers[name].copy_(rows.mean(0) if is_continuous(rows) else rows[0])
         return losses.detach()
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -23,10 +23,11 @@ _USUAL = _NUMBERS | {Tensor}
 
 def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer)
+        is_class = isinstance(optimizer, type)
+        kind = optimizer if isinstance(optimizer, type) else type(optimizer)
         raise TypeError(
             "optimizer must come from `hyperloss.optim`, as in `hyperloss.optim.SGD(lr=0.1)`, "
-            f"but got {kind.__module__}.{kind.__name__}."
+            f"but got {'the class ' * is_class}{kind.__module__}.{kind.__name__}."
         )
     if type(optimizer).update is Optimizer.update:
         raise TypeError(

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.numerics import is_differentiated
+from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.sets import Sets
 from hyperloss._core.sparse import entries
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
-from hyperloss._engine.backward.per_tile import differentiate
+from hyperloss._engine.backward.per_tile import differentiate, warn_of_no_gradients
 from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, without_extra
@@ -113,6 +113,9 @@ class Stepper:
                 stepped, buffers = self.evaluator.planner.run(call)
 
         result, gradients, updated = stepped
+        # Once a weight has moved, a step without gradients may just have taken another branch.
+        if self.trained and step.needs_values and not (gradients or updated or state.steps):
+            warn_of_no_gradients("trained parameters")
         if step.observe and gradients:
             step.observe(state.weights, gradients)
         if buffers:
@@ -142,8 +145,8 @@ class Stepper:
             return torch.where(column, replacement, value)
 
         def blanked(value: Any) -> Any:
-            is_float = isinstance(value, Tensor) and value.is_floating_point()
-            return where_lost(value, torch.nan) if is_float else value
+            has_nan = isinstance(value, Tensor) and is_continuous(value)
+            return where_lost(value, torch.nan) if has_nan else value
 
         if source is not None:
             patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[source]))

@@ -71,7 +71,7 @@ class Formula(NamedTuple):
         options: frozenset[str],
     ) -> Tensors:
         state, shaped = dict(state), {key: _shaped(c, weight) for key, c in coefficients.items()}
-        new = self.optimizer._formula(weight, gradient, gate, state, shaped, options)
+        new = self.optimizer._apply_formula(weight, gradient, gate, state, shaped, options)
         return {name: new} | {(name, slot): value for slot, value in state.items()}
 
 
@@ -140,7 +140,7 @@ def rule_for(
             coefficients |= {(group, term): value for term, value in found.items()}
         members.append((name, groups[key]))
 
-    dtype, numbers = torch.promote_types(weight.dtype, torch.float32), {}
+    dtype, numbers = torch.promote_types(weight.dtype.to_real(), torch.float32), {}
     for label, value in coefficients.items():
         if not isinstance(value, Tensor):
             numbers[label] = float(value)

@@ -23,7 +23,7 @@ from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, masked_in
 from hyperloss.pruning._groups.finding import find_group_masks
-from hyperloss.pruning._methods import METHODS, recipe_for
+from hyperloss.pruning._methods import METHODS, check_weights, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
 from hyperloss.pruning._private_copy import UserCriterion
 from hyperloss.pruning._problem import Problem, solve
@@ -182,7 +182,9 @@ def find_mask(
         sparsities, names = read_selection(
             given, inventory, select, exclude, pattern == "units", masked_in(checkpoint_path)
         )
-        structure = make_pattern(pattern, {n: inventory.parameters[n] for n in names}, inventory)
+        weights = {name: inventory.parameters[name] for name in names}
+        check_weights(method, weights)
+        structure = make_pattern(pattern, weights, inventory)
         for share in sparsities:
             structure.check(share)
         if population is None:

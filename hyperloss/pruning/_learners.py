@@ -79,7 +79,7 @@ class Learners:
         optimizer = hyperparameters.at_step(self.optimizer, self._run.steps)
         found = problem.scorer.score(live, batches, optimizer, sets).gradients
         assert found is not None
-        return {name: widened(found[name]) / factors[name] for name in live}
+        return {name: widened(found[name]) / factors[name].conj() for name in live}
 
     def remask(self, masks: Mask, returning: Mask | None = None) -> None:
         """Go on under other masks.

@@ -1,10 +1,12 @@
 """The methods of `find_mask`, by name, with their defaults."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from hyperloss._core.errors import suggestion
+from torch import Tensor
+
+from hyperloss._core.errors import listing, suggestion
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning import _criteria
 from hyperloss.pruning._criteria import ByCriterion, Score
@@ -47,6 +49,16 @@ METHODS = {
     "magnitude": Recipe(_by(_criteria.magnitude), uses_loss=False),
     "random": Recipe(_by(_criteria.random), uses_loss=False),
 }
+_FOR_REAL_WEIGHTS = ("movement", "wanda", "grasp", "synflow")
+
+
+def check_weights(method: Any, weights: Mapping[str, Tensor]) -> None:
+    if method in _FOR_REAL_WEIGHTS and (names := [n for n, w in weights.items() if w.is_complex()]):
+        others = [name for name in METHODS if name not in _FOR_REAL_WEIGHTS]
+        raise TypeError(
+            f"{method!r} prunes real weights, but {listing(names)} is complex. "
+            f"Leave it out with `exclude`, or use {listing(others, len(others))}."
+        )
 
 
 def recipe_for(method: Any, loader: Any) -> Recipe:

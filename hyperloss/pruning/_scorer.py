@@ -10,7 +10,7 @@ from torch import nn
 from hyperloss._core.factors import gated_axis, spread
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, maskable
-from hyperloss._engine.backward.per_tile import differentiate
+from hyperloss._engine.backward.per_tile import differentiate, warn_of_no_gradients
 from hyperloss._engine.losses import LossFn
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.target import Backend, Target, evaluator_of
@@ -121,7 +121,8 @@ class Scorer:
         seeds = [Seed() for _ in batches]
         kept = 0 if first_order or not gradients else len(batches) - 1
         losses = []
-        found = {n: self.weights[n].new_empty(m.shape) for n, m in masks.items() if gradients}
+        like = {name: self.weights[name].real for name in masks if gradients}  # A mask is real.
+        found = {name: weight.new_empty(masks[name].shape) for name, weight in like.items()}
         live = min(kept, 1) if checkpoint or snapshots else kept
 
         fixed = self.fixed if len(batches) > 1 else self.weights.keys()
@@ -130,7 +131,7 @@ class Scorer:
         def start(rows: slice) -> tuple[Mask, Unrolling]:
             copies = {name: mask[rows].detach() for name, mask in masks.items()}
             if gradients:
-                copies = {n: m.to(self.weights[n]).requires_grad_() for n, m in copies.items()}
+                copies = {n: m.to(like[n]).requires_grad_() for n, m in copies.items()}
             return copies, self.train(
                 copies,
                 hyperparameters.for_rows(optimizer, rows, count),
@@ -157,6 +158,8 @@ class Scorer:
                     bar.update()
                 loss = run.losses(batches[-1], seeds[-1])
                 meta_gradients = differentiate(loss, copies if gradients else {})
+                if gradients and not meta_gradients:
+                    warn_of_no_gradients("masked weights")
                 if gradients == "kept":
                     for name, gradient in meta_gradients.items():
                         meta_gradients[name] = gradient.where(masks[name][rows].bool(), 0)

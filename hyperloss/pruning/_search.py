@@ -43,7 +43,8 @@ class Search(Training):
         self.cycle_rounds = min(_CYCLE_ROUNDS, problem.rounds)
         self.rounds = problem.rounds + problem.cycles * self.cycle_rounds
         self.extra = {"best masks": {}, "best weights": {}, "best": {}}
-        self.signs = {name: problem.scorer.weights[name].sign() for name in self.masks}
+        # Conjugated, so that the real part of a product with one says how far the two agree.
+        self.signs = {name: problem.scorer.weights[name].sgn().conj() for name in self.masks}
         problem.stream.remember(_JUDGING_BATCHES)
 
     def advance(self, done: int) -> None:
@@ -91,7 +92,7 @@ class Search(Training):
         """A weight's size, times a factor if its sign has changed."""
         scores = {}
         for name, weight in self.learners.weights.items():
-            flipped = (widened(weight) * self.signs[name]).clamp_(max=0)
+            flipped = (widened(weight) * self.signs[name]).real.clamp_(max=0)
             scores[name] = flipped.mul_(1 - _FLIPPED).add_(weight.abs())
         return scores
 
@@ -115,7 +116,7 @@ class Search(Training):
         proposals = {}
         for name, gradient in total.items():
             sign = self.signs[name]
-            gain = torch.where(sign == 0, gradient.abs(), -gradient * sign).relu()
+            gain = torch.where(sign == 0, gradient.abs(), -(gradient * sign).real).relu()
             proposals[name] = gain.nan_to_num(0, 0, 0)
         return proposals
 

@@ -97,3 +97,15 @@ def test_an_input_that_is_changed_before_backward(as_accelerator):
     total = only("replay", module)(sets, x).sum()
     x.data.zero_(), sets["2.weight"].data.zero_()
     close(torch.autograd.grad(total, [*sets.values()]), expected)
+
+
+def test_derivatives_of_complex_outputs():
+    module, x = nn.Linear(2, 2, dtype=torch.cdouble), torch.randn(3, 2, dtype=torch.cdouble)
+    target = only("replay", module)
+    sets = torch.randn(2, target.layout.size, dtype=torch.cdouble, requires_grad=True)
+
+    def outputs(sets):
+        return target.map(sets, lambda model, x: model(x).sin(), x)
+
+    assert torch.autograd.gradcheck(outputs, sets, fast_mode=True)
+    assert torch.autograd.gradgradcheck(outputs, sets, fast_mode=True)

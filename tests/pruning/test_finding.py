@@ -1,5 +1,6 @@
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -345,3 +346,37 @@ def test_a_network_that_passes_no_signal_is_reported():
     nn.init.constant_(module[2].bias, -100)
     with pytest.warns(RuntimeWarning, match="No signal"):
         find_mask(module, mse, data(), 0.5, "force", rounds=2)
+
+
+@pytest.mark.parametrize("method", ["search", "gmp", "imp", "movement", "prospr", "scoring"])
+@pytest.mark.filterwarnings("ignore:Every weight scored zero")
+def test_a_loss_that_calls_the_users_own_module_is_reported(method):
+    module, batches = nn.Linear(4, 3), [(torch.randn(5, 4),)]
+
+    def loss_fn(model, x):
+        return module(x).square().mean()
+
+    if method == "scoring":
+        masks = {"weight": torch.rand(2, 3, 4) < 0.5}
+        call = partial(hl.pruning.score_masks, module, masks, loss_fn, batches, hl.optim.SGD(0.1))
+    else:
+        effort = 1 if method == "prospr" else 0.01
+        arguments = module, loss_fn, batches, 0.5, method
+        call = partial(hl.pruning.find_mask, *arguments, rounds=1, effort=effort)
+    with pytest.warns(RuntimeWarning, match="call your own module"):
+        call(progress=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"cycles": 1, "trial_steps": 5}, {"method": "gmp"}])
+@pytest.mark.filterwarnings("error:Casting complex")
+def test_complex_weights(options):
+    module, x = nn.Linear(6, 1, dtype=torch.cdouble), torch.randn(64, 6, dtype=torch.cdouble)
+    batches = [(x, 3j * x[:, :1] - 3 * x[:, 4:5])]
+
+    def loss_fn(model, x, y):
+        return (model(x) - y).abs().square().mean()
+
+    mask = find_mask(module, loss_fn, batches, 4 / 6, rounds=2, progress=False, **options)
+    assert mask["weight"].nonzero()[:, 1].tolist() == [0, 4]
+    with pytest.raises(TypeError, match="'weight' is complex"):
+        find_mask(module, loss_fn, batches, 0.5, "movement")

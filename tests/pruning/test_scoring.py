@@ -198,3 +198,11 @@ def test_plans_last_between_calls_but_not_beyond_the_module(monkeypatch):
     del module
     gc.collect()
     assert alive() is None
+
+
+def test_the_gradient_in_the_mask_of_a_complex_weight_is_real():
+    module, x = nn.Linear(3, 2, dtype=torch.cdouble), torch.randn(5, 3, dtype=torch.cdouble)
+    masks = (torch.rand(2, 2, 3) < 0.7).double().requires_grad_()
+    by_hand = (x @ (module.weight * masks).mT + module.bias).abs().mean((1, 2))
+    scores = score_masks(module, {"weight": masks}, lambda model, x: model(x).abs().mean(), [x])
+    close(scores.gradients["weight"], torch.autograd.grad(by_hand.sum(), masks)[0])

@@ -175,3 +175,19 @@ def test_it_is_stale_while_other_rows_are_frozen():
         history.backward(mse, *batch)
     hl.freeze(hl.unfreeze(module), {"0.weight": [0, 1]})
     close(history.backward(mse, *batch)[0], mse(module, *batch))
+
+
+def test_a_complex_buffer_gets_the_mean_over_the_delays():
+    module = nn.Linear(1, 1, bias=False)
+    module.register_buffer("last", torch.zeros(1, 1, dtype=torch.cdouble))
+    history = hl.History(module, 2)
+    for value in (1, 3):
+        nn.init.constant_(module.weight, value)
+        history.push()
+
+    def loss_fn(model):
+        model.last = 1j * model.weight.detach()
+        return model.weight.sum()
+
+    history.backward(loss_fn, delay=[0, 1])
+    assert module.last.item() == 2j

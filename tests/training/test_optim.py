@@ -4,6 +4,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.helpers import (
+    Lambda,
     close,
     copies_of,
     general_target,
@@ -53,6 +54,61 @@ def test_matches_torch(name, options, steps, plain):
     for k, twin in enumerate(copies_of(module, sets)):
         expected = train(twin, getattr(torch.optim, name)(twin.parameters(), **options), batches)
         close({n: value[k] for n, value in found.items()}, expected)
+
+
+def complex_network():
+    """With real parameters before and after the complex ones."""
+    return Lambda(
+        lambda m, x: m.last(m.spectral(m.first(x).to(torch.cdouble)).tanh().abs()),
+        first=nn.Linear(3, 4),
+        last=nn.Linear(4, 2),
+        spectral=nn.Linear(4, 4, dtype=torch.cdouble),
+    )
+
+
+@settings
+@pytest.mark.parametrize("way", ["in place", "with a graph", "with a transform", "masked"])
+@pytest.mark.filterwarnings("error:Casting complex")
+def test_complex_parameters_match_torch(name, options, way):
+    twins, batches, factors = (
+        [complex_network(), complex_network()],
+        regression_batches(3),
+        [1, 0.5],
+    )
+    optimizer = getattr(hl.optim, name)(**scaled(options, torch.tensor(factors)))
+    kept = torch.rand(2, 4, 4) < (0.5 if way == "masked" else 1)
+    extra = {
+        "with a transform": {"transform": dict},
+        "masked": {"masks": {"spectral.weight": kept}},
+    }.get(way, {})
+    with torch.set_grad_enabled(way == "with a graph"):
+        run = hl.Trainer(hl.Target(twins[0]), hl.stack(twins), mse, optimizer, **extra)
+        for batch in batches:
+            run.step(*batch)
+    for k, twin in enumerate(twins):
+        twin.spectral.weight.detach().mul_(kept[k])
+        twin.spectral.weight.register_hook(kept[k].mul)
+        reference = getattr(torch.optim, name)(twin.parameters(), **scaled(options, factors[k]))
+        close({n: value[k] for n, value in run.sets.items()}, train(twin, reference, batches))
+
+
+def test_the_gradient_through_adam_on_complex_parameters():
+    module, batches = complex_network(), regression_batches(3)
+    target, sets = hl.Target(module), hl.repeat(module, 2)
+
+    def loss(lr):
+        trained = hl.unroll(target, sets, mse, batches[:2], hl.optim.Adam(lr))
+        return target.loss(trained, mse, *batches[2])
+
+    assert torch.autograd.gradcheck(loss, torch.tensor([0.01, 0.05], requires_grad=True))
+
+
+def test_the_habits_of_torch_optim_are_explained():
+    module = mlp()
+    with pytest.raises(TypeError, match=r"take no parameters. Write `Adam\(lr"):
+        hl.optim.Adam(module.parameters(), lr=0.1)
+    with pytest.raises(TypeError, match=r"got the class hyperloss\.optim\.Adam"):
+        hl.Trainer(hl.Target(module), random_sets(module), mse, hl.optim.Adam)
 
 
 def scaled(options, factor):

@@ -419,6 +419,19 @@ def test_a_member_that_diverges_spoils_no_other(target_of, grad, options):
         assert all(value.grad[::2].isfinite().all() for value in sets.values())
 
 
+def test_the_complex_weights_of_a_member_that_raises_become_nan():
+    module, x = nn.Linear(2, 1, dtype=torch.cdouble), torch.ones(1, 2, dtype=torch.cdouble)
+    sets = {name: torch.stack([0.1 * p, 1e3 + p]) for name, p in module.named_parameters()}
+
+    def loss_fn(model, x):
+        return torch.linalg.cholesky(9 - model(x).abs()).sum()
+
+    run = hl.Trainer(hl.Target(module), sets, loss_fn, ADAM)
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="Members 1 seem to have diverged"):
+        run.step(x)
+    assert run.sets["weight"].isnan().flatten().tolist() == [False, False, True, True]
+
+
 def test_repeat():
     module = mlp(nn.BatchNorm1d(4))
     sets = hl.repeat(module, 4)
@@ -521,3 +534,19 @@ def test_freezing_and_unfreezing_between_steps(grad, options):
         losses = run.step(*batch)
     close(run.sets, reference.sets)
     assert losses.requires_grad == grad
+
+
+@modes
+@pytest.mark.filterwarnings("error:The loss depends on none")
+def test_a_loss_that_calls_the_users_own_module_is_reported(way, grad, options):
+    module, (batch,) = mlp(), regression_batches(1)
+
+    def loss_fn(model, x, y, uses_model):
+        return mse(model if uses_model else module, x, y)
+
+    run = hl.Trainer(make_target(way, module), random_sets(module), loss_fn, ADAM, **options)
+    with torch.set_grad_enabled(grad):
+        with pytest.warns(RuntimeWarning, match="none of the trained parameters"):
+            run.step(*batch, False)
+        run.step(*batch, True)
+        run.step(*batch, False)  # By now it is only another branch.

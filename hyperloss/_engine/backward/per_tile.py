@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.errors import warn
 from hyperloss._core.sets import FLAT, unflattened
 from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward, leaves_of
 from hyperloss._engine.call import Call
@@ -99,6 +100,14 @@ def differentiate(
             losses.sum(), list(inputs.values()), None, retain_graph, create_graph, allow_unused=True
         )
     return {name: g for name, g in zip(inputs, found, strict=True) if g is not None}
+
+
+def warn_of_no_gradients(what: str) -> None:
+    warn(
+        f"The loss depends on none of the {what}. Does loss_fn call your own module, instead of "
+        "the `model` that it is given?",
+        RuntimeWarning,
+    )
 
 
 def check_differentiable(requires_grad: bool) -> None:

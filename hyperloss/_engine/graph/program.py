@@ -124,8 +124,13 @@ def _gradients(
         return [None] * len(inputs)
     with torch.enable_grad():
         # A scalar, because autograd imports SymPy to check the shape of a given gradient.
-        total = sum((output * weights).sum() for output, weights in pairs)
+        total = sum(_real_dot(output, weights) for output, weights in pairs)
     return torch.autograd.grad(total, inputs, create_graph=create_graph, allow_unused=True)  # type: ignore[arg-type]
+
+
+def _real_dot(a: Tensor, b: Tensor) -> Tensor:
+    """A real number whose gradient in `a` is `b`."""
+    return (a * b.conj()).real.sum() if a.is_complex() else (a * b).sum()
 
 
 def _filled(old: Tensor, new: Tensor, *_: Any) -> Tensor:

@@ -181,4 +181,4 @@ def _check_product(product: ex.Expression) -> None:
             and size >= _LARGE_SHARED_MATRIX
             and size > 2**12 * uses
         ):
-            raise Unsupported("a large shared matrix is better multiplied once, for all sets")
+            raise Unsupported("a large shared matrix or batch is better multiplied once")
