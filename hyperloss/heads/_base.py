@@ -58,11 +58,13 @@ class Head(nn.Module):
                 f"A head gives real numbers, so leave {listing(others)} out of `select`."
             )
         self.layout = Layout(target.module, [inventory.parameters[name] for name in names])
-        # Outputs for a half-precision parameter are cast to the dtype of an empty buffer, so that
-        # `to` changes their dtype as it does the parameter's.
+        # A head computes in its widest parameter's dtype, and in float32 at least. Outputs for a
+        # narrower one are cast to the dtype of an empty buffer, which `to` changes as it does that
+        # parameter's.
+        widest = max(4, *(inventory.parameters[name].itemsize for name in names))
         self._narrow: dict[str, str] = {}
         for name in names:
-            if (parameter := inventory.parameters[name]).dtype.itemsize < 4:
+            if (parameter := inventory.parameters[name]).itemsize < widest:
                 like = self._narrow[name] = str(parameter.dtype).replace("torch.", "_like_")
                 self.register_buffer(like, parameter.new_empty(0), persistent=False)
 

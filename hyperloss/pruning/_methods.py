@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hyperloss._core.errors import listing, suggestion
+from hyperloss._core.numerics import is_continuous
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning import _criteria
 from hyperloss.pruning._criteria import ByCriterion, Score
@@ -50,6 +51,7 @@ METHODS = {
     "random": Recipe(_by(_criteria.random), uses_loss=False),
 }
 _FOR_REAL_WEIGHTS = ("movement", "wanda", "grasp", "synflow")
+_BY_GRADIENT = ("prospr", "snip", "grasp", "synflow", "force", "iterative_snip")
 
 
 def check_weights(method: Any, weights: Mapping[str, Tensor]) -> None:
@@ -58,6 +60,11 @@ def check_weights(method: Any, weights: Mapping[str, Tensor]) -> None:
         raise TypeError(
             f"{method!r} prunes real weights, but {listing(names)} is complex. "
             f"Leave it out with `exclude`, or use {listing(others, len(others))}."
+        )
+    if method in _BY_GRADIENT and (names := [n for n in weights if not is_continuous(weights[n])]):
+        raise TypeError(
+            f"{method!r} ranks weights by their gradients, but {listing(names)} holds integers. "
+            'Leave it out with `exclude`, or use "magnitude".'
         )
 
 

@@ -27,7 +27,8 @@ def read_selection(
     Args:
         resumed: The weights that a checkpoint prunes.
     """
-    names = [n for n in select_names(inventory, select) if inventory.parameters[n].ndim >= 2]
+    selected = {name: inventory.parameters[name] for name in select_names(inventory, select)}
+    names = [name for name, weight in selected.items() if weight.ndim >= 2 and weight.numel()]
     if select is None:
         dense = select_names(inventory, _DENSE_BY_DEFAULT)
         # Release 0.1 pruned bare embeddings, and its checkpoints go on as they began.

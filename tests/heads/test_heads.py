@@ -167,6 +167,16 @@ def test_a_half_precision_target_gets_a_float32_head(name):
     assert {parameter.grad.dtype for parameter in head.parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize("name", [name for name in EVERY if name != "Gaussian"])
+def test_each_parameter_gets_its_own_dtype(name):
+    module = mlp().float()
+    module.temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
+    target, ones = hl.Target(module), torch.ones(2, 3).float()
+    sets = EVERY[name](target, 3)(ones)
+    assert all(value.dtype == module.get_parameter(key).dtype for key, value in sets.items())
+    assert target(sets, ones).dtype == torch.float32
+
+
 def test_heads_for_different_parts():
     module = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 2))
     target, features, ids = hl.Target(module), torch.randn(3, 4), torch.arange(5)

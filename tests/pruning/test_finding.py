@@ -380,3 +380,17 @@ def test_complex_weights(options):
     assert mask["weight"].nonzero()[:, 1].tolist() == [0, 4]
     with pytest.raises(TypeError, match="'weight' is complex"):
         find_mask(module, loss_fn, batches, 0.5, "movement")
+
+
+@pytest.mark.parametrize("method", ["search", "snip", "synflow", "magnitude"])
+def test_empty_and_integer_parameters(method):
+    module, batches = nn.Linear(4, 2), [(torch.randn(8, 4), torch.randn(8, 2))]
+    find = partial(find_mask, module, mse, batches, 0.5, method, rounds=1, seed=0, progress=False)
+    expected = find()
+    module.prompt = nn.Parameter(torch.zeros(0, 4))
+    close(find(), expected)
+    module.codes = nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False)
+    close(find(exclude="codes"), expected)
+    if method in ("snip", "synflow"):
+        with pytest.raises(TypeError, match="'codes' holds integers"):
+            find()
