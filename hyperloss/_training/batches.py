@@ -64,9 +64,13 @@ class Stream:
         self._left: Tensor | None = None  # The RNG state after the loader's last draw.
 
     def take(self, count: int) -> list[Batch]:
-        batches = [self._next() for _ in range(count)]
+        return list(self.read(count))
+
+    def read(self, count: int) -> Iterator[Batch]:
+        """One at a time. The ranks compare only the last, so as not to wait at every step."""
+        for _ in range(count):
+            yield moved(self._next(), self._device)
         self._ranks.agree("the loader", self.last)
-        return [moved(batch, self._device) for batch in batches]
 
     def remember(self, count: int) -> None:
         """Hold on to the first `count` batches. Call this before any is taken."""

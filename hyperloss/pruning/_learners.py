@@ -55,10 +55,10 @@ class Learners:
         """
         run = self._run
         run.restart_from_dense(self.state, positions={} if observe else self._positions)
-        for step in range(steps):
+        for step, batch in enumerate(self._problem.stream.read(steps)):
             factor = rate(step) * min((run.steps + 1) / _WARMUP_STEPS, 1)
             run.optimizer = hyperparameters.at_step(self.optimizer, run.steps, factor)
-            run.step(self._problem.stream.take(1)[0], Seed(), observe=observe)
+            run.step(batch, Seed(), observe=observe)
         self.state = run.dense_state()
 
     @torch.no_grad()

@@ -86,6 +86,18 @@ def test_gradients_travel_only_when_asked_for(two):
         assert without < 10_000 and with_them - without > 3 * 300 * 300 * 8
 
 
+def exchanges(effort):
+    module, loader = problem()
+    options = SEARCH | {"effort": effort}
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as sent:
+        hl.pruning.find_mask(module, mse, loader, 0.5, distributed=True, **options)
+    return sent.call_count
+
+
+def test_the_ranks_of_a_search_do_not_meet_at_every_step(two):
+    assert two.run(exchanges, 0.3) == two.run(exchanges, 0.6)
+
+
 def go_wrong(fault):
     odd = fault if dist.get_rank() == 1 else None
     module, loader = problem()
