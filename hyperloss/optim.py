@@ -91,6 +91,7 @@ class _BuiltIn(Optimizer):
 
     lr: _Value
 
+    @_torch.uncompiled
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if args and "lr" in kwargs and cls.__module__ == __name__:
             raise TypeError(f"These optimisers take no parameters. Write `{cls.__name__}(lr=...)`.")

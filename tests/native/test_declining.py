@@ -38,7 +38,7 @@ def test_explain_names_the_cause_and_the_general_path_runs(after, reason):
 @pytest.mark.parametrize(
     ("select", "width", "options", "reason"),
     [
-        ("0", 512, {}, "multiplied once, for all sets"),
+        ("0", 512, {}, "better multiplied once"),
         (None, 1100, {}, "matrices are too large"),
         (None, 512, {"memory_limit": "20kB"}, "too large to record"),
     ],
