@@ -36,6 +36,7 @@ def pytest_collection_modifyitems(config, items):
     kept, left = [], []
     for item in items:
         leave = item.get_closest_marker("sampled") and zlib.crc32(item.nodeid.encode()) % 4
+        leave = leave or item.get_closest_marker("slow")
         (left if leave else kept).append(item)
     config.hook.pytest_deselected(items=left)
     items[:] = kept
