@@ -11,13 +11,13 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hyperloss._core.forking import cached_property
 from hyperloss._core.inventory import Inventory
 from hyperloss._distributed.digest import Digest, difference
 

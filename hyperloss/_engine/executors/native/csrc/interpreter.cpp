@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <iterator>
 #include <vector>
 
@@ -98,8 +99,17 @@ extern "C" int run_sets(const Run* run) {
     std::atomic<bool> passed{true};
     const Instruction *const first = run->instructions, *const body = first + run->setup;
     const int64_t chunk = std::max<int64_t>(run->sets / (16 * run->threads), 1);
-#pragma omp parallel num_threads(run->threads) if (run -> threads > 1)
+    const bool parallel = run->threads > 1;
+    // Each thread has its own floating-point mode, and `set_flush_denormal` sets only the caller's.
+    std::fenv_t callers_mode;
+    if (parallel) std::fegetenv(&callers_mode);
+#pragma omp parallel num_threads(run->threads) if (parallel)
     {
+        std::fenv_t own_mode;
+        if (parallel) {
+            std::fegetenv(&own_mode);
+            std::fesetenv(&callers_mode);
+        }
         std::vector<Real*> bases(run->tensor_count);
         bases[0] = reinterpret_cast<Real* const*>(run->tensors[0].data)[next_thread++];
         bool set_up = false, fine = true;
@@ -112,6 +122,7 @@ extern "C" int run_sets(const Run* run) {
                 set_up = true;
             }
         if (!fine) passed = false;
+        if (parallel) std::fesetenv(&own_mode);
     }
     return passed;
 }
