@@ -1,73 +1,146 @@
+"""Building and caching the library. Most tests have a "compiler" that copies a ready one."""
+
+import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+import hyperloss as hl
 from hyperloss._engine.executors.native import build
-from tests.helpers import needs_native
+from tests.helpers import mse, needs_native
 
 pytestmark = needs_native
 
-SCRIPT = """
-import torch, hyperloss as hl
-target, loss_fn = hl.Target(torch.nn.Linear(8, 1)), hl.supervised(torch.nn.functional.mse_loss)
-call = torch.ones(2048, 9), loss_fn, torch.ones(64, 8), torch.zeros(64, 1)
-assert (target.loss(*call) == 81).all()
-print(target.explain(*call))
-"""
+CALL = torch.ones(2048, 9).float(), mse, torch.ones(64, 8).float(), torch.zeros(64, 1).float()
 
 
-def run_together(folder, count):
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder), "CXX": "g++"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True
-        )
-        for _ in range(count)
-    ]
-    for process in processes:
-        assert "runs:     native" in process.communicate()[0]
+def new_target(**options):
+    return hl.Target(nn.Linear(8, 1).float(), **options)
 
 
-def test_processes_may_start_together_and_a_damaged_library_is_rebuilt(tmp_path):
-    run_together(tmp_path, 2)
-    (library,) = (tmp_path / "hyperloss").iterdir()
+def explanation():
+    """Of a call whose values are right, as the first call of a new process."""
+    target = new_target()
+    assert (target.loss(*CALL) == 81).all()
+    return target.explain(*CALL)
+
+
+@pytest.fixture(scope="module")
+def ready():
+    """The path of the real library."""
+    loaded = []
+    build.library(torch.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "_loaded", loaded.append)
+        build.library.__wrapped__(torch.float32)
+    return loaded[0]
+
+
+class Machine:
+    def __init__(self, root, library):
+        self.cache = root / "hyperloss"
+        self.temporary = root / "tmp" / f"hyperloss-{os.geteuid()}"
+        self.product, self._log = Path(shutil.copy(library, root / "product")), root / "log"
+        self.compiler = root / "c++"
+        copy = f'for last; do :; done; cp "{self.product}" "$last"; chmod 777 "$last"'
+        self.compiler.write_text(f'#!/bin/sh\n{copy}; printf . >> "{self._log}"\n')
+        self.compiler.chmod(0o755)
+        self.temporary.parent.mkdir()
+        self._log.touch()
+
+    def builds_for_a_native_call(self):
+        self._log.write_text("")
+        assert "runs:     native" in explanation()
+        return len(self._log.read_text())
+
+
+@pytest.fixture
+def machine(ready, tmp_path, monkeypatch):
+    machine = Machine(tmp_path, ready)
+    monkeypatch.setenv("CXX", str(machine.compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(machine.temporary.parent))
+    for name in ("library", "switched_off"):
+        monkeypatch.setattr(build, name, getattr(build, name).__wrapped__)
+    monkeypatch.setattr(build, "_misses", itertools.count())
+    return machine
+
+
+def test_it_is_built_once_and_then_needs_no_compiler(machine):
+    assert machine.builds_for_a_native_call() == 1
+    machine.compiler.unlink()
+    assert machine.builds_for_a_native_call() == 0
+
+
+def test_a_damaged_library_is_built_again(machine):
+    machine.builds_for_a_native_call()
+    (library,) = machine.cache.iterdir()
     whole = library.read_bytes()
+    library.unlink()  # This process has mapped it.
     library.write_bytes(whole[: len(whole) // 2])  # Loading this would be a bus error.
-    run_together(tmp_path, 1)
+    assert machine.builds_for_a_native_call() == 1
     assert library.read_bytes() == whole
 
 
-def test_a_foreign_library_is_not_loaded(tmp_path, monkeypatch):
-    """Here it is whole, but was built for another dtype."""
-    foreign, own = (build._built(dtype) for dtype in (torch.float64, torch.float32))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build.shutil, "which", lambda name: None)
-    planted = tmp_path / "hyperloss" / own.name
-    planted.parent.mkdir()
-    planted.write_bytes(own.read_bytes())
-    assert build._built(torch.float32) == planted
-    planted.write_bytes(foreign.read_bytes())
-    assert "no C++ compiler" in build._built(torch.float32).reason
+def test_a_library_that_does_not_load_is_built_again_and_stays_for_its_own_machine(machine, ready):
+    machine.product.write_text("What another machine's compiler made.")
+    assert "could not be built or loaded" in explanation()
+    shutil.copy(ready, machine.product)
+    assert [machine.builds_for_a_native_call() for _ in range(2)] == [1, 0]
+    assert len(list(machine.cache.iterdir())) == 2
 
 
-@pytest.mark.parametrize(
-    ("variables", "reason"),
-    [
-        ({"CXX": "no-such-compiler"}, "there is no C++ compiler"),
-        ({"CXX": "false"}, "could not build"),
-        ({"HYPERLOSS_FUSED": "0"}, "HYPERLOSS_FUSED is 0"),
-        ({"XDG_CACHE_HOME": os.devnull}, "could not be built or loaded"),
-    ],
-)
-def test_without_the_library_the_general_path_runs(
-    variables, reason, tmp_path, monkeypatch, capsys
-):
-    for name, value in ({"XDG_CACHE_HOME": str(tmp_path)} | variables).items():
-        monkeypatch.setenv(name, value)
-    for name in ("library", "switched_off"):
-        monkeypatch.setattr(build, name, getattr(build, name).__wrapped__)
-    exec(SCRIPT, {})
-    assert reason in capsys.readouterr().out
+@pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777])
+def test_a_folder_that_others_can_write_to_is_not_used(machine, mode):
+    machine.builds_for_a_native_call()
+    machine.cache.chmod(mode)
+    assert [machine.builds_for_a_native_call() for _ in range(2)] == [1, 0]
+    assert len(list(machine.temporary.iterdir())) == 1
+    machine.temporary.chmod(mode)
+    assert "that only you can write to" in explanation()
+
+
+def test_a_file_that_others_can_write_to_is_replaced(machine):
+    machine.builds_for_a_native_call()
+    next(machine.cache.iterdir()).chmod(0o666)
+    assert [machine.builds_for_a_native_call() for _ in range(2)] == [1, 0]
+
+
+def test_another_users_folder_is_not_used(machine, monkeypatch):
+    machine.builds_for_a_native_call()
+    if os.geteuid() == 0:  # What root owns is trusted by everyone.
+        os.chown(machine.cache, 1, 1)
+        assert machine.builds_for_a_native_call() == 1
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert "that only you can write to" in explanation()
+
+
+def test_without_a_cache_it_is_built_in_the_temporary_folder(machine, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert [machine.builds_for_a_native_call() for _ in range(2)] == [1, 0]
+
+
+def test_it_can_be_switched_off_without_a_warning(machine, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("HYPERLOSS_FUSED", "0")
+    with warnings.catch_warnings(action="error"):
+        assert "HYPERLOSS_FUSED is 0" in explanation()
+
+
+@pytest.mark.slow
+def test_processes_may_start_together(tmp_path):
+    command = [sys.executable, "-c", f"import {__name__} as t; print(t.explanation())"]
+    options = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "g++"}, "text": True}
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, **options) for _ in range(2)]
+    for process in processes:
+        assert "runs:     native" in process.communicate()[0]
+    assert len(list((tmp_path / "hyperloss").iterdir())) == 1

@@ -6,22 +6,27 @@ import itertools
 import os
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from hyperloss._core.errors import BatchingWarning, warn
 from hyperloss._engine.outcomes import Declined
 
 SOURCES = Path(__file__).with_name("csrc")
 # No fast-math: it would lose NaN, and change the floating-point mode of the whole process.
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-math-errno -fno-trapping-math -shared -fPIC"
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
+_NO_LIBRARY = "its library could not be built or loaded"
+_misses = itertools.count()
 
 
 class Library(NamedTuple):
@@ -46,10 +51,20 @@ def switched_off() -> Declined | None:
 def library(dtype: torch.dtype) -> Library | Declined:
     """The library whose arithmetic is in `dtype`."""
     try:
-        path = _built(dtype)
-        return path if isinstance(path, Declined) else _loaded(path)
-    except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
-        return Declined(f"it could not be built or loaded ({error})")
+        return _found_or_built(dtype)
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        return Declined(f"{_NO_LIBRARY}: {error}")
+
+
+def warn_if_missing(reason: str | None) -> None:
+    """Once a process, if `reason` says that a call was declined only for want of the library."""
+    if reason and reason.startswith(_NO_LIBRARY) and next(_misses) == 0:
+        warn(
+            f"This call runs without the native executor, because {reason}. The results are the "
+            "same, but may take several times as long. Install a C++ compiler with OpenMP, such "
+            "as g++, or set HYPERLOSS_FUSED=0 to go without the executor and this warning.",
+            BatchingWarning,
+        )
 
 
 def _loaded(path: Path) -> Library:
@@ -68,34 +83,70 @@ def _platform_flags() -> list[str]:
     return ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"]
 
 
-def _built(dtype: torch.dtype) -> Path | Declined:
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
+def _found_or_built(dtype: torch.dtype) -> Library:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["g++"]
     command = [*compiler, *_FLAGS.split(), *_platform_flags(), f"-DREAL={_C_TYPES[dtype]}"]
     sources = [source.read_bytes() for source in sorted(SOURCES.iterdir())]
     # A home folder may be shared by machines with different processors.
     processor = sorted(torch.cpu.get_capabilities().items())
     key = repr((sources, command, processor)).encode()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hyperloss"
-
-    def name_for(content: bytes) -> Path:
-        return folder / f"native-{_digest(key)}-{_digest(key + content)}.so"
 
     # Loading a damaged library can kill the process, so a file's name vouches for its content.
-    for path in folder.glob(f"native-{_digest(key)}-*.so"):
-        if path == name_for(path.read_bytes()):
-            return path
-    if shutil.which(compiler[0]) is None:
-        return Declined(f"there is no C++ compiler ({compiler[0]} was not found; set CXX)")
+    def name_for(path: Path) -> str:
+        return f"native-{_digest(key)}-{_digest(key + path.read_bytes())}.so"
 
-    folder.mkdir(parents=True, exist_ok=True)
-    # Processes that start together each build their own, and the renames are atomic.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        output = Path(scratch, "native.so")
-        command += [str(SOURCES / "interpreter.cpp"), "-o", str(output)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        if done.returncode:
-            return Declined(f"{compiler[0]} could not build it ({done.stderr.strip()[:200]})")
-        return output.replace(name_for(output.read_bytes()))
+    for folder in _cache_folders():
+        for path in folder.glob(f"native-{_digest(key)}-*.so"):
+            # One that does not load may be from a machine with newer libraries, and stays for it.
+            with suppress(OSError):
+                if _is_protected(path) and path.name == name_for(path):
+                    return _loaded(path)
+        if os.access(folder, os.W_OK):
+            break
+    else:
+        raise OSError("there is no folder for it that only you can write to; set XDG_CACHE_HOME")
+    if shutil.which(compiler[0]) is None:
+        raise OSError(f"there is no C++ compiler ({compiler[0]} was not found; set CXX)")
+
+    # Processes that start together each build their own, and the renames are atomic. A child that
+    # is forked meanwhile would delete a `TemporaryDirectory` when it exits.
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    try:
+        output = _compile(command, scratch)
+        return _loaded(output.replace(folder / name_for(output)))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _compile(command: list[str], scratch: Path) -> Path:
+    output, log = scratch / "native.so", scratch / "log"
+    with log.open("wb") as file:  # A child that is forked meanwhile could hold a pipe open.
+        arguments = [*command, str(SOURCES / "interpreter.cpp"), "-o", str(output)]
+        if subprocess.call(arguments, stdout=file, stderr=file, timeout=600):
+            message = log.read_text(errors="replace").strip()[:200]
+            raise OSError(f"the compiler {command[0]} could not build it ({message})")
+    output.chmod(0o755)  # Whatever the umask is.
+    return output
+
+
+def _cache_folders() -> Iterator[Path]:
+    """The user's cache, and then a temporary folder. Each is left out unless it is protected."""
+    with suppress(OSError, RuntimeError):  # There may be no home folder.
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        yield from _if_protected((cache_home / "hyperloss").resolve())
+    with suppress(OSError):
+        yield from _if_protected(Path(tempfile.gettempdir(), f"hyperloss-{os.geteuid()}"))
+
+
+def _if_protected(folder: Path) -> list[Path]:
+    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+    return [folder] if _is_protected(folder) else []
+
+
+def _is_protected(path: Path) -> bool:
+    """Whether only this user and root can change it. Whoever can, can run code in this process."""
+    status = path.lstat()
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _digest(content: bytes) -> str:
