@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
 from unittest import mock
 
 import torch
@@ -110,18 +111,40 @@ class CudaGraph(_torch.OperatorMode):
                         old.data.copy_(value)
 
 
-def emulate_cuda_graphs(monkeypatch):
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
+def emulate_cuda_graphs(monkeypatch, streams=32):
     """Only torch's own CUDA calls are replaced, so all of `cuda_graph.captured` runs."""
-    stream = mock.Mock()
+    pool, current, sync_modes = cycle([Stream() for _ in range(streams)]), [Stream()], [0]
+
+    @contextmanager
+    def on_stream(stream):
+        before, current[0] = current[0], stream
+        try:
+            yield
+        finally:
+            current[0] = before
+
+    @contextmanager
+    def capture(graph, stream, capture_error_mode):
+        """As torch's own, it leaves `stream` current if the capture fails."""
+        before, current[0] = current[0], stream
+        with graph:
+            yield
+        current[0] = before
+
     replacements = {
         "CUDAGraph": CudaGraph,
-        "graph": lambda graph, stream, capture_error_mode: graph,
+        "graph": capture,
         "device": nullcontext,
-        "stream": nullcontext,
-        "Stream": lambda: stream,
-        "current_stream": lambda device=None: stream,
-        "get_sync_debug_mode": lambda: 0,
-        "set_sync_debug_mode": lambda mode: None,
+        "stream": on_stream,
+        "Stream": lambda: next(pool),
+        "current_stream": lambda device=None: current[0],
+        "get_sync_debug_mode": lambda: sync_modes[-1],
+        "set_sync_debug_mode": sync_modes.append,
     }
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)

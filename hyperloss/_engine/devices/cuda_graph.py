@@ -1,11 +1,13 @@
 """Capturing a function's kernels in a CUDA graph, which launches them all in one call."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +18,17 @@ Function = Callable[..., Sequence[Tensor]]
 
 # A graph keeps its memory for good. Work on more than this is not bound by launches anyway.
 MOST_BYTES = 2**30
+_POOLED_STREAMS = 32  # torch hands out so many in turn.
+
+
+class _Graphs(list[torch.cuda.CUDAGraph]):
+    """The graphs of one stream, which must be freed together.
+
+    They share the stream's cuBLAS workspace, and freeing any of them frees it (pytorch#193402).
+    """
+
+
+_ON_STREAM: WeakValueDictionary[torch.cuda.Stream, _Graphs] = WeakValueDictionary()
 
 
 def is_available(device: torch.device) -> bool:
@@ -38,22 +51,49 @@ def captured(fn: Function, examples: Sequence[Tensor]) -> Function | None:
         return None
     inputs, graph = [example.clone() for example in examples], torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            fn(*inputs)  # Libraries set themselves up in a first run, which a capture forbids.
-            waits = _waits(fn, inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        if waits:
-            return None
+        callers, stream = torch.cuda.current_stream(), _side_stream()
+        kept = _ON_STREAM.setdefault(stream, _Graphs())
+        stream.wait_stream(callers)
+        try:
+            # `torch.cuda.graph` does not put the caller's stream back if the capture fails.
+            with torch.cuda.stream(stream):
+                fn(*inputs)  # Libraries set themselves up in a first run, which a capture forbids.
+                outputs = None if _waits(fn, inputs) else _capture(graph, stream, fn, inputs)
+        finally:
+            callers.wait_stream(stream)
+    if outputs is None:
+        return None
+    kept.append(graph)
+    return _Replay(graph, kept, inputs, outputs, fn, threading.Lock())
+
+
+def _side_stream() -> torch.cuda.Stream:
+    """One on which none of our graphs was captured, if torch's pool still has one."""
+    for _ in range(_POOLED_STREAMS):
+        if (stream := torch.cuda.Stream()) not in _ON_STREAM:
+            break
+    return stream
+
+
+def _capture(
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, fn: Function, inputs: Sequence[Tensor]
+) -> list[Tensor] | None:
+    collects = gc.isenabled()
+    try:
+        gc.disable()  # The collector might free another graph, which ends a capture in an error.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = list(fn(*inputs))
-    return _Replay(graph, inputs, outputs, fn, threading.Lock())
+            return list(fn(*inputs))
+    except RuntimeError:  # `fn` has run twice, so only the capture can be at fault.
+        return None
+    finally:
+        if collects:
+            gc.enable()
 
 
 @dataclass(frozen=True)
 class _Replay:
     graph: torch.cuda.CUDAGraph
+    kept: _Graphs
     inputs: list[Tensor]
     outputs: list[Tensor]
     fn: Function  # The graph reads the constants that this holds.
@@ -71,11 +111,15 @@ class _Replay:
 def _waits(fn: Function, inputs: Sequence[Tensor]) -> bool:
     """Whether `fn` synchronises with the device, as the checks of `torch.linalg` do."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            fn(*inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    try:
+        # In "warn" mode, an operator of `torch.ops` would only print to stderr.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+        fn(*inputs)
+    except RuntimeError as error:
+        if "called a synchronizing" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return False

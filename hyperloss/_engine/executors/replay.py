@@ -112,18 +112,20 @@ class _Kernel:
         # vmap cannot batch an assertion, so what it asserts becomes one more output.
         checks = [node.args[0] for node in graph.nodes if node.op is _torch.ASSERT]
         nodes = [node for node in graph.nodes if node.op is not _torch.ASSERT]
-        self._graph = replace(graph, nodes=nodes, outputs=[*graph.outputs, *checks])
-        self._examples = [example.detach().clone() for example in examples]
-        self._set_bytes = max(sum(value.nbytes for value in graph.allocated()), 1)
+        checked = replace(graph, nodes=nodes, outputs=[*graph.outputs, *checks])
+        for_size = partial(batched, checked, [t.detach().clone() for t in examples], per_set)
+        set_bytes = max(sum(value.nbytes for value in graph.allocated()), 1)
 
         cache = _BYTES_PER_THREAD * torch.get_num_threads()
         room = cache if policy.tiles_fit_the_cache(device) else memory.room_on(device)
-        bounds = [bound // self._set_bytes for bound in (room, limit) if bound is not None]
+        bounds = [bound // set_bytes for bound in (room, limit) if bound is not None]
         if most := policy.most_elements(device):
             values = [*graph.inputs, *(v for node in nodes for v in values_in(node.result))]
             bounds.append(most // max(*(math.prod(value.shape) for value in values), 1))
         self._most = max(min(bounds), 1)
-        self._tiles = lru_cache(_KEPT_SIZES)(self._build)
+        most_captured = cuda_graph.MOST_BYTES // set_bytes if self._captures else 0
+        # Caching a method would make a cycle, and leave the CUDA graphs to the garbage collector.
+        self._tiles = lru_cache(_KEPT_SIZES)(partial(_build_tile, for_size, most_captured))
         self.tile(self.size(count))
 
     def size(self, count: int) -> int:
@@ -156,10 +158,16 @@ class _Kernel:
                 result[rows].copy_(part)
         return results
 
-    def _build(self, size: int, _stream: Hashable) -> _Tile:
-        graph, examples = batched(self._graph, self._examples, self._per_set, size)
-        run, whole = straight_line(graph), None
-        if self._captures and graph.outputs and size * self._set_bytes <= cuda_graph.MOST_BYTES:
-            with _torch.plain_torch(), _torch.below_autograd():
-                whole = cuda_graph.captured(run, examples)
-        return _Tile(whole or run, len(graph.nodes), whole is not None)
+
+def _build_tile(
+    for_size: Callable[[int], tuple[Graph, list[Tensor]]],
+    most_captured: int,
+    size: int,
+    _stream: Hashable,
+) -> _Tile:
+    graph, examples = for_size(size)
+    run, whole = straight_line(graph), None
+    if graph.outputs and size <= most_captured:
+        with _torch.plain_torch(), _torch.below_autograd():
+            whole = cuda_graph.captured(run, examples)
+    return _Tile(whole or run, len(graph.nodes), whole is not None)
