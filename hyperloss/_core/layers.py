@@ -1,14 +1,13 @@
 """The kinds of layer whose weights are matrices."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from torch import nn
 
 from hyperloss._core.errors import warn
 from hyperloss._core.inventory import Inventory
+from hyperloss._torch.backends import without_cudnn_and_onednn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -45,11 +44,7 @@ def warn_if_transposed(inventory: Inventory, name: str, axis: int, size: int, wh
     )
 
 
-@contextmanager
-def recurrence_spelled_out(module: nn.Module) -> Iterator[None]:
+def recurrence_spelled_out(module: nn.Module) -> AbstractContextManager[None]:
     """Turn off the libraries that would run a recurrent layer of `module` as one operator."""
-    with ExitStack() as stack:
-        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
-            stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
-            stack.enter_context(torch.backends.cudnn.flags(False))
-        yield
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    return without_cudnn_and_onednn() if is_recurrent else nullcontext()

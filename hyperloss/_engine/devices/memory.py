@@ -21,6 +21,16 @@ _trim = getattr(_libc, "malloc_trim", None)
 _FRESH_BYTES = 2**25
 # The rest is left for the hypernetwork, the optimiser, and kernels' scratch space.
 _DEVICE_SHARE = 0.75
+_MADV_HUGEPAGE = 14  # Linux's number, which some builds of Python leave out of `mmap`.
+# What torch says where it raises a plain RuntimeError for lack of memory.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",  # The CPU.
+    "not enough memory",  # The CPU on Windows, or with mimalloc.
+    "std::bad_alloc",  # A kernel's own scratch space.
+    "out of memory",  # MPS, and CUDA's driver.
+    "Invalid buffer size",  # MPS, for one tensor that is too large.
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN.
+)
 
 
 def room_on(device: torch.device) -> int | None:
@@ -39,8 +49,9 @@ def room_on(device: torch.device) -> int | None:
 
 
 def ran_out(error: BaseException) -> bool:
-    on_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_the_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
 
 
 def can_hold(device: torch.device, size: int) -> bool:
@@ -68,7 +79,7 @@ def prefer_huge_pages(tensor: Tensor) -> None:
     if tensor.nbytes >= _FRESH_BYTES and _libc is not None and tensor.is_cpu:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped
-        _libc.madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _libc.madvise(start, ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def release_holes(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """The engine's choices that depend on the kind of device."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,6 +40,20 @@ def reads_values_cheaply(device: torch.device) -> bool:
 def compiles_convolutions(device: torch.device) -> bool:
     """On the CPU, Inductor's convolutions lose to the channels-last ones of the rules."""
     return is_accelerator(device)
+
+
+def image_format(device: torch.device) -> torch.memory_format:
+    """How the rules lay out a batch of images. The CPU's fastest kernels are channels-last.
+
+    An accelerator's are not all right: on CUDA, a padded `avg_pool2d` has a wrong gradient before
+    torch 2.14 (pytorch#188344), as do batch norm and pooling on MPS (#175189 and #175190).
+    """
+    return torch.contiguous_format if is_accelerator(device) else torch.channels_last
+
+
+def most_in_attention_batch(device: torch.device) -> int:
+    """CUDA's fused attention has a row of its grid for each sample, and a grid has this many."""
+    return 65_535 if is_accelerator(device) else sys.maxsize
 
 
 def counts_launches(device: torch.device) -> bool:

@@ -13,7 +13,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._engine.backward.attach import differentiable_twice
+from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
@@ -126,12 +127,21 @@ def _fused(mode: Mode, op: Callable[..., Tensor], tensors: list[Tensor], options
         if not is_broadcast_mask:
             inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1), count).flatten(0, 1)
     with _torch.below_transforms():
-        output = op(*inputs, **options)
+        output = _in_parts(partial(op, **options), inputs)
         (output,) = differentiable_twice(
             [output], inputs, lambda inputs: [_written_out(lambda x: x, *inputs, **options)]
         )
     output = mode.unstacked(output.unflatten(0, (count, batch))) if varies else output
     return output[(0,) * (4 - tensors[0].ndim)]
+
+
+def _in_parts(op: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    """`op(*inputs)`, in as many calls as the size of the batch requires on this device."""
+    batch, most = len(inputs[0]), policy.most_in_attention_batch(inputs[0].device)
+    if batch <= most:
+        return op(*inputs)
+    parts = [tensor.split(most) if len(tensor) > 1 else repeat(tensor) for tensor in inputs]
+    return torch.cat(list(map(op, *parts)))
 
 
 def _written_out(

@@ -1,9 +1,8 @@
-"""Convolutions, with the sets folded into the channels. In 2-D, those are channels-last.
+"""Convolutions, with the sets folded into the channels.
 
 K convolutions are one grouped convolution. vmap knows that too, but it moves K next to the batch
-axis for pooling and back for the next convolution, with a copy each time. Here an image stays in
-memory as `[batch, height, width, K, channels]` from layer to layer, which is also the layout for
-which torch has its fastest CPU kernels.
+axis for pooling and back for the next convolution, with a copy each time. Here K stays next to the
+channels from layer to layer, in the memory format that `policy.image_format` gives.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,6 +44,8 @@ def fold(mode: Mode, input: Tensor) -> Tensor | None:
     images = mode.stacked(input) if input.ndim == 4 and input.numel() else None
     if images is None:
         return None
+    if policy.image_format(images.device) == torch.contiguous_format:
+        return images.transpose(0, 1).contiguous().flatten(1, 2)
     return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
 
 
@@ -56,7 +57,7 @@ def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | No
 def unfold(mode: Mode, images: Tensor, count: int, unrectified: Tensor | None = None) -> Tensor:
     """The inverse of `fold`."""
     batched = mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
-    if images.ndim == 4 and images.is_contiguous(memory_format=torch.channels_last):
+    if images.ndim == 4 and images.is_contiguous(memory_format=policy.image_format(images.device)):
         mode.folded = Folded(batched, batched.stride(), images, unrectified, mode.guard.writes)
     return batched
 
@@ -87,7 +88,7 @@ def conv2d(
         groups *= count
     # Unlike `contiguous`, `to` sets channels-last strides even for a single channel. torch picks
     # its kernel by the strides.
-    filters = weights.flatten(0, 1).to(memory_format=torch.channels_last)
+    filters = weights.flatten(0, 1).to(memory_format=policy.image_format(weights.device))
     biases = fold_parameter(mode, bias, count)
     if groups > 1 and _needs_own_derivatives(mode, input, padding):
         options = _options(2, stride, padding, dilation, False, 0, groups)

@@ -19,6 +19,7 @@ from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.dropout import drop
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_dtype, lowered
+from hyperloss._torch.backends import without_cudnn_and_onednn
 
 State = tuple[Tensor, ...]  # (h,) or (h, c).
 
@@ -198,16 +199,12 @@ def _kernel(
         hx = tensors[1 : 1 + count] if op is torch.lstm else tensors[1]
         return op(tensors[0], hx, tensors[1 + count :], *options)
 
-    def without_cudnn(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.backends.cudnn.flags(enabled=False):
-            return run(tensors)
-
     if policy.recurrent_kernels_differentiate_twice(input.device):
         return run([input, *state, *parameters])
     tensors = [input, *(part.contiguous() for part in state), *parameters]
     with warnings.catch_warnings():  # A set's weights do not lie in cuDNN's order. It copies them.
         warnings.filterwarnings("ignore", "RNN module weights are not part")
-        return differentiable_twice(run(tensors), tensors, without_cudnn)
+        return differentiable_twice(run(tensors), tensors, without_cudnn_and_onednn()(run))
 
 
 @rule(_torch.PACK_SEQUENCE)
