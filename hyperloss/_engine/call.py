@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,8 @@ class Stepped(NamedTuple):
     result: Any  # Of the loss function.
     gradients: Tensors | None = None
     updated: Tensors | None = None
+    # `[K]` flags, for each weight that only some sets' losses use. The other rows are zeros.
+    reached: Mapping[str, Tensor] = MappingProxyType({})
 
 
 class Call:
@@ -113,6 +116,7 @@ class Call:
         self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
         # What tiles have seen the code do.
         self.written: set[str] = set()
+        self.unreached: dict[str, set[int]] = {}  # For some weights, the sets that do not use them.
         self.pure = True
         self.differentiates = False
 
@@ -140,6 +144,14 @@ class Call:
         if self.update is not None and label in self.update.trained:
             return True
         return self.stacked[label].requires_grad
+
+    def reached(self) -> dict[str, Tensor]:
+        """After a run, for each weight in `unreached` that only some sets use: which sets do."""
+        return {
+            name: torch.tensor([k not in skipped for k in range(self.count)], device=self.device)
+            for name, skipped in self.unreached.items()
+            if 0 < len(skipped) < self.count
+        }
 
     def factored(self) -> list[str]:
         """The weights that have a base, and parts that differ between the sets."""

@@ -87,12 +87,12 @@ class Target(Holder):
         """The names and shapes that make up a set, and their order in a flat one."""
         return self._layout
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
         return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Any:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
 
@@ -107,12 +107,12 @@ class Target(Holder):
             sets, loss_fn, batch, kwargs, True, self._distributed.value
         )[0]
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
         return self._evaluator().evaluate(sets, fn, args, kwargs, False)[0]
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
         """How a call would run, and why.
 

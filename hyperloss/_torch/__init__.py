@@ -22,6 +22,7 @@ from hyperloss._torch.autograd import (
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
 from hyperloss._torch.dynamo import uncompiled
+from hyperloss._torch.entry import entry_point, raise_hidden_interrupt
 from hyperloss._torch.functorch import (
     TensorMeta,
     Wrapper,
@@ -50,6 +51,7 @@ from hyperloss._torch.functorch import (
     wraps_tensors,
 )
 from hyperloss._torch.modes import (
+    SETTERS,
     OperatorMode,
     ambient_state,
     below_autograd,

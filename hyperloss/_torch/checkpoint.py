@@ -12,7 +12,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    bypass = False
+
+
+thread = _Thread()
 _install_lock = threading.Lock()
 _installed = False
 
@@ -25,13 +30,13 @@ def _install_checkpoint_switch() -> None:
     base = module.CheckpointFunction
 
     def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
-        if getattr(_thread, "bypass", False):
+        if thread.bypass:
             yield
         else:
             yield from stock_generator(*args, **kwargs)
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if cls is base and getattr(_thread, "bypass", False):
+        if cls is base and thread.bypass:
             function, _preserve_rng_state, *inputs = args
             return function(*inputs)
         return super(base, cls).apply(*args, **kwargs)
@@ -55,7 +60,7 @@ class checkpoints_bypassed:
                 if not _installed:
                     _install_checkpoint_switch()
                     _installed = True
-        self._before, _thread.bypass = getattr(_thread, "bypass", False), True
+        self._before, thread.bypass = thread.bypass, True
 
     def __exit__(self, *exception: object) -> None:
-        _thread.bypass = self._before
+        thread.bypass = self._before

@@ -20,6 +20,12 @@ _level, _dispatch_modes = (
     torch._C._functorch.maybe_current_level,
     torch._C._len_torch_dispatch_stack,
 )
+# Context managers such as `no_grad` call these, and torch function modes see those calls.
+SETTERS = (
+    torch._C._set_grad_enabled,
+    torch._C._set_multithreading_enabled,
+    torch._C._set_view_replay_enabled,
+)
 
 
 def enter(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

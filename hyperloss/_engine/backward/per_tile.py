@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from hyperloss import _torch
 from hyperloss._core.errors import warn
@@ -100,6 +101,14 @@ def differentiate(
             losses.sum(), list(inputs.values()), None, retain_graph, create_graph, allow_unused=True
         )
     return {name: g for name, g in zip(inputs, found, strict=True) if g is not None}
+
+
+def unreached(losses: Tensor, inputs: Mapping[str, Tensor]) -> list[str]:
+    """The names of the `inputs` to which a backward pass from `losses` would give no gradient."""
+    edges = {name: get_gradient_edge(tensor)[:2] for name, tensor in inputs.items()}
+    nodes = behind(losses, until={node for node, _ in edges.values()})
+    found = {edge for node in nodes for edge in node.next_functions}
+    return [name for name, edge in edges.items() if edge not in found]
 
 
 def warn_of_no_gradients(what: str) -> None:

@@ -55,6 +55,7 @@ class Replay(Generic[T]):
         self.expected = self._sketches(result)
         return result
 
+    @_torch.entry_point
     def again(self, run: Callable[[], T]) -> T:
         try:
             with self.setting.restored():

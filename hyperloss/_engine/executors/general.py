@@ -184,11 +184,13 @@ def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
     tracked = any(call.stacked[name].requires_grad for name in update.trained)
     call = with_weight_handles(call)
     handles = {name: call.stacked[name] for name in update.trained}
+    call.unreached = {name: set() for name in handles}
     result, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))
     # If nothing outside wants a gradient, a graph would only pile up.
     create_graph = update.exact and (tracked or outputs.reaches_beyond(result, handles.values()))
     gradients = per_tile.differentiate(without_extra(result), handles, create_graph)
-    return Stepped(result if create_graph else outputs.detached(result), gradients), buffers
+    result = result if create_graph else outputs.detached(result)
+    return Stepped(result, gradients, reached=call.reached()), buffers
 
 
 def _run_tiles(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor]) -> list[Tile]:
@@ -210,8 +212,9 @@ def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: r
     if sets.start and plan.exceeds_limit(call.count):
         memory.release_holes(call.device)
     try:
-        return run_tile(call, stacked, sets, plan.private, batched)
+        tile = run_tile(call, stacked, sets, plan.private, batched)
     except Exception as error:
+        _torch.raise_hidden_interrupt(error)
         if "saved tensor hooks" in str(error):
             if plan.follows_device and plan.recomputes:  # The user set no limit, and it may fit.
                 raise Replan(recomputes=False) from error
@@ -225,3 +228,7 @@ def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: r
             # Running the sets one by one tells whether vmap or the user's code is at fault.
             raise Replan(**set_by_set(Obstacle.from_error(error))) from error
         raise
+    if call.unreached and len(sets) < call.count:
+        for name in per_tile.unreached(tile.leaves[0], {n: stacked[n] for n in call.unreached}):
+            call.unreached[name].update(sets)
+    return tile

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import check_differentiable
 from hyperloss._engine.call import Call, Rule, Stepped, Update
@@ -116,6 +117,7 @@ class Recorded:
 
 def why_not(error: BaseException) -> Declined:
     """The answer after `Recorded` has raised. The general path reports any error of the user's."""
+    _torch.raise_hidden_interrupt(error)
     if isinstance(error, Unsupported):
         return Declined(str(error))
     return Declined(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
@@ -158,14 +160,14 @@ class _Programs:
     ) -> Program:
         if self._forward is None:
             examples = apply.first_set(self._per_set, sets, inputs)
-            self._forward = Program(
-                self._fn, self._per_set, examples, self._build, fallback=fallback
-            )
+            program = Program(self._fn, self._per_set, examples, self._build, fallback=fallback)
             if self.keys:
-                self._given = tuple(range(len(self.differentiable), len(self._forward.outputs)))
-                self.differentiable += [True] * len(self.keys)
+                first = len(program.outputs) - len(self.keys)
+                self._given = tuple(range(first, len(program.outputs)))
+                self.differentiable[first:] = [True] * len(self.keys)
                 inputs_at = map(self._positions.__getitem__, self.keys)
                 self.successors = list(zip(self.keys, self._given, inputs_at, strict=True))
+            self._forward = program  # Last, so that an interrupt leaves nothing half made.
         return self._forward
 
     def prepare(

@@ -134,6 +134,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
             one, private, *_ = _try(call, 1, private, batched=True)
             two, private, *_ = _try(call, 2, private, batched=True)
         except Exception as error:
+            _torch.raise_hidden_interrupt(error)
             if memory.ran_out(error):
                 bounds.append((1, "two sets ran out of memory"))
             else:

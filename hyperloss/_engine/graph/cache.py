@@ -65,6 +65,7 @@ def find(call: Call, tapes: Tapes, limits: Limits) -> Match | Declined:
             if declined.reason != KEEPS_A_TENSOR:
                 return declined
         except Exception as error:  # The general path raises it again, if it is the user's.
+            _torch.raise_hidden_interrupt(error)
             return Declined(f"it raised {type(error).__name__} while it was recorded")
         trail = check(call, tapes)
     return (trail and _match(call, trail)) or declined

@@ -55,7 +55,8 @@ def check(call: Call, tapes: Tapes) -> Trail | None:
     checker = _Checker(tapes.root)
     try:
         return checker.run(call, tapes.private)
-    except (_OffTape, NeedsCopies, Unsupported, Exception):
+    except (_OffTape, NeedsCopies, Unsupported, Exception) as error:
+        _torch.raise_hidden_interrupt(error)
         return None
 
 
@@ -165,7 +166,7 @@ class _Checker(Reader):
         return Trail(end.records, copies + self.inputs, self.numbers, result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in tape.SHAPE_QUERIES:
+        if func in tape.UNTAPED:
             return func(*args, **kwargs) if kwargs else func(*args)
         numbers = len(self.numbers)
         description = self.describe_call(func, args, kwargs)

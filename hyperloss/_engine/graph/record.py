@@ -195,7 +195,7 @@ class _Recorder(Reader):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self._tracer
-        if func in tape.SHAPE_QUERIES:
+        if func in tape.UNTAPED:
             return func(*args, **kwargs)
         self._check_problems()
         numbers, nodes, draws = len(self.numbers), len(tracer.graph.nodes), len(self._draws.values)

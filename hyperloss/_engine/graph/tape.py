@@ -21,10 +21,12 @@ from hyperloss import _torch
 from hyperloss._engine.graph.graph import Graph, Value
 from hyperloss._engine.sandbox.draws import Request
 
-# These are answered by the tensor itself, whether it has values or not.
-SHAPE_QUERIES = frozenset(
+# These run as they are. A tensor answers for its shape whether it has values or not, and a setter
+# must work even when the code is being stopped, or `no_grad` would stay on.
+UNTAPED = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+    + [*_torch.SETTERS]
 )
 
 # A Python number among the first two arguments of these can become an input of the graph.

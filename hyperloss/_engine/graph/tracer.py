@@ -140,6 +140,7 @@ def _why_untraceable(op: Any) -> str | None:
     return next((_PROBLEMS[tag] for tag in op.tags if tag in _PROBLEMS), None)
 
 
+@_torch.entry_point
 def trace(
     fn: Callable[..., Sequence[Tensor | None]],
     examples: Sequence[Tensor],

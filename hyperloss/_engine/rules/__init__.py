@@ -6,6 +6,7 @@ There is one file for each family of operations. Importing a file registers its 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from hyperloss._engine.rules import (  # noqa: F401
@@ -41,5 +42,10 @@ def call(modules: Iterable[nn.Module], fn: Callable[..., Any], /, *args: Any, **
         normalization.adapt(module)
         recurrent.adapt(module)
         weight_norm.adapt(module)
-    with checkpoint.bypassed(), script.unoptimized():
-        return fn(*args, **kwargs)
+    grad_enabled = torch.is_grad_enabled()
+    try:
+        with checkpoint.bypassed(), script.unoptimized():
+            return fn(*args, **kwargs)
+    finally:  # The engine may stop the code between two of its own `set_grad_enabled` calls.
+        if torch.is_grad_enabled() != grad_enabled:
+            torch.set_grad_enabled(grad_enabled)
