@@ -5,9 +5,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.measure import OURS, PLAIN, Result
+from benchmarks.measure import PLAIN, Result
 
-_COLOURS = {"best other peer": "0.65", "hyperloss": "tab:blue", "hyperloss compiled": "tab:cyan"}
+_COLOURS = {"best other peer": "0.65", "hyperloss": "tab:blue"}
 _BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.13), "frameon": False}
 
 
@@ -33,18 +33,18 @@ def draw(
 
 def _bars(axes: Axes, speed: dict[str, Result]) -> None:
     for row, result in enumerate(speed.values()):
-        ratios = {name: result.over_plain(name) for name in OURS if name in result.ms}
-        if others := [name for name in result.ms if name not in (*PLAIN, *OURS)]:
+        ratios = {"hyperloss": result.over_plain()}
+        if others := [name for name in result.ms if name not in (*PLAIN, "hyperloss")]:
             ratios["best other peer"] = max(map(result.over_plain, others))
         for place, (name, colour) in enumerate(_COLOURS.items()):
             if name in ratios:
                 label = None if row else name
-                axes.barh(row + 0.27 * (place - 1), ratios[name], 0.27, color=colour, label=label)
+                axes.barh(row + 0.4 * (place - 0.5), ratios[name], 0.4, color=colour, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(speed)), speed)
     axes.invert_yaxis()
     axes.set(xlabel="speed over the better of a loop and plain vmap")
-    axes.legend(**_BELOW, ncols=3, columnspacing=1)
+    axes.legend(**_BELOW, ncols=2, columnspacing=1)
 
 
 def _lines(axes: Axes, scaling: dict[str, dict[int, Result]]) -> None:

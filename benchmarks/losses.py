@@ -107,8 +107,6 @@ def speed(names: list[str], device: str, seconds: float, peers: bool) -> dict[st
                 others |= in_jax.contenders(problem.module, problem.sets, problem.x, problem.y)
             contenders |= measure.working(others)
         contenders["hyperloss"] = problem.engine()
-        if peers:
-            contenders["hyperloss compiled"] = problem.engine(backend="compile")
         results[name] = measure.compare(contenders, device, seconds)
         flops = measure.flops(problem.direct) * len(problem.sets)
         shares[name] = measure.share(flops, results[name], device)

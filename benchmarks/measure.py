@@ -18,7 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 Contender = Callable[[], Sequence[Tensor]]
 
 PLAIN = ("loop", "vmap")
-OURS = ("hyperloss", "hyperloss compiled")
 
 
 class Result(NamedTuple):
@@ -30,9 +29,9 @@ class Result(NamedTuple):
         return min(self.ms[plain] for plain in PLAIN if plain in self.ms) / self.ms[name]
 
     def over_peers(self) -> float:
-        """The fastest of the others, divided by the faster way of ours."""
-        others = min(ms for name, ms in self.ms.items() if name not in OURS)
-        return others / min(ms for name, ms in self.ms.items() if name in OURS)
+        """The fastest of the others, divided by hyperloss."""
+        others = min(ms for name, ms in self.ms.items() if name != "hyperloss")
+        return others / self.ms["hyperloss"]
 
 
 def compare(
@@ -58,18 +57,17 @@ def print_results(title: str, results: dict[str, Result], **extra: dict[str, str
         ["workload", *names],
         ([row, *(result.ms.get(name, "-") for name in names)] for row, result in results.items()),
     )
-    ours = [name for name in OURS if name in names]
     print_table(
         f"{title}: ratios and peak memory",
         [
-            *("workload", *(f"{name} over plain" for name in ours), "over best peer"),
+            *("workload", "over plain", "over best peer"),
             *(name.replace("_", " ") for name in extra),
             *(f"{name} MB" for name in (*PLAIN, "hyperloss")),
         ],
         (
             [
-                *(row, *(f"{r.over_plain(n):.2f}x" if n in r.ms else "-" for n in ours)),
-                *(f"{r.over_peers():.2f}x", *(column[row] for column in extra.values())),
+                *(row, f"{r.over_plain():.2f}x", f"{r.over_peers():.2f}x"),
+                *(column[row] for column in extra.values()),
                 *(r.mb.get(name, "-") for name in (*PLAIN, "hyperloss")),
             ]
             for row, r in results.items()
