@@ -5,15 +5,15 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from hyperloss._core.factored import factors_of
 from hyperloss._core.inventory import Inventory, copy_module, unwrapped
 from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._engine.target import Target, check_target, evaluator_of
 from hyperloss._io import storage
 
-# Version 1 can hold dense sets, and those of a `LowRank` head. Version 2 holds any factored weight.
-_VERSION = 2
+# Version 1 can hold dense sets, and those of a `LowRank` head. Version 2 holds any factored weight,
+# and version 3 adds a sketch of each base that is left out.
+_VERSION = 3
 
 
 def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Module:
@@ -47,26 +47,21 @@ def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:
     Factored weights are stored as their factors, without the module's weights that they change.
     """
     named, _ = read_by_name(target, sets, "save_sets")
-    stored = to_stored(named, Inventory(target.module))
-    forms = [factors for factors in map(factors_of, named.values()) if factors]
-    is_version_1 = all(factors.unrolls_whole for factors in forms) and all(
-        key in named or key.endswith(("::left", "::right")) for key in stored
-    )
-    storage.save(stored, path, "sets", 1 if is_version_1 else _VERSION)
+    storage.save(to_stored(named, Inventory(target.module)), path, "sets", _VERSION)
 
 
 def load_sets(path: storage.PathLike, target: Target) -> dict[str, Tensor]:
     """Read what `save_sets` wrote, check that it fits `target`, and put it on the module's devices.
 
-    Floating-point values take the module's dtype. Factored weights come back factored, as changes
-    to the weights that the module has now.
+    Floating-point values take the module's dtype. Factored weights come back factored. The module
+    must have the weights that they were saved as changes to.
     """
     check_target(target, "load_sets")
-    stored, version = storage.load(path, "sets", _VERSION)
+    stored = storage.load(path, "sets", _VERSION)[0]
     try:
-        sets = from_stored(stored, Inventory(target.module), unrolls_whole=version == 1)
+        sets = from_stored(stored, Inventory(target.module))
         return read_by_name(target, sets, "load_sets")[0]
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         kind = type(target.module).__name__
         raise ValueError(f"{path} does not fit this Target of a {kind}. {error}") from None
 

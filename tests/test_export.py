@@ -100,7 +100,7 @@ def test_files_that_do_not_fit(tmp_path):
         hl.pruning.load_mask(path)
     for write, message in [
         (lambda: path.write_bytes(whole[:-9]), "truncated"),
-        (lambda: path.write_bytes(whole.replace(b'"version":"1"', b'"version":"3"')), "Upgrade"),
+        (lambda: path.write_bytes(whole.replace(b'"version":"3"', b'"version":"9"')), "Upgrade"),
         (lambda: torch.save(random_sets(module), path), "pickles"),
     ]:
         write()

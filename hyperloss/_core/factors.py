@@ -23,7 +23,7 @@ def part_label(name: str, part: str) -> str:
 def weight_of(label: str) -> str:
     """The name in a `part_label`, or any other name as it is."""
     name, separator, part = label.rpartition("::")
-    return name if separator and part in (*PARTS, "base", "mask") else label
+    return name if separator and part in (*PARTS, "base", "base_sketch", "mask") else label
 
 
 class Factors(NamedTuple):

@@ -1,6 +1,7 @@
 """Sets as plain tensors by key, for files and state dicts.
 
 A factored weight is stored as its parts. Its base is stored only if it is not the module's weight.
+Otherwise a sketch of it is stored, by which a module with other weights is told apart.
 """
 
 from collections.abc import Mapping
@@ -11,6 +12,9 @@ from torch import Tensor
 from hyperloss._core.factored import as_tensor, factors_of
 from hyperloss._core.factors import GATES, PARTS, Factors, as_part, part_label, weight_of
 from hyperloss._core.inventory import Inventory
+
+_SKETCH_SIZE = 8
+_CHUNK = 2**22  # This many entries are converted to float64 at a time.
 
 
 def to_stored(sets: Mapping[str, Tensor], inventory: Inventory) -> dict[str, Tensor]:
@@ -23,14 +27,14 @@ def to_stored(sets: Mapping[str, Tensor], inventory: Inventory) -> dict[str, Ten
         base, own = factors.unscaled().base, inventory.tensors[name]
         if base is not own and not base.equal(own):
             parts["base"] = base
+        elif not own.is_meta:  # As bytes, which no change of dtype or device will round.
+            parts["base_sketch"] = _sketch(own).view(torch.uint8)
         stored |= {part_label(name, part): tensor for part, tensor in parts.items()}
     return stored
 
 
-def from_stored(
-    stored: Mapping[str, Tensor], inventory: Inventory, unrolls_whole: bool = False
-) -> dict[str, Tensor]:
-    """The sets, with the module's devices and dtypes. Only the factors' shapes are checked."""
+def from_stored(stored: Mapping[str, Tensor], inventory: Inventory) -> dict[str, Tensor]:
+    """The sets, with the module's devices and dtypes. Only factored weights are checked."""
     sets = {}
     for name in dict.fromkeys(map(weight_of, stored)):
         like = inventory.tensors.get(inventory.aliases.get(name, ""))
@@ -40,8 +44,7 @@ def from_stored(
             both = stored[name].is_floating_point() and like.is_floating_point()
             sets[name] = stored[name].to(like.device, like.dtype if both else None)
         else:
-            factors = _read_factors(name, stored, like)
-            sets[name] = as_tensor(factors._replace(unrolls_whole=unrolls_whole))
+            sets[name] = as_tensor(_read_factors(name, stored, like))
     return sets
 
 
@@ -54,6 +57,8 @@ def _read_factors(name: str, stored: Mapping[str, Tensor], like: Tensor) -> Fact
             f"{name!r} has factors of shapes {shapes}, "
             f"which do not multiply to K of {list(like.shape)}."
         )
+    if (sketch := stored.get(part_label(name, "base_sketch"))) is not None:
+        _check_base(name, like, sketch)
     return Factors.of(parts.pop("base", like).to(like), [len(parts["left"])], parts)
 
 
@@ -68,3 +73,31 @@ def _fit(parts: Mapping[str, Tensor], shape: torch.Size) -> bool:
         if name in parts and (blocks := parts[name].shape[1:].numel()) and not size % blocks:
             expected[name] = count, blocks
     return all(tensor.shape == expected.get(name) for name, tensor in parts.items())
+
+
+def _sketch(weight: Tensor) -> Tensor:
+    """Some fixed sums in which every entry counts, then the dtype's precision and the norm."""
+    matrix = torch.atleast_1d(weight.detach())[..., None].flatten(1)
+    # The cosines of squares are as good as random numbers, and the same in every release.
+    steps = torch.arange(sum(matrix.shape) * _SKETCH_SIZE, dtype=torch.float64, device="cpu")
+    left, right = steps.square().cos().view(-1, _SKETCH_SIZE).split(list(matrix.shape))
+    info, rows = torch.finfo(weight.dtype), max(_CHUNK // max(matrix.shape[1], 1), 1)
+    sums, squares = steps.new_zeros(_SKETCH_SIZE), matrix.numel() * info.tiny**2
+    for chunk, own in zip(matrix.split(rows), left.split(rows), strict=True):
+        values = chunk.cpu().double().nan_to_num(0, 0, 0)
+        sums, squares = sums + (values @ right * own).sum(0), squares + float(values.square().sum())
+    return torch.cat([sums, sums.new_tensor([info.eps, squares**0.5])])
+
+
+def _check_base(name: str, weight: Tensor, saved: Tensor) -> None:
+    """The weight may differ from the saved base only by conversion to another dtype."""
+    if weight.is_meta:
+        return
+    before, now = saved.cpu().clone().view(torch.float64), _sketch(weight)
+    (old_eps, old_norm), (eps, norm) = before[-2:].tolist(), now[-2:].tolist()
+    rounding = 0 if eps == old_eps else max(old_eps * old_norm, eps * norm) / 2
+    if (before - now)[:-2].square().mean().sqrt() > max(rounding, 1e-11 * norm):
+        raise ValueError(
+            f"{name!r} was saved as a change to other weights than the module has now. "
+            "First load the weights that the module had when the sets were saved."
+        )

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files, with a format name and version."""
+"""Named tensors in safetensors files, with a format name, a version and checksums."""
 
 import json
 import os
@@ -16,24 +16,27 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 
+_METADATA = {"format", "version", "names", "crc32", "header_crc32"}
+_BAD_SHAPE_OR_NAME = KeyError, TypeError, RuntimeError, OverflowError
 
-def save(
-    tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int, checksum: bool = False
-) -> None:
+
+def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int) -> None:
     # safetensors sorts the names, so their order is stored separately.
     names = json.dumps([*tensors])
     metadata = {"format": f"hyperloss.{kind}", "version": str(version), "names": names}
-    write_tensors(tensors, metadata | ({"crc32": _crc32(tensors)} if checksum else {}), path)
+    write_tensors(tensors, metadata | _checksums(tensors, metadata), path)
 
 
-def _crc32(tensors: Mapping[str, Tensor]) -> str:
-    """Of each name in UTF-8, followed by its tensor's bytes."""
-    total = 0
+def _checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, str]:
+    """One of each name in UTF-8 followed by its tensor's bytes, and one of all else in the file."""
+    total, header = 0, [metadata["format"], metadata["version"]]
     for name, tensor in tensors.items():
-        data = tensor.detach().cpu().contiguous().view(-1)
+        data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
         total = zlib.crc32(name.encode(), total)
-        total = zlib.crc32(data.view(torch.uint8).numpy().data, total) if len(data) else total
-    return str(total)
+        if len(data):  # A tensor with one entry is contiguous whatever its stride.
+            total = zlib.crc32(data.as_strided(data.shape, [1]).view(torch.uint8).numpy(), total)
+        header.append(f"{tensor.dtype}{list(tensor.shape)}")
+    return {"crc32": str(total), "header_crc32": str(zlib.crc32(" ".join(header).encode()))}
 
 
 def write_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: PathLike) -> None:
@@ -107,10 +110,12 @@ def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], in
                 raise KeyError("its list of names does not match its tensors")
             # A copy, so that the result outlives any change to the mapped file.
             tensors = {name: file.get_tensor(name).clone() for name in names}
-            if "crc32" in metadata and metadata["crc32"] != _crc32(tensors):
+            # Files of earlier releases have one of the checksums, or neither.
+            changed = any(metadata.get(k, v) != v for k, v in _checksums(tensors, metadata).items())
+            if changed or metadata.keys() - _METADATA:
                 raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
             return tensors, int(metadata["version"])
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+    except (safetensors.SafetensorError, json.JSONDecodeError, *_BAD_SHAPE_OR_NAME) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "
             "Files from `torch.save` are pickles, and are never loaded."

@@ -63,8 +63,7 @@ class LowRank(SharingHead):
             if rank := self._ranks.get(name):
                 parts["left"] = next(pieces).unflatten(1, (-1, rank)).to(base.dtype)
                 parts["right"] = next(pieces).unflatten(1, (rank, -1)).to(base.dtype)
-            factors = Factors.of(base, [len(features)], parts)
-            sets[name] = as_tensor(factors._replace(unrolls_whole=True))
+            sets[name] = as_tensor(Factors.of(base, [len(features)], parts))
         return sets
 
     def extra_repr(self) -> str:

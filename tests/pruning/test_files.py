@@ -1,4 +1,7 @@
+import itertools
 import os
+import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import hyperloss as hl
 from hyperloss._io import packing, storage
 from hyperloss.pruning import (
     apply_mask,
@@ -18,7 +22,7 @@ from hyperloss.pruning import (
     save_mask,
     save_pruned,
 )
-from tests.helpers import close, mlp, snapshot
+from tests.helpers import close, mlp, mse, regression_batches, snapshot
 
 MASK = {
     "2.weight": torch.tensor([[True, False, False, True], [False, True, False, False]]),
@@ -79,12 +83,119 @@ def test_parts_that_do_not_fit_are_refused(part, change, tmp_path):
         load_mask(tmp_path / "mask")
 
 
-def test_a_changed_value_is_noticed(tmp_path):
-    save_pruned(nn.Linear(3, 3), path := tmp_path / "model")
+@pytest.mark.parametrize("kind", ["mask", "pruned", "sets"])
+def test_every_flipped_bit_is_refused(kind, tmp_path):
+    module, path = nn.Linear(2, 1, bias=False), tmp_path / "file"
+    load = {"mask": load_mask, "pruned": load_pruned}.get(kind)
+    if kind == "sets":
+        hl.save_sets(target := hl.Target(module), hl.stack([module]), path)
+        load = partial(hl.load_sets, target=target)
+    elif kind == "mask":
+        save_mask(dict(module.named_parameters()), path)
+    else:
+        save_pruned(module, path)
+    close(load(path)["weight"].cpu().view(1, 2), module.weight.cpu())
+    whole = path.read_bytes()
+    for place, bit in itertools.product(range(len(whole)), range(8)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not a hyperloss|format version"):
+            load(path)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"[4,1]", b"[1,4]"), (b'"F32"', b'"I32"')])
+def test_a_header_that_still_fits_its_data_is_noticed(old, new, tmp_path):
+    save_mask(MASK, path := tmp_path / "mask")
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ValueError, match="do not match its checksum"):
+        load_mask(path)
+
+
+def test_a_changed_search_checkpoint_is_refused(tmp_path):
+    module, path = mlp(), tmp_path / "search"
+    find = partial(find_mask, module, None, None, 0.5, "magnitude", rounds=2, checkpoint_path=path)
+    find()
     whole = path.read_bytes()
     path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     with pytest.raises(ValueError, match="do not match its checksum"):
-        load_pruned(path)
+        find()
+
+
+@pytest.mark.parametrize("module", [None, nn.Linear(3, 3, bias=False)])
+@pytest.mark.parametrize("shape", [[2**15, 2**15], [2**40, 2**40], [-1, 3]])
+@pytest.mark.parametrize(("kind", "load"), [("mask", load_mask), ("pruned", load_pruned)])
+def test_an_absurd_shape_is_never_unpacked(kind, load, shape, module, tmp_path, monkeypatch):
+    stored = packing.packed({"weight": torch.zeros(100, 100)})
+    stored["weight/shape"] = torch.tensor(shape)
+    storage.save(stored, tmp_path / "file", kind, 2 if kind == "mask" else 1)
+    monkeypatch.setattr(zlib, "decompressobj", lambda: pytest.fail("It was unpacked."))
+    with pytest.raises(ValueError, match=r"claims to unpack|does not fit|damaged"):
+        load(tmp_path / "file", module)
+
+
+def test_a_module_vouches_for_a_vast_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_ANY_SIZE", 0)
+    module, path = nn.Linear(1000, 1000, bias=False), tmp_path / "file"
+    nn.init.zeros_(module.weight)
+    for save, load, value in (
+        (save_mask, load_mask, module.state_dict()),
+        (save_pruned, load_pruned, module),
+    ):
+        save(value, path)
+        with pytest.raises(ValueError, match="pass the `module`"):
+            load(path)
+        close(load(path, module)["weight"].cpu(), module.weight.cpu())
+    with pytest.raises(ValueError, match="lacks 'bias'"):
+        load_pruned(path, nn.Linear(1000, 1000))
+
+
+def two_layers(width):
+    return nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 2))
+
+
+@pytest.mark.parametrize("pattern", ["global", "units", "by hand"])
+def test_the_mask_of_a_narrower_model_is_refused(pattern, tmp_path):
+    narrow, wide, batches = two_layers(4), two_layers(8), regression_batches(1)
+    if pattern == "by hand":
+        mask = {name: p > 0 for name, p in narrow.named_parameters()}
+    else:
+        mask = find_mask(narrow, None, None, 0.5, "magnitude", pattern=pattern, select="0")
+    save_mask(mask, path := tmp_path / "mask")
+    close(load_mask(path, narrow), mask)
+    torch.save(mask, tmp_path / "pickle")
+    before = snapshot(wide)
+    for use in (
+        lambda: load_mask(path, wide),
+        lambda: apply_mask(wide, mask),
+        lambda: apply_mask(wide, load_mask(path)),
+        lambda: apply_mask(wide, load_mask(path, narrow)),
+        lambda: apply_mask(wide, torch.load(tmp_path / "pickle")),
+        lambda: hl.resize(wide, batches[0][0], mask=mask),
+        lambda: hl.pruning.score_masks(wide, [mask, mask], mse, batches),
+    ):
+        with pytest.raises(ValueError, match=r"found for another model|for a narrower model"):
+            use()
+    assert snapshot(wide) == before
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(4, 3), (1, 8)], [(2, 1), (1, 2)], [(2, 3), (2, 8)], [(4, 1), (2, 4)]], ids=str
+)
+def test_blocks_are_not_taken_for_a_narrower_model(shapes, tmp_path):
+    module = two_layers(8)
+    mask = {f"{2 * i}.weight": torch.rand(shape) < 0.5 for i, shape in enumerate(shapes)}
+    save_mask(mask, tmp_path / "mask")
+    apply_mask(module, load_mask(tmp_path / "mask", module))
+    for layer, kept in zip(module[::2], mask.values(), strict=True):
+        block = torch.ones([n // m for n, m in zip(layer.weight.shape, kept.shape, strict=True)])
+        close(layer.weight_mask, torch.kron(kept.double(), block))
+
+
+def test_format_version_3_knows_which_masks_have_no_blocks():
+    mask = load_mask(Path(__file__).with_name("mask-v3.safetensors"), mlp())
+    close(mask, MASK)
+    apply_mask(two_layers(8), {"0.weight": mask["0.weight"]})
+    with pytest.raises(ValueError, match="found for another model"):
+        apply_mask(two_layers(8), {"2.weight": mask["2.weight"]})
 
 
 def test_odd_state_dicts(tmp_path):
@@ -209,8 +320,8 @@ def test_other_files_are_refused(tmp_path):
     safetensors.torch.save_file(MASK, path)
     with pytest.raises(ValueError, match="not a hyperloss mask"):
         load_mask(path)
-    safetensors.torch.save_file(MASK, path, {"format": "hyperloss.mask", "version": "3"})
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    safetensors.torch.save_file(MASK, path, {"format": "hyperloss.mask", "version": "9"})
+    with pytest.raises(ValueError, match=r"version 9.*Upgrade"):
         load_mask(path)
 
 
