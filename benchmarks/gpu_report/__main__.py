@@ -1,7 +1,7 @@
 """Check and time hyperloss on this machine's GPU, and write one Markdown file.
 
 It needs torch, the package's dependencies and pytest, and no network. Each part runs in a process
-of its own, so a crash loses only that part. What does not fit in the time is listed.
+of its own, so a crash loses only one case or job. What does not fit in the time is listed.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 import hyperloss as hl
-from benchmarks.gpu_report import parts
+from benchmarks.gpu_report import conformance, parts
 
 ROOT = Path(__file__).parents[2]
 CHECKING = 0.55  # The share of the time for the conformance cases and for compiling.
@@ -28,9 +28,22 @@ NO_GRAPHS = 'This device has no CUDA graphs, so "cudagraphs" is the plain replay
 
 
 def run(part, names, options, deadline, threads=None):
-    """The results of one process by name, and why it stopped if it did not finish."""
-    if not names or time.monotonic() > deadline:
-        return {}, None
+    """The results by name, and the last words of each process that crashed, by the name it was at.
+
+    After a crash, a new process goes on with the next name.
+    """
+    results, crashes = {}, {}
+    while names and time.monotonic() < deadline:
+        found, crash = run_process(part, names, options, deadline, threads)
+        results |= found
+        if crash is None:
+            break
+        done = min(len(found), len(names) - 1)  # It may also crash on its way out.
+        crashes[names[done]], names = crash, names[done + 1 :]
+    return results, crashes
+
+
+def run_process(part, names, options, deadline, threads):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results")
         path.touch()
@@ -57,10 +70,11 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def conformance_section(names, results):
+def conformance_section(names, results, crashed):
+    results = results | {name: {"its process": "failed: it crashed; see below"} for name in crashed}
     ways = list(dict.fromkeys(way for result in results.values() for way in result))
     counts = Counter((w, o.partition(":")[0]) for r in results.values() for w, o in r.items())
-    rows = [[way, *(counts[way, outcome] for outcome in parts.OUTCOMES)] for way in ways]
+    rows = [[way, *(counts[way, outcome] for outcome in conformance.OUTCOMES)] for way in ways]
     failures = [
         [name, way, outcome]
         for name, result in results.items()
@@ -70,11 +84,12 @@ def conformance_section(names, results):
     yield "## Conformance"
     yield (
         f"{len(results)} of {len(names)} cases ran, against separate copies of each module. "
-        '"Declined" gave the right result in another way. "Skipped" does not run as a plain module.'
+        '"Declined" gave the right result in another way. "Skipped" has no reference: the '
+        "plain module does not run that way, or it draws random numbers."
     )
-    yield table(["way", *parts.OUTCOMES], rows)
+    yield table(["way", *conformance.OUTCOMES], rows)
     if missing := [name for name in names if name not in results]:
-        yield f"Not run, for lack of time (raise `--minutes`) or a crash: {', '.join(missing)}."
+        yield f"Not run, for lack of time (raise `--minutes`): {', '.join(missing)}."
     if failures:
         yield table(["case", "way", "error"], failures)
 
@@ -122,8 +137,8 @@ def main():
     options.device = options.device or accelerator.type
     device = torch.empty(0, device=options.device).device
     options.scale = options.scale or (1 if device.type == "cpu" else 4)
-    cases = list(parts.cases()) if options.cases is None else options.cases
-    if unknown := sorted(set(cases) - parts.cases().keys()):
+    cases = list(conformance.CASES) if options.cases is None else options.cases
+    if unknown := sorted(set(cases) - conformance.CASES.keys()):
         parser.error(f"there is no conformance case {unknown[0]!r}")
     options.output.parent.mkdir(parents=True, exist_ok=True)
 
@@ -136,6 +151,7 @@ def main():
     with ThreadPoolExecutor(workers) as pool:
         done = list(pool.map(lambda task: run(*task, options, deadline, 1), shards + compiles))
     checked = {name: result for found, _ in done[:workers] for name, result in found.items()}
+    crashed = [name for _, crashes in done[:workers] for name in crashes]
     compiled = {name: ok for found, _ in done[workers:] for name, ok in found.items()}
     print(f"Timing {len(options.jobs)} jobs...", flush=True)
     deadline = start + 60 * options.minutes
@@ -156,9 +172,13 @@ def main():
         f"{os.cpu_count()} CPU cores. It took {(time.monotonic() - start) / 60:.1f} minutes.",
         f"Options: `{shlex.join(sys.argv[1:]) or 'none'}`.",
         *([] if device.type == "cuda" else [NO_GRAPHS]),
-        *conformance_section(cases, checked),
+        *conformance_section(cases, checked, crashed),
         *speed_section(options.jobs, timed),
-        *(f"## A process crashed\n\n```\n{crash}\n```" for _, crash in done if crash),
+        *(
+            f"## A process crashed at {name}\n\n```\n{crash}\n```"
+            for _, crashes in done
+            for name, crash in crashes.items()
+        ),
     ]
     options.output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     print(f"Wrote {options.output}")

@@ -1,80 +1,38 @@
 """The report's parts. A process runs one of them on some names, and writes a line for each."""
 
 import json
-import os
 import sys
 import warnings
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import hyperloss as hl
 from benchmarks import jobs, losses, measure
-from hyperloss._engine.devices import policy
-from tests.conformance import checks
-from tests.conformance.case import Trial
-from tests.conformance.catalogue import CASES
+from benchmarks.gpu_report import conformance
+from benchmarks.gpu_report.conformance import summary
 
 BACKENDS = ("auto", "replay", "cudagraphs")
 CONTENDERS = ("vmap", "compiled vmap", *BACKENDS)
-OUTCOMES = ("passed", "declined", "skipped", "failed")
 JOBS = [*jobs.JOBS, "cnn", "resnet", "transformer", "lstm"]
 
 
-@cache
-def cases():
-    return {str(case): case for case in CASES}
-
-
-def outcome(case, dtype, check):
-    if dtype == torch.float64 and not policy.has_float64(torch.get_default_device()):
-        return "skipped"
-    torch.set_default_dtype(dtype)
-    try:
-        trial = Trial(case)
-        module, args = next(trial.copies(trial.sets))
-        trial.outputs(module, *args)
-    except Exception:
-        return "skipped"
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = check(trial)
-    except BaseException as error:  # pytest's own failures are no `Exception`.
-        return f"failed: {summary(error)}"
-    declined = any(warning.category is hl.BatchingWarning for warning in caught)
-    return result or ("declined" if declined else "passed")
-
-
-def contract(backend, trial):
-    checks.check_contract(trial, hl.Target(trial.module, backend=backend))
-
-
-def autocast_dtypes(trial):
-    with torch.autocast(torch.get_default_device().type, cache_enabled=False):
-        try:
-            expected = trial.expected_values[0]
-        except Exception:  # The plain module does not run under autocast.
-            return "skipped"
-        found = hl.Target(trial.module).map(trial.sets, trial.outputs, *trial.args)
-    assert [t.dtype for t in found] == [t.dtype for t in expected], "The dtypes differ."
-
-
 def check(name, device, scale):
-    case = cases()[name]
+    found = {}
     with torch.device(device):
-        found = {
-            b: outcome(case, torch.float64, partial(contract, b)) for b in ("auto", "cudagraphs")
-        }
-        found["autocast's dtypes"] = outcome(case, torch.float32, autocast_dtypes)
-        if case.family == "Recurrent layers":
-            with mock.patch.dict(os.environ, HYPERLOSS_CUDNN_RNN="1"):
-                found["cuDNN's recurrent layers"] = outcome(
-                    case, torch.float64, partial(contract, "auto")
-                )
+        for way, run in conformance.ways(conformance.CASES[name]).items():
+            found[way] = run()
+            exit_if_broken(device, way)
     return found
+
+
+def exit_if_broken(device, after):
+    """After an error such as an illegal address, everything else in the process would fail too."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError as error:
+        sys.exit(f"The device stopped working after {after!r}. {summary(error)}")
 
 
 def contenders(name, device, scale):
@@ -134,10 +92,6 @@ def count_syncs(run):
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def summary(error):
-    return f"{type(error).__name__}: {str(error)[:300]}"
-
-
 def main(part, device, scale, path, *names):
     torch.backends.cudnn.allow_tf32 = False  # It would fail the comparison of the results.
     if torch.device(device).index is not None:
@@ -150,7 +104,9 @@ def main(part, device, scale, path, *names):
     }[part]
     with Path(path).open("w") as file:
         for name in names:
-            print(json.dumps([name, work(name, device, int(scale))]), file=file, flush=True)
+            result = work(name, device, int(scale))
+            exit_if_broken(device, part)
+            print(json.dumps([name, result]), file=file, flush=True)
 
 
 if __name__ == "__main__":
