@@ -6,14 +6,20 @@ VENV := .venv$(if $(filter $(USUAL_TORCH),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
 ENV := $(VENV)/.installed
 
-.PHONY: demo test lint docs bench gpu-report
+.PHONY: demo test test-all lint docs bench gpu-report
 
 demo: $(ENV)
 	$(BIN)/python examples/flow_posterior.py
 	$(BIN)/python examples/score_masks.py
 
+# Two workers with a thread each. Keeping the bytecode saves each of them compiling the tests.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
 test: $(ENV)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: $(ENV)
+	$(PYTEST) --all $(ARGS)
 
 lint: $(ENV)
 	$(BIN)/ruff check .

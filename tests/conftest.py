@@ -5,6 +5,7 @@ import torch
 
 from hyperloss._engine.devices import policy
 from hyperloss._engine.executors import compiled
+from hyperloss._engine.executors.native import build
 from hyperloss._engine.graph import cache
 from tests.helpers import WAYS, make_target
 
@@ -46,6 +47,15 @@ def compiled_graphs(monkeypatch):
 def as_accelerator(monkeypatch):
     """The engine chooses for the CPU as it would for an accelerator."""
     monkeypatch.setattr(policy, "is_accelerator", lambda device: True)
+
+
+@pytest.fixture
+def without_native(monkeypatch):
+    """The native executor is turned off, so the default is that of a machine with no compiler."""
+    monkeypatch.setenv("HYPERLOSS_FUSED", "0")
+    build.switched_off.cache_clear()
+    yield
+    build.switched_off.cache_clear()
 
 
 @pytest.fixture

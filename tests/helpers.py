@@ -1,6 +1,7 @@
 """Independent references, and Targets that are made to run in a given way."""
 
 import copy
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,11 @@ mse = hl.supervised(F.mse_loss)
 seed = (
     torch.manual_seed if torch.accelerator.is_available() else torch.default_generator.manual_seed
 )
+
+
+def executor_of(target, sets, *args, **kwargs):
+    """What `explain` says that a call runs on, such as "native", "vmap" or "set by set"."""
+    return re.search(r"runs: +(set by set|[\w.]+)", target.explain(sets, *args, **kwargs))[1]
 
 
 class General(Planner):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import nn
@@ -46,6 +46,15 @@ def flat_tensors(output):
     return []
 
 
+def total_of(outputs):
+    """A number that depends on each element of each output in its own way."""
+    total = 0
+    for output in outputs:
+        phases = torch.arange(output.numel(), dtype=output.dtype).view(output.shape)
+        total = total + (output + phases).sin().sum()
+    return total
+
+
 class Trial:
     """A case with its module, inputs and sets, and a scalar loss that tests every output."""
 
@@ -69,11 +78,7 @@ class Trial:
         return flat_tensors(self.case.call(model, *args))
 
     def loss(self, model, *args):
-        total = 0
-        for output in self.outputs(model, *args):
-            phases = torch.arange(output.numel(), dtype=output.dtype).view(output.shape)
-            total = total + (output + phases).sin().sum()
-        return total
+        return total_of(self.outputs(model, *args))
 
     def leaves(self):
         return {name: value.clone().requires_grad_() for name, value in self.sets.items()}
@@ -90,16 +95,13 @@ class Trial:
                     parameter.copy_(sets[name][k])
             yield module, [_own(arg, k) for arg in self.args]
 
-    def losses_at(self, sets):
-        return torch.stack(
-            [self.loss(module, *args) for module, args in self.copies(sets)]
-        ).detach()
-
-    def gradients_at(self, sets):
+    def losses_and_gradients_at(self, sets):
+        """The gradients by name, and the losses under the key None."""
         rows = []
         for module, args in self.copies(sets):
-            self.loss(module, *args).backward()
-            rows.append({name: _dense(p.grad, p) for name, p in module.named_parameters()})
+            loss = self.loss(module, *args)
+            loss.backward()
+            rows.append({None: loss} | {n: _dense(p.grad, p) for n, p in module.named_parameters()})
         return _stack(rows)
 
     @cached_property
@@ -111,19 +113,27 @@ class Trial:
         return stacked, _stack([dict(module.named_buffers()) for module, _ in copies])
 
     @cached_property
-    def expected_gradients(self):
-        return self.gradients_at(self.sets)
+    def _at_the_sets(self):
+        return self.losses_and_gradients_at(self.sets)
 
     @cached_property
-    def expected_slope(self):
-        return finite_difference(self.losses_at, self.sets, self.direction)
+    def _differences(self):
+        return finite_difference(self.losses_and_gradients_at, self.sets, self.direction)
+
+    @property
+    def expected_losses(self):
+        return self._at_the_sets[None]
+
+    @property
+    def expected_gradients(self):
+        return {name: self._at_the_sets[name] for name in self.sets}
 
     @cached_property
     def expected_curvatures(self):
         """The Hessian times `direction`, from each valid oracle, with its tolerance."""
         found = []
         if self.case.smooth:
-            found.append((finite_difference(self.gradients_at, self.sets, self.direction), 1e-5))
+            found.append(({name: self._differences[name] for name in self.sets}, 1e-5))
         if self.case.twice:
             rows = []
             for k, (module, args) in enumerate(self.copies(self.sets)):
@@ -138,24 +148,24 @@ class Trial:
     def check_gradients(self, gradients):
         agree(gradients, self.expected_gradients, self.case.tolerance)
         if self.case.smooth:
-            agree(dot(gradients, self.direction), self.expected_slope, 1e-5)
+            agree(dot(gradients, self.direction), self._differences[None], 1e-5)
 
     def check_curvature(self, found):
         for expected, tolerance in self.expected_curvatures:
             agree(found, expected, tolerance)
 
 
-def takes_inner_steps(case):
+@lru_cache(maxsize=1)
+def trial_of(case):
+    """The tests of one case follow one another, and share the results of its copies."""
+    return Trial(case)
+
+
+def takes_inner_steps(trial):
     """Where a norm may be. `torch.func.grad` forbids any module to update its buffers."""
-    if case.family not in ("Normalisation", "Random compositions"):
+    if trial.case.family not in ("Normalisation", "Random compositions"):
         return False
-    return not (case.train and list(Trial(case).module.buffers()))
-
-
-def why_declined(trial):
-    """Empty if the native executor takes the case."""
-    text = hl.Target(trial.module).explain(trial.leaves(), trial.loss, *trial.args)
-    return text.partition("native:   not used, because ")[2]
+    return not (trial.case.train and list(trial.module.buffers()))
 
 
 def gradient(total, leaves, create_graph=False):

@@ -59,7 +59,8 @@ def compose(seed):
 
     return nn.Sequential(
         *some(ON_IMAGES),
-        Lambda(lambda m, x: x.view(len(x), WIDTH, -1).transpose(1, 2)),
+        # Each row of pixels becomes one step of a sequence.
+        Lambda(lambda m, x: x.view(len(x), WIDTH, 3, 2).sum(3).transpose(1, 2)),
         *some(ON_SEQUENCES),
         Lambda(lambda m, x: x[:, -1] + x.mean(1)),
         *some(ON_VECTORS),

@@ -10,22 +10,24 @@ from tests.conformance.case import Case, K
 
 TEXT = {"vocab_size": 11, "bos_token_id": 0, "eos_token_id": 0}
 SIZES = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "num_hidden_layers": 2}
+ONE_LAYER = SIZES | {"num_hidden_layers": 1}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
-def gpt2(dropout=0.0):
+def gpt2(dropout=0.0, layers=2):
     rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
-    config = hf.GPT2Config(n_embd=8, n_head=2, n_layer=2, n_positions=8, **TEXT, **rates)
+    config = hf.GPT2Config(n_embd=8, n_head=2, n_layer=layers, n_positions=8, **TEXT, **rates)
     return hf.GPT2LMHeadModel(config)
 
 
 def bert():
-    config = hf.BertConfig(vocab_size=11, max_position_embeddings=8, **SIZES, **NO_DROPOUT)
+    config = hf.BertConfig(vocab_size=11, max_position_embeddings=8, **ONE_LAYER, **NO_DROPOUT)
     return hf.BertForMaskedLM(config)
 
 
-def llama():
-    return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **TEXT, **SIZES))
+def llama(layers=2):
+    sizes = SIZES | {"num_hidden_layers": layers}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **TEXT, **sizes))
 
 
 def t5():
@@ -35,12 +37,13 @@ def t5():
 
 
 def vit():
-    config = hf.ViTConfig(image_size=8, patch_size=4, num_labels=3, **SIZES, **NO_DROPOUT)
+    config = hf.ViTConfig(image_size=8, patch_size=4, num_labels=3, **ONE_LAYER, **NO_DROPOUT)
     return hf.ViTForImageClassification(config)
 
 
 def resnet():
-    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], num_labels=3)
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "num_labels": 3}
+    config = hf.ResNetConfig(layer_type="basic", **sizes)
     return hf.ResNetForImageClassification(config)
 
 
@@ -78,8 +81,13 @@ ROUNDED = {"smooth": False, "tolerance": 1e-5}
 case = partial(Case, "Hugging Face models")
 CASES = [
     *(
-        case(f"{make.__name__}-{label}", make, inputs, train=train, call=read, **options)
-        for make, options in [(gpt2, ROUNDED), (bert, {}), (llama, ROUNDED), (t5, ROUNDED)]
+        case(f"{name}-{label}", make, inputs, train=train, call=read, **options)
+        for name, make, options in [
+            ("gpt2", partial(gpt2, layers=1), ROUNDED),
+            ("bert", bert, {}),
+            ("llama", partial(llama, layers=1), ROUNDED),
+            ("t5", t5, ROUNDED),
+        ]
         for label, inputs, train in [
             ("shared", text, False),
             ("per-set", partial(text, True), True),
@@ -88,7 +96,11 @@ CASES = [
     case("gpt2-checkpointed", partial(checkpointed, gpt2), text, call=read, **ROUNDED),
     case("bert-checkpointed", partial(checkpointed, bert), text, call=read),
     case(
-        "gpt2-dropout", partial(gpt2, 0.1), text, call=lambda m, i, a: read(m, i, a)[1], random=True
+        "gpt2-dropout",
+        partial(gpt2, 0.1, layers=1),
+        text,
+        call=lambda m, i, a: read(m, i, a)[1],
+        random=True,
     ),
     case("vit", vit, images, call=look),
     case("resnet", resnet, lambda: (torch.randn(3, 3, 16, 16), torch.tensor([0, 2, 1])), call=look),

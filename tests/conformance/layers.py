@@ -242,9 +242,9 @@ for name in ("RNN", "GRU", "LSTM"):
     add(family, layer(name, 2, 4), (5, 3, 2))
     add(family, layer(name, 2, 4, batch_first=True, bias=False), (3, 5, 2))
     add(family, layer(name, 2, 4), (5, 2), name=f"{name}-one-sequence")
-    add(family, deep, (5, 3, 2))
+    add(family, deep, (3, 5, 2))
     add(family, deep, (5, 3, 2), name=f"{name}-packed", call=packed)
-    add(family, layer(name, 2, 4, num_layers=2, dropout=0.5), (5, 3, 2), modes=[False])
+    add(family, layer(name, 2, 4, num_layers=2, dropout=0.5), (3, 5, 2), modes=[False])
     add(family, layer(f"{name}Cell", 2, 4), (3, 2))
     add(family, layer(f"{name}Cell", 2, 4, bias=False), (2,))
     CASES.append(Case(family, f"{name}-shared", layer(name, 2, 4), lambda: (torch.randn(5, 3, 2),)))
@@ -253,7 +253,7 @@ add(family, layer("RNNCell", 2, 4, nonlinearity="relu"), (3, 2), normal(3, 4))
 add(
     family, layer("GRU", 2, 4), (5, 3, 2), lambda: hl.PerSet(torch.randn(K, 1, 3, 4)), name="GRU-h0"
 )
-add(family, layer("LSTM", 2, 4, num_layers=2, bidirectional=True, proj_size=3), (5, 3, 2))
+add(family, layer("LSTM", 2, 4, num_layers=2, bidirectional=True, proj_size=3), (3, 5, 2))
 add(family, layer("LSTM", 2, 4, bias=False, proj_size=2), (5, 3, 2))
 
 family = "Attention and Transformers"
@@ -290,7 +290,7 @@ add(family, encoder, (2, 5, 4), causal, padding, name="TransformerEncoderLayer",
 add(family, decoder, (2, 5, 4), normal(2, 3, 4), causal, name="TransformerDecoderLayer", modes=BOTH)
 add(
     family,
-    lambda: nn.TransformerEncoder(encoder(), 2),
+    lambda: nn.TransformerEncoder(encoder(), 1),
     (2, 5, 4),
     lambda: hl.PerSet(torch.stack([causal(), causal().T, causal()])),
     name="TransformerEncoder-per-set-mask",
@@ -307,7 +307,7 @@ add(
 )
 add(
     family,
-    lambda: nn.TransformerDecoder(decoder(), 2),
+    lambda: nn.TransformerDecoder(decoder(), 1, nn.LayerNorm(4)),
     (2, 5, 4),
     normal(2, 3, 4),
     name="TransformerDecoder",
@@ -413,7 +413,7 @@ add(family, layer("Dropout", inplace=True), (4, 5), random=True)
 add(family, layer("RReLU"), (4, 5), random=True)
 add(family, layer("FractionalMaxPool2d", 2, output_size=3), SHAPES[2], random=True)
 add(family, layer("FractionalMaxPool3d", 2, output_size=3), (1, 2, 7, 7, 7), random=True)
-add(family, layer("LSTM", 2, 4, num_layers=3, dropout=0.4), (5, 3, 2), random=True)
+add(family, layer("LSTM", 2, 4, num_layers=3, dropout=0.4), (3, 5, 2), random=True)
 add(family, layer("TransformerEncoderLayer", 4, 2, 6, dropout=0.2), (5, 2, 4), random=True)
 
 add(

@@ -8,8 +8,8 @@ from torch.func import functional_call, vmap
 
 import hyperloss as hl
 from benchmarks.measure import print_table
-from tests.conformance import checks
-from tests.conformance.case import Trial, takes_inner_steps, why_declined
+from tests.conformance import checks, executors
+from tests.conformance.case import Trial, takes_inner_steps
 from tests.conformance.catalogue import CASES
 from tests.helpers import Lambda, snapshot
 
@@ -46,7 +46,7 @@ def outcome(case, make_target):
         warnings.simplefilter("always")
         try:
             checks.check_contract(trial, make_target(trial.module))
-            if takes_inner_steps(case):
+            if takes_inner_steps(trial):
                 checks.check_inner_step(trial, make_target(trial.module))
         except AssertionError as error:
             return "wrong" if "not close" in str(error) else "raises"
@@ -66,7 +66,7 @@ def outcome(case, make_target):
 def main():
     torch.set_default_dtype(torch.float64)
     counts = defaultdict(lambda: (Counter(), Counter()))
-    native = Counter(case.family for case in CASES if not why_declined(Trial(case)))
+    native = Counter(case.family for case in CASES if executors.by_default(case) == "native")
     for case in CASES:
         for counter, make_target in zip(counts[case.family], (PlainVmap, hl.Target), strict=True):
             counter[outcome(case, make_target)] += 1

@@ -5,13 +5,14 @@ import warnings
 import pytest
 
 import hyperloss as hl
-from tests.conformance import checks
-from tests.conformance.case import Trial, why_declined
+from tests.conformance import checks, executors
+from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
 from tests.devices.emulation import CudaGraph, emulate_cuda_graphs
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
 
+NOT_CAPTURED = executors.SET_BY_SET
 OWN_RULES = ("Convolutions", "Recurrent layers")
 
 
@@ -19,12 +20,12 @@ OWN_RULES = ("Convolutions", "Recurrent layers")
 def test_rules(case, monkeypatch):
     monkeypatch.setenv("HYPERLOSS_CUDNN_RNN", "1")
     trial = Trial(case)
-    checks.check_contract(trial, hl.Target(trial.module))
+    checks.check_contract(trial, hl.Target(trial.module), "vmap")
 
 
 # Unpooling, fractional pooling and the derivative of Mish have no batching rule.
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cuda_graphs(case, monkeypatch):
     trial = Trial(case)
@@ -32,6 +33,4 @@ def test_cuda_graphs(case, monkeypatch):
     target = hl.Target(trial.module, backend="cudagraphs")
     with warnings.catch_warnings(action="ignore", category=hl.BatchingWarning):
         checks.check_contract(trial, target)
-    if not CudaGraph.replays:  # The replay takes whatever the native executor does.
-        monkeypatch.undo()
-        assert why_declined(trial)
+    assert bool(CudaGraph.replays) == (str(case) not in NOT_CAPTURED)

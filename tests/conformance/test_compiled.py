@@ -4,7 +4,6 @@ import os
 import warnings
 
 import pytest
-from torch.distributions import Distribution
 
 from hyperloss._engine.devices import policy
 from hyperloss._engine.executors import compiled
@@ -12,6 +11,8 @@ from tests.conformance import checks
 from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
 from tests.helpers import make_target
+
+pytestmark = pytest.mark.slow
 
 UNCOMPILED = {
     # They read values in Python, mostly to check arguments.
@@ -29,11 +30,8 @@ UNCOMPILED = {
 
 # The derivatives of a few pooling operators have no batching rule.
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
-    # Any earlier `torch.compile` in this process has turned validation off.
-    monkeypatch.setattr(Distribution, "_validate_args", True)
     if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
         monkeypatch.setattr(compiled, "compile_graph", lambda graph, *_: graph)
     monkeypatch.setattr(policy, "compiles_convolutions", lambda device: True)

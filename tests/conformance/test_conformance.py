@@ -1,104 +1,90 @@
+"""Each case, once on each path that users get by default."""
+
 import inspect
 from contextlib import nullcontext
-from functools import lru_cache
 
 import pytest
 import torch
 from torch import nn
 
 import hyperloss as hl
-from tests.conformance import checks
-from tests.conformance.case import Trial, agree, takes_inner_steps, why_declined
+from tests.conformance import checks, executors
+from tests.conformance.case import Trial, agree, takes_inner_steps, trial_of
 from tests.conformance.catalogue import CASES
 from tests.conformance.layers import NOT_LAYERS
-from tests.helpers import WAYS, dot, make_target, snapshot
-
-trial_of = lru_cache(maxsize=1)(Trial)
+from tests.helpers import CAN_SCRIPT, WAYS, make_target, needs_native, snapshot
 
 
-def cases(condition):
-    return pytest.mark.parametrize("case", [case for case in CASES if condition(case)], ids=str)
+def marks(case, executor):
+    if executor == "replay" and str(case) in executors.LACK_A_BATCHING_RULE:
+        return [
+            pytest.mark.cpu_only,
+            pytest.mark.filterwarnings("ignore:There is a performance drop"),
+        ]
+    return {"native": needs_native, "replay": [pytest.mark.cpu_only]}.get(executor, [])
+
+
+def paths(case):
+    """The default on a CPU, the default without a C++ compiler, and what a GPU gets."""
+    first = executors.by_default(case)
+    found = [first, "replay"] if first == "native" else [first]
+    return dict.fromkeys([*found, "vmap" if case.batches else "set by set"])
+
+
+def target_on(executor, case, module, request):
+    if executor == executors.by_default(case):
+        return hl.Target(module)
+    if executor == "replay":
+        request.getfixturevalue("without_native")
+        return hl.Target(module)
+    if executor == "set by set":
+        request.getfixturevalue("as_accelerator")
+        return hl.Target(module)
+    return hl.Target(module, backend="vmap")
 
 
 @pytest.mark.parametrize(
-    "way",
-    [pytest.param(w, marks=[] if w in ("auto", "tiled") else pytest.mark.sampled) for w in WAYS],
+    ("case", "executor"),
+    [
+        pytest.param(case, executor, marks=marks(case, executor))
+        for case in CASES
+        for executor in paths(case)
+    ],
+    ids=str,
 )
-@cases(lambda case: True)
-def test_contract(case, way):
+def test_contract(case, executor, request):
     trial = trial_of(case)
     before = snapshot(trial.module), repr(trial.args)
-    if not case.batches and way == "vmap":
-        outcome = pytest.raises(hl.BatchingError, match="cannot be batched")
-    elif not case.batches and way != "loop" and (way != "auto" or why_declined(trial)):
-        outcome = pytest.warns(hl.BatchingWarning, match="cannot be batched")
-    elif not case.recomputes and way == "recomputed":
-        outcome = pytest.raises(ValueError, match="torch does not allow")
-    else:
-        outcome = nullcontext()
-    with outcome:
-        checks.check_contract(trial, make_target(way, trial.module))
+    target = target_on(executor, case, trial.module, request)
+    warns = pytest.warns(hl.BatchingWarning, match="cannot be batched")
+    with warns if executor == "set by set" else nullcontext():
+        checks.check_contract(trial, target, executor)
+    if executor != "replay" and takes_inner_steps(trial):
+        checks.check_inner_step(trial, target, executor)
     assert (snapshot(trial.module), repr(trial.args)) == before
 
 
-@cases(lambda case: case.random and case.batches)
+@pytest.mark.parametrize("case", [case for case in CASES if not case.batches], ids=str)
+def test_the_vmap_backend_refuses_what_cannot_be_batched(case):
+    trial = Trial(case)
+    with pytest.raises(hl.BatchingError, match="cannot be batched"):
+        checks.check_contract(trial, hl.Target(trial.module, backend="vmap"))
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.random and c.batches], ids=str)
 def test_every_way_draws_alike(case):
-    trial, found = trial_of(case), []
+    trial, found = Trial(case), []
     for way in WAYS:
         torch.manual_seed(1)
         found.append(make_target(way, trial.module).loss(trial.sets, trial.loss, *trial.args))
     agree(found, [found[0]] * len(WAYS), 1e-10)
 
 
-@cases(takes_inner_steps)
-def test_backward_through_an_inner_gradient(case):
-    trial = trial_of(case)
-    checks.check_inner_step(trial, make_target("vmap", trial.module))
-
-
-# A vmap of the user's own is beyond the engine's rules for pooling and the like.
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.sampled
-@cases(lambda case: case.transforms and not case.random)
-def test_under_the_users_transforms(case):
-    trial = trial_of(case)
-    target = make_target("tiled", trial.module)
-
-    def losses(sets):
-        return target.loss(sets, trial.loss, *trial.args)
-
-    first = torch.func.grad(lambda sets: losses(sets).sum())
-    trial.check_gradients(first(trial.sets))
-    second = torch.func.grad(lambda sets: dot(first(sets), trial.direction).sum())
-    trial.check_curvature(second(trial.sets))
-
-    slope = torch.func.jvp(losses, (trial.sets,), (trial.direction,))[1]
-    agree(slope, dot(trial.expected_gradients, trial.direction), case.tolerance)
-
-    pair = {
-        name: torch.stack([v, v + 0.1 * trial.direction[name]]) for name, v in trial.sets.items()
-    }
-    expected = [trial.losses_at({name: v[i] for name, v in pair.items()}) for i in range(2)]
-    agree(torch.func.vmap(losses)(pair), torch.stack(expected), case.tolerance)
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-@cases(lambda case: case.batches and not case.random)
-def test_without_gradients(case, context):
-    with context():
-        inner = case.family == "Derivatives inside the model"
-        if inner and not torch.func.grad(torch.sin)(torch.zeros(())):
-            pytest.skip("In this torch, `torch.func.grad` itself gives zeros under inference_mode.")
-    trial = trial_of(case)
-    expected, expected_buffers = trial.expected_values
-    buffers = trial.buffers()
-    target = make_target("tiled", trial.module)
-    with context():
-        outputs = target.map(trial.leaves() | buffers, trial.outputs, *trial.args)
-    assert not any(output.requires_grad for output in outputs)
-    agree(outputs, expected, case.tolerance)
-    agree(buffers, expected_buffers, case.tolerance)
+def test_each_case_has_a_name_of_its_own_and_each_listed_name_has_a_case():
+    names = {str(case) for case in CASES}
+    assert len(names) == len(CASES)
+    listed = {*executors.DECLINED, *executors.READ_A_BUFFER, *executors.LACK_A_BATCHING_RULE}
+    assert {name for name in listed if CAN_SCRIPT or not name.startswith("scripted")} <= names
 
 
 def test_every_layer_class_is_covered():
@@ -107,7 +93,8 @@ def test_every_layer_class_is_covered():
         for name, value in vars(nn).items()
         if inspect.isclass(value) and issubclass(value, nn.Module)
     }
-    covered = {type(m).__name__ for case in CASES for m in Trial(case).module.modules()}
+    cases = [case for case in CASES if case.family != "Hugging Face models"]
+    covered = {type(m).__name__ for case in cases for m in Trial(case).module.modules()}
     # A lazy layer changes its class on its first call.
     covered |= {case.name for case in CASES if case.name.startswith("Lazy")}
     assert classes - covered == set(NOT_LAYERS)

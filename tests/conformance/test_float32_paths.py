@@ -9,7 +9,7 @@ from tests.conformance.case import Trial, agree, curvature, gradient
 from tests.conformance.catalogue import CASES
 from tests.helpers import general_target
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.sampled]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.batches], ids=str)

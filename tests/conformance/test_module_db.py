@@ -13,7 +13,7 @@ import hyperloss as hl
 from tests.conformance.case import K, gradient
 from tests.helpers import Lambda, copies_of, random_sets
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.sampled]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 agree = partial(torch.testing.assert_close, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 

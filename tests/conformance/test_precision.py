@@ -28,7 +28,7 @@ def float32(float64):
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @cases
 def test_float32(case):
     trial = Trial(case)
@@ -43,7 +43,7 @@ def test_float32(case):
 
 
 # Tiles alone would not do: joining their results can promote a wrong dtype to the right one.
-@pytest.mark.parametrize("way", ["auto", "tiled"])
+@pytest.mark.parametrize("way", ["auto", pytest.param("tiled", marks=pytest.mark.slow)])
 @cases
 def test_autocast_gives_the_dtypes_of_a_copy(case, way):
     trial = Trial(case)

@@ -10,9 +10,24 @@ from hyperloss._training import sparse
 from tests.conformance.case import Trial, agree
 from tests.conformance.catalogue import CASES
 
+# One case for each way in which such a weight is used.
+QUICK = {
+    *("Linear-1d-True", "Linear-3d-False", "Linear-shared-2d-True", "Conv1d", "Conv2d-2-1-2"),
+    *("Conv2d-shared-groups-padding-dilation", "MultiheadAttention-shared-False", "tied-weights"),
+    *("aliases", "writes-own-weights", "weight_norm-hook-0", "laplacian", "branch", "resnet"),
+}
+
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
-@pytest.mark.parametrize("case", [case for case in CASES if not case.random], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[] if str(case) in QUICK else pytest.mark.slow)
+        for case in CASES
+        if not case.random
+    ],
+    ids=str,
+)
 def test_a_step_is_that_of_masked_copies(case, monkeypatch):
     monkeypatch.setattr(sparse, "_SMALLEST", dict.fromkeys(sparse._SMALLEST, 1))
     monkeypatch.setattr(sparse, "_DENSEST", 1)

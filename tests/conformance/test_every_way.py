@@ -1,0 +1,92 @@
+"""The rest of the matrix: `map` in every way, the user's own transforms, and no gradients."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import hyperloss as hl
+from tests.conformance import checks, executors
+from tests.conformance.case import agree, trial_of
+from tests.conformance.catalogue import CASES
+from tests.helpers import WAYS, dot, make_target, snapshot
+
+pytestmark = pytest.mark.slow
+
+
+def cases(condition):
+    return pytest.mark.parametrize("case", [case for case in CASES if condition(case)], ids=str)
+
+
+@pytest.mark.parametrize("check", [checks.check_contract, checks.check_map])
+@pytest.mark.parametrize("way", WAYS)
+@cases(lambda case: True)
+def test_contract(case, way, check):
+    trial = trial_of(case)
+    before = snapshot(trial.module), repr(trial.args)
+    is_native = way == "auto" and executors.by_default(case) == "native"
+    if not case.batches and way == "vmap":
+        outcome = pytest.raises(hl.BatchingError, match="cannot be batched")
+    elif not case.batches and way != "loop" and not is_native:
+        outcome = pytest.warns(hl.BatchingWarning, match="cannot be batched")
+    elif not case.recomputes and way == "recomputed":
+        outcome = pytest.raises(ValueError, match="torch does not allow")
+    else:
+        outcome = nullcontext()
+    with outcome:
+        check(trial, make_target(way, trial.module))
+    assert (snapshot(trial.module), repr(trial.args)) == before
+
+
+# A vmap of the user's own is beyond the engine's rules for pooling and the like.
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@cases(lambda case: case.transforms and not case.random)
+def test_under_the_users_transforms(case):
+    trial = trial_of(case)
+    target = make_target("tiled", trial.module)
+
+    def losses(sets):
+        return target.loss(sets, trial.loss, *trial.args)
+
+    first = torch.func.grad(lambda sets: losses(sets).sum())
+    trial.check_gradients(first(trial.sets))
+    second = torch.func.grad(lambda sets: dot(first(sets), trial.direction).sum())
+    trial.check_curvature(second(trial.sets))
+
+    slope = torch.func.jvp(losses, (trial.sets,), (trial.direction,))[1]
+    agree(slope, dot(trial.expected_gradients, trial.direction), case.tolerance)
+
+    moved = {name: value + 0.1 * trial.direction[name] for name, value in trial.sets.items()}
+    pair = {name: torch.stack([trial.sets[name], moved[name]]) for name in moved}
+    expected = [trial.expected_losses, trial.losses_and_gradients_at(moved)[None]]
+    agree(torch.func.vmap(losses)(pair), torch.stack(expected), case.tolerance)
+
+
+def torch_can_run(case, context):
+    """In some versions of torch, `torch.func.grad` itself gives zeros under `inference_mode`."""
+    if case.family != "Derivatives inside the model":
+        return True
+    with context():
+        return bool(torch.func.grad(torch.sin)(torch.zeros(())))
+
+
+@pytest.mark.parametrize("way", ["auto", "tiled"])
+@pytest.mark.parametrize(
+    ("case", "context"),
+    [
+        pytest.param(case, context, id=f"{case}-{context.__name__}")
+        for case in CASES
+        for context in (torch.no_grad, torch.inference_mode)
+        if case.batches and not case.random and torch_can_run(case, context)
+    ],
+)
+def test_without_gradients(case, context, way):
+    trial = trial_of(case)
+    expected, expected_buffers = trial.expected_values
+    buffers = trial.buffers()
+    target = make_target(way, trial.module)
+    with context():
+        outputs = target.map(trial.leaves() | buffers, trial.outputs, *trial.args)
+    assert not any(output.requires_grad for output in outputs)
+    agree(outputs, expected, case.tolerance)
+    agree(buffers, expected_buffers, case.tolerance)
