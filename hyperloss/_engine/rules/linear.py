@@ -1,15 +1,19 @@
-"""Linear and bilinear layers."""
+"""Linear and bilinear layers, and other products with an addend."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.numerics import is_continuous
 from hyperloss._engine.devices.matmul import product
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._torch.autocast import autocast_to, lowered
+
+_WITH_ADDEND = ("addmm", "addmv", "addbmm", "baddbmm")
 
 
 @rule(F.linear)
@@ -75,3 +79,14 @@ def bilinear(
     with autocast_to(input1.device, None):
         output = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
     return output if bias is None else output + bias
+
+
+@rule(*(getattr(space, name) for space in (torch, Tensor) for name in _WITH_ADDEND))
+@rule(*(getattr(Tensor, f"{name}_") for name in _WITH_ADDEND))
+def add_product(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """For integers, torch truncates `alpha` and `beta`. vmap would compute in floats instead."""
+    if isinstance(input, Tensor) and not is_continuous(input):
+        kwargs |= {name: int(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
+    return op(input, *args, **kwargs)

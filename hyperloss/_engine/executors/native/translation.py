@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.executors.native import expressions as ex
+from hyperloss._engine.executors.native import integers
 from hyperloss._engine.executors.native.expressions import Expression, pointwise
 from hyperloss._engine.executors.native.operators.table import TABLE, Checked, overload
 from hyperloss._engine.executors.native.rewriting import rewritten
@@ -27,14 +28,15 @@ _UNINITIALIZED = _overloads(
 _FACTORIES = _UNINITIALIZED | _overloads(
     "zeros_like ones_like full_like new_zeros new_ones new_full zero fill.Scalar"
 )
-_BITWISE = _overloads("bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor")
-_NOT_FOR_INTEGERS = _BITWISE | _overloads("pow.Tensor_Tensor pow.Scalar fmod.Tensor fmod.Scalar")
+_NOT_FOR_INTEGERS = _overloads(
+    "bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor pow.Tensor_Tensor "
+    "pow.Scalar fmod.Tensor fmod.Scalar convolution avg_pool2d avg_pool3d"
+)
 _MASKED = _overloads("index.Tensor index_put _index_put_impl")  # These may take a mask as an index.
 _CAT = overload("cat")
 _KNOWN = TABLE.keys() | _FACTORIES
 
 _INTEGERS = (torch.int64, torch.int32)
-_LARGEST_INTEGER = 2**23  # Up to twice this, float32 holds every integer.
 
 
 class Translation(NamedTuple):
@@ -107,13 +109,17 @@ class _Translator(dict[Value, Expression]):
         results = list(values_in(node.result))
         if not op.is_view and any(0 in v.shape for v in results + operands * (op is not _CAT)):
             raise Unsupported("it has no kernel for empty tensors")
+        if dtype := integers.converted_to(node, self._constants):
+            if not dtype.is_floating_point:
+                raise Unsupported(f"an operand of {name} may wrap around in {dtype}")
+            self._check_dtype(dtype)
         args, kwargs = node.arguments(self)
         try:
             found = TABLE[op](*args, **kwargs)
         except NotImplementedError:
             raise Unsupported(f"it has no kernel for {name} with these arguments") from None
         if isinstance(found, Checked):
-            self._fail_where(pointwise("eq", found.condition, 0))
+            self._require(found.condition)
             found = found.result
         node.store(found, self)
         for value in results:
@@ -121,52 +127,56 @@ class _Translator(dict[Value, Expression]):
                 raise Unsupported(f"it has no kernel for {name} at this shape")
             self._check_type(value, op.is_view)
             if not (op.is_view or value.dtype.is_floating_point):
-                self[value] = self._cast(self[value], value.dtype)
+                self[value] = self._cast(self[value], value.dtype, operands)
 
     def check_output(self, value: Value) -> None:
         """It may be a constant, which no operator has checked."""
         self._check_type(value, is_copy=True)
         if value.dtype in _INTEGERS:
-            self._check_range(self[value])
+            self._require(integers.is_small(self[value]))
 
     def check_indices(self, x: Expression) -> None:
         """The kernels check these too, but a step must know before it overwrites anything."""
         if x.kind in ("gather", "scatter"):
             axis = x.option if x.kind == "gather" else x.option[0]
             index = x.args[1].args[0] if x.args[1].kind == "axes" else x.args[1]
+            if x.args[0].shape[axis] > 2 * integers.LIMIT and self.dtype != torch.float64:
+                raise Unsupported("it indexes more elements than float32 can count")
             if index.kind != "constant":
-                self._fail_where(pointwise("eq", ex.is_index(index, x.args[0].shape[axis]), 0))
+                self._require(ex.is_index(index, x.args[0].shape[axis]))
         elif x.kind == "argument" and x.per_set and self._types[x.option] in _INTEGERS:
-            self._check_range(x)
+            self._require(integers.is_small(x))
 
     def _check_type(self, value: Value, is_copy: bool) -> None:
-        dtype = value.dtype
+        if not (is_copy and value.dtype == torch.uint8):
+            self._check_dtype(value.dtype)
+        if value.device.type != "cpu":
+            raise Unsupported(f"it has no kernels for {value.device.type}")
+
+    def _check_dtype(self, dtype: torch.dtype) -> None:
         if dtype in (torch.float32, torch.float64):
             self.dtype = self.dtype or dtype
             if dtype != self.dtype:
                 raise Unsupported("it mixes float32 and float64")
-        elif dtype not in (torch.bool, *_INTEGERS) and not (is_copy and dtype == torch.uint8):
+        elif dtype not in (torch.bool, *_INTEGERS):
             raise Unsupported(f"it has no kernels for {dtype}")
-        if value.device.type != "cpu":
-            raise Unsupported(f"it has no kernels for {value.device.type}")
 
-    def _cast(self, x: Expression, dtype: torch.dtype) -> Expression:
+    def _cast(self, x: Expression, dtype: torch.dtype, operands: list[Value]) -> Expression:
+        """`x` is the result of an operator on `operands`."""
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
         if ex.is_argmax(ex.before_reshape(x)):
             return x
-        self._check_range(x)
-        # An integer has no -0. Adding 0 removes it, and `pointwise` would leave that sum out.
-        return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")
+        self._require(integers.is_small(x))
+        if any(value.dtype in _INTEGERS for value in operands):  # A count of bools only grows.
+            for bound in integers.intermediates(x, [self[value] for value in operands]):
+                self._require(integers.is_small(bound))
+        return integers.truncated(x)
 
-    def _check_range(self, integers: Expression) -> None:
-        self._fail_where(1 - (pointwise("abs", integers) <= _LARGEST_INTEGER))
-
-    def _fail_where(self, condition: Expression) -> None:
-        self.failures.append(
-            ex.reshape(ex.reduce("max", condition, range(len(condition.shape))), [])
-        )
+    def _require(self, condition: Expression) -> None:
+        broken = ex.reduce("max", pointwise("eq", condition, 0), range(len(condition.shape)))
+        self.failures.append(ex.reshape(broken, []))
 
 
 def _needs_other_kernel(node: Node) -> bool:

@@ -59,13 +59,13 @@ inline bool transposed_copy(const Instruction& instruction, const Matrix* operan
 // Integers and bools are held as Reals. These convert one contiguous row.
 template <typename Stored>
 bool read_as(const Instruction& instruction, const Matrix* operands) {
-    constexpr int64_t EXACT = int64_t(1) << MANTISSA_BITS;
+    constexpr int64_t LIMIT = 1 << 23;  // As in integers.py.
     const Stored* from = reinterpret_cast<const Stored*>(operands[1].data);
     Real* const to = operands[0].data;
     int outside = 0;
     for (int64_t i = 0, count = instruction.columns; i < count; ++i) {
         to[i] = from[i];
-        outside |= (from[i] < -EXACT) | (from[i] > EXACT);
+        outside |= (from[i] <= -LIMIT) | (from[i] >= LIMIT);
     }
     return !outside;
 }

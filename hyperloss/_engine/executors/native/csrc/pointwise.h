@@ -29,6 +29,8 @@
     X(ceil, 1, EACH_LANE(std::ceil, a))                  \
     X(trunc, 1, EACH_LANE(std::trunc, a))                \
     X(round, 1, EACH_LANE(std::nearbyint, a))            \
+    X(log2, 1, EACH_LANE(std::log2, a))                  \
+    X(log10, 1, EACH_LANE(std::log10, a))                \
     X(tan, 1, EACH_LANE(std::tan, a))                    \
     X(asin, 1, EACH_LANE(std::asin, a))                  \
     X(acos, 1, EACH_LANE(std::acos, a))                  \

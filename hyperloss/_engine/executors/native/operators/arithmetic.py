@@ -1,6 +1,7 @@
 """Pointwise operators, matrix products and reductions."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,9 +20,9 @@ from hyperloss._engine.executors.native.operators.table import (
 # Pointwise operators.
 
 _SAME_NAME = """
-    abs sign relu sqrt rsqrt exp expm1 log log1p tanh sigmoid silu erf erfc sin cos tan floor ceil
-    trunc round asin acos atan sinh cosh asinh acosh atanh atan2 maximum minimum tanh_backward
-    sigmoid_backward silu_backward
+    abs sign relu sqrt rsqrt exp expm1 log log1p log2 log10 tanh sigmoid silu erf erfc sin cos tan
+    floor ceil trunc round asin acos atan sinh cosh asinh acosh atanh atan2 maximum minimum
+    tanh_backward sigmoid_backward silu_backward
 """
 for _name in _SAME_NAME.split():
     operator(_name)(partial(pointwise, _name))
@@ -33,8 +34,6 @@ operator("ge.Tensor ge.Scalar")(lambda a, b: pointwise("le", b, a))
 operator("add.Tensor add.Scalar")(lambda a, b, alpha=1: pointwise("add", a, b * alpha))
 operator("neg")(lambda x: -x)
 operator("sgn")(partial(pointwise, "sign"))
-operator("log2")(lambda x: pointwise("log", x) / math.log(2))
-operator("log10")(lambda x: pointwise("log", x) / math.log(10))
 operator("reciprocal")(lambda x: 1 / x)
 operator("addcmul")(lambda x, a, b, value=1: x + a * value * b)
 operator("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
@@ -160,17 +159,52 @@ def mean(x: Expression, dim: Dims = None, keepdim: bool = False, dtype: Any = No
     return total / (x.size // total.size)
 
 
-@operator("var_mean.correction")
-def _variance_and_mean(
+def _spread(
     x: Expression, dim: Dims = None, correction: float | None = None, keepdim: bool = False
-) -> list[Expression]:
-    centered = x - mean(x, dim, True)
+) -> tuple[Expression, Expression]:
+    """A scale, and the variance of `x` over that scale.
+
+    torch works in float64 here. To be as accurate, the values are brought near zero before their
+    mean is taken, and to a size at which their squares neither overflow nor vanish.
+    """
+    first = x
+    for axis in wrapped(x, dim):
+        first = ex.narrow(first, axis, 0, 1)
+    scale = clamp(_max(pointwise("abs", x - first), dim, True), _SMALLEST_SCALE)
+    scaled = (x - first) * (1 / scale)
+    centered = scaled - mean(scaled, dim, True)
     total = _sum(centered * centered, dim, keepdim)
     freedom = x.size // total.size - (1 if correction is None else correction)
-    return [total / max(freedom, 0), mean(x, dim, keepdim)]
+    return ex.reshape(scale, total.shape), total / max(freedom, 0)
 
 
-operator("var.correction")(lambda *args, **options: _variance_and_mean(*args, **options)[0])
+_SMALLEST_SCALE = 1e-37  # Its reciprocal is finite in float32.
+
+
+@operator("var.correction")
+def _variance(x: Expression, *args: Any, **options: Any) -> Expression:
+    scale, variance = _spread(x, *args, **options)
+    return variance * scale * scale
+
+
+@operator("std.correction")
+def _deviation(x: Expression, *args: Any, **options: Any) -> Expression:
+    scale, variance = _spread(x, *args, **options)
+    return pointwise("sqrt", variance) * scale
+
+
+def _with_mean(
+    spread: Callable[..., Expression],
+    x: Expression,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Expression]:
+    return [spread(x, dim, correction, keepdim), mean(x, dim, keepdim)]
+
+
+operator("var_mean.correction")(partial(_with_mean, _variance))
+operator("std_mean.correction")(partial(_with_mean, _deviation))
 
 
 @operator("linalg_vector_norm")
