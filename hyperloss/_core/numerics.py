@@ -1,4 +1,4 @@
-"""What depends on whether a derivative may be taken."""
+"""Small functions of tensors that keep values and their derivatives accurate."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,15 @@ def is_differentiated() -> bool:
 def is_continuous(tensor: Tensor) -> bool:
     """Real or complex, as a tensor must be to have a gradient."""
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def inverse_sqrt(square: Tensor) -> Tensor:
+    """As `rsqrt`, whose backward cubes the result, and so underflows when that is below 1e-13."""
+    return square.sqrt().reciprocal()
 
 
 def safe_sqrt(square: Tensor) -> Tensor:

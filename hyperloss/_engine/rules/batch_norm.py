@@ -7,7 +7,6 @@ backward kernel computes that for any grad_output and any weight, so two more ca
 of the second derivative.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,8 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import mark_own
 from hyperloss._engine.backward.attach import by_autograd
-
-_PIXELS = (0, 2, 3)
+from hyperloss._engine.backward.normalization import gradients_by_formula
+from hyperloss._engine.devices import policy
 
 
 def normalize(
@@ -38,7 +37,6 @@ class _Forward(torch.autograd.Function):
         # With momentum 1, the kernel writes this batch's statistics into the running buffers.
         running = torch.zeros_like(weight), torch.zeros_like(weight)
         output, *statistics = torch.native_batch_norm(x, weight, bias, *running, True, 1.0, eps)
-        ctx.eps = eps
         ctx.save_for_backward(x, weight, *statistics)
         ctx.mark_non_differentiable(*running)
         return output, *running
@@ -48,23 +46,16 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         grad_output, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
         if not _torch.is_ordinary(grad_output):
-            return *_by_formula([grad_output, x, weight], ctx.eps), None
-        return *_Backward.apply(grad_output, x, weight, *statistics, ctx.eps), None
+            return *gradients_by_formula(statistics[1], None, [grad_output, x, weight]), None
+        return *_Backward.apply(grad_output, x, weight, *statistics), None
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        grad_output: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        mean: Tensor,
-        invstd: Tensor,
-        eps: float,
+        ctx: Any, grad_output: Tensor, x: Tensor, weight: Tensor, mean: Tensor, invstd: Tensor
     ) -> Any:
         gradients = _project(grad_output, x, weight, mean, invstd)
-        ctx.eps = eps
         ctx.save_for_backward(grad_output, x, weight, mean, invstd, gradients[1].clone())
         return gradients
 
@@ -73,11 +64,11 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         grad_output, x, weight, mean, invstd, grad_dot_n = ctx.saved_tensors
         if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):
-            first_backward = partial(_by_formula, eps=ctx.eps)
+            first_backward = partial(gradients_by_formula, invstd, None)
             gradients = by_autograd(
                 first_backward, [grad_output, x, weight], ctx.needs_input_grad[:3], grad_outputs
             )
-            return *gradients, None, None, None
+            return *gradients, None, None
 
         # As in torch, `gg_x` is the gradient with respect to the first backward's gradient of x.
         gg_x, gg_weight, gg_bias = grad_outputs
@@ -91,24 +82,14 @@ class _Backward(torch.autograd.Function):
         grad_grad_output = projected.mul_(_per_channel(weight))
         grad_grad_output.addcmul_(x, _per_channel(gg_weight * invstd))
         grad_grad_output.add_(_per_channel(gg_bias - gg_weight * invstd * mean))
-        return grad_grad_output, grad_x, grad_weight, None, None, None
+        return grad_grad_output, grad_x, grad_weight, None, None
 
 
 def _project(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, invstd: Tensor) -> Any:
     """weight * invstd * P(grad), and each channel's sums of grad * n and of grad."""
-    grad = grad.contiguous(memory_format=torch.channels_last)
+    grad = grad.contiguous(memory_format=policy.image_format(x.device))
     backward = torch.ops.aten.native_batch_norm_backward.default
     return backward(grad, x, weight, None, None, mean, invstd, True, 0.0, [True] * 3)
-
-
-def _by_formula(inputs: Sequence[Tensor], eps: float) -> list[Tensor]:
-    """The same results as `_project`, from operations that are differentiable to any order."""
-    grad, x, weight = inputs
-    centred = x - x.mean(_PIXELS, keepdim=True)
-    invstd = (centred.square().mean(_PIXELS, keepdim=True) + eps).rsqrt()
-    n = centred * invstd
-    projected = grad - grad.mean(_PIXELS, keepdim=True) - n * (grad * n).mean(_PIXELS, keepdim=True)
-    return [_per_channel(weight) * invstd * projected, (grad * n).sum(_PIXELS), grad.sum(_PIXELS)]
 
 
 def _per_channel(values: Tensor) -> Tensor:

@@ -9,11 +9,15 @@ from einops import rearrange
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.backward.attach import differentiable_twice
+from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
 _PIECE_BYTES = 2**22
+# Older versions of torch lack it.
+_LINEAR_CROSS_ENTROPY = [op] if (op := getattr(F, "linear_cross_entropy", None)) else []
 
 
 def _reduce(losses: Tensor, reduction: int) -> Tensor:
@@ -62,6 +66,24 @@ def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: A
                 return mode.unstacked(losses.sum(1) / (classes != ignore_index).sum(1))
             return _reduce(mode.unstacked(losses), reduction)
     return op(input, target, *options)
+
+
+@rule(*_LINEAR_CROSS_ENTROPY, always=True)
+def linear_cross_entropy(
+    mode: Mode, op: Op, *args: Tensor, options: Any = None, **kwargs: Any
+) -> Tensor:
+    """With `options`, torch works in chunks, and its second derivative is silently wrong."""
+    if options is None:
+        with mode:  # The rules for the linear layer and the loss within it apply.
+            return _torch.enter(op, (), args, kwargs)
+    if mode.level:
+        raise Unbatchable("it calls linear_cross_entropy in chunks", "Leave out `options`.")
+
+    def unchunked(inputs: list[Tensor]) -> list[Tensor]:
+        return [op(*inputs[1:], **{**kwargs, "linear_bias": inputs[0]})]
+
+    inputs: Any = [kwargs.get("linear_bias"), *args]
+    return differentiable_twice([op(*args, options=options, **kwargs)], inputs, unchunked)[0]
 
 
 @rule(torch.kl_div)

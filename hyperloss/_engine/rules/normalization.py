@@ -2,9 +2,9 @@
 
 With a batched scale, vmap's rules for the backward of these operations treat the saved mean and
 variance as constants. First derivatives are right, and higher ones silently are not. So the scale
-and shift are applied separately. Even without vmap, the third derivative of the kernels is wrong,
-so wherever the model, its loss or a `torch.func` transform differentiates the result, the
-statistics are computed with ordinary operations, which are exact to any order.
+and shift are applied separately. Even without vmap, the kernels' third derivative is wrong. Under
+ordinary autograd, `backward/normalization` corrects it. In a recording, and under a `torch.func`
+transform that differentiates, the statistics are computed with ordinary operations instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,9 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.numerics import at_least_float32, inverse_sqrt
+from hyperloss._engine.backward.normalization import correct_third_derivatives
 from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.mode import Mode, rule
+
+aten = torch.ops.aten  # An exported module calls these forms.
+_BATCH_NORMS = (torch.batch_norm, aten.batch_norm.default)
 
 
 class _Cumulative(NamedTuple):
@@ -29,9 +35,17 @@ def adapt(module: nn.Module) -> None:
     cumulative = isinstance(module, _torch.BatchNorm) and module.momentum is None
     if cumulative and _torch.transformed():
         vars(module)["momentum"] = _Cumulative(module)
+    if isinstance(module, torch.jit.ScriptModule):  # No rule sees its norms.
+        nn.Module.register_forward_hook(module, _after_script, with_kwargs=True)
 
 
-@rule(torch.layer_norm, always=True)
+def _after_script(module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+    with _torch.ignoring_function_modes():
+        inputs = tensors_in([*args, *kwargs.values(), *module.parameters()])
+        correct_third_derivatives(tensors_in([result]), inputs)
+
+
+@rule(torch.layer_norm, aten.layer_norm.default, always=True)
 def layer_norm(
     mode: Mode,
     op: Callable[..., Tensor],
@@ -43,17 +57,23 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     axes = range(-len(normalized_shape), 0)
-    if _is_plain(mode) or input.shape[axes.start :] != tuple(normalized_shape):
-        return op(input, normalized_shape, weight, bias, eps)
+
+    def kernel(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        output = op(input, normalized_shape, weight, bias, eps)
+        correct_third_derivatives([output], [input, weight, bias])
+        return output
+
+    if not mode.general() or input.shape[axes.start :] != tuple(normalized_shape):
+        return kernel(input, weight, bias)
     if _can_use_kernel(mode):
         shared = all(_torch.is_ordinary(tensor) for tensor in (weight, bias) if tensor is not None)
         if shared and (rows := mode.stacked(input)) is not None:
-            return mode.unstacked(op(rows, normalized_shape, weight, bias, eps))
-        return _affine(op(input, normalized_shape, None, None, eps), weight, bias)
+            return mode.unstacked(kernel(rows, weight, bias))
+        return _affine(kernel(input, None, None), weight, bias)
     return _affine(_normalize(input, axes, eps)[0], weight, bias).to(input.dtype)
 
 
-@rule(torch.group_norm)
+@rule(torch.group_norm, aten.group_norm.default)
 def group_norm(
     mode: Mode,
     op: Callable[..., Tensor],
@@ -70,7 +90,7 @@ def group_norm(
         groups = _centre_pixel(images).unflatten(1, (count * num_groups, -1))
         shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
         return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
-    if (_torch.only_vmap() and not mode.recording) or input.shape[1] % num_groups:
+    if _can_use_kernel(mode) or input.shape[1] % num_groups or not input.numel():
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
     shape = *groups.shape[1:3], *[1] * (input.ndim - 2)
@@ -93,7 +113,7 @@ def batch_norm_function(
     eps: float = 1e-5,
 ) -> Tensor:
     """Intercepts the call before torch's argument parser, which would reject a `_Cumulative`."""
-    if eps < 0 or (training and (eps == 0 or input.numel() == input.shape[1])):
+    if eps < 0 or (training and (eps == 0 or 0 < input.numel() == input.shape[1])):
         return op(input, running_mean, running_var, weight, bias, training, 0.1, eps)  # Raises.
     if isinstance(momentum, _Cumulative):
         batches = momentum.module.num_batches_tracked
@@ -106,7 +126,7 @@ def batch_norm_function(
     )
 
 
-@rule(torch.batch_norm, torch.instance_norm, always=True)
+@rule(*_BATCH_NORMS, torch.instance_norm, aten.instance_norm.default, always=True)
 def norm_channels(
     mode: Mode,
     op: Callable[..., Tensor],
@@ -125,16 +145,19 @@ def norm_channels(
         for tensor in running:
             mode.guard.before_write(tensor)
     sizes = {len(tensor) for tensor in (weight, bias, *running) if tensor is not None}
-    malformed = not sizes <= {input.shape[1]} or (not training and len(running) < 2)
-    if malformed or _is_plain(mode):
-        factor = 0.0 if malformed else momentum
-        return op(
-            input, weight, bias, running_mean, running_var, training, factor, eps, cudnn_enabled
+    malformed = not sizes <= set(input.shape[1:2]) or (not training and len(running) < 2)
+    if malformed or not input.numel():  # torch raises, or has no statistics to take.
+        return op(input, weight, bias, running_mean, running_var, training, 0.0, eps, cudnn_enabled)
+    if not mode.general():
+        output = op(
+            input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled
         )
+        correct_third_derivatives([output], [input, weight, bias])
+        return output
 
     if not training:
         mean, variance = (_per_channel(tensor, input) for tensor in running)
-        scale = _channel_affine((variance + eps).rsqrt()[None], weight, None)[0]
+        scale = _channel_affine(inverse_sqrt(variance + eps)[None], weight, None)[0]
         shift = None if bias is None else _per_channel(bias, input)
         return _affine(input - mean, scale, shift).to(input.dtype)
 
@@ -146,7 +169,7 @@ def norm_channels(
     if (
         use_kernel
         and full_precision
-        and op is torch.batch_norm
+        and op in _BATCH_NORMS
         and (images := fold(mode, input)) is not None
     ):
         count = images.shape[1] // input.shape[1]
@@ -162,23 +185,61 @@ def norm_channels(
     return output.to(input.dtype)
 
 
+@rule(torch.native_layer_norm, always=True)
+def native_layer_norm(
+    mode: Mode,
+    op: Callable[..., Any],
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    statistics = op(input.detach(), normalized_shape, None, None, eps)[1:]
+    output = layer_norm(mode, torch.layer_norm, input, normalized_shape, weight, bias, eps)
+    return output, *statistics
+
+
+@rule(torch.native_batch_norm, always=True)
+def native_batch_norm(
+    mode: Mode,
+    op: Callable[..., Any],
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    running, options = (running_mean, running_var), (training, momentum, eps)
+    statistics = op(input.detach(), None, None, *((None, None) if training else running), *options)
+    output = norm_channels(mode, torch.batch_norm, input, weight, bias, *running, *options, False)
+    return output, *statistics[1:]
+
+
 # The next three functions return the output, and the per-channel mean and unbiased variance.
 
 
 def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Tensor, list[Tensor]]:
     # With momentum 1, the kernel writes this batch's statistics into the running buffers.
     running = [input.new_zeros(input.shape[1]) for _ in range(2)]
-    return op(input, None, None, *running, True, 1.0, eps, torch.backends.cudnn.enabled), running
+    output = op(input, None, None, *running, True, 1.0, eps, torch.backends.cudnn.enabled)
+    correct_third_derivatives([output], [input])
+    return output, running
 
 
 def _by_formula(
     op: Callable[..., Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
-    axes = [*([0] if op is torch.batch_norm else []), *range(2, input.ndim)]
+    axes = [*([0] if op in _BATCH_NORMS else []), *range(2, input.ndim)]
     affine = (None if tensor is None else _per_channel(tensor, input) for tensor in (weight, bias))
     output, mean, variance = _normalize(input, axes, eps, *affine)
     count = input.numel() // mean.numel()
-    return output, [s.detach().flatten(1).mean(0) for s in (mean, variance * count / (count - 1))]
+    return output, [
+        s.detach().flatten(1).mean(0) for s in (mean, variance + variance / (count - 1))
+    ]
 
 
 def _batch_norm_folded(
@@ -191,12 +252,8 @@ def _batch_norm_folded(
     return output, [mode.unstacked(s.view(count, -1)) for s in (mean + shift, variance)]
 
 
-def _is_plain(mode: Mode) -> bool:
-    return not (mode.general() or mode.differentiates)
-
-
 def _can_use_kernel(mode: Mode) -> bool:
-    return _torch.only_vmap() and not (mode.differentiates or mode.recording)
+    return _torch.only_vmap() and not mode.recording
 
 
 def _centre_pixel(images: Tensor) -> Tensor:
@@ -220,11 +277,11 @@ def _normalize(
     The input is centred by a constant, and `offset`, whose value is 0, carries the derivatives of
     the mean. In this form, autograd's backward makes half as many passes over the input.
     """
-    upcast = input.to(torch.promote_types(input.dtype, torch.float32))
+    upcast = at_least_float32(input)
     mean = upcast.mean(list(axes), keepdim=True)
     centred, offset = upcast - mean.detach(), mean - mean.detach()
     variance = centred.square().mean(list(axes), keepdim=True) - offset * offset
-    scale = _affine((variance + eps).rsqrt(), weight, None)
+    scale = _affine(inverse_sqrt(variance + eps), weight, None)
     shift = -offset * scale if bias is None else bias - offset * scale
     return centred * scale + shift, mean, variance
 
