@@ -123,7 +123,7 @@ class Call:
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""
         later = copy.copy(self)
-        later.fn, later.prefix = frozen(self.fn), None
+        later.fn, later.prefix, later.boundary = frozen(self.fn), None, None
         return later
 
     def with_stacked(self, stacked: dict[str, Tensor]) -> "Call":
@@ -134,7 +134,7 @@ class Call:
     def part(self, rows: slice, stacked: dict[str, Tensor], arguments: list[Any]) -> "Call":
         """A copy of the call for some of its sets, with their tensors and argument leaves."""
         part = self.with_stacked(stacked)
-        part.first, part.count = rows.start, rows.stop - rows.start
+        part.first, part.count = self.first + rows.start, rows.stop - rows.start
         part.arguments = copy.copy(self.arguments)
         part.arguments.leaves = arguments
         return part

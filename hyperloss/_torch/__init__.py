@@ -5,20 +5,24 @@ exercises them one by one, so a torch release that moves one fails there first.
 """
 
 from hyperloss._torch.autograd import (
+    backward_id,
     hooks_suspended,
     in_backward,
     is_sole_owner,
     is_unused,
+    keeps_graph,
     may_overwrite_saved,
     memory_key,
     next_sequence_number,
     owns_memory,
     pin,
     replaying_views,
+    run_backward,
     saving_unseen,
     sequence_number,
     version,
     view_base,
+    will_execute,
 )
 from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
 from hyperloss._torch.dynamo import uncompiled

@@ -14,11 +14,41 @@ from hyperloss._torch.functorch import physical, transformed
 _functorch: Any = torch._C._functorch
 
 
+def keeps_graph() -> bool:
+    """In a backward pass: whether it was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def will_execute(node: Any) -> bool:
+    """In a backward pass: whether it needs the gradient that goes to `node`."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # It is a leaf that `autograd.grad` has asked for.
+        return True
+
+
+def run_backward(
+    outputs: tuple[Tensor, ...],
+    grad_outputs: tuple[Tensor, ...],
+    inputs: Iterable[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` with `allow_unused`, less its check of shapes, which imports SymPy."""
+    return torch.autograd.graph._engine_run_backward(
+        outputs,
+        grad_outputs,
+        retain_graph,
+        create_graph,
+        tuple(inputs),
+        True,
+        accumulate_grad=False,
+    )
+
+
 def may_overwrite_saved(grad: Tensor) -> bool:
     """In a backward that received `grad`: whether this is the last use of the saved tensors."""
-    if torch._C._autograd._get_current_graph_task_keep_graph():
-        return False
-    return not (transformed() or _functorch.is_legacy_batchedtensor(grad))
+    return not (keeps_graph() or transformed() or _functorch.is_legacy_batchedtensor(grad))
 
 
 @contextmanager
@@ -85,8 +115,13 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def backward_id() -> int:
+    """A number for the backward pass that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def version(tensor: Tensor) -> int:

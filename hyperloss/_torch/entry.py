@@ -136,6 +136,7 @@ _SETTINGS: dict[Callable[[], Any], Callable[[Any], Any]] = {
     _keys: _set_keys,
     _C.is_grad_enabled: _C._set_grad_enabled,
     _C._is_fwd_grad_enabled: _C._set_fwd_grad_enabled,
+    _C._is_multithreading_enabled: _C._set_multithreading_enabled,
     _C._is_view_replay_enabled: _C._set_view_replay_enabled,
     _C.is_autocast_cache_enabled: _C.set_autocast_cache_enabled,
     _C._get_graph_executor_optimize: _C._set_graph_executor_optimize,

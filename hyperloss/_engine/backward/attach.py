@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import mark_own
+from hyperloss._engine.backward.left_out import Gradients, active_sets
 from hyperloss._engine.devices import policy
 
-Gradients = Sequence[Tensor | None]
 Again = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
@@ -35,7 +35,11 @@ def scale_rows(gradients: Gradients, grad_output: Tensor) -> list[Any]:
     columns = {
         g.ndim: grad_output.reshape(-1, *[1] * (g.ndim - 1)) for g in gradients if g is not None
     }
-    return [None if g is None else scale(g, columns[g.ndim]) for g in gradients]
+    scaled = [None if g is None else scale(g, columns[g.ndim]) for g in gradients]
+    if (active := active_sets([grad_output])) is not None:
+        left_out = {ndim: ~active.reshape(-1, *[1] * (ndim - 1)) for ndim in columns}
+        scaled = [None if g is None else g.masked_fill_(left_out[g.ndim], 0) for g in scaled]
+    return scaled
 
 
 class _Attach(torch.autograd.Function):

@@ -13,6 +13,7 @@ from hyperloss._core.errors import listing
 from hyperloss._engine import outputs
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.attach import attach
+from hyperloss._engine.backward.one_node import as_one_node
 from hyperloss._engine.backward.recompute import Recomputer, Replay
 from hyperloss._engine.call import Call, Stepped, Update
 from hyperloss._engine.devices import memory, policy
@@ -59,9 +60,12 @@ class Tiles(NamedTuple):
         if _shares_a_prefix(call, plan):
             call.prefix = Prefix(call.inventory.tensors.values())
         try:
-            if call.update is not None:
-                return _step(call, plan, call.update)
-            return _run(call, plan, _strategy(call, plan))
+            if call.update is None:
+                return as_one_node(call, lambda call: _run(call, plan, _strategy(call, plan)))
+            tracked = any(call.stacked[name].requires_grad for name in call.update.trained)
+            step = partial(_step, plan=plan, update=call.update, tracked=tracked)
+            handles = with_weight_handles(call)
+            return as_one_node(handles, step) if call.update.exact else step(handles)
         except Exception as error:
             if memory.ran_out(error) and (changes := plan.with_less_memory(call.count)):
                 raise Replan(**changes) from None
@@ -179,10 +183,12 @@ def with_weight_handles(call: Call) -> Call:
     return call.with_stacked(call.stacked | handles)
 
 
-def _step(call: Call, plan: TilePlan, update: Update) -> Outcome:
-    """Only the forward runs under vmap. Autograd differentiates it outside, so any code works."""
-    tracked = any(call.stacked[name].requires_grad for name in update.trained)
-    call = with_weight_handles(call)
+def _step(call: Call, plan: TilePlan, update: Update, tracked: bool) -> Outcome:
+    """Only the forward runs under vmap. Autograd differentiates it outside, so any code works.
+
+    Args:
+        tracked: Whether any trained weight required a gradient before it was given a handle.
+    """
     handles = {name: call.stacked[name] for name in update.trained}
     call.unreached = {name: set() for name in handles}
     result, buffers = _run(call, plan, "keep" if update.exact else _strategy(call, plan))

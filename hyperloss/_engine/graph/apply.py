@@ -5,7 +5,7 @@ same way, so there are derivatives of any order.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
+from hyperloss._engine.backward.left_out import active_sets, without_left_out
 from hyperloss._engine.devices import policy
 from hyperloss._engine.graph.program import Overwritable, Program
 from hyperloss._engine.graph.watch import Constant, checksum_of, unchanged
@@ -33,13 +34,14 @@ class Sets:
     noise: Callable[[range], list[Tensor]] | None  # The first inputs: the draws for some sets.
     noise_bytes: int  # For each set.
     budget: int  # For the draws and the unsummed outputs of the sets that run together.
+    active: Tensor | None = None  # In a backward pass, flags for the sets that have a gradient.
 
 
 def run(
     program: Program, sets: Sets, inputs: Sequence[Tensor], overwritable: Overwritable = None
 ) -> list[Any]:
     """The program's outputs, outside autograd."""
-    if sets.noise is None and not program.summed:
+    if sets.noise is None and not program.summed and sets.active is None:
         return _checked(program.kernel(inputs, sets.count, overwritable))
     threads = torch.get_num_threads()
     size = max(sets.budget // max(sets.noise_bytes + sum(program.summed.values()), 1), 1)
@@ -58,6 +60,7 @@ def run(
             program.kernel((sets.noise(tile) if sets.noise else []) + given, len(tile), in_place)
         )
         for i, part in enumerate(found):
+            part = without_left_out(part, None if sets.active is None else sets.active[rows])
             if i in program.summed:
                 results[i] = results[i].add_(part.sum(0)) if start else part.sum(0)
             elif part is None or len(tile) == sets.count:
@@ -155,14 +158,22 @@ class _Apply(torch.autograd.Function):
             return None, *[next(found) if wants else None for wants in needs]
         variables, constants = map(unchanged, saved, ctx.checksums), iter(ctx.constants)
         inputs = [next(variables) if wants else next(constants).value() for wants in needs]
+        program, sets = node.program(inputs), node.sets
+        if program.summed.keys().isdisjoint(given):
+            sets = replace(sets, active=active_sets(gradients, sets.active))
         if _torch.transformed() or not all(map(_torch.is_strided, gradients)):
-            again = partial(_set_by_set, node.program(inputs), node.sets, given)
-            return None, *by_autograd(again, inputs, needs, gradients)
-        derived = derivative(node.program(inputs), node.sets, inputs, needs, given, fallback=True)
+            again = partial(_set_by_set, program, sets, given)
+            pairs = zip(
+                by_autograd(again, inputs, needs, gradients),
+                program.per_set[-len(needs) :],
+                strict=True,
+            )
+            return None, *[without_left_out(g, sets.active) if flag else g for g, flag in pairs]
+        derived = derivative(program, sets, inputs, needs, given, fallback=True)
         if torch.is_grad_enabled():
-            found = iter(apply(Node(lambda _: derived, node.sets, None), [*inputs, *gradients]))
+            found = iter(apply(Node(lambda _: derived, sets, None), [*inputs, *gradients]))
         else:
-            found = iter(run(derived, node.sets, [*inputs, *gradients]))
+            found = iter(run(derived, sets, [*inputs, *gradients]))
         return None, *[next(found) if wants else None for wants in needs]
 
 

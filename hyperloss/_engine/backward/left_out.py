@@ -1,0 +1,197 @@
+"""Keeping a set that is left out of the loss out of the gradients.
+
+With separate copies, backward never enters the graph of a copy whose result is not used. Here all
+sets share one graph. An unused set gets a gradient of zeros, and zero times its NaN is NaN. So a
+set whose `grad_outputs` are all zero counts as left out, and the NaN that it causes is removed.
+
+In a per-set gradient, that NaN has a row of its own. In the gradient of a shared tensor it has been
+added up already, so the other sets are run again without it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._engine.devices import policy
+
+Gradients = Sequence[Tensor | None]
+
+
+def active_sets(grad_outputs: Gradients, among: Tensor | None = None) -> Tensor | None:
+    """`[K]` flags for the sets that have a gradient. None means that all are known to have one.
+
+    Args:
+        grad_outputs: Each leads with K.
+        among: Flags from an earlier backward, which is now being differentiated.
+    """
+    flags = []
+    for gradient in grad_outputs:
+        if gradient is not None and gradient.numel():
+            rows = gradient if gradient.layout == torch.strided else gradient.to_dense()
+            if policy.reads_values_cheaply(rows.device) and is_readable(rows):
+                firsts = rows[(slice(None), *[0] * (rows.ndim - 1))] if rows.ndim > 1 else rows
+                if firsts.all():
+                    return among
+            flags.append((rows != 0).reshape(len(rows), -1).any(1))
+    if not flags:
+        return among
+    active = reduce(Tensor.logical_or, flags)
+    return active if among is None else active & among
+
+
+def without_left_out(gradient: Any, active: Tensor | None) -> Any:
+    """A per-set gradient, with zeros for whatever is not finite in the rows of inactive sets.
+
+    Finite entries stay. They are zero too, but their derivative in `grad_outputs` is not.
+    """
+    if gradient is None or active is None or gradient.layout != torch.strided:
+        return gradient
+    column = active.to(gradient.device).reshape(-1, *[1] * (gradient.ndim - 1))
+    return gradient.where(column | gradient.isfinite(), 0)
+
+
+def partial_derivatives(
+    results: Gradients,
+    inputs: Sequence[Tensor],
+    grad_outputs: Gradients,
+    create_graph: bool,
+    retain_graph: bool = True,
+) -> list[Any]:
+    """A backward pass that stops at each input, even one that was computed from another.
+
+    The inputs' hooks do not run, since the caller's own backward will reach them. For the same
+    reason the graph should be retained, unless all inputs are leaves.
+    """
+    pairs = [
+        (result, gradient)
+        for result, gradient in zip(results, grad_outputs, strict=True)
+        if result is not None and result.requires_grad and gradient is not None
+    ]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    if not (pairs and wanted):
+        return [None] * len(inputs)
+    with ExitStack() as stack, _torch.hooks_suspended(wanted):
+        for tensor in wanted:
+            if (node := tensor.grad_fn) is not None:
+                stack.enter_context(node.register_prehook(partial(_stop, tensor.output_nr)))
+            if tensor.retains_grad:
+                stack.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
+        outputs, given = zip(*pairs, strict=True)
+        found = iter(_torch.run_backward(outputs, given, wanted, retain_graph, create_graph))
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+def _stop(position: int, grad_outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *grad_outputs[:position], None, *grad_outputs[position + 1 :]
+
+
+class InnerGraph(NamedTuple):
+    """An ordinary autograd graph of K sets, which the caller sees as one node."""
+
+    results: Gradients
+    inputs: Sequence[Tensor]
+    results_per_set: Sequence[bool]  # Any other result is a sum over the sets.
+    inputs_per_set: Sequence[bool]
+    # Computes the results again from `inputs`, for the sets of these indices. Other rows are zeros.
+    again: Callable[[list[int]], Gradients]
+    is_derivative: bool = False  # Whether it is the graph of a backward pass.
+    active: Tensor | None = None  # If so, the sets that took part.
+
+
+def behind_one_node(graph: InnerGraph, inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """The graph's results, as a function of the `inputs` that its own inputs stand for."""
+    return _torch.apply_untransformed(_Inner)(graph, *inputs)
+
+
+class _Inner(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: InnerGraph, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.graph, ctx.inputs = graph, inputs
+        # The backward pass of a gradient crosses the forward's graph too, so neither may free it.
+        ctx.retains = graph.is_derivative or not all(t.is_leaf for t in graph.inputs)
+        ctx.set_materialize_grads(False)
+        results = [None if result is None else result.detach() for result in graph.results]
+        pairs = zip(results, graph.results, strict=True)
+        ctx.mark_non_differentiable(*(a for a, b in pairs if b is not None and not b.requires_grad))
+        return tuple(results)
+
+    @staticmethod
+    @_torch.uncompiled
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        graph, inputs, create_graph = ctx.graph, ctx.inputs, torch.is_grad_enabled()
+        if all(gradient is None for gradient in grad_outputs):
+            return (None,) * len(ctx.needs_input_grad)
+        if graph is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after it has been freed. "
+                "Pass retain_graph=True to the first `backward` or `autograd.grad`."
+            )
+        if not _torch.keeps_graph():
+            ctx.graph = ctx.inputs = None
+        ctx.retains |= create_graph
+        needs = [_torch.will_execute(node) for node, _ in ctx.next_functions]
+        retains = ctx.retains or _torch.keeps_graph()
+        return None, *_backward(graph, inputs, needs, grad_outputs, create_graph, retains)
+
+
+def _backward(
+    graph: InnerGraph,
+    outer: Sequence[Tensor],
+    needs: Sequence[bool],
+    grad_outputs: Gradients,
+    create_graph: bool,
+    retain_graph: bool,
+) -> Sequence[Any]:
+    by_set = list(zip(grad_outputs, graph.results_per_set, strict=True))
+    has_sum = any(gradient is not None and not per_set for gradient, per_set in by_set)
+    active = graph.active if has_sum else active_sets(grad_outputs, graph.active)
+    sources = [t if wants else t.detach() for t, wants in zip(graph.inputs, needs, strict=True)]
+    # Under a batched backward, the gradients cannot be hidden in their turn.
+    hides = create_graph and all(g is None or _torch.is_ordinary(g) for g in grad_outputs)
+    tracked = [i for i, g in enumerate(grad_outputs) if hides and g is not None and g.requires_grad]
+    given = [g.detach().requires_grad_() if i in tracked else g for i, g in enumerate(grad_outputs)]
+
+    def again(rows: list[int]) -> list[Any]:
+        return partial_derivatives(graph.again(rows), sources, given, create_graph)
+
+    found = partial_derivatives(graph.results, sources, given, create_graph, retain_graph)
+    shared = [g for g, per_set in zip(found, graph.inputs_per_set, strict=True) if not per_set]
+    if active is not None and is_readable(active) and _is_spoilt(shared, active):
+        # Where `grad_outputs` are differentiated, an inactive set that does no harm must stay.
+        stays = [a or (tracked and _are_finite(again([k]))) for k, a in enumerate(active.tolist())]
+        found = again([k for k, flag in enumerate(stays) if flag])
+    else:
+        pairs = zip(found, graph.inputs_per_set, strict=True)
+        found = [without_left_out(g, active) if per_set else g for g, per_set in pairs]
+    if not (hides and any(g is not None and g.requires_grad for g in found)):
+        return found
+    derivative = InnerGraph(
+        results=found,
+        inputs=[*graph.inputs, *(given[i] for i in tracked)],
+        results_per_set=graph.inputs_per_set,
+        inputs_per_set=[*graph.inputs_per_set, *(graph.results_per_set[i] for i in tracked)],
+        again=again,
+        is_derivative=True,
+        active=active,
+    )
+    return behind_one_node(derivative, [*outer, *(grad_outputs[i] for i in tracked)])
+
+
+def _is_spoilt(shared: Gradients, active: Tensor) -> bool:
+    """Whether an inactive set may have put NaN into these gradients. It waits for the device."""
+    return any(g is not None for g in shared) and not (active.all() or _are_finite(shared))
+
+
+def _are_finite(tensors: Gradients) -> bool:
+    return all(t is None or t.detach().to_dense().isfinite().all() for t in tensors)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    has_values = _torch.is_ordinary(_torch.physical(tensor)) and not tensor.is_meta
+    return has_values and not (_torch.is_batched(tensor) or policy.is_capturing(tensor.device))

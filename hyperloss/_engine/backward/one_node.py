@@ -1,0 +1,122 @@
+"""Giving the general path's graph to autograd as one node, which can leave sets out of backward."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.errors import listing
+from hyperloss._engine import structure
+from hyperloss._engine.autograd_nodes import Boundary
+from hyperloss._engine.backward.left_out import (
+    InnerGraph,
+    active_sets,
+    behind_one_node,
+    is_readable,
+    without_left_out,
+)
+from hyperloss._engine.backward.per_tile import as_leaf
+from hyperloss._engine.backward.recompute import Replay
+from hyperloss._engine.call import Call
+from hyperloss._engine.outcomes import Outcome
+from hyperloss._engine.sandbox.guard import tensors_in
+
+Evaluate = Callable[[Call], Outcome]
+
+
+def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
+    """`evaluate(call)`, with a backward in which a set whose result is not used does no harm."""
+    # A torch function mode, such as that of an outer call, must see the operations themselves.
+    if call.count == 1 or not torch.is_grad_enabled() or _torch.functions_are_watched():
+        return evaluate(call)
+    if _torch.transformed():
+        return _with_hooks(call, evaluate)
+    outer = {key: tensor for key, tensor in call.stacked.items() if tensor.requires_grad}
+    # Code that calls autograd itself may ask for a gradient in whatever made the sets.
+    inner = {key: t.view_as(t) if call.differentiates else as_leaf(t) for key, t in outer.items()}
+    own = call.with_stacked(call.stacked | inner)
+    own.boundary = boundary = Boundary()
+    boundary.note(tensors_in([*inner.values(), *call.arguments.leaves]))
+    later, replay = own.for_later(), Replay[list[Tensor]](call.device, list)
+    # On a GPU, another thread would number the nodes of any gradient that the code takes.
+    with torch.autograd.set_multithreading_enabled(False):
+        result, buffers = evaluate(own)
+
+    leaves, node = structure.flatten(result)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    if not places:
+        return result, buffers
+    results = [leaves[i] for i in places]
+    ends, keys = boundary.ends(results), {id(tensor): key for key, tensor in inner.items()}
+    inputs = [outer[keys[id(end)]] if id(end) in keys else end for end in ends]
+    if call.boundary is not None:
+        call.boundary.note(inputs)
+    again = partial(_again, partial(_rows_of, later, evaluate, places), replay, results)
+    graph = InnerGraph(results, ends, [True] * len(results), [id(t) in keys for t in ends], again)
+    for i, tensor in zip(places, behind_one_node(graph, inputs), strict=True):
+        leaves[i] = tensor
+    return structure.unflatten(node, leaves), buffers
+
+
+def _rows_of(call: Call, evaluate: Evaluate, places: list[int], rows: slice) -> list[Tensor]:
+    stacked = {key: tensor[rows] for key, tensor in call.stacked.items()}
+    leaves = structure.flatten(evaluate(call.part(rows, stacked, call.arguments.leaves))[0])[0]
+    return [leaves[i] for i in places]
+
+
+def _again(
+    run: Callable[[slice], list[Tensor]],
+    replay: Replay[list[Tensor]],
+    results: list[Tensor],
+    indices: list[int],
+) -> list[Tensor]:
+    """The results of these sets, which run in stretches so that each gets the draws that it had."""
+    pieces, wanted = [], set(indices)
+    for is_wanted, stretch in groupby(range(len(results[0])), wanted.__contains__):
+        members = list(stretch)
+        rows = slice(members[0], members[-1] + 1)
+        if is_wanted:
+            with torch.enable_grad():
+                replay.remember([result[rows] for result in results])
+            pieces.append(replay.again(partial(run, rows)))
+        else:
+            pieces.append([torch.zeros_like(result[rows]) for result in results])
+    with torch.enable_grad():
+        return [torch.cat(column) for column in zip(*pieces, strict=True)]
+
+
+def _with_hooks(call: Call, evaluate: Evaluate) -> Outcome:
+    """Under `torch.func.grad` there can be no inner backward, so hooks mend the sets' rows."""
+    flags: defaultdict[int, list[Any]] = defaultdict(list)  # Of each result, by backward pass.
+    shared = call.shared_tensors()
+    tracked = [name for name, t in shared.items() if t.requires_grad and _torch.wrapper_of(t)]
+
+    def note(result: Tensor, gradient: Tensor) -> None:
+        flags[_torch.backward_id()].append(active := active_sets([gradient]))
+        can_tell = tracked and active is not None and is_readable(active)
+        if can_tell and not result[~active].isfinite().all():
+            raise RuntimeError(
+                "A set whose result is not finite is left out of the loss. Under a torch.func "
+                f"transform, its NaN would still reach {listing(tracked)}, which all sets share. "
+                "Use `backward` or `torch.autograd.grad`, or drop that set before the call."
+            )
+
+    def mend(gradient: Tensor) -> Tensor:
+        noted = flags[_torch.backward_id()]
+        if not noted or any(active is None for active in noted):
+            return gradient
+        return without_left_out(gradient, reduce(Tensor.logical_or, noted))
+
+    views = {key: t.view_as(t) for key, t in call.stacked.items() if t.requires_grad}
+    for view in views.values():
+        view.register_hook(mend)
+    result, buffers = evaluate(call.with_stacked(call.stacked | views))
+    for tensor in tensors_in(structure.flatten(result)[0]):
+        if tensor.requires_grad:
+            tensor.register_hook(partial(note, tensor.detach()))
+    return result, buffers
