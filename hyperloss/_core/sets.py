@@ -12,6 +12,7 @@ from hyperloss import _torch
 from hyperloss._core.errors import listing, suggestion
 from hyperloss._core.factored import factors_of
 from hyperloss._core.factors import PARTS, Factors, part_label, spread
+from hyperloss._core.in_place import before_write_back
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import warn_if_transposed
 from hyperloss._core.layout import Layout
@@ -50,6 +51,7 @@ class Sets:
                 )
         with torch.no_grad():
             for name, destination in destinations.items():
+                before_write_back([destination] if isinstance(destination, Tensor) else destination)
                 if isinstance(destination, Tensor):
                     destination.copy_(updated[name])
                 else:

@@ -1,7 +1,7 @@
 """One call to the engine: a function of one module, K sets, and perhaps an optimiser step."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hyperloss._core import sparse
 from hyperloss._core.factors import part_label, weight_of
+from hyperloss._core.in_place import InPlace
 from hyperloss._core.layout import Layout
 from hyperloss._core.sets import FLAT, Sets, assembled, in_parts, unflattened
 from hyperloss._engine.arguments import Arguments
@@ -39,7 +40,7 @@ class Rule(NamedTuple):
     apply: Callable[[Tensors, Tensors, Tensors, list[Any]], Tensors]
     tensors: Tensors  # Each is a scalar, or leads with K.
     numbers: list[float]
-    overwritable: Collection[Any] = ()  # The keys of those that may be updated in place.
+    in_place: InPlace | None = None  # Which of those and of the weights may be overwritten.
 
 
 @dataclass

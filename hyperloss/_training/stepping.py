@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.sets import Sets
@@ -94,7 +95,7 @@ class Stepper:
             return self._advance_without(state, step, step.lost)
         optimizers, clip_norm, rule = self._optimizers(state, step)
         if rule is not None and overwritable:
-            rule = rule._replace(overwritable=overwritable)
+            rule = rule._replace(in_place=InPlace(overwritable))
         grad_enabled, differentiated = torch.is_grad_enabled(), is_differentiated()
         if not self.trained:
             with torch.enable_grad():  # The loss may take derivatives of its own.

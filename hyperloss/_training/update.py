@@ -180,19 +180,20 @@ def apply_in_place(
 ) -> Tensors:
     """As `rule.apply`, but into the tensors that it may overwrite, one weight at a time."""
     formula: Any = rule.apply
+    own = rule.in_place.keys if rule.in_place else ()
     updated: Tensors = {}
     for name, gradient, gate, state, *rest in formula.inputs(gradients, rule.tensors, rule.numbers):
         optimizer = optimizers[name]
         old = {name: weights[name]} | {(name, slot): value for slot, value in state.items()}
         if _may_fuse(optimizer, [gradient, *old.values()]):
             # Even a step that must copy takes this way, so that its rounding is always the same.
-            new = {key: _writable(t, key in rule.overwritable) for key, t in old.items()}
+            new = {key: _writable(t, key in own) for key, t in old.items()}
             gradient = (gradient if gate is None else gradient * gate).contiguous()
             state = {slot: new[name, slot] for slot in state}
             optimizer._fused_step(new[name], gradient, state, steps.get(name, 0) + 1)
         else:
             new = formula.update(name, weights[name], gradient, gate, state, *rest)
-            new = {k: old[k].copy_(t) if k in rule.overwritable else t for k, t in new.items()}
+            new = {k: old[k].copy_(t) if k in own else t for k, t in new.items()}
         updated |= new
     return updated
 

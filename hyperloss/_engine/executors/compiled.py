@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.devices import policy
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph.batching import batched
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.program import Overwritable
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
 from hyperloss._torch.autocast import autocast_to
 
@@ -69,7 +69,7 @@ class _Kernel:
         except Exception as error:
             raise Unsupported(why_not(error).reason) from error
 
-    def __call__(self, inputs: Sequence[Tensor], count: int, _: Overwritable) -> list[Any]:
+    def __call__(self, inputs: Sequence[Tensor], count: int, _: Overwritable | None) -> list[Any]:
         with torch.no_grad(), autocast_to(inputs[0].device, None):
             tiles = [self._run(*self._tile(inputs, start)) for start in range(0, count, self._size)]
         last = count - self._size * (len(tiles) - 1)

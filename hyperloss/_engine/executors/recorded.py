@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import check_differentiable
 from hyperloss._engine.call import Call, Rule, Stepped, Update
@@ -76,11 +77,12 @@ class Recorded:
         return "each set runs again, so no activations are kept"
 
     def run(self) -> Outcome:
-        programs, sets, update = self.programs, self._sets, self.call.update
         if self.differentiates:
-            found = apply.apply(self._node(), self.inputs)
-        else:
-            found = apply.run(self.program, sets, self.inputs, self._overwritable())
+            return self._outcome(apply.apply(self._node(), self.inputs))
+        return self._outcome(apply.run(self.program, self._sets, self.inputs, self._overwritable()))
+
+    def _outcome(self, found: Sequence[Any]) -> Outcome:
+        programs, sets, update = self.programs, self._sets, self.call.update
         leaves, structure, names = self._match.result
         end = len(self._match.record.graph.outputs)
         buffers = dict(zip(names, found[end - len(names) : end], strict=True)) if names else {}
@@ -106,13 +108,13 @@ class Recorded:
         private = len(self.inputs) - (0 if update.transient else len(self._match.inputs))
         return node._replace(private=private, needs_values=update.needs_values)
 
-    def _overwritable(self) -> dict[int, int]:
+    def _overwritable(self) -> Overwritable | None:
         """For each output of a step that may take the memory of an input, that input."""
         update = self.call.update
-        if update is None or update.rule is None or not update.rule.overwritable:
-            return {}
-        allowed = update.rule.overwritable
-        return {output: i for key, output, i in self.programs.successors if key in allowed}
+        if update is None or update.rule is None or (step := update.rule.in_place) is None:
+            return None
+        inputs = {output: i for key, output, i in self.programs.successors if key in step.keys}
+        return Overwritable(inputs, step, self._outcome)
 
 
 def why_not(error: BaseException) -> Declined:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.devices import cuda_graph, memory, policy
 from hyperloss._engine.executors.protocol import Facts
 from hyperloss._engine.executors.recorded import Recorded, why_not
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph.batching import batched, straight_line
 from hyperloss._engine.graph.graph import Graph, values_in
-from hyperloss._engine.graph.program import Overwritable
 from hyperloss._engine.outcomes import Declined, Outcome, Replan, Unsupported
 from hyperloss._torch.autocast import autocast_dtype
 
@@ -134,7 +134,9 @@ class _Kernel:
     def tile(self, size: int) -> _Tile:
         return self._tiles(size, self._captures and cuda_graph.stream_of(self._device))
 
-    def __call__(self, inputs: Sequence[Tensor], count: int, _: Overwritable) -> list[Any] | None:
+    def __call__(
+        self, inputs: Sequence[Tensor], count: int, _: Overwritable | None
+    ) -> list[Any] | None:
         size = self.size(count)
         with _torch.below_autograd():
             if size == count:

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.autograd_nodes import is_own, mark_own
 from hyperloss._engine.backward.attach import by_autograd, scale_rows
 from hyperloss._engine.backward.left_out import active_sets, without_left_out
 from hyperloss._engine.devices import policy
-from hyperloss._engine.graph.program import Overwritable, Program
+from hyperloss._engine.graph.program import Program
 from hyperloss._engine.graph.watch import Constant, checksum_of, unchanged
 from hyperloss._engine.outcomes import Replan
 
@@ -38,7 +39,7 @@ class Sets:
 
 
 def run(
-    program: Program, sets: Sets, inputs: Sequence[Tensor], overwritable: Overwritable = None
+    program: Program, sets: Sets, inputs: Sequence[Tensor], overwritable: Overwritable | None = None
 ) -> list[Any]:
     """The program's outputs, outside autograd."""
     if sets.noise is None and not program.summed and sets.active is None:
@@ -48,9 +49,11 @@ def run(
     size -= size % threads if size > threads else 0
     draws = len(program.per_set) - len(inputs)
     per_set = program.per_set[draws:]
-    # A later tile may fail, and the inputs must then be as they were.
-    in_place = {i: draws + j for i, j in overwritable.items()} if overwritable else None
-    in_place = in_place if size >= sets.count else None
+    in_place = None
+    if overwritable and size >= sets.count:  # A later tile might fail, after the inputs are lost.
+        in_place = overwritable._replace(
+            inputs={i: draws + j for i, j in overwritable.inputs.items()}
+        )
     results: list[Any] = [None] * len(program.outputs)
     for start in range(0, sets.count, size):
         tile = range(start, min(start + size, sets.count))

@@ -1,24 +1,23 @@
 """A function of one set's tensors that an executor has built, and the programs derived from it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.graph.simplify import decomposed, functional_graph
 from hyperloss._engine.outcomes import Unsupported
 
 Function = Callable[..., Sequence[Tensor | None]]
-# For some outputs, an input whose memory the kernel is free to use for it. Both go by position.
-Overwritable = Mapping[int, int] | None
 
 
 class Kernel(Protocol):
     def __call__(
-        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable, /
+        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None, /
     ) -> list[Any] | None:
         """Every output with a leading axis of `count` sets.
 
@@ -152,7 +151,7 @@ def under_vmap(graph: Graph, examples: Sequence[Tensor], per_set: Sequence[bool]
     def one_set(*tensors: Tensor) -> list[Tensor]:
         return [output for output in graph(*tensors) if output is not None]
 
-    def run(inputs: Sequence[Tensor], count: int, _: Overwritable) -> list[Any]:
+    def run(inputs: Sequence[Tensor], count: int, _: Overwritable | None) -> list[Any]:
         axes = tuple(0 if flag else None for flag in per_set)
         found = iter(torch.func.vmap(one_set, axes)(*inputs) if any(graph.outputs) else ())
         return [None if value is None else next(found).contiguous() for value in graph.outputs]

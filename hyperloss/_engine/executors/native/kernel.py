@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.devices import memory, policy, pool
 from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.native import expressions as ex
@@ -18,7 +19,6 @@ from hyperloss._engine.executors.native.strips import in_strips
 from hyperloss._engine.executors.native.translation import Translation, decompositions, translate
 from hyperloss._engine.executors.native.views import CONSTANTS
 from hyperloss._engine.graph.graph import Graph
-from hyperloss._engine.graph.program import Overwritable
 from hyperloss._engine.graph.simplify import decomposed
 from hyperloss._engine.outcomes import Declined, Unsupported
 
@@ -75,7 +75,7 @@ class Kernel:
         memory.reuse_between_tiles()
 
     def __call__(
-        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable
+        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None
     ) -> list[Any] | None:
         threads = max(
             min(torch.get_num_threads(), count, count * self._work // _WORK_FOR_A_THREAD), 1
@@ -122,7 +122,7 @@ class _Routine:
         return may_share_memory(self.instructions, *tensors)
 
     def __call__(
-        self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable
+        self, inputs: Sequence[Tensor], count: int, threads: int, overwritable: Overwritable | None
     ) -> list[Any] | None:
         # The allocator maps a very large block afresh each time, so each thread then has its own.
         together = threads if threads * self.arena_bytes < _LARGEST_BLOCK else 1
@@ -133,13 +133,14 @@ class _Routine:
         arenas = array("q", starts)
         tensors = [arenas.buffer_info()[0], 0, self._constants.data_ptr(), 0]
         outputs: list[Any] = []
+        reusable = overwritable.inputs if overwritable else {}
         for i, description in enumerate(self._outputs):
             if description is None:
                 outputs.append(None)
                 continue
             shape, dtype, nbytes = description
-            if overwritable and i in overwritable and self._may_share(i, overwritable[i]):
-                output = inputs[overwritable[i]]
+            if i in reusable and self._may_share(i, reusable[i]):
+                output = inputs[reusable[i]]
             elif count * nbytes < pool.SMALLEST:
                 output = torch.empty(count, *shape, dtype=dtype, device=_CPU)
             else:
@@ -155,7 +156,10 @@ class _Routine:
             tensors += tensor.data_ptr(), stride
         # As the `Run` in interpreter.cpp.
         run = array("q", [*self._header, count, threads, len(tensors) // 2, *tensors])
-        return outputs if self._run_sets(run.buffer_info()[0]) else None
+        address = run.buffer_info()[0]
+        if overwritable:
+            return outputs if overwritable.launch(self._run_sets, address, outputs) else None
+        return outputs if self._run_sets(address) else None
 
 
 def _arenas(count: int, size: int, dtype: torch.dtype) -> Tensor:
