@@ -1,7 +1,7 @@
 """One call to the engine: a function of one module, K sets, and perhaps an optimiser step."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -73,6 +73,8 @@ class Stepped(NamedTuple):
     updated: Tensors | None = None
     # `[K]` flags, for each weight that only some sets' losses use. The other rows are zeros.
     reached: Mapping[str, Tensor] = MappingProxyType({})
+    # For each tensor in the result, whether it would require a gradient in an exact step.
+    differentiable: Sequence[bool] = ()
 
 
 class Call:

@@ -113,7 +113,7 @@ class Stepper:
             with torch.enable_grad():
                 stepped, buffers = self.evaluator.planner.run(call)
 
-        result, gradients, updated, _ = stepped
+        result, gradients, updated, *_ = stepped
         # Once a weight has moved, a step without gradients may just have taken another branch.
         if self.trained and step.needs_values and not (gradients or updated or state.steps):
             warn_of_no_gradients("trained parameters")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
-from hyperloss._engine import outputs
+from hyperloss._engine import outputs, structure
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.attach import attach
 from hyperloss._engine.backward.one_node import as_one_node
@@ -195,8 +195,9 @@ def _step(call: Call, plan: TilePlan, update: Update, tracked: bool) -> Outcome:
     # If nothing outside wants a gradient, a graph would only pile up.
     create_graph = update.exact and (tracked or outputs.reaches_beyond(result, handles.values()))
     gradients = per_tile.differentiate(without_extra(result), handles, create_graph)
+    flags = [t.requires_grad for t in structure.flatten(result)[0] if isinstance(t, Tensor)]
     result = result if create_graph else outputs.detached(result)
-    return Stepped(result, gradients, reached=call.reached()), buffers
+    return Stepped(result, gradients, reached=call.reached(), differentiable=flags), buffers
 
 
 def _run_tiles(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor]) -> list[Tile]:

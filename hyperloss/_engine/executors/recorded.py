@@ -93,9 +93,10 @@ class Recorded:
         if update is None:
             return result, buffers
         made = dict(zip(programs.keys, found[end:], strict=True))
+        flags = self._match.record.differentiable
         if update.rule is None:
-            return Stepped(result, gradients=made), buffers
-        return Stepped(result, updated=made), buffers
+            return Stepped(result, gradients=made, differentiable=flags), buffers
+        return Stepped(result, updated=made, differentiable=flags), buffers
 
     def _node(self) -> apply.Node:
         programs, update = self.programs, self.call.update
