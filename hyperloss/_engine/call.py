@@ -121,7 +121,6 @@ class Call:
         self.written: set[str] = set()
         self.unreached: dict[str, set[int]] = {}  # For some weights, the sets that do not use them.
         self.pure = True
-        self.differentiates = False
 
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""

@@ -1,6 +1,5 @@
 """Choosing the executor for a call, and choosing again when running it proves the choice wrong."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -13,8 +12,10 @@ from torch import nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, warn
+from hyperloss._core.forking import fork_safe_lock
 from hyperloss._engine.call import Call
 from hyperloss._engine.executors import compiled, general, native, recorded, replay
+from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.protocol import Executor, Prepared
 from hyperloss._engine.executors.tile_plan import TilePlan, make_plan
 from hyperloss._engine.graph import cache
@@ -38,6 +39,7 @@ EXECUTORS: dict[str, dict[str, Executor]] = {
 }
 
 _MOST_KINDS = 64  # Of call, for which plans and records are kept.
+_LOCK = fork_safe_lock()
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
 
@@ -98,6 +100,7 @@ class Planner:
         raise AssertionError("The loop accepts every call.")
 
     def _report(self, facts: "Facts") -> None:
+        build.warn_if_missing(facts.reasons.get("native"))
         plan, count = facts.known_plan, facts.call.count
         if plan is None or facts.chosen not in ("vmap", "loop"):
             return
@@ -159,8 +162,7 @@ class Facts:
                 plan = self._planner.make_plan(general.with_weight_handles(self.call))
                 if plan.obstacle is None:
                     self._planner.plans.put(self._plan_key, plan)
-            plan = plan.fitted_to_device(self.call)
-            self.known_plan, self.call.differentiates = plan, plan.differentiates
+            self.known_plan = plan.fitted_to_device(self.call)
         return self.known_plan
 
     def match(self, executor: str) -> cache.Match | Declined:
@@ -199,7 +201,6 @@ class _Recent:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Any] = OrderedDict()
         self._last: tuple[Hashable, Any] = None, None
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -208,7 +209,7 @@ class _Recent:
         last_key, value = self._last
         if key == last_key:  # Comparing is quicker than hashing.
             return value
-        with self._lock:
+        with _LOCK:
             value = self._entries.get(key)
             if value is not None:
                 self._entries.move_to_end(key)
@@ -216,7 +217,7 @@ class _Recent:
             return value
 
     def put(self, key: Hashable, value: T) -> T:
-        with self._lock:
+        with _LOCK:
             self._entries[key] = value
             self._last = key, value
             if len(self._entries) > _MOST_KINDS:

@@ -18,7 +18,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_install_lock = threading.Lock()
 _installed = False
 
 
@@ -56,10 +55,8 @@ class checkpoints_bypassed:
     def __enter__(self) -> None:
         global _installed
         if not _installed:
-            with _install_lock:
-                if not _installed:
-                    _install_checkpoint_switch()
-                    _installed = True
+            _install_checkpoint_switch()  # Two threads may both do so, which is harmless.
+            _installed = True
         self._before, thread.bypass = thread.bypass, True
 
     def __exit__(self, *exception: object) -> None:

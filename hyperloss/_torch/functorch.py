@@ -135,6 +135,14 @@ def apply_untransformed(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
+def new_alias(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, which no transform wraps."""
+    if _functorch.maybe_current_level() is None:
+        return tensor.detach()
+    with torch._C._DisableFuncTorch():
+        return tensor.detach()
+
+
 def hollow(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of a tensor subclass that has a shape, dtype and device, but no memory."""
     with torch._C.DisableTorchFunction():

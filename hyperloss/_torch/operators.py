@@ -37,6 +37,13 @@ def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_([pair[0] for pair in alike], [pair[1] for pair in alike])
 
 
+def is_custom_operator(func: Any) -> bool:
+    """Whether it is in `torch.ops`, but not one of torch's own. It may then run any code."""
+    packet = func.overloadpacket if isinstance(func, torch._ops.OpOverload) else func
+    is_operator = isinstance(packet, torch._ops.OpOverloadPacket)
+    return is_operator and not packet._qualified_op_name.startswith(("aten::", "prims::"))
+
+
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
 

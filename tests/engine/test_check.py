@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, mlp, needs_native, only, random_sets
+from hyperloss._engine.graph.watch import checksum_of
+from tests.helpers import Lambda, close, copies_of, mlp, needs_native, only, random_sets
 
 pytestmark = needs_native
 
@@ -142,3 +143,103 @@ def test_a_warm_call_runs_the_code_once_and_does_no_arithmetic(recorded):
     seen.clear()
     target(sets, x)
     assert seen == [(6, 4)]
+
+
+def against_copies(target, fn, *args):
+    sets = random_sets(target.module)
+    expected = [fn(twin, *args) for twin in copies_of(target.module, sets)]
+    close(target.map(sets, fn, *args), torch.stack(expected))
+
+
+CONSTRUCTORS = {
+    "tensor": lambda a, b: torch.tensor([a, b]),
+    "nested, with numbers": lambda a, b: torch.tensor([[a, 1], (2.5, b[None])]),
+    "integers": lambda a, b: torch.as_tensor([a > 0, (9 * b).long()]),
+    "options": lambda a, b: torch.tensor(data=(9 * a, 9 * b), dtype=torch.int64),
+    "new_tensor": lambda a, b: a.new_tensor([a, b]),
+    "asarray": lambda a, b: torch.asarray([a, b]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+@pytest.mark.parametrize("name", CONSTRUCTORS)
+@pytest.mark.parametrize("executor", ["native", "vmap"])
+def test_a_tensor_made_from_a_list_of_tensors(executor, name):
+    def fn(model, x):
+        return CONSTRUCTORS[name](model(x).mean(), x.max())
+
+    target = only(executor, mlp())
+    for _ in range(2):
+        against_copies(target, fn, torch.randn(6, 3))
+
+
+def assigned(h, i, j):
+    h = h.clone()
+    h[:, [i, j]] = 0.0
+    return h
+
+
+LISTS = {
+    "index": lambda h, i, j: h[:, [i, j]],
+    "index that is used twice": lambda h, i, j: h[i, (i, j)],
+    "assignment": assigned,
+    "new": lambda h, i, j: h.new([i, j]) * h.sum(),
+    "legacy constructor": lambda h, i, j: torch.LongTensor([i, j]) * h.sum(),
+    "slice": lambda h, i, j: h[i:].sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@pytest.mark.parametrize("name", LISTS)
+@pytest.mark.parametrize("per_set", [False, True])
+def test_tensors_where_torch_expects_numbers(per_set, name):
+    def fn(model, x):
+        scores = model(x)[0] if per_set else x[0]
+        return LISTS[name](model(x), scores.argmax(), scores.argmin())
+
+    target = hl.Target(nn.Linear(3, 3))
+    for row in torch.eye(3):
+        against_copies(target, fn, torch.randn(6, 3) + 9 * row)
+
+
+def test_an_attribute_of_a_tensor_lasts_for_one_call(recorded):
+    def fn(model, x, gain):
+        h = model(x)
+        for tensor in (h, x, model.bias) if gain else ():
+            tensor.gain = gain
+        return h * sum(getattr(tensor, "gain", 1.0) for tensor in (h, x, model.bias))
+
+    target, sets, x = recorded(nn.Linear(3, 2)), torch.randn(2, 8), torch.randn(2, 3)
+    plain, doubled, again = (target.map(sets, fn, hl.PerSet(x), g) for g in (0.0, 2.0, 0.0))
+    close([doubled, again], [2 * plain, plain])
+
+
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "CPU"])
+def test_a_custom_operator_may_read_any_state(key):
+    library, state = torch.library.Library("checked", "FRAGMENT"), SimpleNamespace(scale=1.0)
+    library.define(f"{key}(Tensor x) -> Tensor")
+    library.impl(key, lambda x: x * state.scale, key)
+    operator = getattr(torch.ops.checked, key)
+
+    def loss_fn(model, x):  # On a shared tensor, a step would hoist it.
+        return model(operator(x)).sum() + (0 if key == "CPU" else operator(model(x)).sum())
+
+    module, x = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), torch.randn(6, 3)
+    target = hl.Target(module, "1")
+    with torch.no_grad():
+        run = hl.Trainer(target, hl.repeat(target, 2), loss_fn, hl.optim.SGD(0.0))
+        for state.scale in (1.0, 2.0, 3.0):
+            expected = loss_fn(module, x).expand(2)
+            close([run.step(x), target.loss(run.sets, loss_fn, x)], [expected] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("width", [13, 130, 1024])
+def test_a_checksum_notices_any_two_rows_being_swapped(dtype, width):
+    x = torch.eye(width).repeat(2 + 9000 // width**2, 1).to(dtype)
+    before = checksum_of(x)
+    assert checksum_of(x.clone()).equal(before)
+    for rows in ([1, 2], [1, width + 2], [0, len(x) - 1], [len(x) - 2, len(x) - 1]):
+        changed = x.clone()
+        changed[rows] = x[rows[::-1]]
+        assert not checksum_of(changed).equal(before)

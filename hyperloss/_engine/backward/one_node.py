@@ -37,11 +37,10 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     if _torch.transformed():
         return _with_hooks(call, evaluate)
     outer = {key: tensor for key, tensor in call.stacked.items() if tensor.requires_grad}
-    # Code that calls autograd itself may ask for a gradient in whatever made the sets.
-    inner = {key: t.view_as(t) if call.differentiates else as_leaf(t) for key, t in outer.items()}
+    inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
     own = call.with_stacked(call.stacked | inner)
     own.boundary = boundary = Boundary()
-    boundary.note(tensors_in([*inner.values(), *call.arguments.leaves]))
+    boundary.note(tensors_in(call.arguments.leaves))
     later, replay = own.for_later(), Replay[list[Tensor]](call.device, list)
     # On a GPU, another thread would number the nodes of any gradient that the code takes.
     with torch.autograd.set_multithreading_enabled(False):

@@ -90,7 +90,7 @@ def _evaluate(
     copy = ModuleCopy(call.blueprint, call.lend_state(per_set, guard), guard, call.fn)
     args, kwargs = call.lend_arguments(per_set, guard, copy)
     mode = Mode(guard, draws, copy)
-    mode.differentiates, mode.results, mode.boundary = call.differentiates, made, call.boundary
+    mode.results, mode.boundary = made, call.boundary
     mode.second_order = call.update is not None and call.update.exact
     if call.prefix is not None:
         mode.prefix = call.prefix
@@ -103,7 +103,6 @@ def _evaluate(
     if mode.failure is not None:
         raise mode.failure
     call.pure &= mode.pure
-    call.differentiates = mode.differentiates
 
     leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
     buffers = call.final_buffers(copy.tensors, assigned, guard)

@@ -44,7 +44,6 @@ class TilePlan:
     limit: int | None
     private: frozenset[str] = frozenset()  # The borrowed tensors that the code writes to.
     per_tile: bool = False  # Whether a tile's gradient may be taken right after its forward.
-    differentiates: bool = False  # Whether the code takes derivatives with autograd.
     always_vmap: bool = False  # Otherwise a tile of one set runs without it.
     obstacle: Obstacle | None = None
     result_bytes: int = 0  # Of one set's result and gradient.
@@ -176,7 +175,6 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         None,
         private,
         per_tile=at_once,
-        differentiates=call.differentiates,
         always_vmap=backend == "vmap",
         result_bytes=result_bytes,
         follows_device=room is not None,

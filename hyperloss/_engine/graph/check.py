@@ -147,7 +147,9 @@ class _Checker(Reader):
         borrowed, counters = borrowed_tensors(call, private)
         self._boundary = call.boundary
         start = self._advance(describe_start(borrowed))
-        for tensor in start.result.values():
+        for label, tensor in start.result.items():
+            if label not in call.layout.shapes:  # A parameter gets its attributes anew later.
+                vars(tensor).clear()
             self.add_varying(tensor)
         per_set = start.result | counters
         self._guard = guard = WriteGuard(private, self._before_write)
@@ -220,6 +222,8 @@ class _Checker(Reader):
             return result.cls([self._answer(item) for item in result.items])
         if cls is tape.Wrapped:
             result = _torch.wrap(self._answer(result.inner), result.wrapper)
+        else:  # A new object, since the code may keep it or give it attributes.
+            result = _torch.new_alias(result)
         self.varying.append(result)
         self.numbered[id(result)] = len(self.varying)
         return result

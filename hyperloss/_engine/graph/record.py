@@ -17,7 +17,7 @@ from hyperloss._engine.graph.graph import Node, Value, values_in
 from hyperloss._engine.graph.tape import Reader, Record, Step, Tapes
 from hyperloss._engine.graph.tracer import Tracer
 from hyperloss._engine.outcomes import Unsupported
-from hyperloss._engine.rules.values import called_by_library
+from hyperloss._engine.rules.values import CONSTRUCTORS, called_by_library
 from hyperloss._engine.sandbox.draws import Draws, Request, Seed
 from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.mode import Mode
@@ -205,6 +205,7 @@ class _Recorder(Reader):
             shapes = [tensor.shape for tensor in given]
             varies = any(map(self.varies, given))
             self._add_shared_inputs()
+            constants = len(tracer.graph.constants)
             if varies or func is _torch.MAKE_DUAL:
                 self._check_call(func, varies)
                 args = self._lifting(args) if len(self.numbers) > numbers else args
@@ -222,6 +223,11 @@ class _Recorder(Reader):
 
         with _torch.ignoring_function_modes(), tracer.paused():
             makes_tensors = any(id(t) not in self.numbered for t in tensors_in([result]))
+            if _is_opaque(func):
+                tracer.problem = f"it calls {func.__name__}, which cannot be recorded"
+            elif len(tracer.graph.constants) > constants and _lists_tensors(func, args, kwargs):
+                # torch reads their values straight from memory, and the tracer sees a constant.
+                tracer.problem = "it passes a list of tensors where torch expects numbers"
             wanted = self._everything and makes_tensors and not (self._unknown or tracer.problem)
             if varies or wanted or len(self._draws.values) > draws:
                 if shapes != [tensor.shape for tensor in given]:
@@ -299,9 +305,8 @@ class _Recorder(Reader):
             self._differentiates |= not _torch.transforms()
         if func is Tensor.__bool__ and not called_by_library():
             raise Unsupported("it branches on a value that differs between sets")
-        foreign = isinstance(func, FunctionType) and not func.__module__.startswith("torch")
         sets_data = name == "__set__" and func.__self__.__name__ != "requires_grad"
-        if foreign or sets_data or name == "detach_" or func in _READ_LENGTHS:
+        if sets_data or name == "detach_" or _is_opaque(func):
             raise Unsupported(f"it calls {name}, which cannot be recorded")
 
     def _check_result(self, func: Any, result: Any) -> None:
@@ -360,6 +365,23 @@ class _Recorder(Reader):
             raise Unsupported("it has hooks or a backward of its own, which may read any state")
         if self._differentiates and len(inputs) > 1 and not all(t.is_leaf for t in inputs):
             raise Unsupported("its call of autograd may reach tensors from before the call")
+
+
+def _is_opaque(func: Any) -> bool:
+    """Whether what it computes may depend on something that neither the tape nor the graph has."""
+    if isinstance(func, FunctionType):
+        return str(func.__module__).partition(".")[0] != "torch"
+    return _torch.is_custom_operator(func) or func in _READ_LENGTHS
+
+
+def _lists_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether any argument, or any one index among several, is a sequence that holds tensors."""
+    if func in CONSTRUCTORS:  # Their rule stacks the tensors.
+        return False
+    if func in (Tensor.__getitem__, Tensor.__setitem__) and type(args[1]) is tuple:
+        args = args[1]
+    sequences = [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, Tensor)]
+    return any(True for _ in tensors_in(sequences))
 
 
 def _has_dynamic_shape(op: Any, args: Any) -> bool:

@@ -9,7 +9,6 @@ things. The way from one `Step` to the next is the description of a call.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
+from hyperloss._core.forking import cached_property
 from hyperloss._engine.graph.graph import Graph, Value
 from hyperloss._engine.sandbox.draws import Request
 

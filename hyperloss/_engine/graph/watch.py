@@ -1,13 +1,16 @@
 """Telling whether a tensor has been written to since it was used."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.sandbox.strides import unexpanded
+from hyperloss._engine.sandbox.strides import outermost_first, unexpanded
 
 _LARGEST_COPY = 2**14  # Elements.
 _OWN_CHECKSUM = 2**12  # Up to so many elements, a copy is quicker to make and compare.
+_WIDTH = 1024  # Of the rows that are each hashed to one number.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,7 +63,7 @@ def unchanged(tensor: Tensor, checksum: Tensor | None, written: bool = False) ->
 
 
 def checksum_of(tensor: Tensor) -> Tensor:
-    """A write through `.data` leaves the version as it was. The later sums notice a shuffle."""
+    """A hash of the values and their places. A write through `.data` leaves the version alone."""
     if _torch.current_level():
         with _torch.below_transforms():
             return checksum_of(tensor)
@@ -71,9 +74,17 @@ def checksum_of(tensor: Tensor) -> Tensor:
     bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
     if bits.numel() <= _OWN_CHECKSUM:
         return bits.clone()
-    dtype = torch.promote_types(bits.dtype, torch.int32)
-    # In a plain sum, two flipped signs cancel. So the square of the high bits is added.
-    high = bits >> 4 * bits.itemsize
-    bits = torch.addcmul(bits, high, high, out=high)
-    parts = bits, bits[::3], bits.reshape(-1)[::13]
-    return torch.stack([part.sum(dtype=dtype) for part in parts])
+    bits = bits.permute(outermost_first(bits.stride())).contiguous().view(-1)
+    words = bits.view(torch.int32) if bits.itemsize == 8 else bits.int()
+    rows, rest = words.tensor_split([len(words) // _WIDTH * _WIDTH])
+    # Products wrap around, which would lose a change in the highest bits, such as a sign.
+    mixed = (rows >> 19).bitwise_xor_(rows).view(-1, _WIDTH)
+    return torch.cat([mixed.mul_(_multipliers(words.device)).sum(1, dtype=torch.int32), rest])
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    """A random odd number for each place in a row."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randint(2**31, (_WIDTH,), generator=generator, dtype=torch.int32, device="cpu")
+    return (drawn | 1).to(device)

@@ -23,6 +23,7 @@ from hyperloss._engine.rules import (  # noqa: F401
     losses,
     normalization,
     pooling,
+    promotion,
     random,
     recurrent,
     script,

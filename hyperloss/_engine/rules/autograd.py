@@ -50,13 +50,9 @@ def watch_gradient(
 
 @rule(torch.autograd.grad, always=True)
 def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Tell the normalisation rules that the code differentiates.
-
-    The caller's second derivative is then a third derivative, which torch's kernels get wrong.
-    """
+    """The code may take a gradient in its parameters even if the sets want none."""
     if mode.stand_ins.any_untracked(tensors_in([*args, *kwargs.values()])):
         mode.guard.require(TRACKED)
-    mode.differentiates = True
     return op(*args, **kwargs)
 
 

@@ -67,3 +67,14 @@ def fill_diagonal(
         return op(input, fill_value, wrap)
     input.diagonal().fill_(fill_value)
     return input
+
+
+@rule(torch.select_scatter, Tensor.select_scatter)
+def select_scatter(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, src: Tensor, dim: int, index: int
+) -> Tensor:
+    """vmap's rule multiplies the gradient of `src` by the length of the axis."""
+    if src.shape != input.select(dim, index).shape:
+        raise RuntimeError("select_scatter expects `src` to have the shape of the slice.")
+    start = index % input.shape[dim]
+    return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)

@@ -1,8 +1,8 @@
-"""Python branches on tensors inside torch and Hugging Face code, which users cannot rewrite.
+"""Reads of tensors' values that can be batched after all.
 
-These branches are argument checks and shortcuts. If the tensor has the same value for all the sets
-of a tile, using that value is exact. The user's own branches are not treated so, because whether a
-model batches should not depend on the values that it happens to see.
+torch and Hugging Face code branch on tensors, for argument checks and shortcuts. If the tensor has
+the same value for all the sets of a tile, using that value is exact. The user's own branches are
+not treated so, because whether a model batches should not depend on the values that it sees.
 """
 
 import sys
@@ -14,8 +14,12 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine import structure
+from hyperloss._engine.fallback import Unbatchable
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.mode import Mode, rule
 
+CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LIBRARIES = ("torch.", "transformers.")
 
 # These functions ask whether a mask can be left out. Answering False is always correct.
@@ -58,6 +62,29 @@ def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
             if torch.equal(values, values[:1].expand_as(values)):
                 return op(values[0])
     return op(tensor)
+
+
+@rule(*CONSTRUCTORS)
+def from_list(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor([a, b])` would read the values of `a` and `b`. This stacks them instead."""
+    owner = args[:1] if op is Tensor.new_tensor else ()
+    data = args[len(owner)] if len(args) > len(owner) else kwargs.get("data", kwargs.get("obj"))
+    if not isinstance(data, list | tuple) or not any(True for _ in tensors_in(data)):
+        return op(*args, **kwargs)
+    entries, node = structure.flatten(data)
+    if any(isinstance(entry, Tensor) and entry.numel() != 1 for entry in entries):
+        raise ValueError("only one element tensors can be converted to Python scalars")
+    # With zeros for the tensors, torch works out the dtype, the device and the other entries.
+    blanks = [torch.zeros((), dtype=e.dtype) if isinstance(e, Tensor) else e for e in entries]
+    options = {name: value for name, value in kwargs.items() if name not in ("data", "obj")}
+    requires_grad = options.pop("requires_grad", False)
+    blank = op(*owner, structure.unflatten(node, blanks), *args[len(owner) + 1 :], **options)
+    if len(entries) != blank.numel():
+        raise Unbatchable("it makes a tensor from both tensors and arrays", "Use `torch.stack`.")
+    pairs = zip(entries, blank.flatten(), strict=True)
+    scalars = [e.detach().reshape(()).to(blank) if isinstance(e, Tensor) else b for e, b in pairs]
+    result = torch.stack(scalars).reshape(blank.shape).detach()
+    return result.requires_grad_() if requires_grad else result
 
 
 @rule(torch.isclose, Tensor.isclose)

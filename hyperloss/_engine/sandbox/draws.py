@@ -12,13 +12,14 @@ come from the device's own generator, and the seed keeps them for the other tile
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.forking import cached_property
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 

@@ -85,7 +85,6 @@ class Mode(TorchFunctionMode):
         self.level = 0 if draws.anchor is None else _torch.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
-        self.differentiates = False  # Whether the code takes derivatives with autograd.
         self.second_order = False  # Whether its gradient is known to be differentiated again.
         self.failure: BaseException | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.

@@ -83,7 +83,7 @@ class ModuleCopy:
             _fill(
                 vars(twins[key]), part, twins, rebind, self._objects.get(id(part.values), {}) | kept
             )
-        self.copies = [twins[key] for key in parts]
+        self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
         self.lent = list(guard.lent)
         self.reused = False

@@ -8,12 +8,13 @@ can also reach by name is not copied, unless it holds tensors.
 import dis
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from hyperloss._core.forking import cached_property
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.closures import cell_values
 
