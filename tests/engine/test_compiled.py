@@ -21,6 +21,7 @@ def compare(target, call, inputs):
     close(*found)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
 def test_with_the_real_compiler():
     module = mlp(nn.LayerNorm(4), nn.Dropout(0.2))
@@ -28,6 +29,18 @@ def test_with_the_real_compiler():
     target = only("compile", module)
     compare(target, lambda target: target.loss(sets, mse, x, y), list(sets.values()))
     assert "compiled by torch.compile" in target.explain(sets, mse, x, y)
+
+
+def test_through_torch_compile_without_generating_code(monkeypatch):
+    graphs, compile = [], torch.compile
+    backend = {"backend": lambda graph, _: graphs.append(graph) or graph}
+    monkeypatch.setattr(
+        torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs | backend)
+    )
+    module = mlp()
+    sets, x, y = random_sets(module, 5), torch.randn(6, 3), torch.randn(6, 2)
+    compare(only("compile", module), lambda t: t.loss(sets, mse, x, y), list(sets.values()))
+    assert len(graphs) == 1
 
 
 def test_new_data_draws_and_closures_reuse_the_graph(compiled_graphs):

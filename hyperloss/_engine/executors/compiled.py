@@ -17,7 +17,6 @@ from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.graph.batching import batched
 from hyperloss._engine.graph.graph import Graph
 from hyperloss._engine.outcomes import Declined, Outcome, Unsupported
-from hyperloss._torch.autocast import autocast_to
 
 SLOWER = "on this device, convolutions are faster under vmap than compiled"
 
@@ -70,7 +69,7 @@ class _Kernel:
             raise Unsupported(why_not(error).reason) from error
 
     def __call__(self, inputs: Sequence[Tensor], count: int, _: Overwritable | None) -> list[Any]:
-        with torch.no_grad(), autocast_to(inputs[0].device, None):
+        with _torch.plain_torch(), torch.no_grad():  # Other settings would make it compile again.
             tiles = [self._run(*self._tile(inputs, start)) for start in range(0, count, self._size)]
         last = count - self._size * (len(tiles) - 1)
         tiles[-1] = [output[:last] for output in tiles[-1]]
