@@ -2,16 +2,20 @@
 
 Every transfer begins with an exchange of short JSON messages, called notes. A rank that has failed,
 or that holds different shapes, says so in its note, and all ranks raise instead of deadlocking.
+Ctrl-C is such a failure. It waits for the end of a transfer, after which the others expect a note.
 """
 
 import atexit
 import json
 import os
+import signal
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeAlias
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,8 +27,12 @@ from hyperloss._distributed.digest import Digest, difference
 
 Distributed: TypeAlias = "bool | dist.ProcessGroup"
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _TIMEOUT = timedelta(minutes=10)  # For a process group that this module initialises.
 _NOTE_BYTES = 1024  # A longer note takes a second round.
+# Ctrl-C, and those whose handlers commonly raise: to stop a job, or at a time limit.
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
 
 
 def check_distributed(distributed: object) -> None:
@@ -47,6 +55,28 @@ def _group(distributed: Distributed, device: torch.device) -> Any:
         dist.init_process_group(both, timeout=_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.group.WORLD if dist.is_initialized() else None
+
+
+def _uninterrupted(method: F) -> F:
+    """Run Python's signal handlers only after `method`, whose transfers belong together."""
+
+    @wraps(method)
+    def held_back(ranks: "Ranks", *args: Any, **kwargs: Any) -> Any:
+        if ranks.size == 1 or threading.current_thread() is not threading.main_thread():
+            return method(ranks, *args, **kwargs)
+        handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
+        arrived: list[tuple[int, Any]] = []
+        try:
+            for number in handlers:
+                signal.signal(number, lambda number, frame: arrived.append((number, frame)))
+            return method(ranks, *args, **kwargs)
+        finally:
+            for number, handler in reversed(handlers.items()):
+                signal.signal(number, handler)
+            for number, frame in arrived:
+                handlers[number](number, frame)
+
+    return held_back  # type: ignore[return-value]
 
 
 class Ranks:
@@ -94,20 +124,31 @@ class Ranks:
         self._all_know = False
         try:
             yield self
-        except Exception as error:
-            if not self._all_know and self.size > 1:
-                try:
-                    self._all_notes({"failure": f"{type(error).__name__}: {error}"})
-                except RuntimeError:
-                    error.add_note("The other ranks could not be told of this error.")
+            self._finish()
+        except BaseException as error:
+            self._tell(error)
             raise
         else:
-            self.exchange("the end of the call", None)
+            self._all_know = False  # For a block around this one.
         finally:
             if self._own_random_state is not None:
                 torch.set_rng_state(self._own_random_state)
                 self._own_random_state = None
 
+    @_uninterrupted
+    def _finish(self) -> None:
+        self.exchange("the end of the call", None)
+        self._all_know = True  # The others have left, and would not hear of a later Ctrl-C.
+
+    @_uninterrupted
+    def _tell(self, error: BaseException) -> None:
+        if not self._all_know and self.size > 1:
+            try:
+                self._all_notes({"failure": f"{type(error).__name__}: {error}"})
+            except RuntimeError:
+                error.add_note("The other ranks could not be told of this error.")
+
+    @_uninterrupted
     def exchange(self, step: str, note: Any) -> list[Any]:
         """All-gather `note`, which must be JSON-serialisable."""
         if self.size == 1:
@@ -130,6 +171,7 @@ class Ranks:
         """Which of `flags` are set on any rank."""
         return [any(column) for column in zip(*self.exchange(step, list(flags)), strict=True)]
 
+    @_uninterrupted
     def agree(self, step: str, describe: Callable[[], Digest]) -> None:
         """Raise unless all ranks have the same digest.
 
@@ -155,6 +197,7 @@ class Ranks:
                 self._own_random_state = state
             torch.set_rng_state(first.cpu())
 
+    @_uninterrupted
     def gather(self, local: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
         """All-gather each tensor from the ranks' `rows` into all `count` rows."""
         if self.size == 1:
@@ -172,6 +215,7 @@ class Ranks:
             whole[name] = (slots.flatten(0, 1) if even else torch.cat(pieces)).to(rows.device)
         return whole
 
+    @_uninterrupted
     def fetch(
         self, local: Mapping[str, Tensor], count: int, wanted: list[int]
     ) -> dict[str, Tensor]:
@@ -190,6 +234,7 @@ class Ranks:
             fetched[name] = slots.to(rows.device)
         return fetched
 
+    @_uninterrupted
     def add(self, local: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The sum of each tensor over the ranks, in one transfer for each dtype."""
         self._check_alike("adding", local, skip=0)

@@ -181,7 +181,7 @@ class _Sharded(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
-    @_torch.uncompiled
+    @_torch.entry_point
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.ranks.together():
             return None, *_backward(ctx, grad_outputs)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.distributed.world import World
+from tests.distributed.world import World, slow
 
 
 def _world(size, factory):
@@ -19,6 +19,6 @@ def three(tmp_path_factory):
     yield from _world(3, tmp_path_factory)
 
 
-@pytest.fixture(params=["two", "three"])
+@pytest.fixture(params=[slow("two"), "three"])
 def world(request):
     return request.getfixturevalue(request.param)

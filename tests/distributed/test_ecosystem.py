@@ -98,6 +98,7 @@ def with_accelerate(folder, precision):
     close(found, alone.state_dict(), **({"rtol": 0, "atol": 2e-3} if precision == "bf16" else {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_accelerate(two, precision, tmp_path):
     two.run(with_accelerate, tmp_path, precision)
@@ -155,6 +156,7 @@ def with_lightning(folder, precision):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])
 def test_lightning(two, precision, tmp_path):
     two.run(with_lightning, tmp_path, precision)

@@ -3,8 +3,10 @@
 import copy
 import os
 import pickle
+import signal
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch import nn
 from torch.func import functional_call
 
 import hyperloss as hl
-from tests.distributed.world import World
+from tests.distributed.world import World, slow
 from tests.helpers import WAYS, Lambda, close, make_target, mlp, mse, random_sets
 
 pytestmark = pytest.mark.cpu_only
@@ -271,8 +273,68 @@ def test_a_fault_on_one_rank_is_an_error_on_all(world, fault, message):
     world.run(go_wrong, None)  # The group is still in step.
 
 
+def interrupted_after_each_transfer(interrupted):
+    """A real Ctrl-C on the `interrupted` ranks, wherever the ranks could fall out of step."""
+    module, batch = mlp(nn.Dropout(0.2)), (torch.randn(6, 3), torch.randn(6, 2))
+    sets, all_gather = random_sets(module, 3, "0"), dist.all_gather
+    targets = {flag: hl.Target(module, "0", distributed=flag) for flag in (True, False)}
+
+    def run(distributed):
+        losses = targets[distributed].loss(sets, mse, *batch)
+        return losses, torch.autograd.grad(losses.sum(), [*sets.values(), module[3].weight])
+
+    def transfers(action):
+        with mock.patch.object(dist, "all_gather", wraps=all_gather) as sent:
+            return action(), sent.call_count
+
+    losses, forward = transfers(lambda: targets[True].loss(sets, mse, *batch))
+    backward = transfers(lambda: losses.sum().backward(retain_graph=True))[1]
+    actions = [
+        (lambda: targets[True].loss(sets, mse, *batch), forward),
+        (lambda: losses.sum().backward(retain_graph=True), backward),
+    ]
+    outcomes = set()
+    for action, count in actions:
+        for when in range(count):
+            left = iter(range(when, -100, -1))
+
+            def interrupting(*args, left=left, **options):
+                all_gather(*args, **options)
+                if next(left) == 0 and dist.get_rank() in interrupted:
+                    signal.raise_signal(signal.SIGINT)
+
+            try:
+                with mock.patch.object(dist, "all_gather", interrupting):
+                    action()
+                outcomes.add("finished")
+            except (KeyboardInterrupt, RuntimeError) as error:
+                outcomes.add(f"{type(error).__name__}: {error}")
+            assert torch.is_grad_enabled()
+            same_as_alone(run)
+    return outcomes
+
+
+def with_ctrl_c(fn, *args):
+    """A process that was started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        found = fn(*args)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return found
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("interrupted", [[1], slow([0, 1])])
+def test_ctrl_c_leaves_the_group_usable(two, interrupted):
+    told = {"finished", "RuntimeError: Rank 1 failed with KeyboardInterrupt: "}
+    first, second = two.run(with_ctrl_c, interrupted_after_each_transfer, interrupted)
+    assert second == {"KeyboardInterrupt: "}
+    assert first == (second if 0 in interrupted else told)
+
+
 def stay_away():
-    group = dist.new_group(timeout=timedelta(seconds=3))
+    group = dist.new_group(timeout=timedelta(seconds=2))
     if dist.get_rank() == 0:
         try:
             target = hl.Target(mlp(), distributed=group)

@@ -9,6 +9,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.distributed.test_loss import same_as_alone
+from tests.distributed.world import slow
 from tests.helpers import mlp, mse, regression_batches
 from tests.pruning.test_resuming import SEARCH, Interrupted, problem, stopping
 
@@ -30,7 +31,8 @@ def scoring(count, options):
 
 
 @pytest.mark.parametrize(
-    ("count", "options"), [(7, {}), (1, {}), (2, {"first_order": True}), (5, {"gradients": False})]
+    ("count", "options"),
+    [(7, {}), slow(1, {}), slow(2, {"first_order": True}), (5, {"gradients": False})],
 )
 def test_scores_are_those_of_one_process(world, count, options):
     world.run(scoring, count, options)
@@ -49,9 +51,9 @@ def finding(sparsity, options):
 @pytest.mark.parametrize(
     ("sparsity", "options"),
     [
-        ([0.5, 0.8], {}),
+        slow([0.5, 0.8], {}),
         (0.7, {"population": 3, "seed": 3}),
-        ([0.3, 0.5, 0.8], {"method": "prospr", "effort": 1, "cycles": None}),
+        slow([0.3, 0.5, 0.8], {"method": "prospr", "effort": 1, "cycles": None}),
         (0.5, {"method": "random", "effort": 1, "cycles": None}),
         ([0.3, 0.5, 0.8], {"method": "gmp", "effort": 0.1, "cycles": None}),
     ],
@@ -94,6 +96,7 @@ def exchanges(effort):
     return sent.call_count
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_search_do_not_meet_at_every_step(two):
     assert two.run(exchanges, 0.3) == two.run(exchanges, 0.6)
 

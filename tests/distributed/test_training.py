@@ -10,6 +10,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.distributed.test_loss import same_as_alone
+from tests.distributed.world import slow
 from tests.factored import test_training as factored
 from tests.helpers import close, mlp, mse, random_sets, regression_batches
 from tests.training.test_hyperparameters import SGLD
@@ -68,7 +69,7 @@ def population(count, own_optimizer):
     same_as_alone(run)
 
 
-@pytest.mark.parametrize(("count", "own_optimizer"), [(1, False), (7, False), (4, True)])
+@pytest.mark.parametrize(("count", "own_optimizer"), [slow(1, False), (7, False), (4, True)])
 def test_a_population_is_that_of_one_process(world, count, own_optimizer):
     world.run(population, count, own_optimizer)
 
@@ -98,7 +99,7 @@ def meta_gradients(count, options):
 
 
 @pytest.mark.parametrize(
-    ("count", "options"), [(5, {}), (2, {"snapshots": 2}), (1, {}), (4, {"first_order": True})]
+    ("count", "options"), [(5, {}), (2, {"snapshots": 2}), slow(1, {}), (4, {"first_order": True})]
 )
 def test_meta_gradients_are_counted_once(world, count, options):
     world.run(meta_gradients, count, options)

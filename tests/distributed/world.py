@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -17,7 +18,9 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 class World:
     def __init__(self, size, folder, timeout=120):
-        context = multiprocessing.get_context("spawn")
+        # The server imports torch once for all the ranks of all the worlds.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "tests.helpers", "torch._dynamo"])
         self.pools = [ProcessPoolExecutor(1, context) for _ in range(size)]
         store = (folder / "store").as_uri()
         joins = [p.submit(_join, store, r, size, timeout) for r, p in enumerate(self.pools)]
@@ -53,3 +56,8 @@ def _seeded(fn, *args):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     return fn(*args)
+
+
+def slow(*values):
+    """A case that runs only with `--all`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
