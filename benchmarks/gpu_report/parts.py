@@ -92,21 +92,25 @@ def count_syncs(run):
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def main(part, device, scale, path, *names):
-    torch.backends.cudnn.allow_tf32 = False  # It would fail the comparison of the results.
-    if torch.device(device).index is not None:
-        torch.accelerator.set_device_index(device)
+def work_through(part, device, scale, file, names):
     work = {
         "check": check,
         "compile": compile_ahead,
         "time": time_job,
         "time compiled": time_compiled,
     }[part]
+    for name in names:
+        result = work(name, device, scale)
+        exit_if_broken(device, part)
+        print(json.dumps([name, result]), file=file, flush=True)
+
+
+def main(part, device, scale, path, *names):
+    torch.backends.cudnn.allow_tf32 = False  # It would fail the comparison of the results.
+    if torch.device(device).index is not None:
+        torch.accelerator.set_device_index(device)
     with Path(path).open("w") as file:
-        for name in names:
-            result = work(name, device, int(scale))
-            exit_if_broken(device, part)
-            print(json.dumps([name, result]), file=file, flush=True)
+        work_through(part, device, int(scale), file, names)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from torch import nn
 import hyperloss as hl
 from hyperloss.pruning._methods import METHODS
 from tests.conformance.case import Trial
-from tests.conformance.catalogue import CASES
+from tests.devices.cases import batched_cases
 from tests.helpers import close, make_target, mlp, mse, regression_batches
 
-pytestmark = pytest.mark.cpu_only
+pytestmark, slow = pytest.mark.cpu_only, pytest.mark.slow
 
 
 def check(make, run):
@@ -31,18 +31,17 @@ def problem():
     return mlp(nn.BatchNorm1d(4), nn.Dropout(0.2)), regression_batches(3)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.batches], ids=str)
+USE_THE_DEFAULT_DEVICE = r"""
+    .*-packed | accumulators | assignment | index_add_ | MultivariateNormal | randn | randint
+    | log_prob | sdpa-(causal|grouped|empty-row|learned-bias)
+"""
+
+
+@pytest.mark.parametrize("case", list(batched_cases(USE_THE_DEFAULT_DEVICE, quick_every=10)))
 def test_every_rule(case):
     def run(trial):
         return make_target("tiled", trial.module).map(trial.sets, trial.outputs, *trial.args)
 
-    def alone(trial, copy):
-        return trial.outputs(copy[0], *copy[1])
-
-    try:
-        check(lambda: (trial := Trial(case), next(trial.copies(trial.sets))), alone)
-    except (AssertionError, RuntimeError):
-        pytest.skip("The model itself makes tensors on the default device.")
     check(lambda: [Trial(case)], run)
 
 
@@ -61,7 +60,11 @@ def test_heads_and_files(head, tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "pattern"),
-    [*((method, "global") for method in METHODS), ("snip", "units"), ("snip", "1:2")],
+    [
+        *(pytest.param(m, "global", marks=[] if m == "search" else slow) for m in METHODS),
+        ("snip", "units"),
+        pytest.param("snip", "1:2", marks=slow),
+    ],
 )
 def test_pruning(method, pattern, tmp_path):
     def run(module, batches):

@@ -11,7 +11,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.conformance.case import K, Trial, flat_tensors
-from tests.conformance.catalogue import CASES
+from tests.devices.cases import batched_cases
 from tests.devices.fake_cuda import Generator, fake_cuda, register_device_guard
 from tests.helpers import Lambda
 
@@ -57,36 +57,44 @@ def moved(tensor, dtype):
 
 
 def compare(module, fn, args, dtype):
-    """Returns False if the plain module needs values, or fails in this dtype."""
     with fake_cuda(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            module = copy.deepcopy(module, {id(t): moved(t, dtype) for t in held(module)})
-            args = [on_cuda(arg, dtype) for arg in args]
-            with torch.autocast("cuda", cache_enabled=False):
-                own = [arg.value[0] if isinstance(arg, hl.PerSet) else arg for arg in args]
-                expected = kinds(fn(module, *own))
-        except Exception:
-            return False
+        module = copy.deepcopy(module, {id(t): moved(t, dtype) for t in held(module)})
+        args = [on_cuda(arg, dtype) for arg in args]
+        with torch.autocast("cuda", cache_enabled=False):
+            own = [arg.value[0] if isinstance(arg, hl.PerSet) else arg for arg in args]
+            expected = kinds(fn(module, *own))
         sets = {name: p.new_empty(K, *p.shape) for name, p in module.named_parameters()}
         with torch.autocast("cuda", cache_enabled=False):
             found = hl.Target(module, backend="vmap").map(sets, fn, *args)
     assert kinds(found, 1) == expected
     assert set(Generator.devices) <= {device for device, *_ in expected}
-    return True
 
 
-# In float16 every operand is narrow, as it would be after a linear layer. The case that is left out
-# fills a new tensor, which the engine follows for real tensors only.
-@pytest.mark.sampled
+NEED_REAL_TENSORS = r"""
+    # They read values, or their shapes depend on values.
+    BatchNorm1d-None | TransformerEncoder-per-set-mask.* | GaussianNLLLoss | .*-packed
+    | (Normal|Uniform|Categorical|Bernoulli)\.r?sample | AdaptiveLogSoftmaxWithLoss.*
+    | composition-(4|10|11)
+    # torch has no fake kernel for them, or asks for the real device.
+    | GRU.* | LSTM-True-False | LSTMCell-False | LSTM-False-2 | TransformerEncoder-padded-eval
+    | CTCLoss | scripted-child | laplacian | grad-GroupNorm | composition-(2|3|5|8|12|15)(-eval)?
+    # They make or hold tensors on the CPU.
+    | MultiheadAttention-(shared|per-set)-(True|False).* | aliases | accumulators | index_add_
+    | MultivariateNormal | randn | randint | log_prob | sdpa-(causal|grouped|empty-row|learned-bias)
+    # CUDA's autocast refuses it.
+    | BCELoss
+    # It fills a new tensor, which the engine follows for real tensors only.
+    | assignment
+"""
+
+
+# In float16 every operand is narrow, as it would be after a linear layer.
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if c.batches and c.name != "assignment"], ids=str
-)
+@pytest.mark.parametrize("case", list(batched_cases(NEED_REAL_TENSORS, quick_every=25)))
 def test_catalogue(case, dtype):
     trial = Trial(case)
-    if not compare(trial.module, case.call, trial.args, dtype):
-        pytest.skip("The model itself needs values, or does not run in this setting.")
+    compare(trial.module, case.call, trial.args, dtype)
 
 
 WIDENED = {
@@ -111,4 +119,4 @@ WIDENED = {
 @pytest.mark.parametrize("name", WIDENED)
 def test_autocast_after_a_linear_layer(name):
     module = Lambda(lambda m, x: WIDENED[name](m.fc(x), m.fc.weight), fc=nn.Linear(4, 4))
-    assert compare(module, lambda model, x: model(x), [torch.ones(3, 4)], torch.float32)
+    compare(module, lambda model, x: model(x), [torch.ones(3, 4)], torch.float32)

@@ -1,5 +1,6 @@
 """A warm call never waits for the device, and launches as many kernels for any K."""
 
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -71,10 +72,15 @@ def watched(job, name, count, backend):
     return device
 
 
-@pytest.mark.parametrize("job", [loss, trainer_step, scoring_step])
-@pytest.mark.parametrize(
-    ("name", "backend"), [*((n, "auto") for n in MODELS), ("mlp", "replay"), ("conv2d", "replay")]
-)
+def combinations():
+    """The quick tests have every model's loss, and every job of the MLP."""
+    ways = [*((name, "auto") for name in MODELS), ("mlp", "replay"), ("conv2d", "replay")]
+    for (name, backend), job in product(ways, [loss, trainer_step, scoring_step]):
+        is_quick = job is loss or name == "mlp"
+        yield pytest.param(name, backend, job, marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "backend", "job"), list(combinations()))
 def test_no_sync_and_no_launch_for_each_set(name, backend, job):
     few, many = (watched(job, name, count, backend) for count in (3, 9))
     assert not many.syncs

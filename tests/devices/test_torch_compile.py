@@ -31,7 +31,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("way", ["auto", "recomputed"])
+@pytest.mark.parametrize("way", ["auto", pytest.param("recomputed", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_whole_step(job, way):
     target, features = make_target(way, mlp()), torch.randn(3, 2)

@@ -8,9 +8,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
-from hyperloss._engine.devices import memory
+from hyperloss import _torch
+from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.rules import attention, recurrent
-from tests.helpers import Lambda, close, copies_of, general_target, gradients_of, random_sets
+from tests.helpers import (
+    Lambda,
+    close,
+    copies_of,
+    general_target,
+    gradients_of,
+    random_sets,
+)
 
 pytestmark = pytest.mark.cpu_only
 BACKENDS = ["vmap", "loop"]
@@ -58,6 +66,40 @@ def test_attention(backend, shape, varied, mask, options, monkeypatch):
         (gradient,) = torch.autograd.grad(expected.sin().sum(), twin.gain, create_graph=True)
         (curvature,) = torch.autograd.grad(gradient.square().sum(), twin.gain)
         close([output[k], first[k], again[k], second[k]], [expected, gradient, gradient, curvature])
+
+
+@pytest.mark.parametrize("mask", [None, (5, 5), (3, 1, 1, 5)])
+def test_attention_in_parts(mask, monkeypatch):
+    monkeypatch.setattr(attention, "_SHORT", 0)
+    monkeypatch.setattr(policy, "most_in_attention_batch", lambda device: 4)
+    module, x = Lambda(attend, gain=nn.Parameter(torch.randn(4))), torch.randn(3, 2, 5, 8)
+    target, mask = hl.Target(module, backend="vmap"), mask and torch.randn(mask)
+    sets = random_sets(module)
+    output, copies = target(sets, x, "qv", mask), copies_of(module, sets)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = torch.stack([twin(x, "qv", mask) for twin in copies])
+    (output.sin().sum() + expected.sin().sum()).backward()
+    close([output, sets["gain"].grad], [expected, gradients_of(copies, sets)["gain"]])
+    assert fused_batches(lambda: target(sets, x, "qv", mask))[-3:] == [4, 4, 1]
+
+
+def test_attention_stays_within_the_grid_of_cuda(as_accelerator):
+    module, x = Lambda(attend, gain=nn.Parameter(torch.randn(4))), torch.randn(256, 1, 5, 1)
+    sets = random_sets(module, 257)
+    assert fused_batches(lambda: hl.Target(module)(sets, x, "q", None))[-2:] == [65_535, 257]
+
+
+def fused_batches(run):
+    sizes = []
+
+    class Sizes(_torch.OperatorMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            sizes.extend([len(args[0])] if "scaled_dot_product" in op.__name__ else [])
+            return op(*args, **(kwargs or {}))
+
+    with Sizes():
+        run()
+    return sizes
 
 
 @pytest.mark.parametrize("count", [1, 2])

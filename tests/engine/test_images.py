@@ -1,12 +1,23 @@
 """The shortcuts that keep images folded from layer to layer."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, dot, finite_difference, random_sets
+from hyperloss import _torch
+from tests.helpers import (
+    Lambda,
+    call,
+    check_against_copies,
+    close,
+    dot,
+    finite_difference,
+    random_sets,
+)
 
 
 def changed_after_relu(h):
@@ -50,6 +61,35 @@ def test_against_the_loop(after):
         outputs = hl.Target(module, backend=backend)(sets, x)
         found.append([outputs, *torch.autograd.grad(outputs.sin().sum(), list(sets.values()))])
     close(*found)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("select", [None, "first"])
+def test_an_accelerators_kernels_get_no_channels_last_images(channels, select, as_accelerator):
+    seen = set()
+
+    class Formats(_torch.OperatorMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            for image in filter(torch.is_tensor, args):
+                if image.ndim == 4 and re.search("conv|pool|_norm", name := op.__name__):
+                    is_last = image.is_contiguous(memory_format=torch.channels_last)
+                    assert image.is_contiguous() or not is_last, name
+                    seen.add(name)
+            return op(*args, **(kwargs or {}))
+
+    rest = nn.Sequential(
+        *(nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.AvgPool2d(3, 1, padding=1)),
+        *(nn.Conv2d(4, 4, 1, groups=2), nn.GroupNorm(2, 4), nn.AdaptiveAvgPool2d(2), nn.Tanh()),
+    )
+    module = Lambda(lambda m, x: m.rest(m.first(x)), first=nn.Conv2d(channels, 4, 3), rest=rest)
+    sets, x = random_sets(module, 3, select), torch.randn(2, channels, 8, 8)
+    with Formats():
+        total = hl.Target(module, select)(sets, x).sin().sum()
+        (first,) = torch.autograd.grad(total, sets["first.weight"], create_graph=True)
+        first.square().sum().backward()
+    assert {"avg_pool2d_backward.default", "native_batch_norm_backward.default"} <= seen
+    check_against_copies(hl.Target(module), call, x)
 
 
 def test_a_change_between_relu_and_pooling():
