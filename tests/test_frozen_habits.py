@@ -2,15 +2,19 @@
 
 import copy
 import io
+from operator import attrgetter
 
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 import hyperloss as hl
 from tests.helpers import call, check_against_copies, close, snapshot
+from tests.writes import WRITES
 
 PARTS = {
     "rows": lambda shape: slice(0, 3),
@@ -27,7 +31,7 @@ def frozen(module, part, name="weight"):
 
 
 def masked(module, name="weight"):
-    return hl.pruning.apply_mask(module, {name: torch.rand(module.get_parameter(name).shape) < 0.5})
+    return hl.pruning.apply_mask(module, {name: torch.rand(attrgetter(name)(module).shape) < 0.5})
 
 
 def pickled(value):
@@ -67,6 +71,8 @@ UPDATES = {
     "index": lambda mine, theirs: mine.__setitem__(-1, theirs[0]),
     "foreach": lambda mine, theirs: torch._foreach_lerp_([mine], [theirs], 0.25),
     "out": lambda mine, theirs: torch.add(mine, theirs, out=mine),
+    "init": lambda mine, theirs: nn.init.constant_(mine, theirs.sum().item()),
+    "inplace": lambda mine, theirs: F.relu(mine, inplace=True),
 }
 
 
@@ -83,6 +89,102 @@ def test_updating_in_place_through_state_dicts(part, update):
             for mine, theirs in pairs:
                 UPDATES[update](mine, theirs)
     close(modules[0].weight, plain[0].weight)
+
+
+def after_a_step(module):
+    module(torch.randn(3)).sum().backward()
+    return module
+
+
+COMPUTED = {
+    "frozen rows": lambda m: frozen(m, "rows"),
+    "frozen entries": lambda m: frozen(m, "entries"),
+    "all frozen": lambda m: frozen(m, "all"),
+    "masked": masked,
+    "masked and used": lambda m: after_a_step(masked(m)),
+    "masked and copied": lambda m: copy.deepcopy(masked(m)),
+    "masked and pickled": lambda m: pickled(masked(m)),
+    "masked by torch first": lambda m: after_a_step(masked(prune.l1_unstructured(m, "weight", 1))),
+}
+
+
+@pytest.mark.parametrize("change", COMPUTED)
+def test_a_write_to_a_computed_weight_is_refused(change):
+    module = COMPUTED[change](nn.Linear(3, 6))
+    before = module.weight.clone()
+    for write in (*WRITES.values(), lambda _: module.reset_parameters()):
+        refusal = pytest.raises(
+            (RuntimeError, AttributeError, ValueError), match=r"would be lost|read-only"
+        )
+        with torch.no_grad(), refusal:
+            write(module.weight)
+    close(module.weight, before)
+
+
+@pytest.mark.parametrize("change", ["frozen entries", "masked"])
+def test_copies_of_a_computed_weight_are_the_callers_own(change):
+    module = COMPUTED[change](nn.Linear(3, 6))
+    weight, before = module.weight, module.weight.clone()
+    copies = weight.clone(), 1 * weight, weight[[0, 1]], copy.deepcopy(weight), pickled(weight)
+    assert {type(tensor) for tensor in copies} == {torch.Tensor}
+    nn.init.ones_(parameter := nn.Parameter(weight.detach()[:2]))
+    assert type(parameter) is nn.Parameter and parameter.requires_grad
+    module(torch.ones(3))
+    close(module.weight, before)
+    assert f"{module.weight[0, 0]:.3f}" == f"{before[0, 0].item():.3f}"
+
+
+@pytest.mark.parametrize("value", [torch.Tensor.clone, nn.Parameter])
+@pytest.mark.parametrize("use", [lambda m: m(torch.ones(3)), hl.pruning.make_permanent])
+def test_an_assignment_to_a_masked_weight_is_refused_at_its_next_use(value, use):
+    module, x = masked(nn.Linear(3, 6)), torch.randn(3)
+    expected = module(x)
+    module.weight = module.weight.detach().clone()  # The usual way to let torch copy a layer.
+    close(module(x), expected)
+    module.weight = value(torch.ones(6, 3))
+    with pytest.raises(RuntimeError, match="assignment has been undone"):
+        use(module)
+    close(module(x), expected)
+
+
+def test_the_trainable_part_loads_by_its_own_name():
+    module = frozen(nn.Linear(3, 6), "rows")
+    module.load_state_dict({"weight_trainable": torch.ones(3, 3)}, strict=False)
+    close(module.weight[3:], torch.ones(3, 3))
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("change", [masked, lambda m, name: frozen(m, "rows", name)])
+def test_an_encoder_keeps_its_nested_tensors(change):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    change(encoder, "layers.1.self_attn.in_proj_weight")
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, False, True]])
+    found = encoder(x, src_key_padding_mask=padding)
+    plain = hl.unfreeze(hl.pruning.make_permanent(encoder))
+    close(found, plain(x, src_key_padding_mask=padding))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("change", ["frozen entries", "masked"])
+def test_a_computed_weight_meets_other_subclasses_and_the_compiler(change):
+    module, x = COMPUTED[change](nn.Linear(3, 6)), torch.randn(2, 3)
+    found = F.linear(x.as_subclass(Tagged), module.weight, module.bias)
+    assert type(found) is type(module.weight @ x.T.as_subclass(Tagged)) is Tagged
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    close([compiled(x), module(x)], [found.as_subclass(torch.Tensor)] * 2)
+    close(
+        torch.compile(F.linear, backend="eager", fullgraph=True)(x, module.weight),
+        x @ module.weight.T,
+    )
+
+
+def test_a_write_to_a_state_dict_through_numpy_is_refused():
+    with pytest.raises(ValueError, match="read-only"):
+        frozen(nn.Linear(3, 6), "rows").cpu().state_dict()["weight"].numpy()[0] = 1
 
 
 def test_a_state_dict_is_saved_as_plain_tensors_with_the_latest_values():

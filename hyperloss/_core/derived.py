@@ -1,11 +1,18 @@
-"""Tensors that a frozen or masked layer holds, in the place of a plain layer's parameter."""
+"""Tensors whose values are computed from others, so that a write to them would be lost."""
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.errors import TORCH_DIR
+from hyperloss._core.operations import METADATA, overwritten, replaced, tensors_in
+
+_PASSIVE: Any = nn.Parameter.__torch_function__  # Operations ignore the subclass.
 
 
 class _LikeTensor(_torch.TensorMeta):
@@ -35,24 +42,99 @@ def marked(tensor: Tensor, cls: type[SavedAsPlain]) -> Tensor:
     return tensor
 
 
-class Computed(SavedAsPlain):
-    """A weight that is computed from the parameter at each use.
+def read_only_array(result: Any) -> Any:
+    """The result of an operation. If it is a NumPy view, whose writes go unseen, it is locked."""
+    if isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False
+    return result
 
-    Layers such as LSTM keep it, and torch refuses to deep-copy a plain tensor that is not a leaf.
+
+class _OutsideTorchLayers:
+    """A `__torch_function__` that the forward of torch's own layers does not see.
+
+    Those write to no weight. If they saw it, they would be slower, and attention would leave its
+    fused kernel, without which it cannot take an encoder's nested tensors.
     """
 
-    __torch_function__: Any = nn.Parameter.__torch_function__  # Results are plain tensors.
+    def __get__(self, instance: object, cls: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _PASSIVE
+        code = sys._getframe(1).f_code
+        in_layer = code.co_name.endswith("forward") and code.co_filename.startswith(TORCH_DIR)
+        return _PASSIVE if in_layer else cls._run
+
+
+class ReadOnly(SavedAsPlain):
+    """A tensor that refuses writes, as do its views. Other results are plain tensors."""
+
+    refusal: str  # Why it cannot be written to, and what to do instead.
+    __torch_function__: Any = _OutsideTorchLayers()
+
+    @classmethod
+    @_torch.uncompiled
+    def _run(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with _torch.ignoring_subclasses():
+            if func in METADATA:
+                return func(*args, **kwargs)
+            if any(type(tensor) is cls for tensor in overwritten(func, args, kwargs)):
+                raise RuntimeError(cls.refusal)
+            if all(other in (cls, Tensor) for other in types):
+                own = [t for t in tensors_in([*args, *kwargs.values()]) if type(t) is cls]
+                return cls.with_views_locked(func(*args, **kwargs), own)
+            args, kwargs = replaced((args, kwargs), cls, lambda t: t.as_subclass(Tensor))
+        return func(*args, **kwargs)  # Another subclass handles it.
+
+    @classmethod
+    def with_views_locked(cls, result: Any, sources: Iterable[Tensor]) -> Any:
+        """The result of an operation, in which the views of `sources` are now of this class."""
+        memory = {_torch.memory_key(tensor) for tensor in sources if tensor.numel()}
+        for tensor in tensors_in([result]):
+            if type(tensor) is Tensor and _torch.memory_key(tensor) in memory:
+                marked(tensor, cls)
+        return read_only_array(result)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            raise AttributeError(
-                "This weight is computed at each use, because of `hyperloss.freeze` or a pruning "
-                "mask, so its data cannot be replaced. Call `unfreeze` or `make_permanent` first."
-            )
-        super().__setattr__(name, value)
+            raise AttributeError(self.refusal)
+        if name == _torch.IS_PARAMETER:  # `nn.Parameter(self)` asks for a parameter of its own.
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(Tensor))
+        with _torch.ignoring_subclasses():
+            return repr(self.as_subclass(Tensor))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec) if spec else repr(self)
+
+
+class Computed(ReadOnly):
+    """The weight of a frozen or masked layer, which is computed from the parameter at each use."""
+
+    refusal = (
+        "This weight is computed at each use, because of `hyperloss.freeze` or a pruning mask, so "
+        "a write to it would be lost. Write to the parameter whose name ends in `_trainable` or "
+        "`_orig`, or call `unfreeze` or `make_permanent` first. For a copy, call `clone()`."
+    )
+
+
+class _InEngine(Computed):
+    """Under a function mode. The engine cannot record a subclass that handles operations itself."""
+
+    __torch_function__ = _PASSIVE
+
+
+def computed(weight: Tensor) -> Tensor:
+    """The same object, as `Computed`.
+
+    That also lets a layer which keeps it be deep-copied. torch refuses a plain tensor that is not a
+    leaf.
+    """
+    if torch.compiler.is_compiling():
+        return weight
+    return marked(weight, _InEngine if _torch.functions_are_watched() else Computed)
 
 
 class Indices(SavedAsPlain):

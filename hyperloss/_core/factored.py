@@ -8,9 +8,10 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core import factored_operations
+from hyperloss._core.derived import ReadOnly, marked
 from hyperloss._core.errors import BatchingWarning, warn
 from hyperloss._core.factors import Factors
-from hyperloss._core.operations import METADATA, writes_first_argument
+from hyperloss._core.operations import AUGMENTED, METADATA, overwritten, replaced
 
 _OWN = METADATA | {getattr(Tensor, n).__get__ for n in ("requires_grad", "grad_fn", "is_leaf")}
 _LARGE = 2**26  # Building several sets of this many bytes in all is likely to be an accident.
@@ -64,16 +65,20 @@ class FactoredTensor(Tensor):
                 "This set is held as factors, so it gets no gradient of its own. "
                 "Register the hook on one of its `.factors`, or call `to_dense()` first."
             )
-        if writes_first_argument(func) and args and name not in ("numpy", "__array__"):
-            _build_in_place(args[0], name)
-        _build_in_place(kwargs.get("out"), name)
+        sets_flag = name in ("requires_grad_", "detach_", "__set__")
+        for tensor in args[:1] if sets_flag else overwritten(func, args, kwargs):
+            _build_in_place(tensor, name)
 
         operation = factored_operations.TABLE.get(func)
-        result = operation and operation.apply(*_replaced((args, kwargs), factors_of))
+        result = operation and operation.apply(
+            *replaced((args, kwargs), FactoredTensor, factors_of)
+        )
         if operation is None or result is None:
             return _with_built(func, args, kwargs)
         if isinstance(result, Tensor):
-            return result
+            return marked(result, _Built) if operation.is_view else result
+        if args and result is factors_of(args[0]):  # A conversion that changes nothing.
+            return args[0]
         is_computed = operation.computes or args[0].is_computed
         tensors = [as_tensor(f) for f in ([result] if isinstance(result, Factors) else result)]
         for tensor in tensors:
@@ -81,12 +86,38 @@ class FactoredTensor(Tensor):
         return tensors[0] if isinstance(result, Factors) else tuple(tensors)
 
 
+def _augmented(name: str) -> Any:
+    """torch would hide the TypeError, and Python would then take `a += b` for `a = a + b`."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        _build_in_place(self, name)
+        return getattr(self, name)(other)
+
+    return method
+
+
+for _name in AUGMENTED:
+    setattr(FactoredTensor, _name, _augmented(_name))
+
+
 class _Hollow(FactoredTensor):
     """One that has no memory."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _with_built(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if any(map(factors_of, overwritten(func, args, kwargs))):
+            raise RuntimeError(_Built.refusal)
+        return _with_built(func, args, kwargs, lock_views=False)
+
+
+class _Built(ReadOnly):
+    """What would be a view of a factored tensor, if that had memory."""
+
+    refusal = (
+        "This is built from a set that is held as factors, so a write to it would not change the "
+        "set. Write to the set's `.factors`, or to a copy from `clone()` or `to_dense()`."
+    )
 
 
 def _only_observes(func: Any, args: Any) -> bool:
@@ -94,28 +125,20 @@ def _only_observes(func: Any, args: Any) -> bool:
     return func is Tensor.register_hook and args[1].__module__ == torch.autograd.graph.__name__
 
 
-def _replaced(value: Any, replace: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_replaced(item, replace) for item in value)
-    if type(value) is dict:
-        return {key: _replaced(item, replace) for key, item in value.items()}
-    return replace(value) if isinstance(value, FactoredTensor) else value
-
-
-def _with_built(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _with_built(func: Any, args: Any, kwargs: dict[str, Any], lock_views: bool = True) -> Any:
     name = getattr(func, "__name__", "")
     name = func.__self__.__name__ if name == "__get__" else name
-    with_values = []
+    sources = []
 
     def build(tensor: FactoredTensor) -> Tensor:
-        if isinstance(tensor, _Hollow):
-            return built(tensor.factors, f"`{name}`")
-        with_values.append(tensor)
-        return tensor
+        is_hollow = isinstance(tensor, _Hollow)
+        sources.append(built(tensor.factors, f"`{name}`") if is_hollow else tensor)
+        return sources[-1]
 
-    args, kwargs = _replaced((args, kwargs), build)
-    with _torch.ignoring_subclasses() if with_values else nullcontext():
-        return func(*args, **kwargs)
+    args, kwargs = replaced((args, kwargs), FactoredTensor, build)
+    with _torch.ignoring_subclasses() if any(map(factors_of, sources)) else nullcontext():
+        result = func(*args, **kwargs)
+        return _Built.with_views_locked(result, sources) if lock_views else result
 
 
 def built(factors: Factors, cause: str) -> Tensor:

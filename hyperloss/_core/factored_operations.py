@@ -236,6 +236,8 @@ def _conversion(method: Callable[..., Tensor]) -> Callable[..., Factors | None]:
         base = method(input.base, *args, **kwargs)
         if not base.is_floating_point():
             return None
+        if base is input.base:
+            return input
         return input.map(lambda part: as_part(part, base))._replace(base=base)
 
     return convert

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from hyperloss import _torch
-from hyperloss._core.derived import Computed, marked
+from hyperloss._core.derived import Computed, computed, marked
 from hyperloss._core.factors import spread
 from hyperloss._core.masks import check_finite, check_masks, maskable
 from hyperloss._core.sets import resolve_names
@@ -46,7 +46,8 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
     for owner, attribute, kept, parameter in places:
         kept = spread(kept.detach(), parameter).expand_as(parameter)
         original_name = attribute.removesuffix("_orig")
-        if original_name in pruned_attributes(owner):
+        if hook := dict(_pruned(owner)).get(original_name):
+            hook.__class__ = _Masked  # It may be one of torch's own methods.
             with torch.no_grad():
                 owner.get_buffer(f"{original_name}_mask").mul_(kept)
         else:
@@ -63,7 +64,9 @@ def make_permanent(module: nn.Module) -> nn.Module:
 
     Its state dict is then an ordinary one, and further training may regrow the weights.
     """
-    for owner in maskable(module).modules.values():
+    owners = maskable(module).modules.values()
+    _refresh(module, ())  # For its check.
+    for owner in owners:
         for attribute in pruned_attributes(owner):
             with _torch.renaming(owner, f"{attribute}_orig", attribute):
                 prune.remove(owner, attribute)
@@ -74,10 +77,42 @@ def make_permanent(module: nn.Module) -> nn.Module:
 
 
 class _Masked(prune.CustomFromMask):
-    """As torch's own method, but the module can still be deep-copied."""
+    """As torch's own method, but no write to the weight is lost, and it can be deep-copied."""
+
+    latest: Tensor | None = None  # The weight that the layer was last given.
+
+    def __call__(self, module: nn.Module, inputs: Any) -> None:
+        name = _torch.pruned_attribute(self)
+        if name in module._parameters or self._was_replaced(vars(module).get(name)):
+            vars(module).pop(name, None)
+            module._parameters.pop(name, None)
+            super().__call__(module, inputs)
+            raise RuntimeError(
+                f"A tensor was assigned to {name!r} of a masked {type(module).__name__}, which "
+                f"computes that from `{name}_orig`. The assignment has been undone. Call "
+                "`make_permanent` before it."
+            )
+        super().__call__(module, inputs)
+
+    def _was_replaced(self, held: Tensor | None) -> bool:
+        if torch.compiler.is_compiling() or _torch.functions_are_watched():
+            return False
+        if self.latest is None or held is None or type(held) is Computed:
+            return False
+        return not held.equal(self.latest.to(held))
 
     def apply_mask(self, module: nn.Module) -> Tensor:
-        return marked(super().apply_mask(module), Computed)
+        weight = computed(super().apply_mask(module))
+        # The engine's copies of the module share this object.
+        if torch.compiler.is_compiling() or not _torch.functions_are_watched():
+            self.latest = weight if type(weight) is Computed else None
+        return weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The weight is copied as a plain tensor, and the copy of the layer has the same one."""
+        vars(self).update(state)
+        if self.latest is not None:
+            marked(self.latest, Computed)
 
 
 def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:

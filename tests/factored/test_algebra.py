@@ -10,6 +10,7 @@ import hyperloss as hl
 from hyperloss._engine.executors.meter import Meter
 from tests.factored.forms import FORMS, derivatives, gates_for, is_factored
 from tests.helpers import close
+from tests.writes import WRITES
 
 SHAPES = {"matrix": (4, 6), "kernel": (4, 2, 3)}
 
@@ -136,6 +137,37 @@ def test_a_write_builds_a_result_and_is_refused_elsewhere():
         with pytest.raises(TypeError, match="cannot change it in place"):
             tensor.mul_(2)
     close(copy.deepcopy(factored.detach()), dense.detach())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("form", [*FORMS, "unchanged"])
+def test_no_write_is_lost(form):
+    weight = torch.randn(4, 6)
+    if form == "unchanged":
+        factored = hl.low_rank(weight, torch.ones(3, 4, 0), torch.ones(3, 0, 6))
+    else:
+        factored = FORMS[form](weight)[0]
+    before = factored.to_dense()
+    for name, write in WRITES.items():
+        if form == "unchanged" and name in ("views", "contiguous"):
+            continue  # As for any expanded tensor, there is no such view.
+        for tensor in factored, factored[1:], factored[1]:
+            with pytest.raises(Exception, match=r"held as factors|read-only"):
+                write(tensor)
+    factored[1].clone().zero_()
+    factored.to_dense().zero_()
+    close(factored.to_dense(), before)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["init", "index", "out", "foreach", "inplace", "no conversion"])
+def test_a_write_reaches_the_result_of_arithmetic(name):
+    factored, dense, _ = FORMS["everything"](torch.randn(4, 6))
+    results = 2 * factored, 2 * dense
+    for result in results:
+        torch.default_generator.manual_seed(0)
+        WRITES[name](result)
+    close(*results)
 
 
 def test_under_transforms():

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.derived import SavedAsPlain, marked
-from hyperloss._core.operations import METADATA, writes_first_argument
-from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._core.derived import SavedAsPlain, marked, read_only_array
+from hyperloss._core.operations import METADATA, overwritten, tensors_in
 
 
 class _Link:
@@ -68,8 +67,7 @@ class Entry(SavedAsPlain):
         with _torch.ignoring_subclasses():
             if func in METADATA:
                 return func(*args, **kwargs)
-            reads_only = func in (Tensor.numpy, Tensor.__array__) or not writes_first_argument(func)
-            written = _links([*(() if reads_only else args[:1]), kwargs.get("out")])
+            written = _links(overwritten(func, args, kwargs))
             links = _links([*args, *kwargs.values()])
             for link in links:
                 link.pull(always=link in written)
@@ -80,7 +78,7 @@ class Entry(SavedAsPlain):
             for tensor in tensors_in([result]):
                 if link_of_view := by_memory.get(_torch.memory_key(tensor)):
                     _linked(tensor, link_of_view)
-        return result
+        return read_only_array(result)
 
 
 def _linked(tensor: Tensor, link: _Link) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.derived import Computed, Indices, marked
+from hyperloss._core.derived import Indices, computed, marked
 from hyperloss._core.layers import CONVOLUTIONS
 from hyperloss._editing.freeze.entry import Entry
 from hyperloss._engine.devices.matmul import shared_linear
@@ -53,7 +53,7 @@ class Frozen(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_splits", ()):
             return super().__getattr__(name)
-        return marked(self._join(name), Computed)
+        return computed(self._join(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_splits", ()):
@@ -105,7 +105,8 @@ class Frozen(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         _, _, missing, _, errors = args
         for name, split in self._splits.items():
-            whole, trainable = state_dict.pop(prefix + name, None), getattr(self, name + TRAINABLE)
+            whole = state_dict.pop(prefix + name, None)
+            trainable = state_dict.get(prefix + name + TRAINABLE, getattr(self, name + TRAINABLE))
             if whole is None:
                 missing.append(prefix + name)
             elif whole.shape != split.shape:
