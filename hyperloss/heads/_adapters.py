@@ -18,6 +18,9 @@ from hyperloss._export import read_by_name, read_index
 from hyperloss._io import storage
 from hyperloss.heads._peft_limits import check_adaptable
 
+# Transformers gives these models a random head where the checkpoint has none.
+_WITH_NEW_HEAD = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
+
 
 def save_adapter(
     target: Target, sets: SetsLike, folder: storage.PathLike, index: int | None = None
@@ -36,7 +39,11 @@ def save_adapter(
     named, count = read_by_name(target, sets, "save_adapter")
     index, inventory = read_index(index, count), Inventory(unwrapped(target.module))
     pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of their layer.
+    whole = _task_head(inventory, named)
     for name, value in named.items():
+        if name in whole:
+            whole[name] = value[index]
+            continue
         factors = _change_to(inventory.tensors[name], value, index)
         if factors is None:
             raise ValueError(
@@ -52,7 +59,7 @@ def save_adapter(
     for layer in pairs:
         check_adaptable(layer, modules)
     rank = max(len(a) for a, _ in pairs.values())
-    tensors, targets = {}, set()
+    tensors, targets = {f"base_model.model.{name}": t for name, t in whole.items()}, set()
     for layer, (a, b) in _with_whole_attention(pairs, modules).items():
         parent = layer.rpartition(".")[0]
         in_attention = isinstance(modules[parent], nn.MultiheadAttention)
@@ -63,6 +70,7 @@ def save_adapter(
         )
         tensors[f"{key}.{suffix.format('A')}"] = _padded(a, 0, rank)
         tensors[f"{key}.{suffix.format('B')}"] = _padded(b, 1, rank)
+    root = type(inventory.root)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         # Without a version, PEFT assumes an older format and rescales MultiheadAttention adapters.
@@ -71,8 +79,11 @@ def save_adapter(
         "lora_alpha": rank,
         # A regular expression, because PEFT matches the entries of a list as suffixes.
         "target_modules": "|".join(map(re.escape, sorted(targets))),
+        "modules_to_save": sorted({name.partition(".")[0] for name in whole}) or None,
         "fan_in_fan_out": any(is_conv1d(modules[layer]) for layer in targets),
         "base_model_name_or_path": getattr(modules[""], "name_or_path", None) or None,
+        # How PEFT's Auto classes find the model's class, whatever its task.
+        "auto_mapping": {"base_model_class": root.__name__, "parent_library": root.__module__},
         "inference_mode": True,
     }
     path = Path(folder).expanduser()
@@ -80,6 +91,16 @@ def save_adapter(
     with storage.replacing(path / "adapter_config.json") as temporary:
         temporary.write_text(json.dumps(config, indent=2), encoding="utf-8")
         storage.write_tensors(tensors, {"format": "pt"}, path / "adapter_model.safetensors")
+
+
+def _task_head(inventory: Inventory, sets: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of a Transformers model's task head, which PEFT stores whole beside a LoRA."""
+    root = inventory.root
+    if not (_WITH_NEW_HEAD.search(type(root).__name__) and hasattr(root, "base_model_prefix")):
+        return {}
+    body = f"{root.base_model_prefix}."
+    head = {name: t for name, t in root.state_dict().items() if not name.startswith(body)}
+    return head if sets.keys() - head.keys() else {}
 
 
 def _change_to(weight: Tensor, sets: Tensor, index: int) -> Factors | None:

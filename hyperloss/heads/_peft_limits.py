@@ -7,8 +7,10 @@ through the wrapper, and the layer is linear in it.
 
 import dis
 import inspect
-from collections.abc import Iterator
-from types import CodeType
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from hyperloss._core.layers import CONVOLUTIONS, is_conv1d
 
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}  # Their code is not searched.
 
 
 def check_adaptable(path: str, modules: dict[str, nn.Module]) -> None:
@@ -38,6 +41,14 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
         place = modules[other.rpartition(".")[0]], other.rpartition(".")[2]
         if module is layer and place != (modules[parent], key):
             return f"{path!r} is also {other!r}, and PEFT adapts a layer in one place only"
+    steps = path.split(".")
+    ancestors = [modules[".".join(steps[:depth])] for depth in range(len(steps))]
+    if any(map(_takes_fast_path, ancestors)):
+        return (
+            "in eval mode, torch's TransformerEncoderLayer runs a fused kernel that bypasses "
+            "adapters, unless you call `torch.backends.mha.set_fastpath_enabled(False)` both "
+            "before saving and wherever the adapter is used"
+        )
     if isinstance(layer, nn.MultiheadAttention) or isinstance(
         modules[parent], nn.MultiheadAttention
     ):
@@ -48,15 +59,25 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
         return "PEFT's adapter of a grouped convolution has another form"
     if not _is_linear(layer):
         return f"the forward or the hooks of {path!r} do more than a plain layer does"
-    steps = path.split(".")
-    for depth in range(len(steps)):
-        ancestor = modules[".".join(steps[:depth])]
-        for owner in _weights_read(type(ancestor)):
-            # A layer that is reached through a variable or an index may be any in a container.
-            in_container = depth < len(steps) - 1 and not _has_own_code(modules[parent])
-            if owner == key or (owner is None and (in_container or key.isdigit())):
-                return f"{type(ancestor).__name__} reads the weight of {path!r} directly"
+    for depth, ancestor in enumerate(ancestors):
+        # A layer that is reached through a variable or an index may be any in a container.
+        in_container = depth < len(steps) - 1 and not _has_own_code(modules[parent])
+        read, passed_on = _uses(type(ancestor))
+        if key in read or (None in read and (in_container or key.isdigit() or key in passed_on)):
+            return f"{type(ancestor).__name__} reads the weight of {path!r} directly"
     return None
+
+
+def _takes_fast_path(layer: nn.Module) -> bool:
+    if type(layer).forward is not nn.TransformerEncoderLayer.forward:
+        return False
+    attention: Any = layer.self_attn
+    fits = (
+        attention.batch_first and attention.in_proj_bias is not None and not attention.num_heads % 2
+    )
+    return bool(
+        fits and layer.activation_relu_or_gelu and torch.backends.mha.get_fastpath_enabled()
+    )
 
 
 @torch.no_grad()
@@ -88,31 +109,49 @@ def _has_own_code(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.")
 
 
-def _weights_read(cls: type) -> Iterator[str | None]:
-    """For each `name.weight` whose values the forward uses, the name, if that is an attribute."""
+@lru_cache(maxsize=64)
+def _uses(cls: type) -> tuple[set[str | None], set[str]]:
+    """What the forward does with the attributes of a module, by their names.
+
+    Returns:
+        Each `name` whose `name.weight` has its values used, with None for a variable or an item;
+        and each `name` that is used as a value, so that a variable may hold it.
+    """
+    read, passed_on = set(), set()
     for code in _code_of_forward(cls):
         steps = list(dis.get_instructions(code))
         for i, step in enumerate(steps):
-            if step.opname in _LOADS and step.argval == "weight":
-                before, after = steps[i - 1], steps[i + 1]
-                tests_type = any(s.argval == "isinstance" for s in steps[max(i - 3, 0) : i])
-                metadata = after.opname in _LOADS and after.argval in _METADATA
-                if not (tests_type or metadata or before.argval == "self"):
-                    yield before.argval if before.opname in _LOADS else None
+            if step.opname not in _LOADS:
+                continue
+            before, after = steps[i - 1], steps[i + 1]
+            is_called = step.opname == "LOAD_METHOD" or "NULL" in step.argrepr
+            if not is_called and after.opname not in _LOADS:
+                passed_on.add(step.argval)
+            tests_type = any(s.argval == "isinstance" for s in steps[max(i - 3, 0) : i])
+            metadata = after.opname in _LOADS and after.argval in _METADATA
+            if step.argval == "weight" and not (tests_type or metadata or before.argval == "self"):
+                read.add(before.argval if before.opname in _LOADS else None)
+    return read, passed_on
 
 
 def _code_of_forward(cls: type) -> list[CodeType]:
-    """That of `forward`, and of the methods and inner functions that it names, outside torch."""
-    parents = [parent for parent in cls.__mro__ if not parent.__module__.startswith("torch.")]
+    """That of `forward`, and of the methods and functions that it names, outside torch."""
+    classes = [vars(parent) for parent in cls.__mro__]
 
-    def methods(name: str) -> list[Any]:
-        found = [vars(parent).get(name) for parent in parents]
-        found = [inspect.unwrap(getattr(f, "fget", f)) for f in found if f is not None]
-        return [f.__code__ for f in found if inspect.isfunction(f)]
+    def functions(names: Sequence[str], scopes: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+        for found in (scope[name] for scope in scopes for name in names if name in scope):
+            found = found.fget if isinstance(found, property) else found
+            if inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
+                found = inspect.unwrap(found)
+                package = (found.__module__ or "").partition(".")[0]
+                if inspect.isfunction(found) and package not in _LIBRARIES:
+                    yield found.__code__, found.__globals__
 
-    codes = methods("forward")
-    for code in codes:  # It grows.
-        inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        named = [method for name in code.co_names for method in methods(name)]
-        codes += [new for new in dict.fromkeys([*inner, *named]) if new not in codes]
+    pending, codes = list(functions(["forward"], classes)), []
+    for code, scope in pending:  # It grows.
+        if code not in codes:
+            codes.append(code)
+            imported = [vars(m) for n in code.co_names if isinstance(m := scope.get(n), ModuleType)]
+            pending += [(inner, scope) for inner in code.co_consts if isinstance(inner, CodeType)]
+            pending += functions(code.co_names, [*classes, scope, *imported])
     return codes

@@ -40,6 +40,21 @@ class Loops(Parent):
         return sum(x @ layer.weight for layer in self.layers)
 
 
+def project(layer, x):
+    return x @ layer.weight
+
+
+class Delegates(Parent):
+    def forward(self, x):
+        return project(self.layer, self.layers[0](x))
+
+
+class Renames(Parent):
+    def forward(self, x):
+        layer = self.layer
+        return x @ layer.weight
+
+
 class Casts(Parent):
     def reset_parameters(self):
         nn.init.eye_(self.layer.weight)
@@ -78,6 +93,9 @@ def export(module, folder):
         (lambda: nn.Sequential(Squashed(4, 4)), "do more than a plain layer"),
         (hooked, "do more than a plain layer"),
         (Reads, "Reads reads the weight of 'layer'"),
+        (Delegates, "Delegates reads the weight of 'layer'"),
+        (Renames, "Renames reads the weight of 'layer'"),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), "set_fastpath_enabled"),
         (Loops, r"Loops reads the weight of 'layers\.0'"),
     ],
 )
@@ -97,3 +115,25 @@ def test_exported(make, tmp_path):
     target, sets = export(module, tmp_path)
     loaded = PeftModel.from_pretrained(copy.deepcopy(module), tmp_path)
     close(loaded(x), target(sets, x)[0], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("task", ["CausalLM", "SequenceClassification"])
+def test_the_auto_classes_of_peft_load_it(task, tmp_path):
+    import peft
+
+    from tests.conformance.hugging_face import SIZES, TEXT, hf
+
+    ids, config = torch.tensor([[1, 2, 3]]), hf.LlamaConfig(**TEXT, **SIZES)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")  # It has no classifier.
+    module = getattr(hf, f"LlamaFor{task}").from_pretrained(tmp_path / "base")
+    target = hl.Target(module, ["*.q_proj.weight", "score" if task != "CausalLM" else "lm_head"])
+    sets = {}
+    for name, (rows, columns) in target.layout.shapes.items():
+        factors = torch.randn(1, rows, 2), torch.randn(1, 2, columns)
+        sets[name] = hl.low_rank(module.get_parameter(name), *factors)
+    hl.heads.save_adapter(target, sets, tmp_path / "adapter")
+    expected = hl.to_module(target, sets)(ids).logits
+    assert (expected - module(ids).logits).abs().max() > 1e-4
+    for auto in peft.AutoPeftModel, getattr(peft, f"AutoPeftModelFor{task}"):
+        loaded = auto.from_pretrained(tmp_path / "adapter")
+        close(loaded(ids).logits, expected, rtol=1e-5, atol=1e-5)
