@@ -1,7 +1,9 @@
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 
@@ -114,6 +116,64 @@ def test_a_model_without_a_branch_loads_by_an_auto_class(tmp_path):
         hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
 
 
+def saved_without_a_branch(name, folder):
+    module = NETWORKS[name].build()
+    hl.resize(module, NETWORKS[name].inputs(), mask=without_last_attention(name, module))
+    module.save_pretrained(folder)
+    return module
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_no_plain_loader_invents_a_branch_that_went(name, tmp_path):
+    module = saved_without_a_branch(name, tmp_path / "first")
+    loaded, report = hl.load_pretrained(type(module), tmp_path / "first", output_loading_info=True)
+    assert not any(report.values())
+    loaded.save_pretrained(tmp_path / "second")
+    for folder in "first", "second":
+        with pytest.raises(RuntimeError, match="mismatch"):
+            type(module).from_pretrained(tmp_path / folder)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        NETWORKS[name].make().load_state_dict(module.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("cls", [hf.AutoModelForCausalLM, hf.AutoModelForTokenClassification])
+@pytest.mark.parametrize("key", ["h.0.mlp.c_fc.weight", "h.1.attn.constant"])
+def test_a_folder_that_lacks_a_weight_is_refused(key, cls, tmp_path):
+    saved_without_a_branch("gpt2", tmp_path)
+    state = safetensors.torch.load((path := tmp_path / "model.safetensors").read_bytes())
+    del state[f"transformer.{key}"]
+    safetensors.torch.save_file(state, path, {"format": "pt"})
+    with pytest.raises(ValueError, match=f"no fitting weights for 'transformer.{key}'"):
+        hl.load_pretrained(cls, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "value", "message"),
+    [
+        ("shapes", "transformer.h.0.mlp.c_fc.bias", [2**40], "too small to hold"),
+        ("records", "transformer.h.1.attn.resized_away", [-1, 2**40, 2], "too small to hold"),
+        ("records", "transformer.h.1.attn.resized_away", 0, "is damaged"),
+        ("shapes", "transformer.h.0.mlp.c_fc.bias", [3], "no fitting weights"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(table, key, value, message, tmp_path):
+    saved_without_a_branch("gpt2", tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    config["hyperloss_resized"][table][key] = value
+    path.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        hl.load_pretrained(hf.GPT2LMHeadModel, tmp_path, ignore_mismatched_sizes=True)
+
+
+def test_the_options_of_from_pretrained_reach_the_config(tmp_path):
+    saved_without_a_branch("gpt2", tmp_path / "inner")
+    options = {"local_files_only": True, "trust_remote_code": False, "subfolder": "inner"}
+    read = hf.AutoConfig.from_pretrained
+    with mock.patch.object(hf.AutoConfig, "from_pretrained", wraps=read) as spy:
+        loaded = hl.load_pretrained(hf.AutoModel, tmp_path, dtype=torch.half, **options)
+    assert spy.call_args.kwargs == options and loaded.dtype == torch.half
+
+
 @pytest.mark.parametrize("saves_base", [False, True])
 def test_a_resized_base_model_loads_for_another_task(saves_base, tmp_path):
     module, inputs = NETWORKS["gpt2"].build(), NETWORKS["gpt2"].inputs()
@@ -142,11 +202,12 @@ def test_the_first_attention_of_each_type_stays():
     assert [g.removable for g in groups if g.kind == "heads"] == [False, True, False, True]
 
 
-def test_heads_whose_numbers_must_agree_are_left_out():
+@pytest.mark.slow
+@pytest.mark.parametrize("exclude", [None, "encoder.block.0", "*DenseReluDense*"])
+def test_heads_whose_numbers_must_agree_are_left_out(exclude):
     """T5's first cross-attention makes a bias with a row for each head, which the others use."""
     config = hf.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=2, num_heads=4)
     tokens = torch.randint(50, (2, 6))
     inputs = {"input_ids": tokens, "decoder_input_ids": tokens}
-    for exclude in None, "encoder.block.0", "*DenseReluDense*":
-        groups = hl.pruning.list_groups(hf.T5Model(config), inputs, exclude=exclude)
-        assert sum("EncDecAttention" in name for name in groups.left_out) == 2
+    groups = hl.pruning.list_groups(hf.T5Model(config), inputs, exclude=exclude)
+    assert sum("EncDecAttention" in name for name in groups.left_out) == 2

@@ -108,7 +108,7 @@ class Edit:
                 source[source == NEW] = torch.arange(len(old) - count, len(old), device=old.device)
             values[slot.name] = old[source].movedim(0, slot.axis)
         commit([Change(n, inventory.tensors[n], v, lambda t: t) for n, v in values.items()], [])
-        restructure(module, records)
+        restructure(module, records, is_draft=True)
         for path, output in outputs.items():
             layer: Any = module.get_submodule(path)
             if layer.width:

@@ -9,6 +9,7 @@ from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_a
 
 MIXING = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # Each output depends on other units too.
 NORMS = (*MIXING, _torch.RunningNorm)
+FIXED = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, nn.EmbeddingBag)  # These cannot be resized.
 SIZES = "resized"  # The buffer in which a norm may keep its numbers of units and groups.
 # Attributes that repeat the width of one of their module's layers.
 _INNER_WIDTHS = (
@@ -39,7 +40,7 @@ def writing_axis(layer: nn.Module) -> int:
 
 
 def why_unsupported(layer: Any) -> str | None:
-    if isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Bilinear | nn.EmbeddingBag):
+    if isinstance(layer, FIXED):
         return f"a {type(layer).__name__}, which cannot be resized"
     if (is_weighted(layer) or isinstance(layer, (*NORMS, nn.PReLU, nn.Embedding))) and any(
         getattr(layer, name, None) is not None and name not in layer._parameters

@@ -5,11 +5,13 @@ works. Otherwise the config keeps the old sizes, and lists what differs from the
 """
 
 import copy
+import math
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,18 +20,31 @@ from torch import nn
 from hyperloss._core.errors import listing
 from hyperloss._editing.resize.attributes import HEAD_COUNT
 from hyperloss._editing.resize.loading import applicable, reshape
-from hyperloss._editing.resize.structure import ATTRIBUTE, records_in, removed_layers
+from hyperloss._editing.resize.structure import ATTRIBUTE, AWAY, records_in, removed_layers
 from hyperloss._io.storage import PathLike
 
 _KEY, _VERSION = "hyperloss_resized", 1
 _INNER_WIDTH = re.compile(r"intermediate|inner|ffn|d_ff|hidden_dim|mlp_dim")
 _MOST_CONFIGS = 64
+# The arguments of `from_pretrained` that say where files come from, and what code may run.
+_SOURCE = (
+    "revision",
+    "subfolder",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+    "proxies",
+)
+_CODE = "trust_remote_code", "code_revision"
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
     """Load a Hugging Face model that was resized and then saved with `save_pretrained`.
+
+    A folder that lacks any of the saved model's weights is refused.
 
     Args:
         cls: The model's class, or one such as `AutoModelForCausalLM`. It may be for another task,
@@ -41,17 +56,68 @@ def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
 
     if isinstance(cls, nn.Module) or not hasattr(cls, "from_pretrained"):
         raise TypeError(f"cls must be a model class of Transformers, but got {cls!r}.")
-    where = {
-        n: v for n, v in kwargs.items() if n in ("revision", "subfolder", "token", "cache_dir")
-    }
-    config = (getattr(cls, "config_class", None) or AutoConfig).from_pretrained(folder, **where)
-    if (saved := getattr(config, _KEY, None)) is None:
-        return cls.from_pretrained(folder, **kwargs)
-    if saved["version"] > _VERSION:
-        raise ValueError(f"{str(folder)!r} was resized by a newer hyperloss. Upgrade to load it.")
-    if hasattr(cls, "from_config"):  # An Auto class.
-        with torch.device("meta"):
-            cls = type(cls.from_config(config))
+    source, code = ({n: kwargs[n] for n in names if n in kwargs} for names in (_SOURCE, _CODE))
+    if config_class := getattr(cls, "config_class", None):
+        config = config_class.from_pretrained(folder, **source)
+    else:
+        config = AutoConfig.from_pretrained(folder, **source, **code)
+    saved = getattr(config, _KEY, None)
+    if saved is not None:
+        _check_entry(saved, folder)
+        if hasattr(cls, "from_config"):  # An Auto class.
+            with torch.device("meta"):
+                cls = type(cls.from_config(config, **code))
+            kwargs.pop("code_revision", None)
+        cls = _resizing(cls, saved, folder)
+    model, report = cls.from_pretrained(folder, **kwargs | {"output_loading_info": True})
+    _check_loaded(model, report, config, folder)
+    return (model, report) if kwargs.get("output_loading_info") else model  # type: ignore[return-value]
+
+
+def _check_entry(saved: Any, folder: PathLike) -> None:
+    try:
+        if saved["version"] > _VERSION:
+            raise ValueError(
+                f"{str(folder)!r} was resized by a newer hyperloss. Upgrade to load it."
+            )
+        widths = (record[1] for key, record in saved["records"].items() if key.endswith(AWAY))
+        largest = max([0, *map(math.prod, saved["shapes"].values()), *widths])
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        raise ValueError(f"The {_KEY!r} in the config of {str(folder)!r} is damaged.") from error
+    # Transformers would make the tensor before it compares shapes. An entry takes a bit at least.
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    if files and largest > 8 * sum(file.stat().st_size for file in files):
+        raise ValueError(
+            f"The config of {str(folder)!r} claims a weight with {largest:,} entries, "
+            "which its files are too small to hold."
+        )
+
+
+def _check_loaded(model: Any, report: Mapping[str, Any], config: Any, folder: PathLike) -> None:
+    """Only weights that the saved model did not have, such as a new task's head, may be new."""
+    prefix = f"{model.base_model_prefix}."
+    name = (config.architectures or [""])[0]
+    cls = (
+        type(model)
+        if name == type(model).__name__
+        else getattr(sys.modules["transformers"], name, None)
+    )
+    had = {key.removeprefix(prefix) for key in shapes_of(_skeleton(cls, config, {}))}
+    resized = {key.removeprefix(prefix) for key in getattr(config, _KEY, {}).get("shapes", ())}
+    state = model.state_dict()
+    lost = [key for key in report["missing_keys"] if key.removeprefix(prefix) in had | resized]
+    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    lost += [key for key in mismatched if key.removeprefix(prefix) in resized]
+    # The scalars are the marks of removed layers, which release 0.2 did not write.
+    if lost := [key for key in lost if state[key].ndim or key in dict(model.named_parameters())]:
+        raise ValueError(
+            f"{str(folder)!r} has no fitting weights for {listing(sorted(lost))}, which would be "
+            "left random. Is it damaged, or is its config from another model?"
+        )
+
+
+def _resizing(cls: Any, saved: Mapping[str, Any], folder: PathLike) -> Any:
+    """A subclass whose instances are of `cls`, and start with the saved shapes."""
     records = {key: torch.tensor(r, device="cpu") for key, r in saved["records"].items()}
 
     def initialise(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -75,8 +141,7 @@ def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
 
     # Transformers builds the model and then fills it, and renames weights by the class's name.
     members = {"__init__": initialise, "__module__": cls.__module__}
-    builder: Any = type(cls.__name__, (cls,), members)
-    return builder.from_pretrained(folder, **kwargs)
+    return type(cls.__name__, (cls,), members)
 
 
 def models_in(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -97,15 +162,17 @@ def update_config(model: Any) -> None:
     config = copy.deepcopy(model.config, copies)
     vars(config).pop(_KEY, None)
     changes = None if removed_layers(records) else config_changes(model, shapes)
-    if changes is not None and _has_attributes(_skeleton(model, changes), records):
+    if changes is not None and _has_attributes(
+        _skeleton(type(model), model.config, changes), records
+    ):
         config.update(changes)
         for key in records:
             path, _, name = key.rpartition(".")
             delattr(model.get_submodule(path), name)
     else:
-        before = shapes_of(_skeleton(model, {}))
+        before = shapes_of(_skeleton(type(model), model.config, {}))
         saved = {"version": _VERSION, "class": type(model).__name__}
-        saved["shapes"] = {key: list(s) for key, s in shapes.items() if before.get(key) != s}
+        saved["shapes"] = {key: list(s) for key, s in shapes.items() if s and before.get(key) != s}
         saved["records"] = {key: record.tolist() for key, record in records.items()}
         setattr(config, _KEY, saved)
     for layer in model.modules():
@@ -115,7 +182,7 @@ def update_config(model: Any) -> None:
 
 def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
     """The changes to its config with which the model's class builds these shapes, if any do."""
-    before = shapes_of(_skeleton(model, {}))
+    before = shapes_of(_skeleton(type(model), model.config, {}))
     if before.keys() != shapes.keys():
         return None
     sizes = {pair for key in shapes for pair in zip(before[key], shapes[key], strict=True)}
@@ -135,7 +202,7 @@ def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
             options[-1] += [fewer, fewer | {"head_dim": size}] if size else [fewer]
     for parts in islice(product(*options), _MOST_CONFIGS):
         changes = {name: value for part in parts for name, value in part.items()}
-        if shapes_of(_skeleton(model, changes)) == shapes:
+        if shapes_of(_skeleton(type(model), model.config, changes)) == shapes:
             return changes
     return None
 
@@ -149,12 +216,12 @@ def shapes_of(model: nn.Module | None) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _skeleton(model: Any, changes: Mapping[str, int]) -> nn.Module | None:
+def _skeleton(cls: Any, config: Any, changes: Mapping[str, int]) -> nn.Module | None:
     """A model without values, from the changed config as it would be read from a file."""
     try:
-        config = type(model.config).from_dict(model.config.to_dict() | dict(changes))
+        config = type(config).from_dict(config.to_dict() | dict(changes))
         with torch.device("meta"):
-            return type(model)(config)
+            return cls(config)
     except Exception:  # Each class has its own checks, and its own errors.
         return None
 

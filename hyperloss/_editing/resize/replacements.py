@@ -27,6 +27,25 @@ class Constant(nn.Module):
         self.axis, self.width, self.items = axis, width, items
         self.register_buffer("constant", like.new_zeros(width) if width else None)
 
+    def mark_absence_of(self, name: str, weight: Tensor) -> None:
+        """Keep a scalar under the name of a weight that the old module had.
+
+        A loader that builds the old module then stops at the wrong shape. Mere missing keys would
+        leave that module random, in `from_pretrained` and with `strict=False`.
+        """
+        *path, name = name.split(".")
+        owner: nn.Module = self
+        for step in path:
+            owner.add_module(step, owner := nn.Module())
+        owner.register_buffer(name, weight.new_zeros(()))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """The scalar's name does not matter here, and checkpoints of release 0.2 have none."""
+        for key in [k for k, t in state_dict.items() if k.startswith(prefix) and not t.ndim]:
+            del state_dict[key]
+        state_dict.update({prefix + k: t for k, t in self.named_buffers() if not t.ndim})
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         input = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
         shape = list(input.shape)
@@ -36,8 +55,8 @@ class Constant(nn.Module):
             output += self.constant.view(-1, *[1] * (-1 - self.axis))
         return (output, *[None] * (self.items - 1)) if self.items else output
 
-    def extra_repr(self) -> str:
-        return f"width={self.width}"
+    def __repr__(self) -> str:
+        return f"Constant(width={self.width})"
 
 
 class ResizedAttention(nn.MultiheadAttention):

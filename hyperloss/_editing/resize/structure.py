@@ -36,13 +36,20 @@ def removed_layers(records: Mapping[str, Tensor]) -> list[str]:
     return [key.removesuffix(f".{AWAY}") for key in records if key.endswith(f".{AWAY}")]
 
 
-def restructure(module: nn.Module, records: Mapping[str, Tensor]) -> None:
-    """Act on the records and keep them, and then relabel every layer. New Constants hold zeros."""
+def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool = False) -> None:
+    """Act on the records and keep them, and then relabel every layer. New Constants hold zeros.
+
+    In a draft, which is never saved, they hold nothing under the names of the weights that went.
+    """
     for path in removed_layers(records):
         old = module.get_submodule(path)
         if not isinstance(old, Constant):
             axis, width, items = records[layers.key(path, AWAY)].tolist()
-            new = Constant(axis, width, items, next(old.parameters()).detach()).train(old.training)
+            name, weight = max(reversed([*old.named_parameters()]), key=lambda pair: pair[1].ndim)
+            new = Constant(axis, width, items, weight.detach())
+            if not is_draft:
+                new.mark_absence_of(name, weight.detach())
+            new.train(old.training)
             for parent in list(module.modules()):
                 parent._modules.update({n: new for n, c in parent._modules.items() if c is old})
     layers_and_records = [(*key.rpartition(".")[::2], record) for key, record in records.items()]
