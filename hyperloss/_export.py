@@ -5,6 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.inventory import Inventory, copy_module, unwrapped
 from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._core.stored import from_stored, to_stored
@@ -16,6 +17,7 @@ from hyperloss._io import storage
 _VERSION = 3
 
 
+@_torch.entry_point
 def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Module:
     """A copy of the target's module that holds one set. For a state dict, call its `state_dict()`.
 

@@ -147,6 +147,30 @@ def test_an_assignment_to_a_masked_weight_is_refused_at_its_next_use(value, use)
     close(module(x), expected)
 
 
+class Clipping(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.reach(self.weight).clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("reach", [lambda weight: weight, attrgetter("data")])
+@pytest.mark.parametrize("change", ["frozen rows", "masked"])
+def test_a_write_in_the_forward_is_refused_in_a_target_too(change, reach):
+    module, x = COMPUTED[change](Clipping(3, 6)), torch.ones(3)
+    module.reach = reach
+    for run in module, lambda x: hl.Target(module)(hl.stack([module] * 2), x):
+        with pytest.raises(RuntimeError, match="would be lost"):
+            run(x)
+
+
+def test_a_masked_weight_shows_what_was_loaded():
+    module, other = masked(nn.Linear(3, 6)), masked(nn.Linear(3, 6))
+    module.load_state_dict(other.state_dict())
+    close(module.weight, other.weight)
+    assert not hl.pruning.make_permanent(module)._load_state_dict_post_hooks
+
+
 def test_the_trainable_part_loads_by_its_own_name():
     module = frozen(nn.Linear(3, 6), "rows")
     module.load_state_dict({"weight_trainable": torch.ones(3, 3)}, strict=False)

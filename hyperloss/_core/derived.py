@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import TORCH_DIR
-from hyperloss._core.operations import METADATA, overwritten, replaced, tensors_in
+from hyperloss._core.operations import (
+    METADATA,
+    overwrites_first_argument,
+    overwritten,
+    replaced,
+    tensors_in,
+)
 
 _PASSIVE: Any = nn.Parameter.__torch_function__  # Operations ignore the subclass.
 
@@ -121,9 +127,24 @@ class Computed(ReadOnly):
 
 
 class _InEngine(Computed):
-    """Under a function mode. The engine cannot record a subclass that handles operations itself."""
+    """Under a function mode. The engine cannot record a subclass that handles operations itself.
+
+    So this one refuses only the writes that go through its methods, or through its `data`.
+    """
 
     __torch_function__ = _PASSIVE
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return marked(self.detach(), Computed)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(self.refusal)
+
+
+for _name in dir(Tensor):
+    if callable(_method := getattr(Tensor, _name)) and overwrites_first_argument(_method):
+        setattr(_InEngine, _name, _InEngine._refuse)
 
 
 def computed(weight: Tensor) -> Tensor:

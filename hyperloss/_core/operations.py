@@ -36,13 +36,13 @@ def overwritten(
 ) -> list[Tensor]:
     """The tensors to which this call gives new values."""
     found = [kwargs.get("out")]
-    if _overwrites_first_argument(func) or kwargs.get("inplace"):
+    if overwrites_first_argument(func) or kwargs.get("inplace"):
         found += args[:1] or list(kwargs.values())[:1]  # `nn.init` passes its tensor by keyword.
     return list(tensors_in(found))
 
 
 @lru_cache(maxsize=4096)
-def _overwrites_first_argument(func: Any) -> bool:
+def overwrites_first_argument(func: Any) -> bool:
     if (name := getattr(func, "__name__", "")) == "__set__":
         return func.__self__.__name__ in ("data", "real", "imag")
     return writes_first_argument(func) and name not in _KEEP_VALUES

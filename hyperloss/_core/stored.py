@@ -66,6 +66,8 @@ def _fit(parts: Mapping[str, Tensor], shape: torch.Size) -> bool:
     if not all(name in parts and parts[name].ndim == 3 for name in ("left", "right")):
         return False
     count, _, rank = parts["left"].shape
+    if count >= 2**31:  # Empty factors can claim any number of sets.
+        return False
     is_matrix = len(shape) > 1
     rows, columns = (shape[0], shape[1:].numel()) if rank and is_matrix else (0, 0)
     expected = {"base": shape, "left": (count, rows, rank), "right": (count, rank, columns)}

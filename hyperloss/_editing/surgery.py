@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hyperloss import _torch
 from hyperloss._core.inventory import Inventory, PrivateChildren
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -33,6 +34,7 @@ def in_the_modules_mode(edit: _Edit) -> _Edit:
     Tensors that are made in that mode cannot be trained, and cannot be changed outside it.
     """
 
+    @_torch.entry_point
     @wraps(edit)
     def run(module: Any, *args: Any, **kwargs: Any) -> Any:
         is_inference = any(p.is_inference() for p in Inventory(module).parameters.values())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.factored import factors_of
 from hyperloss._core.factors import GATES, Factors
 from hyperloss._core.inventory import Inventory, unwrapped
@@ -22,6 +23,7 @@ from hyperloss.heads._peft_limits import check_adaptable
 _WITH_NEW_HEAD = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 
 
+@_torch.entry_point
 def save_adapter(
     target: Target, sets: SetsLike, folder: storage.PathLike, index: int | None = None
 ) -> None:

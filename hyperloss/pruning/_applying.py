@@ -10,10 +10,12 @@ from torch.nn.utils import prune
 from hyperloss import _torch
 from hyperloss._core.derived import Computed, computed, marked
 from hyperloss._core.factors import spread
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.masks import check_finite, check_masks, maskable
 from hyperloss._core.sets import resolve_names
 
 
+@_torch.entry_point
 def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
     """Prune `module` in place, and return it. Pruned weights stay zero under any optimiser.
 
@@ -43,22 +45,25 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
                 "place. Apply the mask before scripting or parametrizing the module."
             )
 
-    for owner, attribute, kept, parameter in places:
-        kept = spread(kept.detach(), parameter).expand_as(parameter)
-        original_name = attribute.removesuffix("_orig")
-        if hook := dict(_pruned(owner)).get(original_name):
-            hook.__class__ = _Masked  # It may be one of torch's own methods.
-            with torch.no_grad():
-                owner.get_buffer(f"{original_name}_mask").mul_(kept)
-        else:
-            with _torch.renaming(owner, attribute, f"{attribute}_orig"):
-                _Masked.apply(owner, attribute, kept)
-    if _refresh not in _torch.pre_hooks(module).values():
-        module.register_forward_pre_hook(_refresh)
-    _refresh(module, ())
+    with uninterrupted():
+        for owner, attribute, kept, parameter in places:
+            kept = spread(kept.detach(), parameter).expand_as(parameter)
+            original_name = attribute.removesuffix("_orig")
+            if hook := dict(_pruned(owner)).get(original_name):
+                hook.__class__ = _Masked  # It may be one of torch's own methods.
+                with torch.no_grad():
+                    owner.get_buffer(f"{original_name}_mask").mul_(kept)
+            else:
+                with _torch.renaming(owner, attribute, f"{attribute}_orig"):
+                    _Masked.apply(owner, attribute, kept)
+        if _refresh not in _torch.pre_hooks(module).values():
+            module.register_forward_pre_hook(_refresh)
+            module.register_load_state_dict_post_hook(_refresh)
+        _refresh(module, ())
     return module
 
 
+@_torch.entry_point
 def make_permanent(module: nn.Module) -> nn.Module:
     """Write the zeros into the weights and remove the masks, in place; return `module`.
 
@@ -66,13 +71,14 @@ def make_permanent(module: nn.Module) -> nn.Module:
     """
     owners = maskable(module).modules.values()
     _refresh(module, ())  # For its check.
-    for owner in owners:
-        for attribute in pruned_attributes(owner):
-            with _torch.renaming(owner, f"{attribute}_orig", attribute):
-                prune.remove(owner, attribute)
-        hooks = _torch.pre_hooks(owner)
-        for key in [key for key, hook in hooks.items() if hook is _refresh]:
-            del hooks[key]
+    with uninterrupted():
+        for owner in owners:
+            for attribute in pruned_attributes(owner):
+                with _torch.renaming(owner, f"{attribute}_orig", attribute):
+                    prune.remove(owner, attribute)
+            for hooks in (vars(owner).get(table, {}) for table in _torch.HOOK_TABLES):
+                for key in [key for key, hook in hooks.items() if hook is _refresh]:
+                    del hooks[key]
     return module
 
 

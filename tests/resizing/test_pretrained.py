@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -114,6 +115,13 @@ def test_a_model_without_a_branch_loads_by_an_auto_class(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="newer hyperloss"):
         hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)
+
+
+def test_a_folder_without_the_marks_of_removed_branches_loads_whole():
+    folder = Path(__file__).parents[1] / "saved" / "resized-gpt2-v1"
+    assert not any(
+        hl.load_pretrained(hf.GPT2LMHeadModel, folder, output_loading_info=True)[1].values()
+    )
 
 
 def saved_without_a_branch(name, folder):

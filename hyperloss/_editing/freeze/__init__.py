@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._core.derived import Indices, marked
 from hyperloss._core.errors import suggestion
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.freeze.split import (
     FROZEN,
@@ -180,9 +181,10 @@ class _Division:
 def _resplit(inventory: Inventory, masks: dict[str, Tensor], optimizers: list[Any]) -> None:
     outside = holders_outside(inventory, masks)
     divisions = [_Division(inventory, name, mask, outside) for name, mask in masks.items()]
-    commit([division.change for division in divisions], optimizers)
-    for division in divisions:
-        division.install()
+    with uninterrupted():
+        commit([division.change for division in divisions], optimizers)
+        for division in divisions:
+            division.install()
 
 
 def _split_for(mask: Tensor) -> tuple[Split | None, Tensor]:

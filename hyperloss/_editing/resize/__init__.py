@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import check_count, suggestion, warn
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.inventory import Inventory, unwrapped
 from hyperloss._editing.resize import layers, pretrained
 from hyperloss._editing.resize.draft import Draft
@@ -99,18 +100,19 @@ def resize(
         )
     for warning in dict.fromkeys(draft.warnings):  # Before any change, in case warnings are errors.
         warn(warning, UserWarning)
-    commit(changes, optimizers)
-    units_changed(inventory.tensors[name] for name in cut)
-    for edit in draft.edits:
-        restructure(module, edit.records)
-        for path in removed_layers(edit.records):
-            module.get_submodule(path).load_state_dict(
-                draft.module.get_submodule(path).state_dict()
-            )
-    staying = set(module.parameters())
-    forget({p for p in inventory.parameters.values() if p not in staying}, optimizers)
-    for _, model in pretrained.models_in(module) if draft.edits else ():
-        pretrained.update_config(model)
+    with uninterrupted():
+        commit(changes, optimizers)
+        units_changed(inventory.tensors[name] for name in cut)
+        for edit in draft.edits:
+            restructure(module, edit.records)
+            for path in removed_layers(edit.records):
+                module.get_submodule(path).load_state_dict(
+                    draft.module.get_submodule(path).state_dict()
+                )
+        staying = set(module.parameters())
+        forget({p for p in inventory.parameters.values() if p not in staying}, optimizers)
+        for _, model in pretrained.models_in(module) if draft.edits else ():
+            pretrained.update_config(model)
     return kept
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._editing.resize import attributes, layers
 from hyperloss._editing.resize.attributes import Attribute
@@ -190,7 +191,8 @@ def layers_run(module: nn.Module, example: Example) -> set[str] | None:
         example.watch(
             module, {n: partial(lambda n, *_: names.add(n), n) for n in _weighted(module)}
         )
-    except Exception:  # In train mode, it may want labels that the example lacks.
+    except Exception as error:  # In train mode, it may want labels that the example lacks.
+        _torch.raise_hidden_interrupt(error)
         return None
     return names
 

@@ -123,5 +123,6 @@ def _failure(module: nn.Module, inputs: Iterable[Tensor]) -> Exception | None:
                 module(input)
                 return None
             except Exception as error:  # Each module has its own.
+                _torch.raise_hidden_interrupt(error)
                 errors.append(error)
     return errors[0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.fit import check_fit, without_values
@@ -52,8 +53,9 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     except (RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ValueError(f"The checkpoint does not fit this module. {error}") from error
     check_fit(fresh, resized)
-    reshape(module, shapes, records)
-    module.load_state_dict(state_dict)
+    with uninterrupted():
+        reshape(module, shapes, records)
+        module.load_state_dict(state_dict)
     return module
 
 

@@ -17,9 +17,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import listing
 from hyperloss._editing.resize.attributes import HEAD_COUNT
 from hyperloss._editing.resize.loading import applicable, reshape
+from hyperloss._editing.resize.replacements import Constant
 from hyperloss._editing.resize.structure import ATTRIBUTE, AWAY, records_in, removed_layers
 from hyperloss._io.storage import PathLike
 
@@ -41,6 +43,7 @@ _CODE = "trust_remote_code", "code_revision"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+@_torch.entry_point
 def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
     """Load a Hugging Face model that was resized and then saved with `save_pretrained`.
 
@@ -104,12 +107,10 @@ def _check_loaded(model: Any, report: Mapping[str, Any], config: Any, folder: Pa
     )
     had = {key.removeprefix(prefix) for key in shapes_of(_skeleton(cls, config, {}))}
     resized = {key.removeprefix(prefix) for key in getattr(config, _KEY, {}).get("shapes", ())}
-    state = model.state_dict()
     lost = [key for key in report["missing_keys"] if key.removeprefix(prefix) in had | resized]
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     lost += [key for key in mismatched if key.removeprefix(prefix) in resized]
-    # The scalars are the marks of removed layers, which release 0.2 did not write.
-    if lost := [key for key in lost if state[key].ndim or key in dict(model.named_parameters())]:
+    if lost:
         raise ValueError(
             f"{str(folder)!r} has no fitting weights for {listing(sorted(lost))}, which would be "
             "left random. Is it damaged, or is its config from another model?"
@@ -123,6 +124,18 @@ def _resizing(cls: Any, saved: Mapping[str, Any], folder: PathLike) -> Any:
     def initialise(model: Any, *args: Any, **kwargs: Any) -> None:
         model.__class__ = cls
         cls.__init__(model, *args, **kwargs)
+        resize(model)
+        # Folders of release 0.2 lack the scalars that mark removed layers.
+        removed = [(path, m) for path, m in model.named_modules() if isinstance(m, Constant)]
+        marks = [
+            f"^{re.escape(n)}$" for p, m in removed for n, t in m.named_buffers(p) if not t.ndim
+        ]
+        model._keys_to_ignore_on_load_missing = {
+            *(model._keys_to_ignore_on_load_missing or ()),
+            *marks,
+        }
+
+    def resize(model: Any) -> None:
         if cls.__name__ == saved["class"]:
             return reshape(model, saved["shapes"], records)
         # For another task, all changes must lie in the base model that the two classes share.
