@@ -34,7 +34,8 @@ def _checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> di
         data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
         total = zlib.crc32(name.encode(), total)
         if len(data):  # A tensor with one entry is contiguous whatever its stride.
-            total = zlib.crc32(data.as_strided(data.shape, [1]).view(torch.uint8).numpy(), total)
+            octets = data.as_strided(data.shape, [1]).view(torch.uint8)
+            total = zlib.crc32(octets.numpy().data, total)
         header.append(f"{tensor.dtype}{list(tensor.shape)}")
     return {"crc32": str(total), "header_crc32": str(zlib.crc32(" ".join(header).encode()))}
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +62,7 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
     for depth, ancestor in enumerate(ancestors):
         # A layer that is reached through a variable or an index may be any in a container.
         in_container = depth < len(steps) - 1 and not _has_own_code(modules[parent])
-        read, passed_on = _uses(type(ancestor))
+        read, passed_on = _uses(cast(type, type(ancestor)))
         if key in read or (None in read and (in_container or key.isdigit() or key in passed_on)):
             return f"{type(ancestor).__name__} reads the weight of {path!r} directly"
     return None
@@ -141,7 +141,8 @@ def _code_of_forward(cls: type) -> list[CodeType]:
     def functions(names: Sequence[str], scopes: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
         for found in (scope[name] for scope in scopes for name in names if name in scope):
             found = found.fget if isinstance(found, property) else found
-            if inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
+            found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+            if inspect.isfunction(found):
                 found = inspect.unwrap(found)
                 package = (found.__module__ or "").partition(".")[0]
                 if inspect.isfunction(found) and package not in _LIBRARIES:

@@ -90,7 +90,7 @@ def test_hyperfan_variances(layer, fan_in, fan_out):
 
 
 @each_head
-@pytest.mark.parametrize("width", [4, 256])
+@pytest.mark.parametrize("width", [pytest.param(4, marks=pytest.mark.slow), 256])
 def test_plain_adam_trains_it(make, width):
     torch.set_default_dtype(torch.float32)
     target = hl.Target(models.mlp(1, 32, 32, 1, activation=nn.Tanh).requires_grad_(False))
