@@ -13,7 +13,8 @@ import torch
 import hyperloss as hl
 from benchmarks.accuracy import direct, tasks
 from examples import fashion_mnist
-from hyperloss.pruning import _search
+from hyperloss.pruning import _problem, _search
+from hyperloss.pruning._sparsities import on_the_way
 
 FINDERS = ["search", "gmp", "imp", "movement"]
 DIRECT = {"direct GMP": direct.DirectGradual, "RigL": direct.RigL}
@@ -72,15 +73,17 @@ def _execute(run, options):
     if "lr" in settings:
         rate, decay = settings.pop("lr"), settings.pop("weight_decay")
         settings["optimizer"] = hl.optim.SGD(rate, tasks.MOMENTUM, decay)
-    settings |= {"seed": run.seed, "progress": False}
+    # As in the papers, the output layer is pruned too.
+    settings |= {"select": list(module.parameters()), "seed": run.seed, "progress": False}
 
     with ExitStack() as stack:
+        stack.enter_context(_ranking_any_scores())
         if "without" in settings:
             stack.enter_context(WITHOUT[settings.pop("without")]())
         start, sets = time.perf_counter(), None
         try:
             if run.method == "dense":
-                mask = hl.pruning.find_mask(module, None, None, 0, "magnitude")
+                mask = hl.pruning.find_mask(module, None, None, 0, "magnitude", **settings)
             elif run.method in DIRECT:
                 steps = settings.pop("effort", 1) * DIRECT_STEPS * task.steps
                 kind = DIRECT[run.method]
@@ -96,6 +99,19 @@ def _execute(run, options):
     hl.pruning.save_mask(mask, stem_of(run, options).with_suffix(".safetensors"))
     sets = sets or tasks.trained(task, module, mask, train, run.seed)
     return {"accuracy": tasks.accuracy(module, sets, test), "seconds": seconds}
+
+
+def _ranking_any_scores():
+    """A criterion that cuts the network goes on, with ties by position, so that it gets a figure."""
+
+    def prune(method, scores, progress, regrow=False):
+        _problem.check_finite(scores)
+        goals = [on_the_way(goal, progress) for goal in method.goals]
+        return method.problem.choose(
+            scores, method.problem.allowed if regrow else method.masks, goals
+        )
+
+    return mock.patch.object(_problem.Method, "prune", prune)
 
 
 def _random_proposals(search):

@@ -18,10 +18,13 @@ def select_names(inventory: Inventory, select: Selection, argument: str = "selec
     """The names that any term of `select` matches, in the order of `named_parameters()`."""
     if select is None:
         return list(inventory.parameters)
-    several = isinstance(select, Iterable) and not isinstance(select, str | Tensor | nn.Module)
-    terms: Any = select if several else [select]
-    chosen = {name for term in terms for name in _match(inventory, term, argument)}
+    chosen = {name for term in terms_of(select) for name in _match(inventory, term, argument)}
     return [name for name in inventory.parameters if name in chosen]
+
+
+def terms_of(select: Any) -> list[Any]:
+    several = isinstance(select, Iterable) and not isinstance(select, str | Tensor | nn.Module)
+    return list(select) if several else [select]
 
 
 def _match(inventory: Inventory, term: Any, argument: str) -> Iterable[str]:
@@ -48,13 +51,17 @@ def _match(inventory: Inventory, term: Any, argument: str) -> Iterable[str]:
     )
 
 
+def matches(name: str, glob: str) -> bool:
+    """Whether a parameter has this name, matches this glob, or lies in a submodule that does."""
+    return name == glob or fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
 def matching(inventory: Inventory, glob: str) -> list[str]:
-    """The parameters that have this name, match this glob, or lie in a submodule that does."""
+    """The parameters that `matches` accepts under any of their aliases."""
     return [
         name
         for alias, name in inventory.aliases.items()
-        if name in inventory.parameters
-        and (alias == glob or fnmatchcase(alias, glob) or fnmatchcase(alias, f"{glob}.*"))
+        if name in inventory.parameters and matches(alias, glob)
     ]
 
 

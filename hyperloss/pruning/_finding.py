@@ -1,14 +1,16 @@
 """`find_mask`: from a module and some data to a mask."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import chain, islice
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from hyperloss._core.errors import check_count, check_positive, listing
-from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
+from hyperloss._core.errors import listing
+from hyperloss._core.masks import Mask, maskable, unpruned_entries, with_original_names
 from hyperloss._core.selection import Selection
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
@@ -18,17 +20,21 @@ from hyperloss._engine.target import Backend
 from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
 from hyperloss._training import hyperparameters
-from hyperloss._training.batches import Stream
+from hyperloss._training.batches import Stream, reusable
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
-from hyperloss.pruning._checkpoint import Checkpoint, masked_in
+from hyperloss.pruning import _fingerprints
+from hyperloss.pruning._axes import Axes, observed_axes
+from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_release
+from hyperloss.pruning._generators import generators_restored
 from hyperloss.pruning._groups.finding import find_group_masks
+from hyperloss.pruning._limits import check_effort, check_memory, check_size
 from hyperloss.pruning._methods import METHODS, check_weights, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
-from hyperloss.pruning._private_copy import UserCriterion
+from hyperloss.pruning._private_copy import UserCriterion, by_user, plain_copy
 from hyperloss.pruning._problem import Problem, solve
 from hyperloss.pruning._prunable import read_selection
-from hyperloss.pruning._scorer import Scorer, describe
+from hyperloss.pruning._scorer import Scorer, describe, forward_on
 from hyperloss.pruning._sparsities import as_list
 
 
@@ -62,7 +68,8 @@ def find_mask(
     """Find which weights of `module` to keep, for training from its present weights.
 
     Returns name -> bool tensor, True to keep; for a list of sparsities, a list of such masks. The
-    module is not changed: pass the result to `apply_mask`.
+    module is not changed: pass the result to `apply_mask`, and then train it. The default mask is
+    for retraining. To prune a trained module that is to be used as it is, choose "wanda".
 
     With `pattern="groups"`, it finds which channels, heads and feed-forward units of a trained
     module to keep, for use without retraining. Pass that mask to `resize`. Its methods are
@@ -88,7 +95,8 @@ def find_mask(
         effort: A factor on the work: the steps of the methods that train, or the batches that
             "wanda" and "fisher" read.
         pattern: "global" keeps exactly `round((1 - sparsity) * n)` weights in all, "layer" in each
-            layer, and "row" in each output unit. "2:4" and the like keep N of every M inputs.
+            layer, and "row" in each output unit. "2:4" and the like keep N of every M inputs,
+            and warn of the layers that they cannot fit, which stay dense.
             "units" prunes that share of each layer's output units or channels, with their biases.
             No layer is emptied. None is "row" for "wanda", and otherwise "global".
         cost: For "groups", what `sparsity` is a share of: "flops", the default, or "parameters".
@@ -96,7 +104,8 @@ def find_mask(
         uniform: For "groups", whether all blocks keep the same widths. A Hugging Face model then
             loads with plain `from_pretrained`.
         select: Which weights to prune, as for `Target`; only those with two or more axes count.
-            None is all but embeddings and norms, and for "units" all but the last layer too.
+            None is all but embeddings and norms. Output layers and tied embeddings stay dense
+            unless an item here, or a key of `sparsity`, matches them and no other weight.
             For "groups", None is all, and only the cost of the selected layers counts.
         exclude: Which of those to leave dense.
         optimizer: For the methods that train, by default `SGD(0.05, 0.9, weight_decay=2e-3)`; and
@@ -114,8 +123,9 @@ def find_mask(
         seed: Makes the result repeatable, a DataLoader's shuffling included, and leaves torch's
             random state as it was.
         checkpoint_path: A file to save to after every round. If it exists, the same call resumes
-            from there, to the mask that it would have found without the interruption. "search"
-            may resume with more `cycles`.
+            from there, to the mask that it would have found without the interruption. A file
+            from another loss, module, data or settings is refused, but "search" may resume with
+            more `cycles`.
         backend: As for `Target`.
         memory_limit: As for `score_masks`.
         distributed: True, or a process group, splits the candidates over the ranks. There is one
@@ -131,7 +141,7 @@ def find_mask(
         }
         if names := [name for name, value in unused.items() if value is not None]:
             raise ValueError(f'pattern="groups" takes no {listing(names)}.')
-        check_positive("effort", effort)
+        check_effort(effort)
         given, several = as_list(sparsity)
         device = next(iter(maskable(module).parameters.values()), torch.empty(0)).device
         with _seeded(seed, device), torch.enable_grad():
@@ -160,6 +170,7 @@ def find_mask(
 
     with Ranks(distributed, module).together() as ranks:
         trial_steps = 100 if trial_steps is None else trial_steps
+        loader = reusable(loader) if callable(method) else loader
         recipe = recipe_for(method, loader)
         # Checkpoints of format version 1 describe their job with the defaults of their release.
         in_version_1 = {"steps": 3 if steps is None else steps, "population": population or 4}
@@ -168,9 +179,9 @@ def find_mask(
         rounds = recipe.rounds if rounds is None else rounds
         steps = recipe.steps if steps is None else steps
         pattern = recipe.pattern if pattern is None else pattern
-        check_count("rounds", rounds, 1)
-        check_count("steps", steps, 0)
-        check_count("trial_steps", trial_steps, 0)
+        check_size("rounds", rounds, 1)
+        check_size("steps", steps, 0)
+        check_size("trial_steps", trial_steps, 0)
         _check_effort(effort, recipe.takes_effort)
         hyperparameters.check_optimizer(optimizer)
         loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
@@ -179,27 +190,45 @@ def find_mask(
 
         inventory = maskable(module)
         given, several = as_list(fixed_sparsity(pattern) if sparsity is None else sparsity)
+        resumed = masked_by_an_earlier_release(checkpoint_path)
         sparsities, names = read_selection(
-            given, inventory, select, exclude, pattern == "units", masked_in(checkpoint_path)
+            given, inventory, select, exclude, pattern == "units", resumed
         )
         weights = {name: inventory.parameters[name] for name in names}
         check_weights(method, weights)
-        structure = make_pattern(pattern, weights, inventory)
+        device = inventory.parameters[names[0]].device
+
+        def observe(unknown: list[str]) -> dict[str, Axes]:
+            nonlocal loader
+            with generators_restored():
+                source: Any = loader
+                if isinstance(loader, Iterator):  # Its first batch is put back.
+                    loader = chain(source := list(islice(loader, 1)), loader)
+                batch = Stream(source, device, ranks).sample(1)[0]
+                return observed_axes(*plain_copy(inventory, unknown), loss_fn or forward_on, batch)
+
+        structure = make_pattern(pattern, weights, inventory, None if loader is None else observe)
+        names = list(structure.shapes)
+        sparsities = [{n: s[n] for n in names} if isinstance(s, dict) else s for s in sparsities]
         for share in sparsities:
             structure.check(share)
         if population is None:
             population = max(hyperparameters.count_of(optimizer) // len(sparsities), 1)
-        check_count("population", population, 1)
+        check_size("population", population, 1)
         population = population if method == "search" else 1
         cycles = _read_cycles(cycles, method, needs_some=population > 1 or steps > 0)
+        _check_candidates(
+            weights, len(sparsities) * population, steps * (method in ("search", "prospr")), ranks
+        )
 
-        device = inventory.parameters[names[0]].device
-        stream = Stream(loader, device, ranks)
+        kind = Stream if checkpoint_path is None else _fingerprints.FingerprintedStream
+        stream = kind(loader, device, ranks)
+        scorer = Scorer(module, names, loss_fn, backend, memory_limit)
         problem = Problem(
-            Scorer(module, names, loss_fn, backend, memory_limit),
+            scorer,
             stream,
             structure,
-            unpruned_entries(inventory, names),
+            allowed := unpruned_entries(inventory, names),
             sparsities,
             *(optimizer, steps, rounds, effort, cycles, population, trial_steps, ranks),
         )
@@ -212,13 +241,28 @@ def find_mask(
         def job(version: int) -> Digest:
             if version == 1:
                 return digest(settings | in_version_1 | describe(inventory, old_optimizer))
-            return digest(settings | {"effort": float(effort)} | describe(inventory, optimizer))
+            found = digest(settings | {"effort": float(effort)} | describe(inventory, optimizer))
+            if version == 2:
+                return found
+            if not callable(method):
+                return found | _fingerprints.of_start(scorer, optimizer, {})
+            with _fingerprints.same_draws(scorer):  # Its scores stand for the function.
+                scores = by_user(method, loader, problem)({n: m[None] for n, m in allowed.items()})
+            return (
+                found
+                | {"method": ["a function"]}
+                | _fingerprints.of_start(scorer, optimizer, scores)
+            )
 
         ranks.agree("find_mask", lambda: job(2) | digest({"cycles": cycles}))
         with _seeded(seed, device), torch.enable_grad():
-            saved = (
-                None if checkpoint_path is None else Checkpoint(checkpoint_path, job, stream, ranks)
-            )
+            saved = None
+            if (
+                isinstance(stream, _fingerprints.FingerprintedStream)
+                and checkpoint_path is not None
+            ):
+                probe = partial(_fingerprints.of_loss, scorer, with_gradient=recipe.uses_loss)
+                saved = Checkpoint(checkpoint_path, job, probe, stream, ranks)
             finder = recipe.make(problem)
             with progress_bar(label, finder.rounds, progress and ranks.rank == 0) as bar:
                 found = solve(finder, saved, bar)
@@ -228,8 +272,17 @@ def find_mask(
     return masks if several else masks[0]
 
 
+def _check_candidates(weights: Mask, count: int, steps: int, ranks: Ranks) -> None:
+    """Each rank holds its own candidates, and the weights after each step of one look-ahead."""
+    check_size("population, times the number of sparsities,", count, 1)
+    size = sum(weight.nbytes for weight in weights.values())
+    what = f"{count:,} candidates" + f" that look {steps:,} steps ahead" * bool(steps)
+    copies = 3 * (len(ranks.share(count, 0)) - 1) + steps  # With scores or gradients, and masks.
+    check_memory(what, size * copies, next(iter(weights.values())).device)
+
+
 def _check_effort(effort: float, is_taken: bool) -> None:
-    check_positive("effort", effort)
+    check_effort(effort)
     if effort != 1 and not is_taken:
         takers = listing(name for name, recipe in METHODS.items() if recipe.takes_effort)
         raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
@@ -238,7 +291,7 @@ def _check_effort(effort: float, is_taken: bool) -> None:
 def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:
     if cycles is None:
         return 5 if needs_some else 0
-    check_count("cycles", cycles, 0)
+    check_size("cycles", cycles, 0)
     if method != "search":
         raise ValueError('Only "search" takes cycles.')
     return cycles

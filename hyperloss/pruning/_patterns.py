@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hyperloss._core.errors import listing, warn
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.layers import output_axis
 from hyperloss._core.masks import Mask
 from hyperloss._engine.devices import policy
+from hyperloss.pruning._axes import Axes, declared_axes, outputs_first
 from hyperloss.pruning._sparsities import Sparsity
 
 
@@ -36,6 +37,18 @@ def as_float(scores: Tensor) -> Tensor:
     return scores if scores.is_floating_point() else scores.to(policy.widest_float(scores.device))
 
 
+def check_ranked(layer: str, scores: Tensor, eligible: Tensor, kept: Tensor) -> None:
+    """Raise if `kept` prunes any of a layer whose `eligible` scores are all the same."""
+    top = as_float(scores).masked_fill(~eligible, -torch.inf).amax()
+    if ((scores == top) | ~eligible).all() and eligible.sum() > 1 and (eligible & ~kept).any():
+        raise ValueError(
+            f"Every score of {layer} is {float(top):g}, so nothing says what to keep. Scores "
+            "vanish if a layer starts at zero, if the loss does not depend on it, or if the loss "
+            "is at its minimum, as when the targets are the module's own outputs. Leave the layer "
+            "dense with `exclude`, or use another loss or method."
+        )
+
+
 def _kept(sparsity: float, size: int) -> int:
     return round((1 - sparsity) * size)
 
@@ -45,12 +58,15 @@ class Pattern:
 
     Args:
         weights: Those to prune, or tensors of their shapes.
-        inventory: Of their module. Without one, the first axis of each counts its outputs.
+        inventory: Of their module, if there is one.
+        axes: Those of each weight, for the patterns that tell inputs from outputs.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], inventory: Inventory | None) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], inventory: Inventory | None, axes: dict[str, Axes]
+    ) -> None:
         self.shapes = {name: weight.shape for name, weight in weights.items()}
-        self.inventory = inventory
+        self.inventory, self.axes = inventory, axes
 
     def check(self, sparsity: Sparsity) -> None:
         """Raise if no mask of this pattern has that sparsity."""
@@ -58,18 +74,11 @@ class Pattern:
     def choose(self, scores: Mask, sparsity: Sparsity) -> Mask:
         """One mask, from one score for each weight. Higher means keep."""
         shares = sparsity if isinstance(sparsity, dict) else dict.fromkeys(scores, sparsity)
-        return {name: self._choose(name, score, shares[name]) for name, score in scores.items()}
+        return {name: self._choose(name, scores[name], shares[name]) for name in self.shapes}
 
     def complete(self, mask: Mask) -> Mask:
         """`mask`, with entries for any other parameters that are pruned along with its weights."""
         return mask
-
-    def _swapped(self, name: str, tensor: Tensor) -> Tensor:
-        """From the weight's own layout to `[outputs, inputs of each, ...]`, or back."""
-        if self.inventory is None or not output_axis(owner := self.inventory.owners[name]):
-            return tensor
-        groups = tensor.unflatten(0, (getattr(owner, "groups", 1), -1))
-        return groups.transpose(1, 2).flatten(0, 1)
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
         return keep_top(score.flatten(), max(_kept(sparsity, score.numel()), 1)).view(score.shape)
@@ -106,27 +115,41 @@ class Row(Pattern):
     """Each output unit or channel keeps the same share of its inputs, and at least one."""
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        units = self._swapped(name, score)
-        rows = units.flatten(1)
-        kept = keep_top(rows, max(_kept(sparsity, rows.shape[1]), 1))
-        return self._swapped(name, kept.reshape(units.shape)).contiguous()
+        axes, mask = (
+            self.axes[name],
+            torch.empty(score.shape, dtype=torch.bool, device=score.device),
+        )
+        units, inputs = axes.by_unit(score), len(axes.inputs)
+        kept = self._of_units(units.reshape(*units.shape[: units.ndim - inputs + 1], -1), sparsity)
+        axes.by_unit(mask).copy_(kept.reshape(units.shape))
+        return mask
+
+    def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
+        """From scores of shape `[groups, *units, inputs, kernel]`."""
+        rows = scores.flatten(-2)
+        return keep_top(rows, max(_kept(sparsity, rows.shape[-1]), 1))
 
 
-class NOfM(Pattern):
-    """Of each M neighbouring inputs to a unit, N are kept."""
+class NOfM(Row):
+    """Of each M neighbouring inputs to a unit, N are kept. Weights that do not fit are left out."""
 
     def __init__(
-        self, n: int, m: int, weights: Mapping[str, Tensor], inventory: Inventory | None
+        self,
+        n: int,
+        m: int,
+        weights: Mapping[str, Tensor],
+        inventory: Inventory | None,
+        axes: dict[str, Axes],
     ) -> None:
-        super().__init__(weights, inventory)
+        inputs = {name: axes[name].count_inputs(weight) for name, weight in weights.items()}
+        if odd := [f"{name!r} has {count} inputs" for name, count in inputs.items() if count % m]:
+            why = f"{', '.join(odd)}, which do not divide into groups of {m}."
+            if len(odd) == len(weights):
+                raise ValueError(f'pattern="{n}:{m}" fits no weight that may be pruned: {why}')
+            warn(f'pattern="{n}:{m}" leaves some weights dense: {why}', UserWarning)
+        fitting = {name: weight for name, weight in weights.items() if not inputs[name] % m}
+        super().__init__(fitting, inventory, axes)
         self.n, self.m = n, m
-        for name, weight in weights.items():
-            if (inputs := self._swapped(name, weight.detach()).shape[1]) % m:
-                fix = f"with exclude={name!r}" if inventory else "by leaving out its scores"
-                raise ValueError(
-                    f"{name!r} has {inputs} inputs, which do not divide into groups of {m}. "
-                    f"Leave it dense {fix}."
-                )
 
     def check(self, sparsity: Sparsity) -> None:
         for share in sparsity.values() if isinstance(sparsity, dict) else [sparsity]:
@@ -136,23 +159,22 @@ class NOfM(Pattern):
                     f"but got {share}. Pass that, or None."
                 )
 
-    def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        groups = self._swapped(name, score).movedim(1, -1).unflatten(-1, (-1, self.m))
-        kept = keep_top(groups, max(_kept(sparsity, self.m), self.n))
-        return self._swapped(name, kept.flatten(-2).movedim(-1, 1)).contiguous()
+    def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
+        groups = scores.mT.unflatten(-1, (-1, self.m))
+        return keep_top(groups, max(_kept(sparsity, self.m), self.n)).flatten(-2).mT
 
 
-class Units(Pattern):
-    """Each layer keeps its share of its output units or channels, whole, and at least one."""
+class Units(Row):
+    """Each layer or expert keeps its share of its output units or channels, and at least one."""
 
-    def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        units = self._swapped(name, score).movedim(0, -1)
-        rows = units.flatten(0, -2)
+    def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
+        rows = scores.flatten(-2).flatten(0, 1)
         # A unit is out of the running only if all its weights are.
         out = rows == -torch.inf
-        totals = rows.masked_fill(out, 0).sum(0).masked_fill(out.all(0), -torch.inf)
-        kept = keep_top(totals, max(_kept(sparsity, len(totals)), 1))
-        return self._swapped(name, kept.expand_as(units).movedim(-1, 0)).contiguous()
+        totals = rows.masked_fill(out, 0).sum(-1).masked_fill(out.all(-1), -torch.inf)
+        return keep_top(totals, max(_kept(sparsity, totals.shape[-1]), 1))[..., None].expand_as(
+            rows
+        )
 
     def complete(self, mask: Mask) -> Mask:
         """Also prune each pruned unit's bias, so that the unit outputs zero."""
@@ -161,9 +183,10 @@ class Units(Pattern):
         completed = {}
         for name, kept in mask.items():
             completed[name] = kept
-            units = self._swapped(name, kept).flatten(1).any(1)
-            before, _, after = name.removesuffix("_orig").rpartition("weight")
-            bias = inventory.aliases.get(f"{before}bias{after}", "")
+            axes, plain = self.axes[name], name.removesuffix("_orig")
+            units = axes.by_unit(kept).flatten(-len(axes.inputs)).any(-1).flatten(0, 1)
+            before, found, after = plain.rpartition("weight")
+            bias = inventory.aliases.get(f"{before}bias{after}" if found else f"{plain}_bias", "")
             if bias in inventory.parameters and inventory.tensors[bias].shape == units.shape:
                 completed[bias] = units
         return completed
@@ -179,21 +202,50 @@ def fixed_sparsity(pattern: str) -> float | None:
 
 
 def make_pattern(
-    pattern: str, weights: Mapping[str, Tensor], inventory: Inventory | None
+    pattern: str,
+    weights: Mapping[str, Tensor],
+    inventory: Inventory | None,
+    observe: Callable[[list[str]], dict[str, Axes]] | None = None,
 ) -> Pattern:
+    """`observe` finds the axes of weights by running the module, if there is data for that."""
     sizes = _group_sizes(pattern)
     if not (sizes or (isinstance(pattern, str) and pattern in _BY_NAME)):
         raise ValueError(
             "pattern must be 'global', 'layer', 'row', 'units' or N:M such as '2:4', "
             f"but got {pattern!r}. `find_mask` also takes 'groups'."
         )
+    if pattern in ("global", "layer"):
+        return _BY_NAME[pattern](weights, inventory, {})
     for name, weight in weights.items():
-        if weight.ndim < 2 and pattern not in ("global", "layer"):
+        if weight.ndim < 2:
             raise ValueError(
                 f"pattern={pattern!r} needs an axis of outputs and one of inputs, "
                 f"but {name!r} has shape {list(weight.shape)}."
             )
-    return NOfM(*sizes, weights, inventory) if sizes else _BY_NAME[pattern](weights, inventory)
+    if inventory is None:  # Three axes may be a convolution's, or those of fused experts.
+        axes = {name: outputs_first(w.ndim) for name, w in weights.items() if w.ndim != 3}
+    else:
+        axes = declared_axes(inventory, weights)
+        for name in axes if pattern == "units" else ():
+            if isinstance(inventory.owners[name], nn.Embedding | nn.EmbeddingBag):
+                axes[name] = Axes((0,))  # Its units are its features, and not its tokens.
+    if observe and (unknown := [name for name in weights if name not in axes]):
+        axes |= observe(unknown)
+    if unknown := [name for name in weights if name not in axes]:
+        fix = "Give `find_mask` a loader, so that it can watch them in use."
+        fix = (
+            "On the first batch, they enter no matrix product, or several kinds."
+            if observe
+            else fix
+        )
+        fix = fix if inventory else "Pass `module`."
+        raise ValueError(
+            f"pattern={pattern!r} must know which axis counts the inputs of {listing(unknown)}. "
+            f'{fix} You can also leave them dense, as with `exclude`, or use pattern="layer".'
+        )
+    if sizes:
+        return NOfM(*sizes, weights, inventory, axes)
+    return _BY_NAME[pattern](weights, inventory, axes)
 
 
 def _group_sizes(pattern: object) -> tuple[int, int] | None:

@@ -1,16 +1,15 @@
 """Criteria that are plain PyTorch code, which runs on a pruned copy of the module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
-from hyperloss._core.inventory import copy_module
+from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, maskable, pruned_names
 from hyperloss._core.sets import resolve_names
-from hyperloss._training.batches import reusable
 from hyperloss.pruning._applying import make_permanent
 from hyperloss.pruning._patterns import as_float
 from hyperloss.pruning._problem import Problem
@@ -19,17 +18,21 @@ from hyperloss.pruning._top_mask import check_shapes
 UserCriterion = Callable[[nn.Module, Any, Any], Mapping[str, Tensor]]
 
 
+def plain_copy(inventory: Inventory, names: Iterable[str]) -> tuple[nn.Module, Mask]:
+    """A copy of the module with no mask applied, and its weights of these names."""
+    copy, originals = make_permanent(copy_module(inventory.root)), pruned_names(inventory)
+    own = maskable(copy)
+    return copy, {name: own.tensors[own.aliases[originals.get(name, name)]] for name in names}
+
+
 def for_each_mask(
     problem: Problem, score: Callable[[nn.Module, Mask], Mask]
 ) -> Callable[[Mask], Mask]:
     """A criterion from `score(copy, weights)`. The copy has zeros where the mask prunes."""
     inventory = problem.scorer.inventory
-    originals = pruned_names(inventory)
 
     def score_one(mask: Mask) -> Mask:
-        copy = make_permanent(copy_module(inventory.root))
-        own = maskable(copy)
-        weights = {name: own.tensors[own.aliases[originals.get(name, name)]] for name in mask}
+        copy, weights = plain_copy(inventory, mask)
         with torch.no_grad():
             for name, weight in weights.items():
                 weight.mul_(mask[name])
@@ -49,7 +52,6 @@ def for_each_mask(
 
 def by_user(criterion: UserCriterion, loader: Any, problem: Problem) -> Callable[[Mask], Mask]:
     inventory, what = problem.scorer.inventory, "the result of `method`"
-    loader = reusable(loader)
 
     def score(module: nn.Module, weights: Mask) -> Mask:
         given = criterion(module, problem.scorer.loss_fn, loader)
@@ -64,8 +66,3 @@ def by_user(criterion: UserCriterion, loader: Any, problem: Problem) -> Callable
         return {name: as_float(score) for name, score in scores.items()}
 
     return for_each_mask(problem, score)
-
-
-def forward_on(module: nn.Module, first: Any, *labels: Any) -> Any:
-    """In place of a `loss_fn`: the module on a batch's first item, or with a dict as keywords."""
-    return module(**first) if isinstance(first, Mapping) else module(first)

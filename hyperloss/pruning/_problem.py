@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._core.errors import warn
 from hyperloss._core.masks import Mask
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._training.batches import Stream
 from hyperloss._training.hyperparameters import for_rows
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._checkpoint import Checkpoint, State
-from hyperloss.pruning._patterns import Pattern
+from hyperloss.pruning._patterns import Pattern, check_ranked
 from hyperloss.pruning._scorer import Scorer
 from hyperloss.pruning._sparsities import Sparsity, on_the_way
 
@@ -96,10 +95,28 @@ class Method:
     def prune(self, scores: Mask, progress: float, regrow: bool = False) -> Mask:
         """The masks of the highest `scores`, that far along the way to their goals."""
         check_finite(scores)
-        if progress == 1:
-            check_signal(scores)
         eligible = self.problem.allowed if regrow else self.masks
-        return self.problem.choose(scores, eligible, [on_the_way(s, progress) for s in self.goals])
+        ranked = _with_zeros_ordered(scores, self.problem.scorer.weights, eligible)
+        masks = self.problem.choose(ranked, eligible, [on_the_way(s, progress) for s in self.goals])
+        self._check_signal(scores, masks)
+        return masks
+
+    def _check_signal(self, scores: Mask, masks: Mask) -> None:
+        """Pruning may cut off a layer, which then rightly scores zero. It may not cut off all."""
+        allowed = self.problem.allowed
+        for row in range(len(self.goals)):
+            own, kept = ({name: table[name][row] for name in allowed} for table in (scores, masks))
+            for name, score in own.items():
+                if self.masks[name][row].equal(allowed[name]):  # It has lost nothing so far.
+                    check_ranked(repr(name), score, allowed[name], kept[name])
+            if not any(score.any() for score in own.values()) and any(
+                (self.masks[name][row] & ~kept[name]).any() for name in allowed
+            ):
+                raise ValueError(
+                    "Every weight scored zero, so nothing says which to keep. No signal gets "
+                    "through the network that pruning has left. Try a lower sparsity, more rounds, "
+                    "larger batches or another method."
+                )
 
 
 def solve(method: Method, checkpoint: Checkpoint | None, bar: Any) -> Mask:
@@ -124,12 +141,13 @@ def check_finite(scores: dict[str, Tensor]) -> None:
             )
 
 
-def check_signal(scores: Mask) -> None:
-    has_signal = torch.stack([score.flatten(1).any(1).cpu() for score in scores.values()]).any(0)
-    if not has_signal.all():
-        warn(
-            "Every weight scored zero in the last round, so the mask is arbitrary. No signal gets "
-            "through the network: pruning has cut it, or the loss does not depend on the weights. "
-            "Try a lower sparsity, larger batches or another method.",
-            RuntimeWarning,
-        )
+def _with_zeros_ordered(scores: Mask, weights: Mask, eligible: Mask) -> Mask:
+    """Among scores of zero, such as those of a unit that saw no data, the larger weight wins."""
+    ordered = {}
+    for name in eligible:
+        score = ordered[name] = scores[name]
+        if score.is_floating_point() and (zeros := (score == 0) & eligible[name]).any():
+            score = score.to(torch.promote_types(score.dtype, torch.float32))
+            size = weights[name].abs().to(score.dtype)
+            ordered[name] = score.where(~zeros, size * torch.finfo(score.dtype).tiny ** 0.9)
+    return ordered

@@ -1,11 +1,11 @@
 """The result of `score_masks`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from hyperloss._core.forking import cached_property
 from hyperloss._core.masks import Mask
 
 
@@ -29,10 +29,14 @@ class Scores:
             return None
         return {name: gradient.abs() for name, gradient in self.gradients.items()}
 
-    @property
+    @cached_property
     def diverged(self) -> Tensor:
-        """`[K]`, True where the loss is not finite."""
-        return ~self.losses.isfinite()
+        """`[K]`, True where the loss or any of the gradients is not finite."""
+        finite = self.losses.isfinite()
+        for gradient in (self.gradients or {}).values():
+            if not gradient.sum().isfinite():  # This is much faster than the exact test.
+                finite &= gradient.isfinite().reshape(len(finite), -1).all(1).to(finite.device)
+        return ~finite
 
     @property
     def ranking(self) -> Tensor:
@@ -41,7 +45,7 @@ class Scores:
 
     @property
     def best(self) -> int:
-        """The index of the lowest finite loss."""
+        """The index of the lowest loss among the candidates that did not diverge."""
         if self.diverged.all():
             raise ValueError("Every candidate diverged, so none is best. Lower the learning rate.")
         return int(self.ranking[0])

@@ -1,6 +1,7 @@
 """`score_masks`: many masks at once, each judged by a few steps of training."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -19,8 +20,11 @@ from hyperloss._training.batches import Batch, describe_batches, moved, read_bat
 from hyperloss._training.hyperparameters import for_rows
 from hyperloss._training.unrolling import check_training
 from hyperloss.optim import SGD, Optimizer
+from hyperloss.pruning._limits import MOST, check_memory
 from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._scores import Scores
+
+_BYTES_PER_LOSS = 32  # With its copies and its place in the ranking.
 
 
 @_torch.uncompiled
@@ -91,6 +95,9 @@ def score_masks(
         named, count = read_masks(masks, inventory)
         scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
         device = inventory.parameters[next(iter(named))].device
+        sizes = [named[n].numel() * inventory.parameters[n].element_size() for n in named]
+        results = sum(sizes) * bool(gradients) + _BYTES_PER_LOSS * count
+        check_memory(f"The results of {count:,} masks", results, device)
         data = [batch if _reaches(batch, device) else moved(batch, device) for batch in data]
         if len(data) > 1 and not is_given:
             raise ValueError(
@@ -114,20 +121,17 @@ def score_masks(
             progress=progress and ranks.rank == 0,
         )
         losses = ranks.gather({"losses": local.losses}, count)["losses"]
-        scores = Scores(losses, local.gradients and ranks.gather(local.gradients, count))
+        found = local.gradients and ranks.gather(local.gradients, count)
+    given = masks if isinstance(masks, Mapping) else masks[0]
+    scores = Scores(losses, found and {name: found[inventory.aliases[name]] for name in given})
     if scores.diverged.any():
         diverged = scores.diverged.nonzero()[:, 0].tolist()
         warn(
-            f"The loss is not finite for candidates {listing(diverged)}. "
+            f"The loss or its meta-gradient is not finite for candidates {listing(diverged)}. "
             "They are marked in `diverged`, and are never `best`.",
             RuntimeWarning,
         )
-    if scores.gradients is None:
-        return scores
-    given = masks if isinstance(masks, Mapping) else masks[0]
-    return Scores(
-        scores.losses, {name: scores.gradients[inventory.aliases[name]] for name in given}
-    )
+    return scores
 
 
 def _reaches(batch: Batch, device: torch.device) -> bool:
@@ -136,7 +140,9 @@ def _reaches(batch: Batch, device: torch.device) -> bool:
 
 
 def _read_all(batches: Iterable[Any]) -> list[Batch]:
-    data = list(read_batches(batches, "batches"))
+    data = list(islice(read_batches(batches, "batches"), MOST + 1))
+    if len(data) > MOST:
+        raise ValueError(f"There are over {MOST:,} batches. If they never end, take the first few.")
     if not data:
         raise ValueError("batches is empty, but the last batch is needed to give the loss.")
     if any(isinstance(leaf, PerSet) for leaf in structure.flatten(data)[0]):

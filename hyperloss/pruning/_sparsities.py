@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 from hyperloss._core.errors import suggestion, warn
+from hyperloss.pruning._limits import check_size
 
 Sparsity = float | dict[str, float]
 
@@ -28,6 +29,7 @@ def as_list(sparsity: Any) -> tuple[list[Any], bool]:
         return [given], False
     if not given:
         raise ValueError("sparsity is an empty list.")
+    check_size("The number of sparsities", len(given), 1)
     return list(given), True
 
 
@@ -51,7 +53,7 @@ def read_sparsity(given: Any, names: Sequence[str], match: Callable[[str], list[
                 f"sparsity has {key!r}, which matches no weight that may be pruned. "
                 + suggestion(key, names)
             )
-        if key != "*" and shares.keys() >= set(matched):
+        if key != "*" and all(shares.get(name, share) != share for name in matched):
             warn(f"sparsity has {key!r}, which has no effect: the first match wins.", UserWarning)
         shares = dict.fromkeys(matched, share) | shares
     return {name: shares[name] for name in names if name in shares}

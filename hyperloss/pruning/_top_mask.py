@@ -1,7 +1,6 @@
 """`top_mask`: from any scores to a mask."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
-from hyperloss._core.selection import matching
+from hyperloss._core.selection import matches, matching
 from hyperloss._core.sets import resolve_names
-from hyperloss.pruning._patterns import as_float, fixed_sparsity, make_pattern
+from hyperloss.pruning._patterns import as_float, check_ranked, fixed_sparsity, make_pattern
 from hyperloss.pruning._sparsities import as_list, read_sparsity
 
 
@@ -24,7 +23,8 @@ def top_mask(
 ) -> Any:
     """The mask that keeps the highest `scores`; for a list of sparsities, a list of masks.
 
-    Ties go to the earlier entry, and every tensor keeps at least one.
+    Ties go to the earlier entry, and every tensor keeps at least one. A tensor whose scores are
+    all the same is refused.
 
     >>> hl.pruning.top_mask({"weight": torch.tensor([[4.0, 3.0], [2.0, 1.0]])}, 0.5, "row")
     {'weight': tensor([[ True, False],
@@ -35,8 +35,8 @@ def top_mask(
         sparsity: As for `find_mask`.
         pattern: As for `find_mask`.
         module: The one that the scores are for. With it, their shapes are checked, what is pruned
-            already stays pruned, and "units" includes the biases. Without it, the first axis is
-            taken to count the outputs, which is wrong for GPT-2's `Conv1D` and `ConvTranspose`.
+            already stays pruned, "units" includes the biases, and patterns run along each layer's
+            inputs. Without it, scores must be laid out as `[outputs, inputs]`, or as for a Conv2d.
     """
     inventory = None if module is None else maskable(module)
     if not isinstance(scores, Mapping):
@@ -47,7 +47,7 @@ def top_mask(
         raise ValueError("scores is empty. It needs an entry for at least one parameter.")
     named = resolve_names(scores, inventory, "scores") if inventory else scores
     named = {name: _checked(name, score) for name, score in named.items()}
-    allowed = {}
+    allowed = {name: torch.ones_like(score, dtype=torch.bool) for name, score in named.items()}
     if inventory:
         check_shapes(named, inventory.parameters, "scores")
         allowed = unpruned_entries(inventory, named)
@@ -57,7 +57,7 @@ def top_mask(
         }
 
     def match(key: str) -> list[str]:
-        return [n for n in named if n == key or fnmatchcase(n, key) or fnmatchcase(n, f"{key}.*")]
+        return [n for n in named if matches(n, key)]
 
     given, several = as_list(fixed_sparsity(pattern) if sparsity is None else sparsity)
     masks = []
@@ -69,8 +69,10 @@ def top_mask(
         structure = make_pattern(pattern, chosen, inventory)
         structure.check(share)
         mask = {
-            n: kept & allowed.get(n, True) for n, kept in structure.choose(chosen, share).items()
+            name: kept & allowed[name] for name, kept in structure.choose(chosen, share).items()
         }
+        for name, kept in mask.items():
+            check_ranked(repr(name), chosen[name], allowed[name], kept)
         masks.append(
             with_original_names(structure.complete(mask), inventory) if inventory else mask
         )

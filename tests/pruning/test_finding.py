@@ -1,5 +1,6 @@
 import copy
 import itertools
+import sys
 from functools import partial
 
 import pytest
@@ -37,6 +38,11 @@ EFFORTS = {"search": 0.2, "gmp": 0.1, "imp": 0.01}
 WEIGHTS = ["0.weight", "2.weight"]
 
 
+def find_all(module, *args, **options):
+    """`find_mask`, with the output layer pruned too."""
+    return find_mask(module, *args, **{"select": list(module.parameters())} | options)
+
+
 def quick(method):
     return QUICK | {"effort": EFFORTS.get(method, 1), "cycles": 1 if method == "search" else None}
 
@@ -67,7 +73,7 @@ def weight_times_gradient(module, mask, loss):
 def test_magnitude():
     module = network()
     expected = top({name: module.get_parameter(name).abs() for name in WEIGHTS}, 72)
-    close(find_mask(module, None, None, 0.5, "magnitude"), expected)
+    close(find_all(module, None, None, 0.5, "magnitude"), expected)
 
 
 @pytest.mark.parametrize(("method", "rounds"), [("snip", 1), ("iterative_snip", 4), ("force", 4)])
@@ -79,7 +85,7 @@ def test_gradient_criteria(method, rounds):
             n: s.abs() * (1 if method == "force" else mask.get(n, 1)) for n, s in scores.items()
         }
         mask = top(scores, round(144 * 0.25 ** (done / rounds)))
-    close(find_mask(module, mse, batches, 0.75, method, rounds=rounds), mask)
+    close(find_all(module, mse, batches, 0.75, method, rounds=rounds), mask)
 
 
 def test_prospr():
@@ -95,7 +101,7 @@ def test_prospr():
             )
             score.view(-1)[i] = slope.abs()
     optimizer = hl.optim.SGD(0.1, momentum=0.9)
-    close(find_mask(module, mse, batches, 0.5, "prospr", optimizer=optimizer), top(scores, 72))
+    close(find_all(module, mse, batches, 0.5, "prospr", optimizer=optimizer), top(scores, 72))
 
 
 def test_grasp():
@@ -106,14 +112,14 @@ def test_grasp():
     )
     hessian_gradient = torch.autograd.grad(first, weights, [g.detach() for g in first])
     scores = {n: w * hg for n, w, hg in zip(WEIGHTS, weights, hessian_gradient, strict=True)}
-    close(find_mask(module, mse, [batch], 0.5, "grasp"), top(scores, 72))
+    close(find_all(module, mse, [batch], 0.5, "grasp"), top(scores, 72))
 
 
 def test_grasp_on_log_probabilities_is_grasp_on_logits():
     module, batches = network(), [(torch.randn(32, 8), torch.randint(4, (32,)))]
-    expected = find_mask(module, hl.supervised(F.cross_entropy), batches, 0.5, "grasp")
+    expected = find_all(module, hl.supervised(F.cross_entropy), batches, 0.5, "grasp")
     module.append(nn.LogSoftmax(1))
-    close(find_mask(module, hl.supervised(F.nll_loss), batches, 0.5, "grasp"), expected)
+    close(find_all(module, hl.supervised(F.nll_loss), batches, 0.5, "grasp"), expected)
 
 
 def test_synflow_makes_buffers_positive_too():
@@ -123,7 +129,7 @@ def test_synflow_makes_buffers_positive_too():
     for tensor in positive.state_dict().values():
         tensor.abs_()
     scores = weight_times_gradient(positive, {}, lambda twin: twin(torch.ones(1, 8)).sum())
-    close(find_mask(module, None, data(), 0.5, "synflow", rounds=1), top(scores, 72))
+    close(find_all(module, None, data(), 0.5, "synflow", rounds=1), top(scores, 72))
 
 
 def test_synflow():
@@ -136,13 +142,13 @@ def test_synflow():
         mask = top(
             {n: s * mask.get(n, 1) for n, s in scores.items()}, round(144 * 0.25 ** (done / 5))
         )
-    close(find_mask(module, None, data(), 0.75, "synflow", rounds=5), mask)
+    close(find_all(module, None, data(), 0.75, "synflow", rounds=5), mask)
 
 
 def test_search_finds_the_inputs_that_matter():
     module, x = nn.Sequential(nn.Linear(30, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(40, 64, 30)
     batches = list(zip(x, x[..., 3:4] - x[..., 17:18].tanh(), strict=True))
-    mask = find_mask(module, mse, batches, 0.97, rounds=10, trial_steps=20, seed=0)
+    mask = find_all(module, mse, batches, 0.97, rounds=10, trial_steps=20, seed=0)
     assert {3, 17} <= set(mask["0.weight"].any(0).nonzero()[:, 0].tolist())
     assert mask["0.weight"][:, [3, 17]].sum() >= mask["0.weight"].sum() - 1
 
@@ -151,7 +157,7 @@ def test_search_finds_the_inputs_that_matter():
 def test_several_sparsities_exact_counts_and_an_untouched_module(method):
     module = network(nn.BatchNorm1d(4), nn.Dropout(0.1))
     before, sparsities = snapshot(module), [0.9, 0.0, 0.5, 0.986]
-    masks = find_mask(module, mse, data(), sparsities, method, pattern="global", **quick(method))
+    masks = find_all(module, mse, data(), sparsities, method, pattern="global", **quick(method))
     for mask, kept in zip(masks, [14, 144, 72, 2], strict=True):
         assert list(mask) == WEIGHTS
         assert sum(summarize(mask).kept.values()) == kept
@@ -162,14 +168,14 @@ def test_several_sparsities_exact_counts_and_an_untouched_module(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_patterns(method):
     def find(sparsity, pattern):
-        return find_mask(network(), mse, data(), sparsity, method, pattern=pattern, **quick(method))
+        return find_all(network(), mse, data(), sparsity, method, pattern=pattern, **quick(method))
 
     assert summarize(find(0.75, "layer")).kept == {"0.weight": 24, "2.weight": 12}
     assert [kept.sum(1).unique().item() for kept in find(0.75, "row").values()] == [2, 3]
     assert summarize(find({"2": 0.25, "*": 0.875}, None)).kept == {"0.weight": 12, "2.weight": 36}
     for mask in (find(None, "2:4"), find(0.5, "2:4")):
         assert all((kept.view(-1, 4).sum(1) == 2).all() for kept in mask.values())
-    mask = find(0.75, "units")
+    mask = find_mask(network(), mse, data(), 0.75, method, pattern="units", **quick(method))
     assert list(mask) == ["0.weight", "0.bias"]
     assert mask["0.bias"].sum() == 3
     assert torch.equal(mask["0.weight"], mask["0.bias"][:, None].expand(12, 8))
@@ -177,7 +183,7 @@ def test_patterns(method):
 
 def test_patterns_on_convolutions():
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ConvTranspose2d(8, 4, 2), nn.Conv2d(4, 1, 1))
-    groups = find_mask(module, None, None, None, "random", pattern="1:4")
+    groups = find_all(module, None, None, None, "random", pattern="1:4")
     assert (groups["0.weight"].sum(1) == 1).all()
     assert (groups["1.weight"].view(2, 4, 4, 2, 2).sum(1) == 1).all()
     apply_mask(module, find_mask(module, None, None, 0.5, "random", pattern="units"))
@@ -188,7 +194,7 @@ def test_patterns_on_convolutions():
 def test_patterns_on_grouped_transposed_convolutions(groups):
     def inputs_of_each_channel(pattern, sparsity):
         module = nn.ConvTranspose1d(16, 8, 3, groups=groups)
-        mask = find_mask(module, None, None, sparsity, "random", pattern=pattern, select="*")
+        mask = find_all(module, None, None, sparsity, "random", pattern=pattern, select="*")
         output = F.conv_transpose1d(torch.ones(16, 1), mask["weight"].double(), groups=groups)
         return output.sum(1), mask
 
@@ -198,13 +204,6 @@ def test_patterns_on_grouped_transposed_convolutions(groups):
     assert mask["bias"].sum() == 3 and torch.equal(inputs, mask["bias"] * (48.0 / groups))
 
 
-@pytest.mark.filterwarnings("ignore:.*is deprecated")
-@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.spectral_norm])
-def test_a_parametrized_weight_is_warned_of(wrap):
-    with pytest.warns(UserWarning, match="Remove the parametrization"):
-        find_mask(wrap(nn.Linear(4, 4)), None, None, 0.5, "magnitude")
-
-
 @given(st.lists(st.sampled_from([-torch.inf, 0.0, 1.0, 2.0]), min_size=1, max_size=12), st.data())
 def test_ties_go_to_the_first(values, draws):
     count = draws.draw(st.integers(1, len(values)))
@@ -212,45 +211,21 @@ def test_ties_go_to_the_first(values, draws):
     assert keep_top(torch.tensor(values), count).nonzero()[:, 0].tolist() == expected
 
 
-def test_select_and_exclude():
-    module = nn.Sequential(nn.Embedding(5, 8), *network(), nn.LayerNorm((2, 4)))
-
-    def names(**options):
-        return list(find_mask(module, None, None, 0.5, "random", **options))
-
-    assert names() == names(select=nn.Linear) == ["1.weight", "3.weight"]
-    assert names(exclude="3") == ["1.weight"]
-    assert names(select=[nn.Embedding, "1.*"]) == ["0.weight", "1.weight"]
-
-
 @pytest.mark.parametrize("method", ["search", "movement", "wanda", "synflow", "random"])
 def test_a_pruned_module_is_pruned_further(method):
     module = network()
-    first = find_mask(module, None, None, 0.5, "random")
-    second = find_mask(apply_mask(module, first), mse, data(), 0.75, method, **quick(method))
+    first = find_all(module, None, None, 0.5, "random")
+    second = find_all(apply_mask(module, first), mse, data(), 0.75, method, **quick(method))
     assert summarize(second).sparsity == 0.75
     assert all((first[name] >= second[name]).all() for name in WEIGHTS)
 
 
 def test_units_of_a_module_with_some_weights_pruned():
     module = network()
-    apply_mask(module, find_mask(module, None, None, 0.5, "random", pattern="row"))
+    apply_mask(module, find_all(module, None, None, 0.5, "random", pattern="row"))
     largest = module[0].weight.abs().sum(1).topk(3).indices.sort().values
-    mask = find_mask(module, None, None, 0.75, "magnitude", pattern="units")
+    mask = find_all(module, None, None, 0.75, "magnitude", pattern="units")
     close(mask["0.bias"].nonzero()[:, 0], largest)
-
-
-def test_a_sparsity_for_each_layer():
-    module = nn.Sequential(nn.Embedding(5, 8), *network())
-
-    def kept(sparsity):
-        return summarize(find_mask(module, None, None, sparsity, "magnitude")).kept
-
-    assert kept({"3.weight": 0.5}) == {"3.weight": 24}
-    assert kept({"1": 0.75, "*": 0}) == {"1.weight": 24, "3.weight": 48}
-    assert kept({"0": 0.5, "*": 0.5}) == {"0.weight": 20, "1.weight": 48, "3.weight": 24}
-    with pytest.warns(UserWarning, match="'1', which has no effect"):
-        kept({"*": 0.5, "1": 0.9})
 
 
 def test_a_function_as_the_method():
@@ -259,10 +234,10 @@ def test_a_function_as_the_method():
         return {name: (p * p.grad).abs() for name, p in model.named_parameters()}
 
     module, batches = network(nn.BatchNorm1d(4)), data(1)
-    apply_mask(module, find_mask(module, None, None, 0.1, "random"))
+    apply_mask(module, find_all(module, None, None, 0.1, "random"))
     before = snapshot(module)
-    expected = find_mask(module, mse, batches, [0.5, 0.8], "iterative_snip", rounds=3)
-    close(find_mask(module, mse, iter(batches), [0.5, 0.8], snip, rounds=3), expected)
+    expected = find_all(module, mse, batches, [0.5, 0.8], "iterative_snip", rounds=3)
+    close(find_all(module, mse, iter(batches), [0.5, 0.8], snip, rounds=3), expected)
     assert snapshot(module) == before and module[0].weight_orig.grad is None
 
 
@@ -271,7 +246,7 @@ def test_any_iterable_of_batches():
     pairs = [(x[:16], y[:16]), (x[16:32], y[16:32])]
 
     def find(loader, loss_fn=mse):
-        return find_mask(module, loss_fn, loader, 0.7, seed=0, rounds=3, population=1)
+        return find_all(module, loss_fn, loader, 0.7, seed=0, rounds=3, population=1)
 
     expected = find(pairs)
     close(find(DataLoader(TensorDataset(x, y), 16)), expected)  # Its last batch is of one.
@@ -286,7 +261,7 @@ def test_a_seed_makes_it_repeatable(method):
     module = network(nn.Dropout())
     loader = DataLoader(TensorDataset(torch.randn(64, 8), torch.randn(64, 4)), 8, shuffle=True)
     state = torch.get_rng_state()
-    a, b, c = (find_mask(module, mse, loader, 0.7, method, seed=s, **QUICK) for s in (1, 1, 2))
+    a, b, c = (find_all(module, mse, loader, 0.7, method, seed=s, **QUICK) for s in (1, 1, 2))
     close(a, b)
     assert not torch.equal(a["0.weight"], c["0.weight"])
     assert torch.equal(state, torch.get_rng_state())
@@ -313,7 +288,7 @@ def test_a_transformer_with_dict_batches():
         ({"method": "prosper"}, "Did you mean 'prospr'"),
         ({"pattern": "rows"}, "pattern must be"),
         ({"pattern": "2:4", "sparsity": 0.9}, "sparsity of 0.5"),
-        ({"pattern": "2:8", "sparsity": None}, "'2.weight' has 12 inputs"),
+        ({"pattern": "2:5", "sparsity": None}, "fits no weight.*'2.weight' has 12 inputs"),
         ({"exclude": "*"}, "nothing to prune"),
         ({"exclude": "1.weight"}, "exclude='1.weight' matches no parameter"),
         ({"loader": []}, "no batches"),
@@ -332,24 +307,31 @@ def test_a_transformer_with_dict_batches():
         ({"method": lambda *_: dict.fromkeys(WEIGHTS, torch.ones(12, 8))}, "'2.weight' has shape"),
         ({"method": lambda *_: None}, "the result of `method` must be a dict"),
         ({"rounds": 0}, "at least 1"),
+        *(
+            ({name: 10**9}, f"{name} must be at most 100,000")
+            for name in ("population", "rounds", "steps", "cycles", "trial_steps", "effort")
+        ),
+        ({"sparsity": range(10**10)}, "number of sparsities must be at most"),
+        ({"sparsity": [0.5] * 1000, "population": 1000}, "times the number of sparsities"),
         ({"optimizer": hl.optim.SGD(1e200)}, "not finite.*learning rate"),
     ],
 )
 def test_bad_input(change, message):
     arguments = {"loss_fn": mse, "loader": data(), "sparsity": 0.5}
     with pytest.raises((TypeError, ValueError), match=message):
-        find_mask(network(), **(arguments | change))
+        find_all(network(), **(arguments | change))
 
 
-def test_a_network_that_passes_no_signal_is_reported():
-    module = network(nn.ReLU())
-    nn.init.constant_(module[2].bias, -100)
-    with pytest.warns(RuntimeWarning, match="No signal"):
-        find_mask(module, mse, data(), 0.5, "force", rounds=2)
+@pytest.mark.cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked how much memory it has")
+def test_candidates_that_no_memory_holds_are_refused():
+    module = nn.Linear(1, 1)
+    module.weight = nn.Parameter(torch.ones(()).expand(10**4, 10**4))
+    with pytest.raises(ValueError, match="100,000 candidates would take at least"):
+        find_mask(module, mse, data(), 0.5, population=10**5)
 
 
-@pytest.mark.parametrize("method", ["search", "gmp", "imp", "movement", "prospr", "scoring"])
-@pytest.mark.filterwarnings("ignore:Every weight scored zero")
+@pytest.mark.parametrize("method", ["search", "gmp", "imp", "scoring"])
 def test_a_loss_that_calls_the_users_own_module_is_reported(method):
     module, batches = nn.Linear(4, 3), [(torch.randn(5, 4),)]
 
@@ -360,9 +342,7 @@ def test_a_loss_that_calls_the_users_own_module_is_reported(method):
         masks = {"weight": torch.rand(2, 3, 4) < 0.5}
         call = partial(hl.pruning.score_masks, module, masks, loss_fn, batches, hl.optim.SGD(0.1))
     else:
-        effort = 1 if method == "prospr" else 0.01
-        arguments = module, loss_fn, batches, 0.5, method
-        call = partial(hl.pruning.find_mask, *arguments, rounds=1, effort=effort)
+        call = partial(find_mask, module, loss_fn, batches, 0.5, method, rounds=1, effort=0.01)
     with pytest.warns(RuntimeWarning, match="call your own module"):
         call(progress=False)
 
@@ -376,16 +356,16 @@ def test_complex_weights(options):
     def loss_fn(model, x, y):
         return (model(x) - y).abs().square().mean()
 
-    mask = find_mask(module, loss_fn, batches, 4 / 6, rounds=2, progress=False, **options)
+    mask = find_all(module, loss_fn, batches, 4 / 6, rounds=2, progress=False, **options)
     assert mask["weight"].nonzero()[:, 1].tolist() == [0, 4]
     with pytest.raises(TypeError, match="'weight' is complex"):
-        find_mask(module, loss_fn, batches, 0.5, "movement")
+        find_all(module, loss_fn, batches, 0.5, "movement")
 
 
 @pytest.mark.parametrize("method", ["search", "snip", "synflow", "magnitude"])
 def test_empty_and_integer_parameters(method):
     module, batches = nn.Linear(4, 2), [(torch.randn(8, 4), torch.randn(8, 2))]
-    find = partial(find_mask, module, mse, batches, 0.5, method, rounds=1, seed=0, progress=False)
+    find = partial(find_all, module, mse, batches, 0.5, method, rounds=1, seed=0, progress=False)
     expected = find()
     module.prompt = nn.Parameter(torch.zeros(0, 4))
     close(find(), expected)

@@ -1,16 +1,18 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 import hyperloss as hl
 from benchmarks import models
 from hyperloss.pruning._groups.gates import Gates
 from tests.helpers import Lambda, close, snapshot
+from tests.pruning.test_axes import mixtral
 from tests.resizing.networks import NETWORKS, by_magnitude, masked_copy, output
 
 pytestmark = pytest.mark.filterwarnings("error:Some masked units stay", "ignore:The mask keeps")
@@ -186,6 +188,8 @@ def test_a_summary_prints_and_plots():
         ({"method": "gmp"}, "one of 'search', 'fisher', 'magnitude'"),
         ({"cost": "time"}, "one of 'flops', 'parameters'"),
         ({"multiple": 0}, "at least 1"),
+        ({"population": 10**9}, "population must be at most"),
+        ({"effort": 1e9}, "effort must be at most"),
         ({"exclude": ["0", "2"]}, "No selected layer has units"),
         ({"checkpoint_path": "file"}, "takes no 'checkpoint_path'"),
         ({"optimizer": hl.optim.SGD({"*": 0.1})}, "'lr' must be a number"),
@@ -236,6 +240,82 @@ def test_an_lstm_has_flops():
     groups = hl.pruning.list_groups(module, torch.randn(7, 2, 3))
     assert groups.flops[1] == 2 * 14 * (4 * 5 * (3 + 5) + 5 * 2)
     assert "LSTM" in groups.left_out["lstm"]
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_fused_experts_count_in_the_budget(implementation):
+    module, tokens = mixtral(implementation), torch.randint(40, (2, 8))
+
+    def true_flops():
+        module.set_experts_implementation("eager")  # torch's counter knows this form.
+        found = flops(module, (tokens,))
+        module.set_experts_implementation(implementation)
+        return found
+
+    dense = true_flops()
+    assert hl.pruning.list_groups(module, tokens).flops[1] == dense
+    hl.resize(module, tokens, mask=find(module, [tokens], 0.1, "magnitude", None))
+    assert true_flops() <= 0.9 * dense
+
+
+def test_products_that_units_do_not_pass_through_count_too():
+    def forward(m, x):
+        hidden = m.body(x).relu()
+        return m.head(hidden) + m.pair(x, x) + (x @ x[0])[:, None]
+
+    layers = {"body": nn.Linear(4, 16), "head": nn.Linear(16, 2), "pair": nn.Bilinear(4, 4, 2)}
+    module, x = Lambda(forward, **layers), torch.randn(8, 4)
+    assert hl.pruning.list_groups(module, x).flops[1] == 2 * 8 * (64 + 32 + 32 + 4)
+    with pytest.raises(ValueError, match="largest cost that stays is in 'pair'"):
+        find(module, [x], 0.8, "magnitude", None)
+
+
+def test_a_custom_operator_is_counted_by_its_formula_or_refused():
+    @torch.library.custom_op("hyperloss_tests::mix", mutates_args=())
+    def mix(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x @ weight
+
+    x = torch.randn(8, 4)
+    module = Lambda(lambda m, x: m.rest(mix(x, x[:4])), rest=models.mlp(4, 16, 2))
+    with pytest.raises(ValueError, match=r"hyperloss_tests\.mix.* cannot be counted"):
+        find(module, [x], 0.3, "magnitude", None)
+    assert find(module, [x], 0.3, "magnitude", None, cost="parameters")
+    register_flop_formula(torch.ops.hyperloss_tests.mix)(
+        lambda a, b, out_shape: 2 * a[0] * a[1] * b[1]
+    )
+    assert hl.pruning.list_groups(module, x).flops[1] == 2 * 8 * (16 + 64 + 32)
+
+
+@pytest.mark.parametrize("method", ["fisher", "search"])
+def test_a_loss_at_its_minimum_ranks_nothing(method):
+    module, loader = problem(1)
+    with pytest.raises(ValueError, match="Every score of all groups is 0"):
+        find(
+            module,
+            loader,
+            0.5,
+            method,
+            lambda m, x, y: F.mse_loss(z := m(x), z.detach()),
+            effort=0.02,
+        )
+
+
+def test_a_group_that_the_loss_does_not_reach_is_not_ranked():
+    branches = {"used": models.mlp(4, 16, 2), "unused": models.mlp(4, 16, 2)}
+    module, x = Lambda(lambda m, x: (m.used(x), m.unused(x)), **branches), torch.randn(8, 4)
+    run = partial(
+        find, module, [x], 0.3, "fisher", lambda m, x: m(x)[0].square().mean(), effort=0.02
+    )
+    with pytest.raises(ValueError, match=r"Every score of 'unused\.0' is 0"):
+        run()
+    assert all(name.startswith("used") for name in run(exclude="unused"))
+
+
+def test_weights_that_are_not_finite_are_not_ranked():
+    module, loader = problem(1)
+    module[0].weight.data[3, 2] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        find(module, loader, 0.5, "magnitude")
 
 
 def test_a_refusal_names_the_option_behind_it():

@@ -1,13 +1,17 @@
 import multiprocessing
 import os
+import random
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -131,27 +135,110 @@ def test_a_missing_folder_is_reported_before_any_work(tmp_path):
         find(tmp_path / "absent" / "search", lambda loader: stopping(loader, 0))
 
 
-def test_a_loader_that_does_not_repeat_itself_is_noticed(tmp_path):
+def test_a_loader_that_does_not_repeat_itself_is_refused(tmp_path):
     generator = torch.Generator().manual_seed(0)
     with pytest.raises(Interrupted):
         find(tmp_path / "search", lambda loader: stopping(loader, 30), generator)
-    with pytest.warns(RuntimeWarning, match="does not repeat"):
+    with pytest.raises(ValueError, match="seed any generator"):
         find(tmp_path / "search", generator=generator)
 
 
-def test_other_calibration_data_is_noticed(tmp_path):
-    module, path = nn.Linear(4, 4), tmp_path / "search"
-    hl.pruning.find_mask(module, None, [torch.randn(3, 4)], 0.5, "wanda", checkpoint_path=path)
-    with pytest.warns(RuntimeWarning, match="does not repeat"):
-        hl.pruning.find_mask(module, None, [torch.randn(3, 4)], 0.5, "wanda", checkpoint_path=path)
+def test_a_loader_may_draw_from_the_global_generators_of_python_and_numpy(tmp_path):
+    class Noisy(list):
+        def __iter__(self):
+            for x, y in random.sample(self[:], len(self)):
+                yield x + np.random.randn(), y
+
+    def run(start, path, wrap=lambda loader: loader):
+        random.seed(start), np.random.seed(start)
+        options = {"method": "force", "rounds": 6, "effort": 1, "cycles": None}
+        return find(path, lambda loader: wrap(Noisy(loader)), **options)
+
+    with pytest.raises(Interrupted):
+        run(1, tmp_path / "search", lambda loader: stopping(loader, 4))
+    close(run(2, tmp_path / "search"), run(1, None))
 
 
-def test_a_checkpoint_that_prunes_a_bare_embedding_goes_on_with_it(tmp_path):
-    module, options = nn.Linear(4, 4), {"checkpoint_path": tmp_path / "search"}
-    module.positions = nn.Parameter(torch.randn(1, 3, 4))
-    assert list(hl.pruning.find_mask(module, None, None, 0.5, "random")) == ["weight"]
-    expected = hl.pruning.find_mask(module, None, None, 0.5, "random", select="*", **options)
-    close(hl.pruning.find_mask(module, None, None, 0.5, "random", **options), expected)
+def job():
+    """The arguments of a short search. Each call makes new objects, with the same values."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(40, 50), nn.Tanh(), nn.Dropout(0.1), nn.Linear(50, 2))
+    loader = [(torch.randn(16, 40), torch.randn(16, 2)) for _ in range(3)]
+    options = {"sparsity": 0.5, "method": "gmp", "rounds": 1, "effort": 0.1, "progress": False}
+    options["optimizer"] = hl.optim.SGD(lambda step: 0.1 / (1 + step))
+    return {"module": module, "loss_fn": mse, "loader": loader} | options
+
+
+def with_other_gradient(model, x, y):
+    output = model(x)
+    return F.mse_loss(torch.stack([output[:, 0], output[:, 1].detach()], 1), y)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda j: j.update(loss_fn=hl.supervised(F.huber_loss)), "result of loss_fn"),
+        (lambda j: j.update(loss_fn=with_other_gradient), "gradient of loss_fn"),
+        (lambda j: j["module"].__setitem__(1, nn.ReLU()), "result of loss_fn and the module"),
+        (lambda j: setattr(j["module"][2], "p", 0.2), "result of loss_fn and the module"),
+        (lambda j: j["module"][0].weight.data[7, 11].add_(1e-3), "module's '0.weight'"),
+        (lambda j: j["module"][3].requires_grad_(False), "trained parameters"),
+        (lambda j: j["loader"][1][0][5, 7].add_(1e-2), "item 0 of the batches"),
+        (lambda j: j.update(optimizer=hl.optim.SGD(lambda step: 0.1)), "schedule"),
+        (lambda j: j.update(select=["0", "3"]), "the selection"),
+    ],
+)
+def test_any_change_that_matters_is_refused(change, message, tmp_path):
+    path, changed = tmp_path / "search", job()
+    hl.pruning.find_mask(**job(), checkpoint_path=path)
+    before = path.read_bytes()
+    change(changed)
+    with pytest.raises(ValueError, match=f"another search: .*{message}"):
+        hl.pruning.find_mask(**changed, checkpoint_path=path)
+    assert path.read_bytes() == before
+
+
+def test_other_code_for_the_same_loss_resumes(tmp_path):
+    expected = hl.pruning.find_mask(**job(), checkpoint_path=tmp_path / "search")
+    rewritten = job() | {"loss_fn": lambda net, a, b: (b - net(a)).square().sum() / b.numel()}
+    close(hl.pruning.find_mask(**rewritten, checkpoint_path=tmp_path / "search"), expected)
+
+
+def test_losses_that_agree_only_at_the_start_are_told_apart(tmp_path):
+    arguments = job() | {"checkpoint_path": tmp_path / "search"}
+    module = arguments["module"].eval()
+    arguments["loader"] = [(x, module(x).detach()) for x, _ in arguments["loader"]]
+    hl.pruning.find_mask(**arguments)
+    with pytest.raises(ValueError, match="result of loss_fn"):
+        hl.pruning.find_mask(**arguments | {"loss_fn": hl.supervised(F.l1_loss)})
+
+
+def test_a_criterion_and_an_optimizer_of_ones_own_are_known_by_their_results(tmp_path):
+    def criterion(power):
+        return lambda model, *_: {"0.weight": model[0].weight.abs() ** power}
+
+    def optimizer(power):
+        class Own(hl.optim.Optimizer):
+            def update(self, parameter, gradient, state, step):
+                return parameter - 0.1 * gradient**power
+
+        return Own()
+
+    for name, make in ("method", criterion), ("optimizer", optimizer):
+        options = {"checkpoint_path": tmp_path / name, "effort": 1}
+        first, again = (hl.pruning.find_mask(**job() | options | {name: make(1)}) for _ in "ab")
+        close(first, again)
+        with pytest.raises(ValueError, match=f"another search: .*{name}"):
+            hl.pruning.find_mask(**job() | options | {name: make(3)})
+
+
+def test_other_calibration_data_is_refused(tmp_path):
+    module, path, batches = nn.Linear(4, 4), tmp_path / "search", torch.randn(2, 3, 4)
+    find = partial(hl.pruning.find_mask, module, None, checkpoint_path=path)
+    close(find(list(batches), 0.5, "wanda"), find(list(batches), 0.5, "wanda"))
+    batches[0] *= 2
+    with pytest.raises(ValueError, match="item 0 of the batches"):
+        find(list(batches), 0.5, "wanda")
 
 
 def test_more_cycles_go_on_from_fewer(tmp_path):
@@ -213,6 +300,14 @@ def test_an_unfinished_version_1_search_goes_on_from_its_best_candidate(tmp_path
 
 
 @pytest.mark.parametrize(("name", "method"), [("force-v1", "force"), ("search-v2", "search")])
-def test_saved_files_resume_to_the_same_mask(name, method, tmp_path):
+def test_earlier_files_resume_to_the_same_mask_with_its_output_layer(name, method, tmp_path):
     path, _ = fixture(name, tmp_path)
-    close(find_in_plain_numbers(path, method=method), find_in_plain_numbers(None, method=method))
+    expected = find_in_plain_numbers(None, method=method, select=WEIGHTS)
+    for _ in ("resumed", "already finished"):
+        close(find_in_plain_numbers(path, method=method), expected)
+
+
+def test_a_version_3_file_resumes_to_the_same_mask(tmp_path):
+    path, stored = fixture("force-v3", tmp_path)
+    assert stored["done"] == 2
+    close(find_in_plain_numbers(path, method="force"), find_in_plain_numbers(None, method="force"))

@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -151,6 +152,20 @@ def test_a_diverged_candidate_is_reported_and_never_best():
         _ = hl.pruning.Scores(torch.tensor([torch.nan]), None).best
 
 
+def test_a_candidate_whose_meta_gradient_is_not_finite_has_diverged():
+    def loss_fn(model, x, y):  # Its second derivative is undefined at a row of zeros.
+        return mse(model, x, y) + 0.01 * model[0].weight.norm(dim=1).sum()
+
+    module, batches, masks = mlp(), regression_batches(3), torch.ones(3, 4, 3)
+    masks[1, 2] = 0
+    with pytest.warns(RuntimeWarning, match="candidates 1"):
+        scores = score_masks(module, {"0.weight": masks}, loss_fn, batches, SGD)
+    assert scores.losses.isfinite().all() and scores.diverged.tolist() == [False, True, False]
+    assert scores.ranking[-1] == 1 and scores.saliency["0.weight"][[0, 2]].isfinite().all()
+    large = {"weight": torch.full((2, 4), 6e4, dtype=torch.half)}  # Only their sum overflows.
+    assert not hl.pruning.Scores(torch.ones(2), large).diverged.any()
+
+
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("optimizer", [SGD, hl.optim.Adam()])
 def test_working_memory_stays_under_the_limit(optimizer, gradients):
@@ -174,6 +189,7 @@ def test_working_memory_stays_under_the_limit(optimizer, gradients):
         ({"masks": {}}, "empty"),
         ({"batches": []}, "batches is empty"),
         ({"batches": [(hl.PerSet(torch.ones(3, 3)), torch.ones(2))]}, "same batches"),
+        ({"batches": itertools.repeat(())}, "over 100,000 batches"),
         ({"masking": "always"}, "masking must be one of"),
         ({"optimizer": 0.1}, r"hyperloss\.optim"),
     ],

@@ -19,7 +19,7 @@ def test_with_the_module_it_is_what_find_mask_chooses(pattern):
     module = nn.Sequential(nn.ConvTranspose1d(8, 4, 3), nn.Conv1d(4, 6, 3))
     scores = {f"{i}.weight": layer.weight.abs() for i, layer in enumerate(module)}
     apply_mask(module, find_mask(module, None, None, 0.1, "random"))
-    expected = find_mask(module, None, None, 0.5, "magnitude", pattern=pattern, select="*")
+    expected = find_mask(module, None, None, 0.5, "magnitude", pattern=pattern, select=["0", "1"])
     close(top_mask(scores, 0.5, pattern, module=module), expected)
 
 
@@ -31,7 +31,10 @@ def test_with_the_module_it_is_what_find_mask_chooses(pattern):
         ({"a": [1.0]}, {}, "maps 'a' to list"),
         ({"a": torch.tensor([1.0, torch.nan])}, {}, "hold NaN"),
         ({"a": torch.ones(4)}, {"pattern": "row"}, "needs an axis of outputs"),
-        ({"a": torch.ones(4, 6)}, {"pattern": "2:4"}, "6 inputs.*leaving out its scores"),
+        ({"a": torch.ones(4, 6)}, {"pattern": "2:4"}, "fits no weight.*'a' has 6 inputs"),
+        ({"a": torch.eye(4)[None]}, {"pattern": "row"}, "inputs of 'a'. Pass `module`"),
+        ({"a": torch.eye(4), "b": torch.zeros(3)}, {}, "Every score of 'b' is 0"),
+        ({"a": torch.ones(4, 4).int()}, {"pattern": "2:4"}, "Every score of 'a' is 1"),
         ({"weight": torch.ones(3, 1)}, {"module": nn.Linear(2, 3)}, r"the parameter has \[3, 2\]"),
     ],
 )

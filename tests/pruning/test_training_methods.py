@@ -9,10 +9,10 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss._training.unrolling import Unrolling
-from hyperloss.pruning import _search, find_mask, summarize
+from hyperloss.pruning import _search, summarize
 from hyperloss.pruning._learners import Learners
 from tests.helpers import close, finite_difference, mse
-from tests.pruning.test_finding import WEIGHTS, data, network, top
+from tests.pruning.test_finding import WEIGHTS, data, find_all, network, top
 
 
 class Loop:
@@ -64,7 +64,7 @@ def test_gmp(adam):
         loop.train(40)
         loop.prune(loop.largest(count))
     optimizer = hl.optim.AdamW() if adam else None
-    close(find_mask(module, mse, batches, 0.75, "gmp", rounds=4, optimizer=optimizer), loop.mask)
+    close(find_all(module, mse, batches, 0.75, "gmp", rounds=4, optimizer=optimizer), loop.mask)
 
 
 @pytest.mark.cpu_only
@@ -82,7 +82,7 @@ def test_gmp_on_lists_of_entries(monkeypatch):
     for count in counts(12_288, 0.02, 20):
         loop.train(4)
         loop.prune(loop.largest(count))
-    close(find_mask(module, mse, batches, 0.98, "gmp", rounds=20, effort=0.1), loop.mask)
+    close(find_all(module, mse, batches, 0.98, "gmp", rounds=20, effort=0.1), loop.mask)
     # The lists were used, and they were made anew for only a few of the rounds.
     assert lengths[-1] < 820 and len(set(lengths)) <= 4
 
@@ -94,7 +94,7 @@ def test_imp():
         loop = Loop(module, stream, mask)
         loop.train(60)
         mask = loop.largest(count)
-    close(find_mask(module, mse, batches, 0.75, "imp", rounds=3, effort=0.15), mask)
+    close(find_all(module, mse, batches, 0.75, "imp", rounds=3, effort=0.15), mask)
 
 
 def test_movement():
@@ -119,7 +119,7 @@ def test_movement():
             returned += int((mask[name] & ~loop.mask[name]).sum())
         loop.prune(mask)
     assert returned
-    close(find_mask(module, mse, batches, 0.75, "movement", rounds=8), loop.mask)
+    close(find_all(module, mse, batches, 0.75, "movement", rounds=8), loop.mask)
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def searches(monkeypatch):
 @pytest.mark.parametrize("lookahead", [0, 2])
 def test_the_gradient_that_proposes_regrowth(lookahead, searches):
     module, batch = network(), data(1)
-    find_mask(module, mse, batch, 0.75, optimizer=hl.optim.SGD(0.1), rounds=1, trial_steps=0)
+    find_all(module, mse, batch, 0.75, optimizer=hl.optim.SGD(0.1), rounds=1, trial_steps=0)
     learners = searches[0].learners
     weights = learners.state.weights
 
@@ -160,7 +160,7 @@ def test_the_search_prefers_weights_that_keep_their_sign():
     module = nn.Linear(2, 1, bias=False)
     module.weight.data = torch.tensor([[-0.1, 0.1]])
     batches = [(x, x @ torch.tensor([[1.0], [0.5]])) for x in torch.randn(4, 64, 2)]
-    masks = [find_mask(module, mse, batches, 0.5, m, rounds=1, effort=3) for m in ("gmp", "search")]
+    masks = [find_all(module, mse, batches, 0.5, m, rounds=1, effort=3) for m in ("gmp", "search")]
     assert [mask["weight"].tolist() for mask in masks] == [[[True, False]], [[False, True]]]
 
 
@@ -184,14 +184,14 @@ def test_a_cycle_brings_back_what_the_descent_has_lost(population, monkeypatch):
     monkeypatch.setattr(_search.Search, "_scores", blind_at_first)
     options = {"rounds": 2, "population": population, "trial_steps": 10}
     for cycles, expected in (0, False), (1, True):
-        mask = find_mask(module, mse, batches, 0.95, cycles=cycles, **options)["weight"][0]
+        mask = find_all(module, mse, batches, 0.95, cycles=cycles, **options)["weight"][0]
         assert mask[3] and mask[17] == expected
 
 
 def test_more_cycles_never_raise_the_judged_loss(searches):
     module, batches = network(), data(5)
     for cycles in 1, 2, 3, 4:
-        find_mask(module, mse, batches, 0.9, rounds=2, cycles=cycles, trial_steps=5, seed=0)
+        find_all(module, mse, batches, 0.9, rounds=2, cycles=cycles, trial_steps=5, seed=0)
     losses = [float(search.extra["best"]["losses"]) for search in searches]
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0]
 
@@ -200,14 +200,14 @@ def test_a_candidate_that_diverges_loses():
     module, batches = linear_problem()
     optimizer = hl.optim.SGD(torch.tensor([0.05, 1e9]))  # So the population is 2.
     options = {"rounds": 2, "cycles": 2, "trial_steps": 5, "seed": 0}
-    expected = find_mask(module, mse, batches, 0.9, optimizer=hl.optim.SGD(0.05), **options)
-    close(find_mask(module, mse, batches, 0.9, optimizer=optimizer, **options), expected)
+    expected = find_all(module, mse, batches, 0.9, optimizer=hl.optim.SGD(0.05), **options)
+    close(find_all(module, mse, batches, 0.9, optimizer=optimizer, **options), expected)
 
 
 def test_a_cycle_that_diverges_is_undone(searches):
     module, batches = linear_problem()
     optimizer = hl.optim.SGD(lambda step: 1e30 if 170 < step < 200 else 0.05, 0.5)
-    mask = find_mask(
+    mask = find_all(
         module, mse, batches, 0.95, optimizer=optimizer, rounds=2, cycles=2, trial_steps=5
     )
     assert mask["weight"][0].nonzero()[:, 0].tolist() == [3, 17]
@@ -217,7 +217,7 @@ def test_a_cycle_that_diverges_is_undone(searches):
 def test_frozen_weights_are_pruned_and_keep_their_values(searches):
     module = network()
     module[0].requires_grad_(False)
-    mask = find_mask(module, mse, data(), 0.75, rounds=2, cycles=2, trial_steps=2)
+    mask = find_all(module, mse, data(), 0.75, rounds=2, cycles=2, trial_steps=2)
     assert summarize(mask).sparsity == 0.75
     learners: Learners = searches[0].learners
     close(learners.weights["0.weight"], module[0].weight * learners.masks["0.weight"])
@@ -234,5 +234,5 @@ def test_an_optimizer_of_ones_own():
 
     module, batches = network(), data()
     options = {"rounds": 1, "cycles": 2, "population": 2, "trial_steps": 2, "seed": 0}
-    expected = find_mask(module, mse, batches, 0.75, optimizer=hl.optim.SGD(0.05), **options)
-    close(find_mask(module, mse, batches, 0.75, optimizer=Plain(), **options), expected)
+    expected = find_all(module, mse, batches, 0.75, optimizer=hl.optim.SGD(0.05), **options)
+    close(find_all(module, mse, batches, 0.75, optimizer=Plain(), **options), expected)

@@ -32,7 +32,8 @@ def test_linear_layers_over_one_pass_of_uneven_batches():
     batches, before = (torch.randn(35, 8) * torch.rand(8)).split(16), snapshot(module)
     inputs = inputs_of(module, lambda twin: [twin(x) for x in batches])
     expected = {n: by_row(module.get_parameter(n), inputs[n]) for n in ("0.weight", "3.weight")}
-    close(find_mask(module, None, ((x, "label") for x in batches), 0.5, "wanda"), expected)
+    loader = ((x, "label") for x in batches)
+    close(find_mask(module, None, loader, 0.5, "wanda", select=["0", "3"]), expected)
     assert snapshot(module) == before
 
 
@@ -83,6 +84,15 @@ def test_under_inference_mode():
         close(find_mask(module, None, [x], 0.5, "wanda"), expected)
 
 
+def test_padding_is_left_out():
+    module, ids = hugging_face.gpt2().eval(), hugging_face.text()[0][:2]
+    attention = torch.ones_like(ids)
+    attention[1, 2:] = 0
+    expected = find_mask(module, None, [ids[:1], ids[1:, :2]], 0.5, "wanda")
+    batch = {"input_ids": ids, "attention_mask": attention}
+    close(find_mask(module, None, [batch], 0.5, "wanda"), expected)
+
+
 def test_an_lstm():
     module, x = nn.LSTM(6, 4).float(), (torch.randn(5, 3, 6) * torch.rand(6)).float()
     expected = {"weight_ih_l0": x, "weight_hh_l0": module(x)[0][:-1]}
@@ -93,4 +103,4 @@ def test_an_lstm():
 def test_a_weight_that_meets_no_input_is_refused():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match=r"no input for '1\.weight'.*exclude"):
-        find_mask(module, lambda m, x: m[0](x), [torch.randn(2, 4)], 0.5, "wanda")
+        find_mask(module, lambda m, x: m[0](x), [torch.randn(2, 4)], {"1": 0.5}, "wanda")

@@ -12,6 +12,8 @@ from torch import Tensor
 from hyperloss._editing.resize import pretrained
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.costs import Cost
+from hyperloss.pruning._patterns import check_ranked
+from hyperloss.pruning._problem import check_finite
 
 TOLERANCE = 0.01  # By which share of the budget a mask may fall short of it.
 
@@ -41,10 +43,12 @@ class Budget:
             self._chain_of[chain] = number
         if uniform:
             self._keep_config_true(widths)
-        self.least = cost(self._counts([0] * len(self.chains)))
+        self.smallest = self._counts([0] * len(self.chains))
+        self.least = cost(self.smallest)
 
     def choose(self, scores: Tensor, eligible: Tensor, goal: float) -> Tensor:
         """Flags the `eligible` members that stay, at a cost of at most `goal`."""
+        check_finite({"the groups": scores})
         ranked = [
             part.sort(descending=True, stable=True)
             for part in scores.double()
@@ -85,7 +89,19 @@ class Budget:
         if cost(taken) < (1 - TOLERANCE) * goal:
             taken = self._traded(taken, worths, goal)
         counts = self._counts(taken)
-        return torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
+        keep = torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
+        self._check_ranked(scores, eligible, keep)
+        return keep
+
+    def _check_ranked(self, scores: Tensor, eligible: Tensor, keep: Tensor) -> None:
+        """Pruning may cut off a group, which then rightly scores zero. It may not cut off all."""
+        names, sizes = list(map(repr, self.catalogue.names)), self.catalogue.sizes
+        if not eligible.all() or not scores.any():
+            names, sizes = ["all groups"], [len(scores)]
+        for name, *parts in zip(
+            names, *(t.split(sizes) for t in (scores, eligible, keep)), strict=True
+        ):
+            check_ranked(name, *parts)
 
     def _traded(self, taken: list[int], worths: list[Tensor], goal: float) -> list[int]:
         """Fill the budget by keeping one step that does not fit, and dropping smaller ones."""

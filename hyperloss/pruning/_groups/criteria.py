@@ -17,9 +17,8 @@ def magnitudes(catalogue: Catalogue) -> Tensor:
         if (weight := parameters[slot.name]).ndim > 1:
             squares = weight.movedim(slot.axis, 0).flatten(1).float().square().sum(1)
             total.index_add_(0, members, squares.cpu().to(total.dtype))
-    return torch.cat(
-        [(part / part.mean()).nan_to_num() for part in total[:-1].split(catalogue.sizes)]
-    )
+    parts = total[:-1].split(catalogue.sizes)
+    return torch.cat([part / part.mean() if part.any() else part for part in parts])
 
 
 def fisher(gates: Gates, values: Tensor, gradients: Tensor) -> Tensor:

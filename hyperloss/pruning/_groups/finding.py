@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hyperloss._core.errors import check_choice, check_count, listing, warn
+from hyperloss._core.errors import check_choice, listing, warn
 from hyperloss._core.inventory import copy_module, unwrapped
 from hyperloss._core.masks import Mask
 from hyperloss._core.selection import Selection
@@ -23,9 +23,10 @@ from hyperloss.optim import Adam, Optimizer
 from hyperloss.pruning._groups import methods
 from hyperloss.pruning._groups.budget import TOLERANCE, Budget
 from hyperloss.pruning._groups.catalogue import Catalogue
-from hyperloss.pruning._groups.costs import Cost
+from hyperloss.pruning._groups.costs import Cost, check_countable
 from hyperloss.pruning._groups.gates import Gates, mask_of
-from hyperloss.pruning._private_copy import forward_on
+from hyperloss.pruning._limits import check_size
+from hyperloss.pruning._scorer import forward_on
 
 
 class _Recipe(NamedTuple):
@@ -75,7 +76,7 @@ def find_group_masks(
         "trial_steps": trial_steps,
     }
     for name, count in counts.items():
-        check_count(name, count, 1)
+        check_size(name, count, 1)
     if recipe.uses_loss and not callable(loss_fn):
         raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
     if recipe.uses_loss:
@@ -92,6 +93,8 @@ def find_group_masks(
     run: Any = loss_fn or forward_on
     example = _example(module, run, stream.take(1)[0])
     catalogue = Catalogue(module, example, select, exclude)
+    if cost == "flops":
+        check_countable(catalogue)
     if not catalogue.size:
         reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
         raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
@@ -173,8 +176,9 @@ def _goal(budget: Budget, share: float) -> float:
 def _why_so_few(budget: Budget, goal: float) -> str:
     if Budget(budget.catalogue, budget.cost, 1, False).least > goal:
         return (
-            "See `list_groups`. To count only some layers, such as a language model's blocks, "
-            "pass them as `select`."
+            f"The largest cost that stays is in {budget.cost.largest_at(budget.smallest)!r}. See "
+            "`list_groups`. To count only some layers, such as a language model's blocks, pass "
+            "them as `select`."
         )
     if Budget(budget.catalogue, budget.cost, budget.multiple, False).least > goal:
         return "A smaller `multiple` would allow more."

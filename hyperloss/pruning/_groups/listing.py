@@ -13,7 +13,7 @@ from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.masked import zeros_along
 from hyperloss.pruning._display import as_table, share_bars
 from hyperloss.pruning._groups.catalogue import Catalogue
-from hyperloss.pruning._groups.costs import Cost
+from hyperloss.pruning._groups.costs import Cost, check_countable
 
 
 class Group(NamedTuple):
@@ -114,6 +114,7 @@ def list_groups(
     """
     example = Example.read(module, example_input)
     catalogue = Catalogue(module, example, select, exclude)
+    check_countable(catalogue)
     named = {} if mask is None else read_mask(mask, catalogue.module)
     units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool, device="cpu")
     for slot in units.readers:

@@ -1,6 +1,7 @@
 """The methods that choose among groups. Each gives the members that stay, and any gates."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,8 @@ class Job:
         dense = self.budget.cost.dense
         return goal if done >= self.rounds else dense * (goal / dense) ** (done / self.rounds)
 
-    def batches(self, count: float) -> list[Batch]:
-        return self.stream.take(math.ceil(self.effort * count))
+    def batches(self, count: float) -> Iterator[Batch]:
+        return self.stream.read(math.ceil(self.effort * count))
 
 
 def by_magnitude(job: Job, goal: float) -> Choice:
@@ -66,9 +67,9 @@ def by_fisher(job: Job, goal: float) -> Choice:
         gates.focus(keep)
         values = gates.flags(keep).to(torch.get_default_dtype())
         batches = job.batches(_FISHER_BATCHES / job.rounds)
-        gradients = (gates.example_gradients(values, batch) for batch in batches)
-        scores = torch.stack([criteria.fisher(gates, values, g) for g in gradients]).mean(0)
-        check_finite({"the gates": scores})
+        scores = torch.zeros(len(keep), device="cpu")
+        for batch in batches:
+            scores += criteria.fisher(gates, values, gates.example_gradients(values, batch))
         keep = job.budget.choose(scores, keep, job.on_the_way(goal, done))
         job.bar.update()
     return keep, None
@@ -95,7 +96,7 @@ class _Search:
         count = _TRIALS if job.population > 1 else 0
         ends = sorted(job.rounds - job.rounds * trial // (2 * count) for trial in range(count))
         while done < job.rounds:
-            self._train(job.batches(_DESCENT_BATCHES))
+            self._train(_DESCENT_BATCHES)
             end = next((end for end in ends if done < end <= done + _TRIAL_ROUNDS), None)
             if end is None:
                 end = done + 1
@@ -104,20 +105,23 @@ class _Search:
                 self._try_candidates(job.on_the_way(goal, end))
             job.bar.update(end - done)
             done = end
-        self._train(job.batches(_FINAL_STEPS), settle=True)
+        self._train(_FINAL_STEPS, settle=True)
+        check_finite({"the gates": self.values})
         return self.keep, self.values
 
-    def _train(self, batches: list[Batch], settle: bool = False) -> None:
+    def _train(self, count: int, settle: bool = False) -> None:
         """With `settle`, the steps shrink to nothing."""
         gates, flags = self.gates, self.gates.flags(self.keep)
         gates.focus(self.keep)
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(self.job.batches(count)):
             values = self.values * flags
             gradients = gates.example_gradients(values, batch)
             self.scores.lerp_(criteria.fisher(gates, values, gradients), 1 - _FISHER_DECAY)
             check_finite({"the gates": self.scores})
             stepped = self._stepped(self.values, gradients.mean(0), self.state)
-            self.values = self.values.lerp(stepped, 1 - settle * number / len(batches))
+            self.values = self.values.lerp(
+                stepped, 1 - settle * number / math.ceil(self.job.effort * count)
+            )
 
     def _stepped(self, values: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         self.steps += 1
