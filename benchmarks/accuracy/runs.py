@@ -102,7 +102,7 @@ def _execute(run, options):
 
 
 def _ranking_any_scores():
-    """A criterion that cuts the network goes on, with ties by position, so that it gets a figure."""
+    """A method that cuts the network goes on, with ties by position, so that it gets a figure."""
 
     def prune(method, scores, progress, regrow=False):
         _problem.check_finite(scores)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import listing
 from hyperloss._core.masks import Mask, maskable, unpruned_entries, with_original_names
 from hyperloss._core.selection import Selection
@@ -38,6 +39,7 @@ from hyperloss.pruning._scorer import Scorer, describe, forward_on
 from hyperloss.pruning._sparsities import as_list
 
 
+@_torch.entry_point
 def find_mask(
     module: nn.Module,
     loss_fn: LossFn | None,

@@ -30,6 +30,7 @@ _BLOCKS = (
     nn.TransformerDecoderLayer,
 )
 _HEAD = re.compile(r"(\b|_)(heads?|classifier|logits|score|out|outputs?)(\b|_)")
+_ELEMENTWISE = re.compile("i?(add|sub|mul|div|truediv)")
 _MOST_BRANCHES = 1000  # More than this is taken for an endless `while`.
 
 
@@ -54,7 +55,7 @@ def _last_weights(part: Part, ids: set[int]) -> set[int]:
     if _gives_features(module := unwrapped(part)):
         return set()
     parts = {name: child for name, child in _parts(module) if _held(child, ids)}
-    if len(parts) < 2 or type(module).forward is nn.Sequential.forward:
+    if len(parts) < 2 or inspect.getattr_static(module, "forward") is nn.Sequential.forward:
         last = list(parts.values())[-1:]
     else:
         last = _traced(module, parts, ids, True) or _traced(module, parts, ids, False)
@@ -81,7 +82,8 @@ def _parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Part]]:
 
 def _guessed(module: nn.Module, parts: dict[str, Part]) -> list[Part]:
     """Without a trace: the layer that the forward mentions last, and any with a head's name."""
-    mentioned = getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_names", ())
+    forward = inspect.unwrap(inspect.getattr_static(module, "forward"))
+    mentioned = getattr(getattr(forward, "__code__", None), "co_names", ())
     places = {name: place for place, name in enumerate(mentioned)}
     names = [name for name, part in parts.items() if not isinstance(part, nn.Embedding)]
     names.sort(key=lambda name: places.get(name.partition(".")[0], -1))
@@ -100,8 +102,13 @@ def _traced(module: nn.Module, parts: dict[str, Part], ids: set[int], branch: bo
         return []
     is_read: dict[fx.Node, bool] = {}
     for node in reversed(tracer.graph.nodes):
-        is_read[node] = any(user in tracer.uses or is_read[user] for user in node.users)
+        is_read[node] = any(_is_layer(user, tracer) or is_read[user] for user in node.users)
     return idle + [part for node, used in tracer.uses.items() if not is_read[node] for part in used]
+
+
+def _is_layer(node: fx.Node, tracer: "_Tracer") -> bool:
+    """A weight that only scales or shifts a result, as a policy's deviations do, is no layer."""
+    return node in tracer.uses and not _ELEMENTWISE.fullmatch(getattr(node.target, "__name__", ""))
 
 
 class _Proxy(fx.Proxy):

@@ -27,7 +27,7 @@ from hyperloss.pruning._scores import Scores
 _BYTES_PER_LOSS = 32  # With its copies and its place in the ranking.
 
 
-@_torch.uncompiled
+@_torch.entry_point
 def score_masks(
     module: nn.Module,
     masks: MasksLike,

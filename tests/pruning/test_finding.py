@@ -261,7 +261,9 @@ def test_a_seed_makes_it_repeatable(method):
     module = network(nn.Dropout())
     loader = DataLoader(TensorDataset(torch.randn(64, 8), torch.randn(64, 4)), 8, shuffle=True)
     state = torch.get_rng_state()
-    a, b, c = (find_all(module, mse, loader, 0.7, method, seed=s, **QUICK) for s in (1, 1, 2))
+    a, b, c = (
+        find_all(module, mse, loader, 0.7, method, seed=s, **quick(method)) for s in (1, 1, 2)
+    )
     close(a, b)
     assert not torch.equal(a["0.weight"], c["0.weight"])
     assert torch.equal(state, torch.get_rng_state())

@@ -101,6 +101,7 @@ def killed_midway(path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_after_the_process_is_killed(tmp_path):
     path = tmp_path / "search"
     process = multiprocessing.get_context("spawn").Process(target=killed_midway, args=(path,))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hyperloss.pruning import apply_mask, find_mask, summarize
-from tests.helpers import Lambda, close, mse, snapshot
+from tests.helpers import Lambda, close, mse, needs_script, snapshot
 from tests.pruning.test_finding import METHODS, data, network, quick
 
 
@@ -78,6 +78,7 @@ def untraceable(m, x):
         (lambda m, x: m.a(m.b(x)) if x.sum() > 0 else m.c(m.b(x)), "b"),
         (lambda m, x: m.c(m.b(x.to(m.a.weight.dtype))) @ m.a.weight.T, "bc"),
         (lambda m, x: F.linear(F.linear(m.c(x), m.a.weight), 2 * m.b.weight), "ac"),
+        (lambda m, x: m.a(m.b(x)) + m.c.weight.exp() * x, "b"),
         (checked, "bc"),
         (guarded, "bc"),
         (untraceable, "bc"),
@@ -101,6 +102,12 @@ def test_without_a_trace_they_are_found_by_name_and_place():
             return self.value_head(hidden), self.z(hidden)
 
     assert layers_of(Model()) == {"a"}
+
+
+@needs_script
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_wrapped_and_scripted_modules():
+    assert layers_of(nn.DataParallel(network())) == layers_of(torch.jit.script(network())) == {"0"}
 
 
 def test_the_trace_leaves_no_mark():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.inventory import Inventory, copy_module
-from hyperloss._core.masks import Mask
+from hyperloss._core.masks import Mask, mark_entrywise
 from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._engine import structure
 from hyperloss._engine.arguments import PerSet
@@ -140,4 +140,4 @@ def mask_of(catalogue: Catalogue, keep: Tensor, gates: Tensor | None) -> Mask:
         parameter = parameters[slot.name]
         factor = _along(factor, slot, parameter.ndim).to(parameter.device)
         mask[slot.name] = mask[slot.name] * factor if slot.name in mask else factor
-    return mask
+    return mark_entrywise(mask)

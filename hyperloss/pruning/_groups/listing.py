@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.selection import Selection
 from hyperloss._editing.resize.draft import read_mask
 from hyperloss._editing.resize.example import Example
@@ -88,6 +89,7 @@ class Groups:
         )
 
 
+@_torch.entry_point
 def list_groups(
     module: nn.Module,
     example_input: Any,
