@@ -207,7 +207,8 @@ def find_mask(
                 if isinstance(loader, Iterator):  # Its first batch is put back.
                     loader = chain(source := list(islice(loader, 1)), loader)
                 batch = Stream(source, device, ranks).sample(1)[0]
-                return observed_axes(*plain_copy(inventory, unknown), loss_fn or forward_on, batch)
+                run = forward_on if loss_fn is None else loss_fn
+                return observed_axes(*plain_copy(inventory, unknown), run, batch)
 
         structure = make_pattern(pattern, weights, inventory, None if loader is None else observe)
         names = list(structure.shapes)

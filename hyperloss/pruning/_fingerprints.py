@@ -143,8 +143,9 @@ def of_loss(scorer: Scorer, batch: Batch, with_gradient: bool) -> Digest:
                 weight[..., ::2] /= 2
     leaves, node = structure.flatten(moved(batch, weights[0].device))
     own = structure.unflatten(node, [x.clone() if isinstance(x, Tensor) else x for x in leaves])
+    run = forward_on if scorer.loss_fn is None else scorer.loss_fn
     with same_draws(scorer), torch.set_grad_enabled(with_gradient):
-        results = structure.flatten((scorer.loss_fn or forward_on)(copy, *own))[0]  # type: ignore[truthy-function]
+        results = structure.flatten(run(copy, *own))[0]
         results = [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
         for result in results[: 1 if with_gradient else None]:
             rounding = min(100 * torch.finfo(result.dtype).eps, 1e-2)

@@ -185,5 +185,5 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def iter(self, value: fx.Proxy) -> Iterator[Any]:
         return iter([value])
 
-    def keys(self, value: fx.Proxy) -> list[str]:
+    def keys(self, value: fx.Proxy) -> Any:
         return ["input"]

@@ -75,7 +75,7 @@ def read_selection(
             "The items of a list of sparsities must cover the same layers. In a dict, give 0 to "
             'the layers that stay dense, as with `"*": 0`.'
         )
-    if derived := [name for name in selections[0] if _is_reparametrized(inventory, name)]:
+    if derived := [n for n in selections[0] if _is_reparametrized(inventory, n) and not resumed]:
         raise ValueError(
             f"A layer computes its weight from {listing(derived)}, as with weight_norm. With zeros "
             "in those, that weight may be dense or NaN. Remove the parametrization first, or "
