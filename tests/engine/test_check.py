@@ -155,7 +155,7 @@ CONSTRUCTORS = {
     "tensor": lambda a, b: torch.tensor([a, b]),
     "nested, with numbers": lambda a, b: torch.tensor([[a, 1], (2.5, b[None])]),
     "integers": lambda a, b: torch.as_tensor([a > 0, (9 * b).long()]),
-    "options": lambda a, b: torch.tensor(data=(9 * a, 9 * b), dtype=torch.int64),
+    "options": lambda a, b: torch.tensor(data=(a > 0, b), dtype=torch.float64),
     "new_tensor": lambda a, b: a.new_tensor([a, b]),
     "asarray": lambda a, b: torch.asarray([a, b]),
 }
