@@ -1,5 +1,6 @@
 """Sets from modules."""
 
+import textwrap
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
+from hyperloss._engine.sandbox.settings import first_difference
 from hyperloss._engine.target import Target
 
 
@@ -19,6 +21,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     """Sets from K modules of one architecture, buffers included.
 
     The tensors are copies, and new leaves: give those that require gradients to an optimiser.
+    Modules that differ in anything else, such as a dropout rate or an activation, are refused.
 
     >>> sets = hl.stack(nn.Linear(2, 1) for _ in range(3))
     >>> sets["weight"].shape
@@ -36,16 +39,34 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     first, *others = (Inventory(module) for module in modules)
     for k, other in enumerate(others, start=1):
         for name in first.tensors | other.tensors:
-            a, b = (
-                describe(i.tensors[name]) if name in i.tensors else "nothing"
-                for i in (first, other)
-            )
+            a, b = (_describe(each.tensors.get(name)) for each in (first, other))
             if a != b:
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
+        if other.root is not first.root and (difference := first_difference(first, other)):
+            path, a, b = difference[0], *map(_short, difference[1:])
+            raise ValueError(
+                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold only "
+                "parameters and buffers, so all would run with the value in the Target's module. "
+                "Make it a buffer, or give each kind of module its own Target. If the difference "
+                "does not matter, use `[module.state_dict() for module in modules]` as the sets."
+            )
     selected = Layout(modules[0], select).shapes
-    parameters, buffers = torch.func.stack_module_state(modules)
-    named = {first.aliases[path]: value for path, value in (parameters | buffers).items()}
-    return {n: value for n, value in named.items() if n in selected or n in first.buffers}
+    sets = {}
+    for name in (*selected, *first.buffers):
+        rows = torch.stack([each.tensors[name].detach() for each in (first, *others)])
+        sets[name] = rows.requires_grad_(name in selected and first.tensors[name].requires_grad)
+    return sets
+
+
+def _describe(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "nothing"
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return describe(tensor) + " with requires_grad=False" * is_frozen
+
+
+def _short(value: object) -> str:
+    return textwrap.shorten(repr(value), 60, placeholder=" ...")
 
 
 @_torch.uncompiled

@@ -18,10 +18,11 @@ from hyperloss._core.sets import FLAT, Sets, assembled, in_parts, unflattened
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
+from hyperloss._engine.sandbox.attributes import Place, is_own_array
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.draws import Draws, Seed
-from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies
+from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies, is_attribute
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import Prefix
@@ -117,7 +118,14 @@ class Call:
         self.boundary: Boundary | None = None  # It is shown the tensors that the code uses.
         self.prefix: Prefix | None = None
         self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
+        # Whether each set must run exactly once, in turn, and what to do before each if so.
+        self.in_turn: Callable[[], object] | None = None
+        # For a training step: the run's `LaterSteps.check`.
+        self.check_later_steps: Callable[[Call], None] | None = None
+        # For a trial: attributes to give the module's copy. It ends with those that have changed.
+        self.carried: dict[Place, Any] | None = None
         # What tiles have seen the code do.
+        self.stored: set[Place] = set()  # Only in a training step.
         self.written: set[str] = set()
         self.unreached: dict[str, set[int]] = {}  # For some weights, the sets that do not use them.
         self.pure = True
@@ -189,6 +197,22 @@ class Call:
 
     # The rest gives one set its tensors. `per_set` holds its rows of `stacked`, by name.
 
+    def function_for(self, copy: ModuleCopy, guard: Guard) -> Callable[..., Any]:
+        """`fn`. In a training step, it also notes what the code stores on its `copy`."""
+        if self.check_later_steps is None:
+            return self.fn
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            copy.attributes.assign(self.carried or {})
+            result = self.fn(*args, **kwargs)
+            changed = copy.attributes.changed(any(map(is_attribute, guard.written)))
+            self.stored.update(changed)
+            if self.carried is not None:
+                self.carried = changed
+            return result
+
+        return noting
+
     def lend_state(self, per_set: Mapping[str, Tensor], guard: Guard) -> dict[str, Tensor]:
         """The parameters and buffers for a copy of the module."""
         state = {
@@ -218,6 +242,9 @@ class Call:
             return weight.dense()
         return Placeholder(weight.cast(), partial(NeedsCopies, [name]))
 
+    def argument_labels(self) -> list[str]:
+        return [_argument_label(i) for i in range(len(self.arguments.leaves))]
+
     def lend_arguments(
         self, per_set: Mapping[str, Tensor], guard: Guard, copy: ModuleCopy
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -236,6 +263,8 @@ class Call:
                     if lent[key] is not shared and type(leaf) not in (Tensor, nn.Parameter):
                         stand_ins.dress(lent[key], leaf)
                 leaves[i] = lent[key]
+            elif is_own_array(leaf):
+                leaves[i] = leaf.copy("K")
         return self.arguments.rebuild(
             leaves, lambda parts: copy.counterparts(self.blueprint.names(self.fn), parts)
         )

@@ -17,11 +17,18 @@ from hyperloss._engine.call import Call
 from hyperloss._engine.executors import compiled, general, native, recorded, replay
 from hyperloss._engine.executors.native import build
 from hyperloss._engine.executors.protocol import Executor, Prepared
-from hyperloss._engine.executors.tile_plan import TilePlan, make_plan
+from hyperloss._engine.executors.tile_plan import TilePlan, make_plan, plan_in_turn
 from hyperloss._engine.graph import cache
 from hyperloss._engine.graph.tape import Tapes
 from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.sandbox.outside import (
+    GLOBAL_GENERATORS,
+    Generator,
+    Rewinder,
+    RunInTurn,
+    generators_of,
+)
 from hyperloss._engine.signature import plan_key, record_key
 from hyperloss._engine.sizes import format_bytes
 
@@ -39,6 +46,12 @@ EXECUTORS: dict[str, dict[str, Executor]] = {
 }
 
 _MOST_KINDS = 64  # Of call, for which plans and records are kept.
+_DOES_NOT_REPEAT = (
+    "The model or loss gave another result when it was run again on the same set and arguments. So "
+    "it changes or uses up something outside the module, such as a counter, a queue or a sampler, "
+    "and hyperloss may run it any number of times for one call. Update or take such values outside "
+    'the call, and pass them in as arguments. If they are just random, use backend="loop".'
+)
 _LOCK = fork_safe_lock()
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
@@ -51,6 +64,7 @@ class Planner:
         self.limit = limit
         self.executors = EXECUTORS[backend]
         self.plans, self.tapes = _Recent(), _Recent()
+        self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,10 +77,22 @@ class Planner:
     def prepare(self, call: Call) -> tuple[Prepared, dict[str, str]]:
         """How `run` would run the call, and why the executors before that one declined."""
         facts = Facts(self, call)
-        return self._choose(facts), facts.reasons
+        try:
+            return self._choose(facts), facts.reasons
+        except RunInTurn as why:
+            facts.run_in_turn(why)
+            return self._choose(facts), facts.reasons
 
     def run(self, call: Call) -> Outcome:
-        return self.attempt(call, lambda facts: self._choose(facts).run())
+        return self.attempt(call, self._run)
+
+    def _run(self, facts: "Facts") -> Outcome:
+        call, prepared = facts.call, self._choose(facts)
+        # A recorded executor has run the user's code already, and may go on to overwrite the sets.
+        outcome = facts.watching(prepared.run) if facts.chosen in _GENERAL else None
+        if call.check_later_steps is not None:
+            call.check_later_steps(call)
+        return outcome or prepared.run()
 
     def attempt(self, call: Call, work: Callable[["Facts"], T]) -> T:
         """`work`, which runs the call, again and again until it needs no revision."""
@@ -80,6 +106,8 @@ class Planner:
                 facts.revise(private=needed.added_to(facts.plan().private))
             except Replan as revision:
                 facts.revise(**revision.changes)
+            except RunInTurn as why:
+                facts.run_in_turn(why)
         # Only now is it certain that what went wrong on the way was not an error of the user's.
         if facts.reasons or facts.known_plan:
             facts.remember()
@@ -153,17 +181,64 @@ class Facts:
         self._tapes: Tapes | None = None
         self._typical = True  # Whether the reasons hold for later calls of this kind too.
         self._match: cache.Match | Declined | None = None
+        self._rewinder, self._has_looked = Rewinder(), False
+        self._rewinder.watch([*planner.generators.values()])
 
     def plan(self) -> TilePlan:
         if self.known_plan is None:
             self._plan_key = plan_key(self.call)
             plan = self._planner.plans.get(self._plan_key)
             if plan is None:
-                plan = self._planner.make_plan(general.with_weight_handles(self.call))
+                self._look_outside()
+                handles = general.with_weight_handles(self.call)
+                plan = self.watching(partial(self._planner.make_plan, handles))
+                if not plan.repeats:
+                    raise ValueError(_DOES_NOT_REPEAT)
                 if plan.obstacle is None:
                     self._planner.plans.put(self._plan_key, plan)
-            self.known_plan = plan.fitted_to_device(self.call)
+            self._adopt(plan.fitted_to_device(self.call))
+        assert self.known_plan is not None
         return self.known_plan
+
+    def _adopt(self, plan: TilePlan) -> None:
+        self.known_plan, call = plan, self.call
+        if plan.in_turn is not None:
+            if call.total != call.count:
+                raise ValueError(
+                    f"The sets cannot be split over ranks, because {plan.in_turn.cause}. "
+                    f"{plan.in_turn.fix}"
+                )
+            call.in_turn = self._rewinder.rewind if call.randomness == "same" else lambda: None
+
+    def _look_outside(self) -> None:
+        """Before the code is first recorded or tried, find what it might use up."""
+        if not self._has_looked:
+            self._has_looked, call = True, self.call
+            named = generators_of(call.blueprint, call.fn, call.arguments.leaves)
+            self._rewinder.watch([*GLOBAL_GENERATORS, *named])
+            self._keep_watching(named)
+
+    def _keep_watching(self, generators: list[Generator]) -> None:
+        known = self._planner.generators | {id(g.owner): g for g in generators}
+        self._planner.generators = dict([*known.items()][-_MOST_KINDS:])
+
+    def watching(self, run: Callable[[], T]) -> T:
+        """`run()`, which runs the user's code, unless that draws from NumPy or `random`."""
+        if self.call.in_turn:
+            return run()
+        for _ in range(2):  # The first time, an import or another thread may have drawn.
+            result = run()
+            if not (moved := self._rewinder.rewind()):
+                return result
+        self._keep_watching(moved)
+        self.call.draws(range(0)).check_allowed()
+        raise max(moved, key=lambda generator: generator.is_on_module).refusal_or_turns()
+
+    def run_in_turn(self, why: RunInTurn) -> None:
+        call, planner = self.call, self._planner
+        self.reasons |= {name: why.cause for name in planner.executors if name not in _GENERAL}
+        self._plan_key = plan_key(call)
+        self._adopt(plan_in_turn(call, why, warns=planner.backend != "loop" and call.count > 1))
 
     def match(self, executor: str) -> cache.Match | Declined:
         """The record that the call's code follows, unless `executor` has declined such calls."""
@@ -178,10 +253,18 @@ class Facts:
             return Declined(self._tapes.declined[executor])
         if self._match is None:
             limits = native.LIMITS if self._planner.backend == "auto" else recorded.ANY_GRAPH
-            self._match = cache.find(self.call, self._tapes, limits.under(self.limit))
+            options = self._tapes, limits.under(self.limit), self._look_outside
+            self._match = self.watching(partial(cache.find, self.call, *options))
         return self._match
 
     def revise(self, **changes: Any) -> None:
+        if self.known_plan is not None and (why := self.known_plan.in_turn):
+            if not why.can_restart:
+                raise ValueError(
+                    f"This call would have to start again, which it cannot, because {why.cause}. "
+                    f"{why.fix}"
+                ) from None
+            self._rewinder.rewind()
         if changes:
             self.known_plan = replace(self.plan(), **changes)
         else:

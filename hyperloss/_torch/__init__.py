@@ -77,6 +77,7 @@ from hyperloss._torch.modules import (
     BatchNorm,
     RunningNorm,
     convolution_of,
+    derived_attributes,
     parametrizations_are_cached,
     pre_hooks,
     pruned_attribute,

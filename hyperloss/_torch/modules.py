@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 _blank = vars(nn.Module())
 HOOK_TABLES = tuple(name for name, value in _blank.items() if isinstance(value, OrderedDict))
@@ -53,6 +55,16 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 def pruned_attribute(method: prune.BasePruningMethod) -> str:
     return method._tensor_name
+
+
+def derived_attributes(module: nn.Module) -> set[str]:
+    """The plain attributes that torch computes from the module's parameters before each forward."""
+    hooks = module._forward_pre_hooks.values()
+    names = {pruned_attribute(hook) for hook in hooks if isinstance(hook, prune.BasePruningMethod)}
+    names |= {hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)}
+    return (
+        names | {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else names
+    )
 
 
 def parametrizations_are_cached() -> bool:

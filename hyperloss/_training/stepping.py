@@ -18,6 +18,7 @@ from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward.per_tile import differentiate, warn_of_no_gradients
 from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update
 from hyperloss._engine.evaluator import Evaluator
+from hyperloss._engine.executors.later_steps import LaterSteps
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.draws import NextSeed, Seed
@@ -75,7 +76,7 @@ class Stepper:
     ) -> None:
         self.bases = bases
         self.evaluator, self.trained, self.first_order = evaluator, tuple(trained), first_order
-        self.memo = Memo()
+        self.memo, self._later_steps = Memo(), LaterSteps()
         self.was_fused = False  # Whether an executor had the last step's update in its graph.
         self._has_untrained = len(trained) < len(inventory.parameters)
         self.by_parameter = hyperparameters.ByParameter(inventory, evaluator.layout.shapes, trained)
@@ -189,7 +190,7 @@ class Stepper:
         call = self.evaluator.call(
             sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
         )
-        call.keeps_writes = True
+        call.keeps_writes, call.check_later_steps = True, self._later_steps.check
         return _placed(call, step)
 
     def _optimizers(

@@ -32,7 +32,7 @@ Evaluate = Callable[[Call], Outcome]
 def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     """`evaluate(call)`, with a backward in which a set whose result is not used does no harm."""
     # A torch function mode, such as that of an outer call, must see the operations themselves.
-    if call.count == 1 or not torch.is_grad_enabled() or _torch.functions_are_watched():
+    if call.total == 1 or not torch.is_grad_enabled() or _torch.functions_are_watched():
         return evaluate(call)
     if _torch.transformed():
         return _with_hooks(call, evaluate)

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.numerics import is_continuous
+from hyperloss._engine.backward.left_out import is_readable
+from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.strides import outermost_first, unexpanded
 
 _WIDTH, _PROJECTIONS = 256, 4
@@ -37,6 +40,15 @@ def sketch(tensor: Tensor) -> Sketch:
         rows = F.pad(flat, (0, -len(flat) % _WIDTH)).nan_to_num_(0, 0, 0).view(-1, _WIDTH)
         weights = torch.arange(len(rows), dtype=rows.dtype, device=rows.device).cos_()
         return Sketch(tensor.shape, weights @ rows @ _probe(rows.dtype, rows.device), tolerance)
+
+
+def alike(found: Sequence[object], expected: Sequence[object]) -> bool:
+    """Whether the tensors among two results are equal but for rounding, as far as can be told."""
+    a, b = ([_torch.physical(t) for t in tensors_in(values)] for values in (found, expected))
+    if not all(map(is_readable, a)):
+        return True
+    sketches = ([sketch(t if is_continuous(t) else t.float()) for t in each] for each in (a, b))
+    return all_match(*sketches)
 
 
 def all_match(found: Sequence[Sketch], expected: Sequence[Sketch]) -> bool:

@@ -218,6 +218,8 @@ def _run_tile(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor], sets: r
     batched = plan.batched(len(sets))
     if sets.start and plan.exceeds_limit(call.count):
         memory.release_holes(call.device)
+    if call.in_turn is not None:
+        call.in_turn()
     try:
         tile = run_tile(call, stacked, sets, plan.private, batched)
     except Exception as error:

@@ -97,9 +97,10 @@ def _evaluate(
         mode.prefix.start_tile()
     made += map(weakref.ref, per_set.values())
 
-    opaque = call.blueprint.scripts and draws.anchor is None
+    fn = partial(rules.call, copy.copies, call.function_for(copy, guard))
+    opaque = (call.blueprint.scripts or call.in_turn) and draws.anchor is None
     with draws.seeding_torch(call.device) if opaque else nullcontext(), mode:
-        result, assigned = copy.evaluate(partial(rules.call, copy.copies, call.fn), args, kwargs)
+        result, assigned = copy.evaluate(fn, args, kwargs)
     if mode.failure is not None:
         raise mode.failure
     call.pure &= mode.pure

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.backward import per_tile
+from hyperloss._engine.backward.sketch import alike
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.meter import Meter
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.fallback import Obstacle
 from hyperloss._engine.sandbox.guard import NeedsCopies, tensors_in
+from hyperloss._engine.sandbox.outside import RunInTurn
 from hyperloss._torch.autocast import autocast_dtype
 
 # What the forward of a tile may allocate on the CPU. Much of it is freed again at once.
@@ -51,6 +53,8 @@ class TilePlan:
     follows_device: bool = False
     bound: tuple[int, str] | None = None  # The `tile` and `reason`, were memory no object.
     recomputes: bool = True  # Whether the code may be run again during backward.
+    repeats: bool = True  # Whether the first set gave the same result in each trial.
+    in_turn: RunInTurn | None = None  # Why each set must run exactly once, if so.
 
     def fitted_to_device(self, call: Call) -> "TilePlan":
         """With smaller tiles, if memory has been taken since, as by an optimiser's state."""
@@ -107,7 +111,16 @@ def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
     return sizes | {"always_vmap": False, "obstacle": obstacle}
 
 
+def plan_in_turn(call: Call, why: RunInTurn, warns: bool) -> TilePlan:
+    """There can be no trial, so whatever the code is likely to write to is copied in advance."""
+    likely = [*call.inventory.buffers, *call.argument_labels(), *call.factored()]
+    obstacle = Obstacle("The model or loss", why.cause, why.fix) if warns else None
+    private = frozenset(() if why.can_restart else likely)
+    return TilePlan(1, why.cause, 1, 0, None, private, obstacle=obstacle, in_turn=why)
+
+
 class _Trial(NamedTuple):
+    results: list[Any]
     meter: Meter
     private: frozenset[str]
     closed: bool
@@ -123,15 +136,16 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
     # Lending every buffer as a copy finds all those that are written in a single pass.
     buffers = frozenset(call.inventory.buffers)
     free = backend not in ("vmap", "loop")  # To choose the tiles.
-    alone, _, closed, result_bytes = _try(call, 1, buffers, batched=False)
+    results, alone, _, closed, result_bytes = _try(call, 1, buffers, batched=False)
+    again: list[Any] = []
     private = frozenset(call.written) | (buffers if call.blueprint.scripts else frozenset())
     set_work, shared_work, largest, obstacle = alone.total, 0, alone.largest, None
     operations, elements = alone.operations, alone.most_elements
     bounds: list[tuple[int, str]] = [(1, 'backend="loop"')] if backend == "loop" else []
     if backend != "loop" and call.count > 1:
         try:
-            one, private, *_ = _try(call, 1, private, batched=True)
-            two, private, *_ = _try(call, 2, private, batched=True)
+            again, one, private, *_ = _try(call, 1, private, batched=True)
+            _, two, private, *_ = _try(call, 2, private, batched=True)
         except Exception as error:
             _torch.raise_hidden_interrupt(error)
             if memory.ran_out(error):
@@ -144,6 +158,9 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
             operations = max(operations, two.operations)  # A rule may write a fused operator out.
             largest = min(two.largest // 2, set_work)
             elements = max(elements, two.most_elements // 2)
+
+    repeats = backend == "loop" or (bool(again) and alike(again, results))
+    repeats = repeats or _repeats(call, private | buffers, results)
 
     # Backward adds the gradients of the set, and of one operation at a time, with its scratch.
     per_set = sum(_bytes(value) for value in call.stacked.values()) // call.count
@@ -179,9 +196,21 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         result_bytes=result_bytes,
         follows_device=room is not None,
         bound=bound,
+        repeats=repeats,
     )
     plan = plan.limited_to(limit, "memory_limit").limited_to(room, "the device's free memory")
     return replace(plan, **set_by_set(obstacle)) if obstacle else plan
+
+
+def _repeats(call: Call, private: frozenset[str], results: list[Any]) -> bool:
+    """Whether the first set, alone, gives these results again."""
+    before = policy.random_state(call.device)
+    if alike(_try(call, 1, private, batched=False).results, results):
+        return True
+    if not before.equal(policy.random_state(call.device)):
+        fix = "Draw them with `torch.rand`, `torch.randn` or `F.dropout` in plain Python."
+        raise RunInTurn("it draws random numbers inside a custom operator", fix)
+    return False
 
 
 def _cache_tile(call: Call, set_work: int, shared_work: int, operations: int) -> int:
@@ -215,7 +244,8 @@ def _try(call: Call, size: int, private: frozenset[str], batched: bool) -> _Tria
             closed = call.is_loss and not transformed and per_tile.is_closed(call, tile, stacked)
             gradients = [t for t in stacked.values() if t.requires_grad and torch.is_grad_enabled()]
             kept = sum(map(_bytes, [*tensors_in(tile.leaves), *gradients]))
-            return _Trial(meter, private, closed, kept // size)
+            results = [tensor.detach() for tensor in tensors_in(tile.leaves)]
+            return _Trial(results, meter, private, closed, kept // size)
 
 
 def _bytes(tensor: Tensor) -> int:

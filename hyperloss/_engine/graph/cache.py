@@ -1,6 +1,7 @@
 """Finding the record for a call, and making one if there is none."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from hyperloss._engine.devices import policy
 from hyperloss._engine.graph.check import Result, Trail, check
 from hyperloss._engine.graph.record import KEEPS_A_TENSOR, Limits, NeedsEverything, record
 from hyperloss._engine.graph.tape import Record, Tapes
+from hyperloss._engine.graph.watch import checksum_of
 from hyperloss._engine.outcomes import Declined, Unsupported
 from hyperloss._engine.sandbox.guard import NeedsCopies
 
@@ -18,6 +20,7 @@ from hyperloss._engine.sandbox.guard import NeedsCopies
 _MOST_RECORDS = 16
 # The code may fill a cache on its first run, and then turn out to have a number that changes.
 _ATTEMPTS = 3
+_CHANGES = Declined("it does something else each time that it is run")
 
 
 class Match(NamedTuple):
@@ -43,16 +46,19 @@ def hindrance(call: Call) -> Declined | None:
     return None
 
 
-def find(call: Call, tapes: Tapes, limits: Limits) -> Match | Declined:
+def find(
+    call: Call, tapes: Tapes, limits: Limits, before_recording: Callable[[], None]
+) -> Match | Declined:
     """The record that the call's code follows."""
     if torch.is_inference_mode_enabled():  # There, composite operators are not taken apart.
         with torch.inference_mode(False), torch.no_grad():
-            return find(call, tapes, limits)
+            return find(call, tapes, limits, before_recording)
     trail = check(call, tapes) if tapes.count else None
-    declined = Declined("it does something else each time that it is run")
+    if trail and (match := _match(call, trail)):
+        return match
+    before_recording()
+    declined = _CHANGES
     for _ in range(_ATTEMPTS):
-        if trail and (match := _match(call, trail)):
-            return match
         if tapes.count >= _MOST_RECORDS:
             return Declined(
                 f"it has been recorded {_MOST_RECORDS} times, with other operations or options. "
@@ -68,7 +74,19 @@ def find(call: Call, tapes: Tapes, limits: Limits) -> Match | Declined:
             _torch.raise_hidden_interrupt(error)
             return Declined(f"it raised {type(error).__name__} while it was recorded")
         trail = check(call, tapes)
-    return (trail and _match(call, trail)) or declined
+        if trail and (match := _match(call, trail)):
+            seen = _values(call, trail)
+            if (again := check(call, tapes)) and _values(call, again) == seen:
+                return match
+            tapes.start_over(tapes.private, tapes.everything)
+            return _CHANGES
+    return declined
+
+
+def _values(call: Call, trail: Trail) -> list[Any]:
+    """What must come out the same if the code is run twice. The module's tensors are guarded."""
+    given = [tensor for tensor in trail.shared if id(tensor) not in call.inventory.names]
+    return [id(trail.records), repr(trail.numbers), *(checksum_of(t).tolist() for t in given)]
 
 
 def _record(call: Call, tapes: Tapes, lift: set[int], limits: Limits) -> None:

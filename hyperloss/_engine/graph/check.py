@@ -21,7 +21,7 @@ from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
 from hyperloss._engine.sandbox.aliases import overlap
 from hyperloss._engine.sandbox.draws import Draws, Seed
-from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_counter, tensors_in
+from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_attribute, is_counter, tensors_in
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 
@@ -98,9 +98,8 @@ def evaluate(
     args, kwargs = call.lend_arguments(per_set, guard, copy)
     reader.replaced = copy.replaced
     with reader:
-        result = rules.call(
-            () if copy.reused else copy.copies, call.fn, copy.model, *args, **kwargs
-        )
+        fn = call.function_for(copy, guard)
+        result = rules.call(() if copy.reused else copy.copies, fn, copy.model, *args, **kwargs)
         leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
         return Result(leaves, node, call.final_buffers(copy.tensors, copy.assigned(), guard))
 
@@ -113,7 +112,7 @@ class WriteGuard(Guard):
         self._on_write = on_write
 
     def lend(self, label: str, tensor: Tensor, owner: str = "module") -> Tensor:
-        if label in self.private and label.startswith("<attribute"):
+        if label in self.private and is_attribute(label):
             raise NeedsCopies([label])
         self.lent.append((label, tensor))
         return tensor

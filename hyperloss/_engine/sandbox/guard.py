@@ -153,6 +153,11 @@ class Guard:
                 self.before_write(tensor)
 
 
+def is_attribute(label: str) -> bool:
+    """Whether it is the label of a tensor that a module holds as a plain attribute."""
+    return label.startswith("<attribute")
+
+
 def is_counter(tensor: Tensor) -> bool:
     """Counters and flags stay shared when they are written, so that Python can branch on them."""
     return tensor.numel() == 1 and not tensor.is_floating_point()

@@ -15,12 +15,15 @@ from itertools import count
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.forking import cached_property
 from hyperloss._core.inventory import Inventory, PrivateChildren
 from hyperloss._engine import structure
+from hyperloss._engine.sandbox.attributes import Attributes, is_own_array
 from hyperloss._engine.sandbox.blueprint import Blueprint, Part
 from hyperloss._engine.sandbox.closures import cell_values, with_cells
 from hyperloss._engine.sandbox.guard import Guard
@@ -61,6 +64,7 @@ class ModuleCopy:
         labels = (f"<attribute {i}>" for i in count())
         # A closure's variables may change unseen, and so leave a rebound copy of it out of date.
         self.is_reusable = True
+        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # Each copy, with its original.
 
         def rebind(value: Any) -> Any:
             new = _rebind(value, twins)
@@ -71,6 +75,9 @@ class ModuleCopy:
         def attribute(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and id(leaf) not in twins:
                 twins[id(leaf)] = guard.lend(next(labels), leaf)
+            elif is_own_array(leaf) and id(leaf) not in twins and not names.keeps(leaf):
+                twins[id(leaf)] = copy.copy(leaf)
+                self.arrays.append((twins[id(leaf)], leaf))
             return rebind(leaf)
 
         held, built = blueprint.values, list[Any]()
@@ -86,8 +93,14 @@ class ModuleCopy:
         self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
         self.lent = list(guard.lent)
+        self._layers = [(twins[key], part) for key, part in parts.items()]
         self.reused = False
         self.as_built: Blueprint | None = None
+
+    @cached_property
+    def attributes(self) -> Attributes:
+        """What it holds when this is first asked for, which is just before the code runs."""
+        return Attributes(self._layers, {id(array): own for array, own in self.arrays})
 
     def counterparts(self, names: Names, arguments: structure.Parts) -> dict[int, Any]:
         """By position, what the code gets for objects whose identity it may rely on."""
@@ -165,6 +178,8 @@ def take(
     if found is not None and found.as_built.is_current():
         guard.lent += found.lent
         found.stand_ins.reset()
+        for array, original in found.arrays:
+            array[...] = original
         found.reused = True
         return found
     made = ModuleCopy(blueprint, lend(guard), guard, fn).installed()

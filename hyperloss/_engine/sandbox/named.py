@@ -21,7 +21,7 @@ from hyperloss._engine.sandbox.closures import cell_values
 _LIBRARIES = {"hyperloss", "torch", "transformers", "numpy", *sys.stdlib_module_names}
 _LIBRARIES -= {"__main__"}
 _DEEPEST = 5  # Functions that name classes that name functions, and so on.
-_LONGEST = 256  # A longer container is data, and not a table of options.
+LONGEST = 256  # A longer container is data, and not a table of options.
 
 
 class Names:
@@ -73,7 +73,7 @@ def _named_by(owner: Any) -> Iterator[Any]:
             if not _is_library(parent.__module__):
                 yield from (value for name, value in vars(parent).items() if name != "__init__")
     elif cls in (dict, list, tuple, set, frozenset):
-        if len(owner) <= _LONGEST:
+        if len(owner) <= LONGEST:
             yield from (*owner, *(owner.values() if cls is dict else ()))
     elif not issubclass(cls, Tensor | nn.Module | ModuleType):
         yield from getattr(owner, "__dict__", {}).values()
@@ -81,7 +81,7 @@ def _named_by(owner: Any) -> Iterator[Any]:
 
 
 def _named_by_function(fn: FunctionType) -> Iterator[Any]:
-    variables, attributes = _names_in(fn.__code__)
+    variables, attributes = names_in(fn.__code__)
     values = [fn.__globals__.get(name) for name in variables]
     values += [*cell_values(fn), *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
     for value in values:
@@ -91,14 +91,14 @@ def _named_by_function(fn: FunctionType) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+def names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """The global variables that it reads, and every name in it."""
     variables = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
     names = set(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            variables |= _names_in(inner)[0]
-            names |= _names_in(inner)[1]
+            variables |= names_in(inner)[0]
+            names |= names_in(inner)[1]
     return variables, names
 
 

@@ -1,0 +1,87 @@
+"""Making sure that training does not depend on what the model stores on `self`.
+
+Every call starts from the module as it is, whereas a real copy would keep its attributes from one
+step to the next. Most of what a forward stores is never read, or is a cache, and makes no
+difference. So if the code reads an attribute that it has changed, one set runs twice more in each
+step: from the module as it is, and with the attributes as a real copy would have them by now. If
+the two differ, the step is refused.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.errors import listing
+from hyperloss._engine.backward.per_tile import differentiate
+from hyperloss._engine.backward.sketch import alike
+from hyperloss._engine.call import Call
+from hyperloss._engine.executors.tile import run_tile
+from hyperloss._engine.sandbox.attributes import Place
+from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.sandbox.outside import reach_of
+
+
+class LaterSteps:
+    """Follows the steps of one run. Copies of it start afresh."""
+
+    def __init__(self) -> None:
+        self._carried: dict[Place, Any] = {}  # What a real copy would hold after the next step.
+        self._private: frozenset[str] = frozenset()
+        self._reads: tuple[Any, set[str]] = None, set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LaterSteps, ()
+
+    def check(self, call: Call) -> None:
+        """The call's code has run. Raise if a real copy would go on differently."""
+        if not (call.stored or self._carried) or _torch.in_backward():
+            return
+        key = call.blueprint, call.fn
+        if self._reads[0] != key:
+            self._reads = key, reach_of(*key, call.arguments.leaves, libraries=True).reads()
+        names = {place.name for place in (*call.stored, *self._carried)} & self._reads[1]
+        if not names:
+            return
+        refusal = ValueError(
+            f"The model stores {listing(sorted(names))} on itself in one step, and uses it in the "
+            "next. Members do not keep Python attributes from step to step. Make it a buffer with "
+            "`register_buffer`, set it on the module between steps, or reset it inside loss_fn."
+        )
+        if call.in_turn:  # The code cannot be run again to see whether it matters.
+            raise refusal
+        expected, stored = self._first_set(call, {})
+        try:
+            found, stored = self._first_set(call, self._carried or stored)
+        except Exception as error:
+            raise refusal from error
+        if not alike(found, expected):
+            raise refusal
+        self._carried = {place: value for place, value in stored.items() if place.name in names}
+
+    def _first_set(self, call: Call, carried: dict[Place, Any]) -> tuple[list[Any], Any]:
+        """Its results and gradients, and the attributes that it ends with."""
+        trial = copy.copy(call)
+        trial.carried, trial.boundary, trial.prefix = dict(carried), None, None
+        rows = {key: tensor[:1] for key, tensor in call.stacked.items()}
+        weights: dict[str, Tensor] = {}
+        if not _torch.transformed():
+            # Clones, since the code may keep them, and a step may overwrite the originals.
+            rows = {
+                key: t.detach().clone().requires_grad_(call.requires_grad(key))
+                for key, t in rows.items()
+            }
+            weights = {key: tensor for key, tensor in rows.items() if tensor.requires_grad}
+        with _torch.saving_unseen():
+            while True:
+                try:
+                    tile = run_tile(trial, rows, range(1), self._private, batched=False, trial=True)
+                    break
+                except NeedsCopies as needed:
+                    self._private = needed.added_to(self._private)
+            loss = tile.leaves[0]
+            wanted = weights if torch.is_grad_enabled() and loss.requires_grad else {}
+            gradients = differentiate(loss, wanted)
+        return [*tile.leaves, *tile.buffers.values(), *gradients.values()], trial.carried

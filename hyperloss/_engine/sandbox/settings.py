@@ -1,0 +1,141 @@
+"""Finding how two modules differ, apart from their parameters and buffers."""
+
+import weakref
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from hyperloss import _torch
+from hyperloss._core.inventory import Inventory
+from hyperloss._engine.sandbox.closures import cell_values
+from hyperloss._engine.sandbox.reach import Reach
+from hyperloss._engine.structure import ATOMS
+
+_DEEPEST = 40
+# Hugging Face's notes of where a model was loaded from.
+_PROVENANCE = frozenset(
+    "name_or_path _name_or_path _commit_hash transformers_version _original_object_hash".split()  # noqa: SIM905
+)
+
+
+def first_difference(a: Inventory, b: Inventory) -> tuple[str, Any, Any] | None:
+    """The path of a layer or an attribute that differs, and its value in each module."""
+    layers_a, layers_b = _layers(a), _layers(b)
+    comparison = _Comparison(
+        a.names | {id(layer): path for path, layer in layers_a.items()},
+        b.names | {id(layer): path for path, layer in layers_b.items()},
+    )
+    for path in layers_a | layers_b:
+        settings = [
+            _settings(layers[path]) if path in layers else {} for layers in (layers_a, layers_b)
+        ]
+        for name in settings[0] | settings[1]:
+            x, y = (each.get(name) for each in settings)
+            if not (comparison.same(x, y) or _is_only_stored(name, layers_a)):
+                return f"{path}.{name}".lstrip("."), x, y
+    return None
+
+
+def _layers(inventory: Inventory) -> dict[str, nn.Module]:
+    """Each layer by its path, as if there were no compiled or data-parallel wrappers."""
+    found, seen, pending = {}, set(), [("", inventory.root)]
+    for path, layer in pending:
+        if wrapped := _torch.wrapped_child(layer):
+            pending.append((path, getattr(layer, wrapped)))
+            continue
+        found[path] = layer
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            children = [item for item in layer._modules.items() if item[1] is not None]
+            pending += [(f"{path}.{name}".lstrip("."), child) for name, child in children]
+    return found
+
+
+def _settings(layer: nn.Module) -> dict[str, Any]:
+    if isinstance(layer, torch.jit.ScriptModule):
+        return {"code": getattr(layer, "code", None), "training": layer.training}
+    state = vars(layer)
+    ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
+    found = {"__class__": type_before_parametrizations(layer), "training": layer.training}
+    found |= {name: [*state[name].values()] for name in _torch.HOOK_TABLES if state[name]}
+    return found | {name: state[name] for name in state.keys() - ignored - _PROVENANCE}
+
+
+def _is_only_stored(name: str, layers: dict[str, nn.Module]) -> bool:
+    """Whether the forward writes this attribute, as for logging, and no method reads it."""
+    hooks = [
+        _settings(layer).get(table) for layer in layers.values() for table in _torch.HOOK_TABLES
+    ]
+    roots = [("", root) for root in (*layers.values(), *hooks)]
+    classes = {parent for layer in layers.values() for parent in type(layer).__mro__}
+    methods = [item for cls in classes for item in vars(cls).items() if item[0] != "__init__"]
+    is_written = name in Reach(roots, libraries=True).writes()
+    return is_written and name not in Reach(roots + methods, libraries=True).reads()
+
+
+class _Comparison:
+    """Compares values deeply. A module's own layers and tensors are compared by their names."""
+
+    def __init__(self, names_a: dict[int, str], names_b: dict[int, str]) -> None:
+        self._names_a, self._names_b = names_a, names_b
+        self._entered: dict[tuple[int, int], Any] = {}  # The pairs that are being compared.
+
+    def same(self, a: Any, b: Any) -> bool:
+        key = id(a), id(b)
+        if a is b or key in self._entered:
+            return True
+        if type(a) in ATOMS or type(b) in ATOMS:
+            return type(a) in ATOMS and type(b) in ATOMS and (a == b or (a != a and b != b))
+        if key[0] in self._names_a or key[1] in self._names_b:
+            return self._names_a.get(key[0]) == self._names_b.get(key[1])
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return (a.dtype, a.device) == (b.dtype, b.device) and a.to_dense().equal(b.to_dense())
+        if len(self._entered) > _DEEPEST:
+            return False
+        self._entered[key] = a, b
+        parts_a, parts_b = _parts(a), _parts(b)
+        same = len(parts_a) == len(parts_b) and all(map(self.same, parts_a, parts_b))
+        del self._entered[key]
+        return same
+
+
+def _parts(value: Any) -> list[Any]:
+    """What decides how `value` behaves."""
+    cls = type(value)
+    if cls is FunctionType:  # Each module may have made its own, with a closure of its own.
+        return [
+            value.__code__,
+            value.__module__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            *cell_values(value),
+        ]
+    if cls is CodeType:
+        return [value.co_code, value.co_consts, value.co_names]
+    if cls is MethodType:
+        return [value.__func__, value.__self__]
+    if cls in (staticmethod, classmethod, property):
+        return [value.fget if cls is property else value.__func__]
+    if cls is weakref.ref:
+        return [value()]
+    if isinstance(value, type):  # A function that builds a module may define its class anew.
+        members = {name: member for name, member in vars(value).items() if name != "__slotnames__"}
+        return [value.__module__, value.__qualname__, value.__bases__, members]
+    if isinstance(value, nn.Module):
+        return [_settings(value), value._parameters, value._buffers, value._modules]
+    if cls in (list, tuple):
+        return [*value]
+    if cls is dict:
+        return [part for item in value.items() if item[0] not in _PROVENANCE for part in item]
+    try:
+        recipe = value.__reduce_ex__(4)
+    except TypeError:  # It has no state that could be saved, as a lock has none.
+        return [cls]
+    return (
+        [recipe]
+        if isinstance(recipe, str)
+        else [*recipe[:3], *([*(items or ())] for items in recipe[3:5])]
+    )
