@@ -169,7 +169,9 @@ def test_unrolling_and_transforms():
 
     def total(features, flat=False):
         sets = target.layout.flatten(head(features)) if flat else head(features)
-        return target(hl.unroll(target, sets, mse, batches, hl.optim.SGD(0.1), factors=False), x).sum()
+        return target(
+            hl.unroll(target, sets, mse, batches, hl.optim.SGD(0.1), factors=False), x
+        ).sum()
 
     slope = torch.func.grad(total)(features)
     features.requires_grad_()
