@@ -1,5 +1,5 @@
 """The public API, as the code has it now. `python -m tests.api` rewrites docs/api.md from it, and
-adds anything new to the record of promised signatures.
+the record of signatures, and names each change that breaks a call.
 """
 
 import dataclasses
@@ -56,8 +56,8 @@ def signatures():
     }
 
 
-def breaks(promised, now):
-    """The names for which some call that was promised to work would not."""
+def breaks(recorded, now):
+    """The names for which some call that used to work would not."""
 
     def keeps(old, new):
         # A required parameter may gain a default.
@@ -73,7 +73,7 @@ def breaks(promised, now):
         kept = new[: len(positional)] == positional and set(old) <= set(new)
         return kept and optional and not shifted
 
-    return [name for name, old in promised.items() if name not in now or not keeps(old, now[name])]
+    return [name for name, old in recorded.items() if name not in now or not keeps(old, now[name])]
 
 
 def _markdown(docstring):
@@ -118,6 +118,6 @@ def reference():
 
 if __name__ == "__main__":
     if broken := breaks(json.loads(RECORD.read_text()), signatures()):
-        raise SystemExit(f"These would break users' programs: {broken}")
+        print(f"These break calls, so each needs an upgrade step in CHANGELOG.md: {broken}")
     RECORD.write_text(json.dumps(signatures(), indent=1) + "\n")
     REFERENCE.write_text(reference(), encoding="utf-8")

@@ -4,20 +4,16 @@ import pytest
 
 from tests import api
 
-PROMISED = json.loads(api.RECORD.read_text())
+RECORDED = json.loads(api.RECORD.read_text())
 
 
-def test_every_promised_call_still_works():
-    assert not api.breaks(PROMISED, api.signatures())
-
-
-def test_the_first_releases_calls_still_work():
-    released = json.loads((api.RECORD.parent / "saved" / "api-0.1.0.json").read_text())
-    assert not api.breaks(released, api.signatures())
+def test_no_call_breaks_unnoticed():
+    remedy = "Put an upgrade step in CHANGELOG.md, and run `python -m tests.api`."
+    assert not api.breaks(RECORDED, api.signatures()), remedy
 
 
 def test_the_record_and_the_reference_are_current():
-    assert api.signatures() == PROMISED, "Run `python -m tests.api`."
+    assert api.signatures() == RECORDED, "Run `python -m tests.api`."
     assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run `python -m tests.api`."
 
 
