@@ -1,1 +1,1 @@
-"""The contract of `Target`, checked for every case in every way that the engine can run."""
+"""The contract of `Target`, checked for a catalogue of small models against separate copies."""

@@ -19,8 +19,8 @@ REPLAYED = {
     *("gpt2-shared-eval", "gpt2-per-set", "gpt2-checkpointed"),
     *("llama-shared-eval", "llama-per-set", "t5-shared-eval", "t5-per-set"),
 }
-UNDER_VMAP = {
-    # The recording stops at an operator that the native executor does not know.
+# By default, a recording stops at an operator that the native executor does not know.
+UNKNOWN_OPERATOR = {
     *("FractionalMaxPool2d-fixed", "FractionalMaxPool2d-3"),
     *("FractionalMaxPool3d-fixed", "FractionalMaxPool3d-3"),
     *_with_both_inputs(
@@ -29,7 +29,8 @@ UNDER_VMAP = {
         "EmbeddingBag-mode=sum-include_last_offset=True-sparse=True",
     ),
     *("CTCLoss", "MultivariateNormal", "log_prob"),
-    # These cannot be recorded.
+}
+NOT_RECORDED = {
     *("RNN-packed", "GRU-packed", "LSTM-packed", "TripletMarginWithDistanceLoss"),
     *("caches-on-self", "scripted-child", "randint", "Function-with-vmap-rule"),
 }
@@ -40,7 +41,7 @@ SET_BY_SET = {
 }
 DECLINED = (
     dict.fromkeys(REPLAYED, "replay")
-    | dict.fromkeys(UNDER_VMAP, "vmap")
+    | dict.fromkeys(UNKNOWN_OPERATOR | NOT_RECORDED, "vmap")
     | dict.fromkeys(SET_BY_SET, "set by set")
 )
 

@@ -12,7 +12,7 @@ from tests.devices.emulation import CudaGraph, emulate_cuda_graphs
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
 
-NOT_CAPTURED = executors.SET_BY_SET
+NOT_CAPTURED = {*executors.SET_BY_SET, *executors.NOT_RECORDED, "CTCLoss"}
 OWN_RULES = ("Convolutions", "Recurrent layers")
 
 

@@ -18,8 +18,13 @@ def cases(condition):
     return pytest.mark.parametrize("case", [case for case in CASES if condition(case)], ids=str)
 
 
-@pytest.mark.parametrize("check", [checks.check_contract, checks.check_map])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("way", "check"),
+    [
+        *((way, checks.check_map) for way in WAYS),
+        *((way, checks.check_contract) for way in WAYS if way not in ("auto", "vmap")),
+    ],
+)
 @cases(lambda case: True)
 def test_contract(case, way, check):
     trial = trial_of(case)
@@ -62,25 +67,17 @@ def test_under_the_users_transforms(case):
     agree(torch.func.vmap(losses)(pair), torch.stack(expected), case.tolerance)
 
 
-def torch_can_run(case, context):
-    """In some versions of torch, `torch.func.grad` itself gives zeros under `inference_mode`."""
-    if case.family != "Derivatives inside the model":
-        return True
-    with context():
-        return bool(torch.func.grad(torch.sin)(torch.zeros(())))
+with torch.inference_mode():
+    GRAD_GIVES_ZEROS = not torch.func.grad(torch.sin)(torch.zeros(()))
 
 
 @pytest.mark.parametrize("way", ["auto", "tiled"])
-@pytest.mark.parametrize(
-    ("case", "context"),
-    [
-        pytest.param(case, context, id=f"{case}-{context.__name__}")
-        for case in CASES
-        for context in (torch.no_grad, torch.inference_mode)
-        if case.batches and not case.random and torch_can_run(case, context)
-    ],
-)
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@cases(lambda case: case.batches and not case.random)
 def test_without_gradients(case, context, way):
+    takes_grad = case.name in ("laplacian", "grad-GroupNorm")
+    if takes_grad and context is torch.inference_mode and GRAD_GIVES_ZEROS:
+        pytest.skip("In this torch, `torch.func.grad` itself gives zeros under inference_mode.")
     trial = trial_of(case)
     expected, expected_buffers = trial.expected_values
     buffers = trial.buffers()

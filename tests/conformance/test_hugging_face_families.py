@@ -7,7 +7,7 @@ import transformers as hf
 import hyperloss as hl
 from tests.conformance.case import agree, gradient
 from tests.conformance.hugging_face import SIZES, TEXT, gpt2, llama
-from tests.helpers import copies_of, random_sets
+from tests.helpers import copies_of, executor_of, random_sets
 
 # torch runs `_grouped_mm`, `histc` and `isin` for one set at a time, and the rest batched.
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -72,8 +72,9 @@ def trainable(name, parameter):
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@pytest.mark.parametrize("backend", ["vmap", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_values_and_gradients(family):
+def test_values_and_gradients(family, backend):
     torch.set_default_dtype(torch.float32)
     make, batches = FAMILIES[family]
     module, inputs = make()
@@ -82,8 +83,9 @@ def test_values_and_gradients(family):
     expected = torch.stack([twin(**inputs).logits for twin in copies])
     expected.sin().sum().backward()
 
-    target = hl.Target(module, trainable, backend="vmap" if batches else "auto")
+    target = hl.Target(module, trainable, backend=backend if batches else "auto")
     found = target(sets, **inputs).logits
+    assert (executor_of(target, sets, **inputs) != "set by set") == batches
     agree(found, expected, 1e-4)
     gradients = {n: torch.stack([twin.get_parameter(n).grad for twin in copies]) for n in sets}
     agree(gradient(found.sin().sum(), sets), gradients, 1e-4)

@@ -15,6 +15,8 @@ from tests.helpers import Lambda, copies_of, random_sets
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 agree = partial(torch.testing.assert_close, rtol=1e-6, atol=1e-7, equal_nan=True)
+# Its chunked form is an operator that vmap cannot run, so `backend="vmap"` refuses it.
+SET_BY_SET = {"nn.LinearCrossEntropyLoss"}
 
 
 def floats(value):
@@ -52,18 +54,14 @@ def test_samples(info, training):
         module.train(training)(*copy.deepcopy(inputs))  # A lazy layer takes its shape.
         sets = random_sets(module, K, spread=0.1)
         copies = copies_of(module, sets)
-        state = torch.get_rng_state()
         outputs = [twin(*copy.deepcopy(inputs)) for twin in copies]
-        draws = not state.equal(torch.get_rng_state())
         expected = [torch.stack(column) for column in zip(*outputs, strict=True)]
         rows = [
             gradient(sum(t.sin().sum() for t in output), dict(twin.named_parameters()))
             for twin, output in zip(copies, outputs, strict=True)
         ]
-        for backend in ("auto", "vmap"):
+        for backend in ("auto",) if info.name in SET_BY_SET else ("auto", "vmap"):
             found = hl.Target(module, backend=backend)(sets, *inputs)
-            assert [t.shape for t in found] == [t.shape for t in expected]
-            if not draws:  # Copies draw other numbers.
-                agree(found, expected)
-                gradients = gradient(sum(t.sin().sum() for t in found), sets)
-                agree(gradients, {n: torch.stack([row[n] for row in rows]) for n in sets})
+            agree(found, expected)
+            gradients = gradient(sum(t.sin().sum() for t in found), sets)
+            agree(gradients, {n: torch.stack([row[n] for row in rows]) for n in sets})

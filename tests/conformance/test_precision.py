@@ -1,5 +1,7 @@
 """Float32 takes other kernels than float64, and autocast other paths again."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -42,15 +44,20 @@ def test_float32(case):
     agree(*found, 2e-2)
 
 
+def working_lstm(module):
+    """On some processors, oneDNN's LSTM fails under autocast. torch has one of its own."""
+    if RUNS_BFLOAT16_LSTM or not any(isinstance(m, nn.LSTM) for m in module.modules()):
+        return nullcontext()
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 # Tiles alone would not do: joining their results can promote a wrong dtype to the right one.
 @pytest.mark.parametrize("way", ["auto", pytest.param("tiled", marks=pytest.mark.slow)])
 @cases
 def test_autocast_gives_the_dtypes_of_a_copy(case, way):
     trial = Trial(case)
-    if not RUNS_BFLOAT16_LSTM and any(isinstance(m, nn.LSTM) for m in trial.module.modules()):
-        pytest.skip("On this processor, torch cannot run an LSTM under autocast.")
     leaves = trial.leaves()
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False), working_lstm(trial.module):
         found = make_target(way, trial.module).map(leaves, trial.outputs, *trial.args)
         expected, _ = trial.expected_values
     assert [output.dtype for output in found] == [output.dtype for output in expected]
