@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
 )
@@ -25,7 +25,7 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-steps, length, judged = (1, 8, 1) if options.quick else (80, 64, 32)
+steps, length, judged = (6, 16, 16) if options.quick else (80, 64, 32)
 
 model = AutoModelForCausalLM.from_pretrained(options.model).eval().requires_grad_(False)
 kinds, train, test = texts.load(AutoTokenizer.from_pretrained(options.model), length)

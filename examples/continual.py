@@ -14,7 +14,7 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
@@ -23,7 +23,7 @@ parser.add_argument("--beta", type=float, default=0.1, help="the weight of the r
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-steps, tasks = 5 if options.quick else 1000, torch.arange(5, device=options.device)
+steps, tasks = 80 if options.quick else 1000, torch.arange(5, device=options.device)
 torch.manual_seed(options.seed)
 
 train, test = fashion_mnist.load(options.data_dir, options.device)

@@ -20,11 +20,11 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--device", default="cpu", help="with cuda, each rank takes a GPU of its own")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
-steps, effort = (5, {"rounds": 2, "cycles": 1}) if options.quick else (300, {})
+steps, effort = (40, {"rounds": 2, "cycles": 1}) if options.quick else (300, {})
 first = int(os.environ.get("RANK", 0)) == 0
 if options.device != "cpu":
     torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
@@ -56,9 +56,18 @@ with torch.no_grad():
     votes = target(head().sample((32,)), x[test]).softmax(-1).mean(0)
 report(f"posterior: held-out accuracy {(votes.argmax(1) == y[test]).float().mean():.1%}")
 
-# Each rank trains its share of the 8 candidates.
+# Each rank trains its share of the 8 candidates. The output layer is pruned too.
 batches = [(x[rows], y[rows]) for rows in train.split(256)]
-mask = hl.pruning.find_mask(model, loss_fn, batches, 0.95, population=8, distributed=True, **effort)
+mask = hl.pruning.find_mask(
+    model,
+    loss_fn,
+    batches,
+    0.95,
+    select=model.parameters(),
+    population=8,
+    distributed=True,
+    **effort,
+)
 with torch.no_grad():
     sgd = hl.optim.SGD(0.1, momentum=0.9)
     sparse = hl.unroll(target, hl.stack([model]), loss_fn, batches * steps, sgd, masks=[mask])

@@ -13,14 +13,16 @@ from tqdm import tqdm
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--validation", action="store_true", help="judge on held-out training images")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-seconds, pairs, batch = 0.2 if options.quick else 45, 128, 256
+# A quick run counts generations, so that its result does not depend on the machine's speed.
+budget, unit, pairs = (50, "generations", 32) if options.quick else (45, "seconds", 128)
+batch = 256
 
 (x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 if options.validation:
@@ -57,7 +59,7 @@ def evolve(name, draw, sigma, lr):
     target, optimizer = hl.Target(model), torch.optim.Adam(weights.values(), maximize=True)
     curve, spent, generations = [], 0.0, 0
     with tqdm(desc=name, disable=None, unit=" generations") as bar:
-        while spent < seconds:
+        while spent < budget:
             start, rows = time.perf_counter(), torch.randint(len(x), (batch,))
             noise = {key: draw(weight) for key, weight in weights.items()}
             # All this arithmetic keeps low-rank noise factored, and so does the sum below.
@@ -65,10 +67,10 @@ def evolve(name, draw, sigma, lr):
             plus, minus = target.map(sets, reciprocal_rank, x[rows], y[rows]).chunk(2)
             for key, e in noise.items():
                 weights[key].grad = ((plus - minus).view(-1, *[1] * (e.ndim - 1)) * e).sum(0)
-            optimizer.param_groups[0]["lr"] = lr * (1 - spent / seconds)
+            optimizer.param_groups[0]["lr"] = lr * (1 - spent / budget)
             optimizer.step()
-            spent += time.perf_counter() - start
-            if len(curve) < 30 * spent / seconds:
+            spent += 1 if options.quick else time.perf_counter() - start
+            if len(curve) < 30 * spent / budget:
                 curve.append((spent, 100 * accuracy(model, x_test, y_test).item()))
             generations += 1
             bar.update()
@@ -82,7 +84,7 @@ for name, *method in [
     ("full noise", full_noise, 0.025, 0.01),
 ]:
     axis.plot(*zip(*evolve(name, *method), strict=True), label=name)
-axis.set(xlabel="seconds", ylabel="test accuracy, %")
+axis.set(xlabel=unit, ylabel="test accuracy, %")
 axis.legend()
 figure.savefig(options.output_dir / "evolution.png")
 print(f"Saved evolution.png in {options.output_dir}")

@@ -14,7 +14,7 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
@@ -34,7 +34,10 @@ for layer in start[1::2]:
     nn.init.kaiming_normal_(layer.weight)
 
 for method in ("snip", "search"):
-    mask = hl.pruning.find_mask(start, loss_fn, loader, 0.99, method, seed=0, **effort)
+    weights = start.parameters()  # The output layer too, which by default stays dense.
+    mask = hl.pruning.find_mask(
+        start, loss_fn, loader, 0.99, method, select=weights, seed=0, **effort
+    )
     model = hl.pruning.apply_mask(copy.deepcopy(start), mask)
 
     # From here on it is ordinary PyTorch.

@@ -22,11 +22,11 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
-steps = 10 if options.quick else 1500
+steps = 150 if options.quick else 1500
 torch.manual_seed(0)
 
 split = train_test_split(*load_breast_cancer(return_X_y=True), test_size=0.5, random_state=0)

@@ -14,12 +14,12 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-steps = 5 if options.quick else 500
+steps = 150 if options.quick else 500
 torch.manual_seed(0)
 
 x, y = (torch.tensor(part, device=options.device) for part in load_digits(return_X_y=True))

@@ -14,7 +14,7 @@ from tqdm import tqdm
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
@@ -40,7 +40,7 @@ head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 10)
 model = nn.Sequential(*stages[0], *stages[1], *head).to(options.device)
 (x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)
 loader = [
-    (x[rows], y[rows]) for rows in torch.randperm(256 if options.quick else 60_000).split(128)
+    (x[rows], y[rows]) for rows in torch.randperm(6400 if options.quick else 60_000).split(128)
 ]
 loss_fn = hl.supervised(F.cross_entropy)
 
@@ -59,7 +59,7 @@ def accuracy(model):
 
 
 print(f"dense: {accuracy(model):.1%}")
-effort = {"rounds": 2, "effort": 0.01} if options.quick else {}
+effort = {"effort": 0.1} if options.quick else {}
 for method in ("magnitude", "search"):
     mask = hl.pruning.find_mask(model, loss_fn, loader, 0.5, method, pattern="groups", **effort)
     hl.resize(small := copy.deepcopy(model), x[:1], mask=mask)

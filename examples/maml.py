@@ -16,7 +16,7 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
@@ -47,7 +47,7 @@ def meta_train(name, steps):
     log_lr = torch.tensor(0.005, device=options.device).log().requires_grad_()
     parameters = [*start.parameters(), log_lr]
     optimizer = torch.optim.Adam(parameters, 3e-3)
-    for _ in trange(5 if options.quick else 2000, desc=name, disable=None):
+    for _ in trange(250 if options.quick else 2000, desc=name, disable=None):
         support, query = tasks(25)
         optimizer.zero_grad()
         target.loss(adapt(start, log_lr, support, steps), loss_fn, *query).mean().backward()

@@ -17,14 +17,14 @@ from tqdm import tqdm
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--seed", type=int, default=0, help="the settings were chosen on seed 1")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-members, (rounds, interval) = 32, (3, 2) if options.quick else (30, 150)
+members, (rounds, interval) = 32, (6, 25) if options.quick else (30, 150)
 torch.manual_seed(options.seed)
 
 data = fashion_mnist.load(options.data_dir, options.device)

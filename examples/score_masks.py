@@ -17,7 +17,7 @@ from tqdm import trange
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
@@ -36,8 +36,11 @@ model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to(option
 loss_fn = hl.supervised(F.cross_entropy)
 optimizer = hl.optim.SGD(0.2, momentum=0.9)
 
-# Each candidate keeps 8% of the weights, picked at random.
-candidates = [hl.pruning.find_mask(model, None, None, 0.92, "random") for _ in range(32)]
+# Each candidate keeps 8% of the weights, picked at random, in the output layer too.
+candidates = [
+    hl.pruning.find_mask(model, None, None, 0.92, "random", select=model.parameters())
+    for _ in range(32)
+]
 scoring_batches = batches(41)
 scores = hl.pruning.score_masks(model, candidates, loss_fn, scoring_batches, optimizer)
 picked = {"best": scores.best, "worst": int(scores.ranking[-1])}
@@ -48,7 +51,7 @@ sets = hl.stack([model, model])
 masks = [candidates[index] for index in picked.values()]
 history = []
 with torch.no_grad():
-    for _ in trange(2 if options.quick else 60, desc="training", disable=None):
+    for _ in trange(10 if options.quick else 60, desc="training", disable=None):
         sets = hl.unroll(target, sets, loss_fn, batches(50), optimizer, masks=masks)
         history.append((target(sets, x_test).argmax(-1) == y_test).float().mean(1))
 history = torch.stack(history).T.cpu()

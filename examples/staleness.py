@@ -14,13 +14,13 @@ from tqdm import tqdm
 import hyperloss as hl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="only check that it runs")
+parser.add_argument("--quick", action="store_true", help="a short run, with weaker results")
 parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--output-dir", type=Path, default=Path("outputs"))
 options = parser.parse_args()
 options.output_dir.mkdir(parents=True, exist_ok=True)
-steps, delays = (5, [0, 2]) if options.quick else (2000, [0, 1, 2, 4, 8, 16, 32])
+steps, delays = (200, [0, 2, 32]) if options.quick else (2000, [0, 1, 2, 4, 8, 16, 32])
 torch.manual_seed(0)
 
 (x, y), (x_test, y_test) = fashion_mnist.load(options.data_dir, options.device)

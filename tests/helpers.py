@@ -19,10 +19,10 @@ WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
 CAN_SCRIPT = hasattr(torch.jit, "script")
 
 needs_script = pytest.mark.skipif(not CAN_SCRIPT, reason="this torch has no TorchScript")
-needs_native = [
-    pytest.mark.cpu_only,
-    pytest.mark.skipif(not shutil.which("g++"), reason="the native executor needs a compiler"),
-]
+needs_compiler = pytest.mark.skipif(
+    not shutil.which("g++"), reason="the native executor needs a compiler"
+)
+needs_native = [pytest.mark.cpu_only, needs_compiler]
 close = partial(torch.testing.assert_close, rtol=1e-8, atol=1e-10)
 mse = hl.supervised(F.mse_loss)
 # `torch.manual_seed` is slow: it formats the call stack for each accelerator that has not started.

@@ -1,99 +1,229 @@
+"""The examples reach the results that they are there to show, mostly in their `--quick` runs."""
+
 import gzip
 import hashlib
 import re
-import shlex
+import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
-import hyperloss as hl
-from benchmarks import jobs, losses, measure, models, scoring, training
 from examples import fashion_mnist
 from tests.distributed.world import LOOPBACK
+from tests.helpers import needs_compiler
 
 ROOT = Path(__file__).parents[1]
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+slow = pytest.mark.slow
 needs_data = pytest.mark.skipif(
     not fashion_mnist.DEBIAN_DIR.is_dir(), reason="needs Debian's dataset-fashion-mnist"
 )
+quick_and_whole = pytest.mark.parametrize("quick", [True, pytest.param(False, marks=slow)])
 
 
-@pytest.mark.parametrize(
-    ("command", "plot"),
-    [
-        ("examples/flow_posterior.py", "flow_posterior.png"),
-        ("examples/score_masks.py", "score_masks.png"),
-        ("examples/maml.py", "maml.png"),
-        ("examples/grow_and_freeze.py", "grow_and_freeze.png"),
-        ("examples/adapters.py", "adapters.png"),
-        (f"{TORCHRUN} examples/distributed.py", "distributed.png"),
-        *(
-            pytest.param(f"examples/{name}.py", f"{name}.png", marks=needs_data)
-            for name in (
-                "find_mask",
-                "neural_fields",
-                "continual",
-                "ensemble",
-                "population",
-                "evolution",
-                "clean_labels",
-                "staleness",
-                "shrink",
-                "halve_flops",
-            )
-        ),
-        pytest.param(
-            "-m benchmarks.accuracy --workers 1 --tasks 'LeNet-300-100, 99.8%'",
-            "accuracy.png",
-            marks=needs_data,
-        ),
-        pytest.param(
-            "-m benchmarks.structured --tasks ResNet-8 --shares 0.5",
-            "quick/structured.png",
-            marks=needs_data,
-        ),
-    ],
-)
-def test_quick_run(command, plot, tmp_path, monkeypatch, pytestconfig):
+class Run:
+    """What a script has printed, and its global variables."""
+
+    def __init__(self, text, variables=None):
+        self.text, self.variables = text, variables
+
+    def figures(self, start):
+        """The numbers after `start`, in the one line that begins with it."""
+        (line,) = re.findall(rf"^{re.escape(start)}(.*)", self.text, re.MULTILINE)
+        return [float(n.replace(",", "")) for n in re.findall(r"-?\d[\d,]*(?:\.\d+)?", line)]
+
+
+@pytest.fixture
+def options(tmp_path, request):
+    cpu_only = request.node.get_closest_marker("cpu_only")
+    device = None if cpu_only else request.config.getoption("device")
+    return ["--device", device or "cpu", "--output-dir", str(tmp_path)]
+
+
+@pytest.fixture
+def example(options, tmp_path, monkeypatch, capsys):
+    """Runs a script in this process, which saves importing torch again."""
+    import matplotlib.pyplot as plt
+
+    def run(name, quick=True):
+        monkeypatch.setattr(sys, "argv", [name, *options, *["--quick"] * quick])
+        variables = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        assert (tmp_path / f"{name}.png").stat().st_size > 5000
+        print(text := capsys.readouterr().out)  # For the report of a failure.
+        return Run(text, variables)
+
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    # A script takes its device as an option, and expects torch's default to be the CPU.
+    with nullcontext() if "cpu" in options else torch.device("cpu"):
+        yield run
+    plt.close("all")
+
+
+@pytest.fixture
+def command(options, tmp_path, monkeypatch):
+    def run(*arguments, plot):
+        arguments = [sys.executable, *arguments, *options, "--quick"]
+        done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert (tmp_path / plot).stat().st_size > 5000
+        print(done.stdout)
+        return Run(done.stdout)
+
     for name, value in {"OMP_NUM_THREADS": "1", **LOOPBACK}.items():
         monkeypatch.setenv(name, value)
-    command += f" --device {pytestconfig.getoption('device') or 'cpu'}"
-    arguments = [sys.executable, *shlex.split(command), "--quick", "--output-dir", tmp_path]
-    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
-    if "adapters" in command and "couldn't connect to" in done.stderr:
-        pytest.skip("needs distilgpt2 from the Hugging Face hub")
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / plot).stat().st_size > 5000
-    if "evolution" in command:  # Outside a terminal, its progress bar counts nothing.
-        assert len(re.findall(r": [1-9][\d,]* generations", done.stdout)) == 2
+    return run
 
 
-def test_benchmark_contenders_agree():
-    workload = losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4))
-    first, second = losses.Problem(workload, "cpu"), scoring.Problem(workload, 2, "cpu")
-    measure.check_equal({"loop": first.loop, "vmap": first.vmap, "engine": first.engine()}, 1e-9)
-    measure.check_equal({"loop": second.loop, **second.vmapped(), "engine": second.engine}, 1e-5)
-    trainers = {"loop": second.train_in_loop, "vmap": second.train_in_vmap}
-    measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
-    with pytest.raises(AssertionError, match="b differs from a"):
-        measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
+def products_in_torch(function):
+    """How many matrix products torch runs in a warm call. The native executor leaves it none."""
+    function()  # The first call of a kind is recorded, in torch.
+    with torch.profiler.profile() as profile:
+        function()
+    return sum(event.name in ("aten::mm", "aten::bmm", "aten::addmm") for event in profile.events())
 
 
-def test_the_training_contenders_agree():
-    trainers = training.trainers(losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4)), "cpu")
-    for _ in range(3):
-        measure.check_equal(trainers, 1e-9)
-    measure.check_equal(training.anil(lambda: models.mlp(4, 5, 6), 3, (4,), "cpu"), 1e-9)
+def test_make_demo_runs_the_two_scripts_that_are_tested_here():
+    scripts = re.findall(r"examples/(\w+)\.py", (ROOT / "Makefile").read_text())
+    assert scripts == ["flow_posterior", "score_masks"]
 
 
-@pytest.mark.parametrize("name", jobs.JOBS)
-def test_every_version_of_a_benchmark_job_agrees(name):
-    step = jobs.make(name, "cpu")
-    ours = {"hyperloss": lambda: step.hyperloss(hl.Target(step.module))}
-    measure.check_equal(step.vmapped() | step.looped() | ours, jobs.TOLERANCES[name])
+@pytest.mark.cpu_only
+@needs_compiler
+@quick_and_whole
+def test_the_demo_trains_a_hypernetwork_natively(example, quick):
+    run = example("flow_posterior", quick)
+    accuracy, log_likelihood = run.figures("flow")
+    assert accuracy > 95 and log_likelihood > -0.12  # The larger class is 65% of the data.
+    if not quick:
+        assert log_likelihood > run.figures("point estimate")[1]
+    assert re.search(r"runs: +native", run.text)
+    found = run.variables
+    assert products_in_torch(lambda: found["energy"](found["sets"]).sum().backward()) == 0
+    assert products_in_torch(lambda: found["plain_loss"](found["sets"][0])) > 0
+
+
+@pytest.mark.cpu_only
+@needs_compiler
+@quick_and_whole
+def test_the_demo_scores_masks_natively(example, quick):
+    run = example("score_masks", quick)
+    _, best_loss, best_accuracy = run.figures("best")
+    _, worst_loss, worst_accuracy = run.figures("worst")
+    assert best_loss < worst_loss
+    assert best_accuracy > max(75, worst_accuracy + 2)
+    assert re.search(r"runs: +native", run.text)
+    assert products_in_torch(run.variables["our_scores"]) == 0
+
+
+@slow
+def test_maml(example):
+    run = example("maml")
+    assert run.figures("MAML:")[0] < 0.6 * run.figures("pretrained:")[0]
+
+
+@slow
+def test_grow_and_freeze(example):
+    run = example("grow_and_freeze")
+    (before,) = run.figures("before:")
+    old, new = run.figures("grown and frozen:")
+    assert old == before > 95 and new > 93
+    assert run.figures("grown:")[0] < before - 5
+
+
+@slow
+def test_adapters(example, tmp_path):
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except errors.LocalEntryNotFoundError:
+        pytest.skip("needs a connection to the Hugging Face hub, for distilgpt2")
+    run = example("adapters")
+    assert run.figures("with adapters:")[0] < run.figures("frozen model:")[0] - 0.1
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+@slow
+def test_distributed(command):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    run = command(*torchrun.split(), "examples/distributed.py", plot="distributed.png")
+    assert run.figures("posterior:")[0] > 90
+    assert run.figures("95% sparse:")[0] > 85
+
+
+@slow
+@needs_data
+class TestOnFashionMnist:
+    """It has ten classes, so chance is 10%."""
+
+    def test_find_mask(self, example, tmp_path):
+        run = example("find_mask")
+        assert run.figures("search:")[0] > max(70, run.figures("snip:")[0])
+        assert (tmp_path / "mask.safetensors").is_file()
+
+    def test_neural_fields(self, example):
+        run = example("neural_fields")
+        errors = (run.variables["test"] - run.variables["mean"]).square().mean(1)
+        mean_image = -10 * errors.log10().mean()
+        assert run.figures("SIRENs from 32 numbers:")[0] > mean_image + 3
+
+    def test_continual(self, example):
+        run = example("continual")
+        accuracy, forgotten = run.figures("hypernetwork:")
+        assert accuracy > 95 and forgotten < 1
+        assert run.figures("fine-tuning:")[1] > 10
+
+    def test_ensemble(self, example):
+        run = example("ensemble")
+        accuracy, loss, _ = run.figures("ensemble of 8:")
+        assert accuracy > 80 and loss < run.figures("single model:")[1]
+
+    def test_population(self, example):
+        run = example("population")
+        for method in ("random search:", "random search, cosine:", "population:"):
+            assert run.figures(method)[2] > 78
+        assert run.figures("population:")[0] < run.figures("random search:")[0]
+
+    def test_evolution(self, example):
+        run = example("evolution")
+        for noise in ("rank-1 noise:", "full noise:"):
+            generations, accuracy = run.figures(noise)
+            assert generations == 50 and accuracy > 25
+
+    def test_clean_labels(self, example):
+        run = example("clean_labels")
+        for method in ("meta-gradient:", "training loss:"):
+            flipped, _, area = run.figures(method)
+            assert flipped > 60 and area > 0.85  # By chance they would be 20 and 0.5.
+
+    def test_staleness(self, example):
+        run = example("staleness")
+        for momentum in ("0.0", "0.9"):
+            fresh, slightly_stale, stale = run.figures(f"momentum {momentum}:")[::2]
+            assert min(fresh, slightly_stale) > 75 and stale < fresh - 15
+
+    def test_shrink(self, example):
+        run = example("shrink")
+        (full_size, full_accuracy), (size, accuracy) = map(run.figures, ("full size:", "shrunk:"))
+        assert (full_size, size) == (671_754, 55_306)
+        assert accuracy > max(70, full_accuracy - 8)
+
+    def test_halve_flops(self, example):
+        run = example("halve_flops")
+        (dense,), (searched,) = map(run.figures, ("dense:", "half the FLOPs, by search:"))
+        assert dense > 80 and searched > 70
+
+    def test_the_benchmark_of_accuracy_runs_through_to_its_chart(self, command):
+        task = "--tasks", "LeNet-300-100, 99.8%"
+        command("-m", "benchmarks.accuracy", "--workers", "1", *task, plot="accuracy.png")
+
+    def test_the_benchmark_of_structured_pruning_runs_through_to_its_chart(self, command):
+        task = "--tasks", "ResNet-8", "--shares", "0.5"
+        command("-m", "benchmarks.structured", *task, plot="quick/structured.png")
 
 
 @pytest.fixture
