@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.derived import ReadOnly
 from hyperloss._core.errors import listing, suggestion
 from hyperloss._core.factored import factors_of
 from hyperloss._core.factors import PARTS, Factors, part_label, spread
@@ -123,6 +124,9 @@ def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
             _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
         if type(value) is not Tensor and (factors := factors_of(value)):
             _check_gates(name, factors, inventory)
+        elif issubclass(type(value), ReadOnly) and name in layout.shapes:
+            with _torch.ignoring_subclasses():  # A call only reads it, and can record a plain one.
+                named[name] = value.as_subclass(Tensor)
     buffers: dict[str, Tensor | list[Tensor]] = {
         name: [row[name] for row in rows] if rows else value
         for name, value in named.items()

@@ -155,7 +155,9 @@ def test_bfloat16_autocast(head):
     assert 0 < (found[0] - found[1]).norm() < 0.05 * found[0].norm()
 
 
-@pytest.mark.parametrize("name", soak.TARGETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == "MLP" else pytest.mark.slow) for n in soak.TARGETS]
+)
 def test_nothing_piles_up_as_batch_sizes_change(name, monkeypatch):
     torch.set_default_dtype(torch.float32)
     monkeypatch.setattr(planner, "_MOST_KINDS", 4)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -131,9 +131,13 @@ def loss(program, *args):
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
-@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(program=st.lists(steps, min_size=3, max_size=12), inputs=st.tuples(*[matrices] * 4))
-def test_every_executor(program, inputs, compiled_graphs):
+@pytest.mark.parametrize("count", [15, pytest.param(120, marks=pytest.mark.slow)])
+def test_every_executor(count, compiled_graphs):
+    cases = given(st.lists(steps, min_size=3, max_size=12), st.tuples(*[matrices] * 4))
+    settings(max_examples=count)(cases(check_every_executor))()
+
+
+def check_every_executor(program, inputs):
     torch.manual_seed(0)
     options = [dict(zip(("rows", "columns", "layout"), given, strict=True)) for given in inputs]
     shared = matrix(**options[0]).requires_grad_()

@@ -18,6 +18,7 @@ from tests.helpers import (
     mse,
     needs_script,
     random_sets,
+    seed,
 )
 
 
@@ -87,12 +88,8 @@ def test_draws_follow_their_law(draw, law):
 def test_given_torchs_draws_dropout_is_torchs(make, monkeypatch):
     monkeypatch.setattr(Draws, "noise", lambda self, sample, shape, device: sample(shape, None))
     module, x = nn.Sequential(nn.Linear(4, 4), make()), torch.randn(5, 3, 4)
-    target, sets = general_target(module), hl.stack([module])
-    target(sets, x)
-    torch.manual_seed(1)
-    found = target(sets, x)
-    torch.manual_seed(1)
-    expected = module(x)
+    module.register_forward_pre_hook(lambda *_: seed(1) and None)
+    found, expected = general_target(module)(hl.stack([module]), x), module(x)
     found, expected = (o[0] if isinstance(o, tuple) else o for o in (found, expected))
     close(found[0], expected)
 

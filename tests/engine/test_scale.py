@@ -23,6 +23,7 @@ hl.unroll(target, sets[:1].detach(), loss, [()], hl.optim.SGD(0.1))
 """
 
 
+@pytest.mark.slow
 def test_a_very_deep_graph_does_not_overflow_the_stack():
     assert subprocess.run([sys.executable, "-c", DEEP]).returncode == 0
 

@@ -1,5 +1,4 @@
 import gc
-import random
 import weakref
 from functools import partial
 
@@ -84,8 +83,10 @@ def test_backward_sees_the_call_as_it_was(way):
 
 
 def test_a_recomputation_that_differs_is_refused():
-    module, x = Lambda(lambda m, x: m.net(x * random.random()), net=mlp()), torch.randn(4, 3)
+    scale = [1.0]
+    module, x = Lambda(lambda m, x: m.net(x * scale[0]), net=mlp()), torch.randn(4, 3)
     outputs = make_target("recomputed", module)(random_sets(module), x)
+    scale[0] = 2.0
     with pytest.raises(RuntimeError, match="different result"):
         outputs.sum().backward()
 

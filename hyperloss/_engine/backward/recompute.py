@@ -74,8 +74,8 @@ def mismatch_error() -> RuntimeError:
     return RuntimeError(
         "Backward had to run the model again, and got a different result, so the gradients would "
         "be wrong. Either something that the model or loss_fn reads has changed since the call, "
-        "or they draw random numbers from NumPy, `random` or their own generator. Pass such "
-        "values as arguments, and call backward before changing them in place."
+        "or they use an iterator or a generator of their own, such as NumPy's. Pass such values as "
+        "arguments, and call backward before changing them in place."
     )
 
 

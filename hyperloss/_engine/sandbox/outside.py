@@ -50,8 +50,8 @@ class Generator(NamedTuple):
         fix = "Draw with torch, as in `torch.rand`, or draw outside and pass the values in."
         if self.is_on_module:
             return ValueError(
-                f"The model draws from `{self.name}`, a generator on the module. The module is only "
-                f"read, so every set and every call would get the same numbers. {fix}"
+                f"The model draws from `{self.name}`, a generator on the module. The module is "
+                f"only read, so every set and every call would get the same numbers. {fix}"
             )
         return RunInTurn(f"it draws from `{self.name}`, which the sets must use in turn", fix)
 
