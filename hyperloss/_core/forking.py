@@ -6,9 +6,11 @@ parent's other threads: neither for OpenMP's workers, nor for the holder of a lo
 
 import ctypes
 import functools
+import importlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -18,6 +20,8 @@ import torch
 T = TypeVar("T")
 
 _PAUSE_SOFT = 1  # OpenMP's `omp_pause_soft`, which keeps settings such as the number of threads.
+
+_IMPORT_SECONDS = 30  # How long a fork may wait for an import.
 
 
 def fork_safe_lock() -> AbstractContextManager[Any]:
@@ -38,6 +42,22 @@ class cached_property(functools.cached_property[T]):
         vars(self)["lock"] = nullcontext()
 
 
+def _wait_for_imports() -> None:
+    """torch imports parts of itself, and SymPy, during a first call. Each import holds a lock."""
+    deadline = time.monotonic() + _IMPORT_SECONDS
+    while _another_thread_is_importing() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _another_thread_is_importing() -> bool:
+    locks = getattr(vars(importlib).get("_bootstrap"), "_module_locks", {}).copy()
+    return any(
+        getattr(lock(), "owner", None) not in (None, threading.get_ident())
+        for name, lock in locks.items()
+        if name.partition(".")[0] in ("torch", "sympy")
+    )
+
+
 def _stop_openmp_workers_at_fork() -> None:
     """GNU OpenMP would wait for the parent's workers in the child's first parallel operator.
 
@@ -52,4 +72,5 @@ def _stop_openmp_workers_at_fork() -> None:
 
 
 if sys.platform == "linux":
+    os.register_at_fork(before=_wait_for_imports)  # The first to be registered runs last.
     _stop_openmp_workers_at_fork()

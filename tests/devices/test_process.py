@@ -2,9 +2,13 @@
 
 import mmap
 import multiprocessing
+import re
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +129,28 @@ def test_a_child_finds_no_lock_held():
         passed = passes_in_a_child(child)
         go_on.set()
     assert passed
+
+
+@forks
+def test_a_fork_waits_for_a_lazy_import_of_torchs(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("import time; started = True; time.sleep(0.2); ended = True")
+    monkeypatch.setattr(torch.utils, "__path__", [*torch.utils.__path__, str(tmp_path)])
+    with ThreadPoolExecutor(1) as pool:
+        importing = pool.submit(import_module, "torch.utils.late")
+        while not (importing.done() or hasattr(sys.modules.get("torch.utils.late"), "started")):
+            time.sleep(0.001)
+        assert passes_in_a_child(lambda: import_module("torch.utils.late").ended)
+    del sys.modules["torch.utils.late"], torch.utils.late
+
+
+def test_the_package_has_no_other_locks():
+    """A CUDA graph's is the exception, since a forked child cannot use CUDA."""
+    found = [
+        path.name
+        for path in Path(hl.__file__).parent.rglob("*.py")
+        if re.search(r"Lock\(|functools.*cached_property", path.read_text())
+    ]
+    assert sorted(found) == ["cuda_graph.py", "forking.py"]
 
 
 @needs_native[1]
