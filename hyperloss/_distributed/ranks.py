@@ -8,8 +8,6 @@ Ctrl-C is such a failure. It waits for the end of a transfer, after which the ot
 import atexit
 import json
 import os
-import signal
-import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hyperloss._core.forking import cached_property
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.inventory import Inventory
 from hyperloss._distributed.digest import Digest, difference
 
@@ -31,8 +30,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _TIMEOUT = timedelta(minutes=10)  # For a process group that this module initialises.
 _NOTE_BYTES = 1024  # A longer note takes a second round.
-# Ctrl-C, and those whose handlers commonly raise: to stop a job, or at a time limit.
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
 
 
 def check_distributed(distributed: object) -> None:
@@ -58,23 +55,14 @@ def _group(distributed: Distributed, device: torch.device) -> Any:
 
 
 def _uninterrupted(method: F) -> F:
-    """Run Python's signal handlers only after `method`, whose transfers belong together."""
+    """Hold Ctrl-C back during `method`, whose transfers belong together."""
 
     @wraps(method)
     def held_back(ranks: "Ranks", *args: Any, **kwargs: Any) -> Any:
-        if ranks.size == 1 or threading.current_thread() is not threading.main_thread():
+        if ranks.size == 1:
             return method(ranks, *args, **kwargs)
-        handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
-        arrived: list[tuple[int, Any]] = []
-        try:
-            for number in handlers:
-                signal.signal(number, lambda number, frame: arrived.append((number, frame)))
+        with uninterrupted():
             return method(ranks, *args, **kwargs)
-        finally:
-            for number, handler in reversed(handlers.items()):
-                signal.signal(number, handler)
-            for number, frame in arrived:
-                handlers[number](number, frame)
 
     return held_back  # type: ignore[return-value]
 

@@ -7,7 +7,7 @@ tensors. So outside the node, every rank does exactly what a single process woul
 itself such a node, so derivatives of any order work.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ from hyperloss import _torch
 from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import autograd_nodes, outputs
+from hyperloss._engine import outputs
+from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward import per_tile
+from hyperloss._engine.backward.left_out import partial_derivatives
 from hyperloss._engine.call import Call
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.outcomes import Outcome
@@ -47,7 +49,7 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
     tensors = list(tensors_in(local.leaves))
 
     inputs += [_Link(t, t, False) for t in call.inventory.tensors.values() if t.is_leaf]
-    unknown = _leaves_behind(tensors, inputs)
+    unknown = _ends_behind(part, tensors, inputs)
     given = [name for name in call.inventory.buffers if name in call.stacked]
     flags = [bool(unknown), *(name in buffers for name in given)]
     any_unknown, *written = ranks.anywhere("the losses", flags)
@@ -60,6 +62,8 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
     current = part.stacked | buffers
     changed = {name: current[name] for name, flag in zip(given, written, strict=True) if flag}
     check_alike(local, ranks)
+    if call.boundary is not None:
+        call.boundary.note(link.whole for link in inputs)
     joined = _join(ranks, call.count, [_Link(t, t, True) for t in tensors], inputs)
     whole = outputs.with_tensors(local, joined, call.count)
     return whole, ranks.gather(changed, call.count) if changed else {}
@@ -100,12 +104,15 @@ def _detached(call: Call, rows: slice) -> tuple[Call, list[_Link]]:
     leaves = [
         shared[id(leaf)].own if id(leaf) in shared else leaf for leaf in call.arguments.leaves
     ]
-    return call.part(rows, stacked, leaves), [*links, *shared.values()]
+    part = call.part(rows, stacked, leaves)
+    part.boundary = Boundary()
+    return part, [*links, *shared.values()]
 
 
-def _leaves_behind(results: Iterable[Tensor], known: Sequence[_Link]) -> dict[int, Tensor]:
-    """The leaves that backward would reach, apart from the `known` ones, by id."""
-    found = autograd_nodes.leaves_of(autograd_nodes.behind(*results))
+def _ends_behind(part: Call, results: list[Tensor], known: Sequence[_Link]) -> dict[int, Tensor]:
+    """The tensors from outside the call that `results` use, apart from the `known` ones, by id."""
+    assert part.boundary is not None
+    found = {id(end): end for end in part.boundary.ends(results)}
     for link in known:
         found.pop(id(link.own), None)
     return found
@@ -114,7 +121,7 @@ def _leaves_behind(results: Iterable[Tensor], known: Sequence[_Link]) -> dict[in
 def _closed_over(
     call: Call, planner: Planner, unknown: dict[int, Tensor], known: Sequence[_Link]
 ) -> list[Tensor]:
-    """The leaf tensors that the code closes over, in an order on which all ranks agree.
+    """The tensors that the code closes over, in an order on which all ranks agree.
 
     The order is the one in which they are found when the first set runs alone. That set runs twice,
     to exclude leaves that the code creates on every run, as a physics-informed loss does.
@@ -125,7 +132,7 @@ def _closed_over(
         tile = run_tile(
             first, first.stacked, range(1), facts.plan().private, batched=False, trial=True
         )
-        return _leaves_behind(tensors_in(tile.leaves), [*known, *links])
+        return _ends_behind(first, [*tensors_in(tile.leaves)], [*known, *links])
 
     first_run, second_run = planner.attempt(first, trial), planner.attempt(first, trial)
     if first_run.keys() == second_run.keys() and unknown.keys() - first_run.keys():
@@ -197,26 +204,18 @@ def _backward(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> Sequence[Tenso
     ranks.agree("backward", partial(digest, labels))
 
     create_graph = torch.is_grad_enabled()
-    results, local_grad_outputs, grad_output_links = [], [], []
-    for result, gradient, per_set in zip(
-        saved[2 * size :], grad_outputs, ctx.per_set[0], strict=True
-    ):
+    given: list[Tensor | None] = []
+    grad_output_links = []
+    for gradient, per_set in zip(grad_outputs, ctx.per_set[0], strict=True):
+        local = None
         if gradient is not None:
             local = gradient[ranks.rows(count)] if per_set else gradient
             local = local.detach().requires_grad_(create_graph and gradient.requires_grad)
             grad_output_links.append(_Link(gradient, local, per_set))
-            if result is not None and result.requires_grad:
-                results.append(result)
-                local_grad_outputs.append(local)
+        given.append(local)
 
-    grad_inputs: Sequence[Tensor | None] = [None] * size
-    if results:
-        leaves = saved[size : 2 * size]
-        # Hooks on the leaves run later, on the total gradient. The graph is retained, because part
-        # of it may be the caller's.
-        with _torch.hooks_suspended(leaves):
-            grad_inputs = torch.autograd.grad(
-                results, leaves, local_grad_outputs, True, create_graph, allow_unused=True
-            )
+    # The inputs' hooks run later, on the total gradient.
+    own, results = saved[size : 2 * size], saved[2 * size :]
+    grad_inputs = partial_derivatives(results, own, given, create_graph)
     gradients = [link._replace(own=g) for link, g in zip(inputs, grad_inputs, strict=True)]
     return _join(ranks, count, gradients, [*inputs, *grad_output_links])

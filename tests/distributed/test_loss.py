@@ -62,6 +62,42 @@ def test_every_way_of_running(two, way):
     two.run(every_gradient, 7, way)
 
 
+def left_out(count, way, bad):
+    """To the second order, in the sets, a hypernetwork, shared weights and a closed-over tensor."""
+    module, first, log_gain = mlp(), nn.Linear(2, 10), torch.zeros((), requires_grad=True)
+    x, y = torch.randn(6, 3, requires_grad=True), torch.randn(6, 2)
+    z, poison = torch.randn(count, 2), torch.zeros(count, 1)
+    poison[bad] = torch.nan
+    inputs = [*first.parameters(), *module[0].parameters(), x, log_gain]
+    kept, found = [k for k in range(count) if k != bad], []
+    target = make_target(way, module, "2", distributed=True)
+    for sharded in (True, False):
+        gain, sets = log_gain.exp(), target.layout.unflatten(first(z) + poison)
+
+        def loss_fn(model, x, y, gain=gain):
+            return gain * F.mse_loss(model(x), y)
+
+        if sharded:
+            losses = target.loss(sets, loss_fn, x, y)[kept]
+        else:
+            each = [{name: value[k] for name, value in sets.items()} for k in kept]
+            models = [lambda x, own=own: functional_call(module, own, x) for own in each]
+            losses = torch.stack([loss_fn(model, x, y) for model in models])
+        total = losses.square().sum()
+        plain = torch.autograd.grad(total, inputs, retain_graph=True)
+        gradients = torch.autograd.grad(total, inputs, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in gradients), inputs)
+        found.append([plain, gradients, second])
+    close(*found)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("count", "bad"), [(2, 0), (3, 1), (3, 2)])
+def test_a_set_that_is_left_out_spreads_no_nan(two, way, count, bad):
+    """With two sets, or as the last of three, it is the only one on its rank."""
+    two.run(left_out, count, way, bad)
+
+
 def same_as_alone(run, **tolerances):
     found = []
     for distributed in (True, False):
@@ -166,6 +202,27 @@ def autograd_habits():
 
 def test_hooks_unused_parameters_and_retained_graphs(world):
     world.run(autograd_habits)
+
+
+def closed_over(way):
+    def run(distributed):
+        log_gain, seen = torch.randn((), requires_grad=True), []
+        gain = log_gain.exp()
+        gain.register_hook(lambda g: seen.append(g) or g.clamp(-0.5, 0.5))
+        target = make_target(way, mlp(), distributed=distributed)
+
+        def loss_fn(model, x, y):
+            return gain * mse(model, x, y) + log_gain.square()
+
+        losses = target.loss(torch.randn(3, 26), loss_fn, torch.randn(6, 3), torch.randn(6, 2))
+        return torch.autograd.grad(losses.sum() + gain, [gain, log_gain]), seen
+
+    same_as_alone(run)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_closed_over_intermediate_gets_its_whole_gradient(two, way):
+    two.run(closed_over, way)
 
 
 def in_context(name):
