@@ -38,6 +38,7 @@ def _rank(rank: int, store: str, device: str, seconds: float) -> None:
             "trial_steps": 10,
             "seed": 0,
             "progress": False,
+            "select": "*.weight",  # The output layer too.
         }
         hl.pruning.find_mask(
             masks.module, scoring.LOSS, masks.batches, 0.9, distributed=distributed, **options

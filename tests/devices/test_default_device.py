@@ -71,7 +71,7 @@ def test_pruning(method, pattern, tmp_path):
         options = {"pattern": pattern, "rounds": 4, "trial_steps": 1}
         options |= {"effort": 0.1} if METHODS[method].takes_effort else {}
         options |= {"cycles": 1, "population": 2} if method == "search" else {}
-        options["exclude"] = "0" if pattern == "1:2" else None
+        options["select"] = "4" if pattern == "1:2" else None
         path = tmp_path / str(torch.get_default_device())
         masks = [
             hl.pruning.find_mask(module, mse, batches, 0.5, method, checkpoint_path=path, **options)

@@ -129,6 +129,23 @@ def test_without_a_cache_it_is_built_in_the_temporary_folder(machine, monkeypatc
     assert [machine.builds_for_a_native_call() for _ in range(2)] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [("no-such-compiler", r"there is no C\+\+ compiler"), ("false", "false could not build it")],
+)
+def test_a_missing_library_is_reported_once_and_only_where_it_costs_speed(
+    machine, compiler, reason, monkeypatch
+):
+    monkeypatch.setenv("CXX", compiler)
+    with warnings.catch_warnings(action="error"):
+        assert "could not be built" in new_target().explain(*CALL)
+        new_target(backend="vmap").loss(*CALL)
+        new_target().map(CALL[0], lambda model: model(CALL[2]).sort(0).values)
+    with pytest.warns(hl.BatchingWarning, match=reason) as caught:
+        explanation(), explanation()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_it_can_be_switched_off_without_a_warning(machine, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("HYPERLOSS_FUSED", "0")
