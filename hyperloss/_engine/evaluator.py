@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from hyperloss import _torch
@@ -12,6 +13,7 @@ from hyperloss._core.sets import Sets, SetsLike, read_sets
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import sharding
 from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.autograd_nodes import behind, leaves_of
 from hyperloss._engine.call import Call, Update
 from hyperloss._engine.losses import check_function
 from hyperloss._engine.outcomes import Outcome
@@ -63,6 +65,8 @@ class Evaluator(NamedTuple):
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
             checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)
+            if call.blueprint.averages_over_ranks and distributed is False:
+                _check_nothing_to_average(call)
             outcome = self.planner.run(call)
         else:
             with Ranks(distributed, self.module).together() as ranks:
@@ -85,3 +89,16 @@ class Evaluator(NamedTuple):
         checked = read_sets(sets, self.layout, blueprint.inventory)
         arguments = Arguments(args, kwargs, checked.count)
         return checked, self.call(checked, fn, arguments, is_loss, Seed(), blueprint=blueprint)
+
+
+def _check_nothing_to_average(call: Call) -> None:
+    """DDP averages only the gradients that come through its own forward, which a call bypasses."""
+    parameters = call.inventory.parameters
+    sources = leaves_of(behind(*call.stacked.values()))
+    for name, parameter in parameters.items() if torch.is_grad_enabled() else ():
+        if parameter.requires_grad and (name not in call.layout.shapes or id(parameter) in sources):
+            raise RuntimeError(
+                f"This call gives {name!r} a gradient that the DistributedDataParallel around it "
+                "would not average, so the ranks would drift apart. Wrap a module that holds the "
+                "Target in DDP instead, or make the Target of `ddp.module` and average yourself."
+            )

@@ -6,7 +6,8 @@ from torch import nn
 from torch.func import functional_call
 
 import hyperloss as hl
-from tests.helpers import WAYS, close, make_target, mlp, random_sets
+from hyperloss._engine.graph import hoist
+from tests.helpers import WAYS, Lambda, close, make_target, mlp, native_target, random_sets
 
 KEPT = [0, 2, 3]
 
@@ -131,4 +132,17 @@ def test_through_training_steps(target_of, select):
         trained = hl.unroll(target, start, squares, [(x,)] * 2, hl.optim.SGD(0.1))
         losses = target.loss(trained, squares, x)
         found.append(torch.autograd.grad(losses[kept].sum(), [x, *sets.values()]))
+    close(*found)
+
+
+@pytest.mark.cpu_only
+def test_through_a_shared_body_whose_work_is_hoisted(monkeypatch):
+    monkeypatch.setattr(hoist, "_WORTHWHILE", 0)
+    body = Lambda(lambda m, x: m.fc(x).cumsum(1), fc=nn.Linear(3, 3))  # It has no native kernel.
+    module, x, found = nn.Sequential(body, nn.Linear(3, 2)), torch.randn(4, 5, 3), []
+    x[1] = torch.nan
+    for rows, kept in ((slice(None), KEPT), (KEPT, slice(None))):
+        start, batches = hl.repeat(module, len(x[rows]), "1"), [(hl.PerSet(x[rows]),)] * 2
+        trained = hl.unroll(native_target(module, "1"), start, squares, batches, hl.optim.SGD(0.1))
+        found.append(torch.autograd.grad(trained["1.weight"][kept].sum(), body.fc.weight))
     close(*found)

@@ -3,6 +3,7 @@ import io
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import hyperloss as hl
-from tests.helpers import Lambda, close, copies_of, mlp, mse, random_sets, snapshot
+from tests.helpers import Lambda, close, copies_of, mlp, mse, needs_script, random_sets, snapshot
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -246,3 +247,43 @@ def test_a_tensor_that_escapes_gets_our_message(use, backend):
         assert "Target.map" in repr(tensor)
         with pytest.raises(RuntimeError, match="kept from inside a Target's call"):
             use(tensor)
+
+
+def double_in_place(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return weight.detach().mul_(2.0).sum() + x.mul_(2.0).sum()
+
+
+def as_an_operator(fn):
+    def write(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return fn(weight, x)
+
+    operator = torch.library.custom_op("safety::double", write, mutates_args=("weight", "x"))
+    return lambda weight, x: operator(weight.detach(), x)
+
+
+@pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@pytest.mark.parametrize("select", ["own", "*"])
+@pytest.mark.parametrize(
+    "hide", [pytest.param(lambda fn: torch.jit.script(fn), marks=needs_script), as_an_operator]
+)
+def test_writes_that_bypass_python_stay_with_each_set(hide, select):
+    write, x = hide(double_in_place), torch.ones(2)
+    parameters = {name: nn.Parameter(torch.ones(2)) for name in ("own", "other")}
+    module = Lambda(lambda m, x: m.own * write(m.other, x), **parameters)
+    target = hl.Target(module, select)
+    sets = torch.ones(3, target.layout.size)
+    for _ in range(2):
+        close(target(sets, x), torch.full((3, 2), 8.0))
+    assert (module.other == 1).all() and (x == 1).all() and (sets == 1).all()
+
+
+def test_a_gradient_that_ddp_would_not_average_is_refused(process_group, monkeypatch):
+    wrapped, x = nn.parallel.DistributedDataParallel(mlp()), torch.randn(4, 3)
+    monkeypatch.setattr(wrapped, "process_group", SimpleNamespace(size=lambda: 2))
+    whole, head = hl.Target(wrapped), hl.Target(wrapped, "2")
+    for target, sets in ((whole, hl.repeat(wrapped, 2)), (head, hl.stack([wrapped], "2"))):
+        with pytest.raises(RuntimeError, match=r"'0\.weight' a gradient that the Distributed"):
+            target(sets, x)
+        with torch.no_grad():
+            close(target(sets, x)[0], wrapped.module(x))
+    assert whole(hl.stack([wrapped]), x).requires_grad

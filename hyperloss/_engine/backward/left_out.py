@@ -11,6 +11,7 @@ added up already, so the other sets are run again without it.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +97,7 @@ class InnerGraph(NamedTuple):
 
     results: Gradients
     inputs: Sequence[Tensor]
-    results_per_set: Sequence[bool]  # Any other result is a sum over the sets.
+    results_per_set: Sequence[bool]  # Others are shared, or in a derivative, sums over the sets.
     inputs_per_set: Sequence[bool]
     # Computes the results again from `inputs`, for the sets of these indices. Other rows are zeros.
     again: Callable[[list[int]], Gradients]
@@ -148,9 +149,9 @@ def _backward(
     create_graph: bool,
     retain_graph: bool,
 ) -> Sequence[Any]:
-    by_set = list(zip(grad_outputs, graph.results_per_set, strict=True))
-    has_sum = any(gradient is not None and not per_set for gradient, per_set in by_set)
-    active = graph.active if has_sum else active_sets(grad_outputs, graph.active)
+    by_set = list(compress(grad_outputs, graph.results_per_set))
+    has_sum = graph.is_derivative and _count(by_set) < _count(grad_outputs)
+    active = graph.active if has_sum else active_sets(by_set, graph.active)
     sources = [t if wants else t.detach() for t, wants in zip(graph.inputs, needs, strict=True)]
     # Under a batched backward, the gradients cannot be hidden in their turn.
     hides = create_graph and all(g is None or _torch.is_ordinary(g) for g in grad_outputs)
@@ -165,7 +166,8 @@ def _backward(
     if active is not None and is_readable(active) and _is_spoilt(shared, active):
         # Where `grad_outputs` are differentiated, an inactive set that does no harm must stay.
         stays = [a or (tracked and _are_finite(again([k]))) for k, a in enumerate(active.tolist())]
-        found = again([k for k, flag in enumerate(stays) if flag])
+        rows = [k for k, flag in enumerate(stays) if flag]
+        found = again(rows) if rows else [None] * len(found)
     else:
         pairs = zip(found, graph.inputs_per_set, strict=True)
         found = [without_left_out(g, active) if per_set else g for g, per_set in pairs]
@@ -181,6 +183,10 @@ def _backward(
         active=active,
     )
     return behind_one_node(derivative, [*outer, *(grad_outputs[i] for i in tracked)])
+
+
+def _count(gradients: Gradients) -> int:
+    return sum(gradient is not None for gradient in gradients)
 
 
 def _is_spoilt(shared: Gradients, active: Tensor) -> bool:

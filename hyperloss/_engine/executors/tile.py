@@ -16,7 +16,7 @@ from hyperloss._engine.losses import as_loss
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox import escaped
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, HiddenWrites, tensors_in
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 
@@ -99,7 +99,12 @@ def _evaluate(
 
     fn = partial(rules.call, copy.copies, call.function_for(copy, guard))
     opaque = (call.blueprint.scripts or call.in_turn) and draws.anchor is None
-    with draws.seeding_torch(call.device) if opaque else nullcontext(), mode:
+    is_untried = draws.anchor is None and (draws.trial or call.in_turn)
+    with (
+        draws.seeding_torch(call.device) if opaque else nullcontext(),
+        HiddenWrites(guard) if is_untried else nullcontext(),
+        mode,
+    ):
         result, assigned = copy.evaluate(fn, args, kwargs)
     if mode.failure is not None:
         raise mode.failure

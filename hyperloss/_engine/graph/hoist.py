@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._engine.backward.left_out import InnerGraph, behind_one_node
+from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import apply
 from hyperloss._engine.graph.cache import Match
@@ -84,7 +86,24 @@ def _run(cut: _Cut, sources: list[Tensor], sets: apply.Sets, build: Builder) -> 
     if (program := cut.rest.programs["fixed"]) is not None:
         with suppress(Replan):  # A check on the values has failed. torch will say which.
             return list(apply.apply(apply.Node(lambda _: program, sets, None), sources))
-    return _under_vmap(cut, sources, sets.count, sets.budget)
+    return _under_vmap_as_one_node(cut, sources, sets)
+
+
+def _under_vmap_as_one_node(cut: _Cut, sources: list[Tensor], sets: apply.Sets) -> list[Tensor]:
+    """So that a set which is left out of the loss stays out of the gradient in the shared body."""
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in sources)):
+        return _under_vmap(cut, sources, sets.count, sets.budget)
+    leaves, flags = [*map(as_leaf, sources)], cut.rest.hoisted
+    results = _under_vmap(cut, leaves, sets.count, sets.budget)
+
+    @torch.enable_grad()
+    def again(indices: list[int]) -> list[Tensor]:
+        rows = torch.tensor(indices, dtype=torch.long, device=sets.device)
+        given = [t[rows] if flag else t for t, flag in zip(leaves, cut.per_set, strict=True)]
+        found = zip(_under_vmap(cut, given, len(indices), sets.budget), results, flags, strict=True)
+        return [torch.zeros_like(b).index_copy(0, rows, a) if flag else a for a, b, flag in found]
+
+    return list(behind_one_node(InnerGraph(results, leaves, flags, cut.per_set, again), sources))
 
 
 def _under_vmap(cut: _Cut, sources: list[Tensor], count: int, budget: int) -> list[Tensor]:

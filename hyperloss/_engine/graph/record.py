@@ -19,7 +19,7 @@ from hyperloss._engine.graph.tracer import Tracer
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.rules.values import CONSTRUCTORS, called_by_library
 from hyperloss._engine.sandbox.draws import Draws, Request, Seed
-from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._engine.sandbox.guard import Guard, tensors_in
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._torch.autocast import uncached_autocast
@@ -85,6 +85,12 @@ class _CallTracer(Tracer):
         self.bases: dict[int, Tensor] = {}  # Of the views that were made between calls, by id.
         self.shared: set[Value] = set()
         self.draws_unseen = False
+        self.guard: Guard | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.guard is not None:
+            self.guard.before_operator(op, args, kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.draws_unseen |= torch.Tag.nondeterministic_seeded in op.tags
@@ -173,6 +179,7 @@ class _Recorder(Reader):
                     copy = ModuleCopy(call.blueprint, state, guard, call.fn).installed()
                 if not all(_torch.is_ordinary(tensor) for tensor, _ in copy.stand_ins.pairs):
                     raise Unsupported("a parameter is sparse or a subclass")
+                tracer.guard = guard
                 mode = Mode(guard, draws, copy, recording=True)
                 with mode:
                     result = check.evaluate(call, copy, per_set, guard, self)
@@ -185,6 +192,7 @@ class _Recorder(Reader):
             self._check_backward(outputs, mode)
         finally:
             self._written.clear()
+            tracer.guard = None
         tracer.graph.inputs = [*draws.values, *inputs, *self._shared_values, *self._lifted.values()]
         constants = {i: number for i, number in enumerate(self.numbers) if i not in self._lifted}
         lifted = {i: value.dtype for i, value in self._lifted.items()}

@@ -59,6 +59,10 @@ class Blueprint:
         self.modes = hooks, *[(type(m), m.training) for m in inventory.modules.values()]
         # Whether any attribute is an instance of a class of the user's, such as a configuration.
         self.holds_objects = not all(map(_is_container, self.values.objects))
+        self.averages_over_ranks = any(
+            isinstance(m, nn.parallel.DistributedDataParallel) and m.process_group.size() > 1
+            for m in inventory.modules.values()
+        )
         self.idle: dict[Any, Any] = {}  # Copies that are not in use. See `module_copy.take`.
         self._watch()
 

@@ -9,14 +9,14 @@ Other precautions that are too slow for every call are asked for, and remembered
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.operations import writes_first_argument
+from hyperloss._core.operations import tensors_in, writes_first_argument
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox import strides
 from hyperloss._engine.sandbox.aliases import COPIED, OVERLAPS, Aliases, overlap
@@ -152,6 +152,35 @@ class Guard:
             for tensor in args[3:7]:
                 self.before_write(tensor)
 
+    def before_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """As `before_call`, for an ATen or custom operator that may have bypassed Python."""
+        if _torch.is_mutating(op) and torch.Tag.inplace_view not in op.tags:
+            with _torch.untransformed():
+                for tensor in tensors_in(_torch.written_arguments(op, args, kwargs)):
+                    self.require_own_memory(_torch.memory_key(tensor))
+
+
+class HiddenWrites(_torch.OperatorMode):
+    """In a first run, stops the writes of TorchScript, C++ extensions and custom operators too."""
+
+    def __init__(self, guard: Guard) -> None:
+        super().__init__()
+        self._guard = guard
+        self._needed: NeedsCopies | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            self._guard.before_operator(op, args, kwargs or {})
+        except NeedsCopies as needed:
+            self._needed = needed
+            raise
+        return op(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self._needed is not None:  # TorchScript has turned it into a RuntimeError.
+            raise NeedsCopies(self._needed.labels)
+
 
 def is_attribute(label: str) -> bool:
     """Whether it is the label of a tensor that a module holds as a plain attribute."""
@@ -161,12 +190,3 @@ def is_attribute(label: str) -> bool:
 def is_counter(tensor: Tensor) -> bool:
     """Counters and flags stay shared when they are written, so that Python can branch on them."""
     return tensor.numel() == 1 and not tensor.is_floating_point()
-
-
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    """The tensors among an operation's arguments."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
