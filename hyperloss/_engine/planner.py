@@ -214,7 +214,8 @@ class Facts:
         """Before the code is first recorded or tried, find what it might use up."""
         if not self._has_looked:
             self._has_looked, call = True, self.call
-            named = generators_of(call.blueprint, call.fn, call.arguments.leaves)
+            is_split = call.count != call.total
+            named = generators_of(call.blueprint, call.fn, call.arguments.leaves, is_split)
             self._rewinder.watch([*GLOBAL_GENERATORS, *named])
             self._keep_watching(named)
 

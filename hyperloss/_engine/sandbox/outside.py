@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.reach import Reach
@@ -24,7 +25,7 @@ class RunInTurn(BaseException):
 
 
 class Generator(NamedTuple):
-    """One of NumPy's or Python's generators of random numbers."""
+    """A generator of random numbers, other than torch's global ones."""
 
     name: str
     owner: Any
@@ -33,6 +34,8 @@ class Generator(NamedTuple):
     def state(self) -> Any:
         if isinstance(self.owner, np.random.Generator):
             return self.owner.bit_generator.state
+        if isinstance(self.owner, torch.Generator):
+            return self.owner.get_state()
         if hasattr(self.owner, "get_state"):
             return self.owner.get_state(legacy=False)
         return self.owner.getstate()
@@ -82,7 +85,7 @@ class Rewinder:
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    return np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+    return np.array_equal(a, b) if isinstance(a, np.ndarray | torch.Tensor) else a == b
 
 
 def reach_of(
@@ -97,9 +100,12 @@ def reach_of(
 
 
 def generators_of(
-    blueprint: Blueprint, fn: Callable[..., Any], arguments: Iterable[Any]
+    blueprint: Blueprint, fn: Callable[..., Any], arguments: Iterable[Any], is_split: bool
 ) -> list[Generator]:
-    """The generators that the user's code names. It raises if that code can reach an iterator."""
+    """The generators that the user's code names. It raises if that code can reach an iterator.
+
+    A rule has the sets use a `torch.Generator` in turn, unless they are split over ranks.
+    """
     reach = reach_of(blueprint, fn, arguments, libraries=False)
     on_module = set(map(id, blueprint.values.leaves))
     found = [] if reach.names.isdisjoint(("random", "rvs")) else [*GLOBAL_GENERATORS]
@@ -107,6 +113,8 @@ def generators_of(
         cls = type(value)
         if issubclass(cls, _GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
             found.append(Generator(name, value, key in on_module))
+        elif is_split and issubclass(cls, torch.Generator):
+            found.append(Generator(name, value))
         elif issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
             fix = "Take the item outside the call, and pass it in as an argument."
             if key in on_module:
