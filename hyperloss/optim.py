@@ -12,18 +12,19 @@ The learning rate may also be a function of the step number, from 0, that return
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from hyperloss import _torch
 from hyperloss._core.errors import suggestion
 from hyperloss._core.numerics import safe_sqrt
+from hyperloss._torch.optim import fused_adam, fused_adamw
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
 
@@ -90,6 +91,8 @@ class _BuiltIn(Optimizer):
     """
 
     lr: _Value
+    # The tensors that it always keeps for each parameter, and those that an option turns on.
+    _SLOTS: ClassVar[tuple[tuple[str, ...], dict[str, str]]]
 
     @_torch.uncompiled
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -102,9 +105,13 @@ class _BuiltIn(Optimizer):
         self._check()
 
     def update(self, parameter: Tensor, gradient: Tensor, state: _State, step: int) -> Tensor:
-        missing = [slot for slot in self._slots() if slot not in state]
-        state |= {slot: torch.zeros_like(parameter) for slot in missing}
-        c = self._coefficients(step, bool(missing))
+        is_new: _Value = False
+        if "velocity" in self._slots():
+            is_new = state.pop("velocity is new", "velocity" not in state)
+            if is_new is not False and (still := self._stays_new(is_new)) is not False:
+                state["velocity is new"] = still
+        state |= {slot: torch.zeros_like(parameter) for slot in self._slots() if slot not in state}
+        c = self._coefficients(step, is_new)
         # As tensors, the numbers that change from step to step are inputs of the recorded graph.
         for key in c.keys() & {"step", "shrink"}:
             c[key] = torch.as_tensor(c[key], dtype=parameter.dtype, device=parameter.device)
@@ -146,18 +153,29 @@ class _BuiltIn(Optimizer):
 
     def _slots(self) -> tuple[str, ...]:
         """The names of the tensors that it keeps for each parameter. They start at zero."""
-        raise NotImplementedError
+        slots, optional = self._SLOTS
+        for slot, name in optional.items():
+            value = getattr(self, name)
+            if not _is_off(value) if name == "momentum" else value:
+                slots += (slot,)
+        return slots
 
     def _options(self) -> frozenset[str]:
         """What else its formula depends on."""
         return frozenset([flag for flag in ("nesterov", "maximize") if getattr(self, flag, False)])
 
-    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
+    def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
         """For a parameter's `step`, counted from 1. Those of terms that are off are left out.
 
-        `is_new` says whether its state has just been made.
+        `is_new` says whether it has yet to take a step with a momentum other than 0. Both
+        arguments are tensors if they differ between the sets.
         """
         raise NotImplementedError
+
+    def _stays_new(self, is_new: _Value) -> _Value:
+        """`is_new` for the next step, given that for this one."""
+        momentum = getattr(self, "momentum", 0)
+        return isinstance(momentum, Tensor) and _both(momentum == 0, is_new)
 
     @staticmethod
     def _formula(
@@ -192,20 +210,19 @@ class SGD(_BuiltIn):
     dampening: _Value = 0.0
     maximize: bool = False
 
-    def _check(self) -> None:
-        super()._check()
+    _SLOTS = (), {"velocity": "momentum"}
+
+    @_torch.uncompiled
+    def __post_init__(self) -> None:
+        self._check()
+        # As in `torch.optim`, a schedule may still take the momentum through 0, with `replace`.
         for_all = self.nesterov and not isinstance(self.nesterov, Mapping)
         if for_all and (_is_off(self.momentum) or not _is_off(self.dampening)):
             raise ValueError("SGD's nesterov=True needs a momentum above 0, and no dampening.")
 
-    def _slots(self) -> tuple[str, ...]:
-        return () if _is_off(self.momentum) else ("velocity",)
-
-    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
-        c = {"step": -self.lr} | _unless_off(momentum=self.momentum, decay=self.weight_decay)
-        if "momentum" in c and not (is_new or _is_off(self.dampening)):
-            c["1 - dampening"] = 1 - self.dampening * (self.momentum != 0)
-        return c
+    def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
+        c = {"step": -self.lr} | _unless_off(decay=self.weight_decay)
+        return c | _momentum_coefficients(self.momentum, self.dampening, is_new)
 
     @staticmethod
     def _formula(
@@ -220,8 +237,7 @@ class SGD(_BuiltIn):
             return torch.addcmul(weight, gradient, gate, value=c["step"])  # In one pass.
         direction = _direction(weight, gradient, gate, c, options)
         if "momentum" in c:
-            damped = c["1 - dampening"] * direction if "1 - dampening" in c else direction
-            velocity = state["velocity"] = _plus(damped, c["momentum"], state["velocity"])
+            velocity = _next_velocity(direction, state, c)
             direction = (
                 _plus(direction, c["momentum"], velocity) if "nesterov" in options else velocity
             )
@@ -241,16 +257,15 @@ class Adam(_BuiltIn):
     maximize: bool = False
     decoupled_weight_decay: bool = False
 
+    _SLOTS = ("mean", "square"), {"peak": "amsgrad"}
+
     def _check(self) -> None:
         for pair in self.betas.values() if isinstance(self.betas, Mapping) else [self.betas]:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"{type(self).__name__}'s betas must be a pair, but got {pair!r}.")
         super()._check()
 
-    def _slots(self) -> tuple[str, ...]:
-        return ("mean", "square", "peak") if self.amsgrad else ("mean", "square")
-
-    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
+    def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
         first, second = self.betas
         decay = _unless_off(decay=self.weight_decay)
         if decay and self.decoupled_weight_decay:
@@ -285,17 +300,18 @@ class Adam(_BuiltIn):
             square = state["peak"] = torch.maximum(state["peak"], square)
         return _plus(weight, c["step"], mean / (safe_sqrt(square) * c["correction"] + c["eps"]))
 
-    def _fused_step(self, weight: Tensor, gradient: Tensor, state: _State, step: int) -> None:
-        """The same step in place, by torch's kernel, which takes only numbers."""
-        adam(
+    def _fused_step(
+        self, weight: Tensor, gradient: Tensor, state: _State, step: int
+    ) -> Callable[[], None]:
+        """A call that takes the same step in place, by torch's kernel, which takes only numbers."""
+        return partial(
+            fused_adamw if self.decoupled_weight_decay else fused_adam,
             [weight],
             [gradient],
             [state["mean"]],
             [state["square"]],
             [state["peak"]] if self.amsgrad else [],
-            [torch.full((), step - 1, dtype=torch.float32, device=weight.device)],
-            fused=True,
-            decoupled_weight_decay=bool(self.decoupled_weight_decay),
+            [torch.full((), step, dtype=torch.float32, device=weight.device)],
             amsgrad=bool(self.amsgrad),
             beta1=float(self.betas[0]),
             beta2=float(self.betas[1]),
@@ -328,20 +344,12 @@ class RMSprop(_BuiltIn):
     _: KW_ONLY
     maximize: bool = False
 
-    def _slots(self) -> tuple[str, ...]:
-        return (
-            "square",
-            *["mean"] * bool(self.centered),
-            *["velocity"] * (not _is_off(self.momentum)),
-        )
+    _SLOTS = ("square",), {"mean": "centered", "velocity": "momentum"}
 
-    def _coefficients(self, step: int, is_new: bool) -> _Coefficients:
-        always = {"step": -self.lr, "alpha": self.alpha, "1 - alpha": 1 - self.alpha}
-        return (
-            always
-            | {"eps": self.eps}
-            | _unless_off(momentum=self.momentum, decay=self.weight_decay)
-        )
+    def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
+        c = {"step": -self.lr, "alpha": self.alpha, "1 - alpha": 1 - self.alpha, "eps": self.eps}
+        c |= _unless_off(decay=self.weight_decay)
+        return c | _momentum_coefficients(self.momentum, 0, is_new)
 
     @staticmethod
     def _formula(
@@ -361,7 +369,7 @@ class RMSprop(_BuiltIn):
             variance = (variance - state["mean"].square()).relu()  # Rounding may take it below 0.
         direction = gradient / (safe_sqrt(variance) + c["eps"])
         if "momentum" in c:
-            direction = state["velocity"] = _plus(direction, c["momentum"], state["velocity"])
+            direction = _next_velocity(direction, state, c)
         return _plus(weight, c["step"], direction)
 
 
@@ -371,6 +379,41 @@ def _direction(
     gradient = gradient if gate is None else gradient * gate
     gradient = -gradient if "maximize" in options else gradient
     return _plus(gradient, c["decay"], weight) if "decay" in c else gradient
+
+
+def _momentum_coefficients(momentum: _Value, dampening: _Value, is_new: _Value) -> _Coefficients:
+    """`torch.optim` leaves the velocity alone at a momentum of 0, and starts it undamped.
+
+    Until it starts, the velocity here holds the last gradient. Only the derivative uses that, so
+    that a momentum can be learned from 0.
+    """
+    if _is_off(momentum):
+        return {}
+    c, is_off = {"momentum": momentum}, momentum == 0
+    if isinstance(is_new, Tensor):
+        c["carried"] = momentum * (is_new == _both(is_new, is_off))
+    has_started = ~is_new if isinstance(is_new, Tensor) else not is_new
+    if isinstance(momentum, Tensor):
+        c["is held"] = _both(is_off, has_started)
+    if has_started is not False and not _is_off(dampening):
+        c["1 - dampening"] = 1 - dampening * _both(momentum != 0, has_started)
+    return c
+
+
+def _both(a: _Value, b: _Value) -> _Value:
+    """`a & b`. The native executor has no kernel for that between a tensor and a bool."""
+    a, b = (a, b) if isinstance(a, Tensor) else (b, a)
+    if isinstance(a, Tensor) and not isinstance(b, Tensor):
+        return a if b else torch.zeros_like(a)
+    return a & b
+
+
+def _next_velocity(direction: Tensor, state: _State, c: _Coefficients) -> Tensor:
+    damped = c["1 - dampening"] * direction if "1 - dampening" in c else direction
+    old = state["velocity"]
+    new = _plus(damped, c.get("carried", c["momentum"]), old)
+    state["velocity"] = torch.where(c["is held"] != 0, old, new) if "is held" in c else new
+    return new
 
 
 def _unless_off(**values: _Value) -> _Coefficients:

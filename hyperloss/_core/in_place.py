@@ -31,6 +31,13 @@ class InPlace:
         self.keys = keys
         # Gives the outcome of the engine's call once anything has been overwritten, or else None.
         self.outcome: Callable[[], Any] = lambda: None
+        # Completes the step from that outcome, and gives the next state. It may be called again.
+        self.finish: Callable[[Any], Any] = lambda outcome: None
+        self.begun: dict[str, Any] = {}  # How far `finish` has got with each weight.
+
+    def close(self) -> None:
+        """Free the step's tensors now. They are in a reference cycle with this record."""
+        vars(self).clear()
 
 
 class Overwritable(NamedTuple):

@@ -1,8 +1,10 @@
 """Looking at the autograd nodes behind a tensor."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
 from graphlib import TopologicalSorter
+from itertools import count
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from hyperloss import _torch
 
 _STRETCH = 2000
+_CLOCK = count()
 
 
 def mark_own(ctx: Any) -> None:
@@ -69,18 +72,39 @@ def ends_at(nodes: Iterable[Any], leaves: Iterable[Tensor]) -> bool:
 
 
 class Boundary:
-    """Finds the tensors at which the graph that is made from now on joins the earlier graph."""
+    """Finds the tensors at which the graph that is made from now on joins the earlier graph.
+
+    Each thread numbers its own autograd nodes. So a node is an earlier one unless this thread has
+    given out its number since, and also if any Boundary has been shown it before this one began.
+    A node from another thread may pass both tests by chance. Its tensor then counts as one that was
+    not shown, but it is among the `survivors` once the new graph is gone.
+    """
 
     def __init__(self) -> None:
-        self._first = _torch.next_sequence_number()
+        self._first, self._began = _torch.next_sequence_number(), next(_CLOCK)
         self._earlier: dict[tuple[Any, int], Tensor] = {}  # By their edges in the graph.
+        self._others: list[weakref.ref[Tensor]] = []
 
     def note(self, tensors: Iterable[Tensor]) -> None:
         """An autograd node does not tell which tensor it belongs to, so those must be shown."""
         for tensor in tensors:
-            node = tensor.grad_fn
-            if node is not None and _torch.sequence_number(node) < self._first:
+            if (node := tensor.grad_fn) is not None and self._is_earlier(node):
                 self._earlier.setdefault((node, tensor.output_nr), tensor)
+            elif tensor.requires_grad:
+                self._others.append(weakref.ref(tensor))
+
+    def _is_earlier(self, node: Any) -> bool:
+        if node.metadata.setdefault("hyperloss first shown", next(_CLOCK)) < self._began:
+            return True
+        return not self._first <= _torch.sequence_number(node) < _torch.next_sequence_number()
+
+    def earlier(self) -> list[Tensor]:
+        """The tensors that are known to be from before. None of them is a leaf."""
+        return list(self._earlier.values())
+
+    def survivors(self) -> list[Tensor]:
+        """The other tensors that were shown, require a gradient, and still exist."""
+        return [tensor for reference in self._others if (tensor := reference()) is not None]
 
     def ends(self, results: Collection[Tensor]) -> list[Tensor]:
         """The earlier tensors that `results` use. For one that was not shown, its leaves."""

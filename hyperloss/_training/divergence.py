@@ -23,7 +23,9 @@ def lost_members(stepper: Stepper, state: State, step: Step) -> Lost | None:
         alone = state.map(lambda tensor: tensor[k : k + count])
         own = step._replace(rows=slice(first + k, first + k + count), seed=Seed(0))
         with suppress(*ERRORS), torch.enable_grad():
-            stepper.evaluator.planner.run(stepper.call(alone.weights, alone, own))
+            call = stepper.call(alone.weights, alone, own)
+            call.check_later_steps = None  # Its refusal has nothing to do with the weights.
+            stepper.evaluator.planner.run(call)
             return False
         return True
 

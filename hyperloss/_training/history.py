@@ -1,7 +1,9 @@
 """The last few values of a module's parameters, and gradients at them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
+from operator import call
 from typing import Any
 from weakref import WeakSet
 
@@ -81,14 +83,20 @@ class History:
     def __repr__(self) -> str:
         return f"History({type(self._target.module).__name__}, {len(self)} of {self._size} sets)"
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def push(self) -> None:
         """Copy in the module's present values, over the oldest set if the ring is full."""
         live = self._inventory().tensors
-        with torch.no_grad():
-            for name, ring in self._ring.items():
-                ring[self._pushes % self._size].copy_(live[name])
-        self._pushes += 1
+        row = self._pushes % self._size
+        copies = [(ring[row], live[name].detach()) for name, ring in self._ring.items()]
+        self._write(copies, _pushes=self._pushes + 1)
+
+    def _write(self, copies: list[tuple[Tensor, Tensor]], **attributes: Any) -> None:
+        """All in one call of a built-in function, so that no Ctrl-C leaves a set half written."""
+        calls: list[Any] = [partial(destination.copy_, source) for destination, source in copies]
+        calls.append(partial(vars(self).update, attributes))
+        with _torch.ignoring_function_modes():
+            list(map(call, calls))
 
     @_torch.uncompiled
     def stack(self) -> dict[str, Tensor]:
@@ -107,7 +115,7 @@ class History:
         weights = torch.ones(len(self), device=generator.device if generator else "cpu")
         return self._take(torch.multinomial(weights, n, replacement, generator=generator).tolist())
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def backward(
         self,
         loss_fn: LossFn,
@@ -166,16 +174,33 @@ class History:
             raise ValueError(
                 f"Only one of the state dict and this History has {listing(mismatched)}."
             )
-        count = len(next(iter(sets.values())))
+        if others := [
+            name for name, value in sets.items() if not (isinstance(value, Tensor) and value.ndim)
+        ]:
+            raise ValueError(
+                f"The state dict is damaged: {listing(others)} is not a stack of sets."
+            )
+        count, live = len(next(iter(sets.values()))), Inventory(self._target.module).tensors
         for name, ring in self._ring.items():
             if sets[name].shape != (count, *ring.shape[1:]):
                 raise ValueError(
                     f"The state dict has shape {list(sets[name].shape)} for {name!r}, "
                     f"but expected {[count, *ring.shape[1:]]}."
                 )
-        self._pushes, self._resized = min(count, self._size), None
-        for name, ring in self._ring.items():
-            ring[: self._pushes] = sets[name].detach()[count - self._pushes :]
+            dtype = sets[name].dtype
+            if dtype != ring.dtype and not (dtype.is_floating_point and ring.is_floating_point()):
+                raise ValueError(
+                    f"The state dict has dtype {dtype} for {name!r}, but expected {ring.dtype}."
+                )
+            if type(live.get(name)) is Indices and (sets[name] != live[name].to(sets[name])).any():
+                raise ValueError(
+                    f"Other parts of {name.rpartition('_')[0]!r} are frozen now than in the state "
+                    "dict. Freeze the same parts first."
+                )
+        kept = min(count, self._size)
+        newest = {name: value.detach()[count - kept :] for name, value in sets.items()}
+        copies = [(ring[:kept], newest[name].to(ring.device)) for name, ring in self._ring.items()]
+        self._write(copies, _pushes=kept, _resized=None)
 
     def _inventory(self) -> Inventory:
         inventory = Inventory(self._target.module)

@@ -71,7 +71,16 @@ def leaves(value: Any) -> list[Any]:
 
 
 def tensors_of(optimizer: Optimizer) -> list[Tensor]:
-    return [leaf for leaf in leaves(values_of(optimizer)) if isinstance(leaf, Tensor)]
+    """The tensors among all its attributes. That is much quicker than to go through `values_of`."""
+    found, pending = [], list(vars(optimizer).values())
+    for value in pending:
+        if type(value) in _NUMBERS:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list, Mapping)):
+            pending += value.values() if isinstance(value, Mapping) else value
+    return found
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -110,7 +119,8 @@ def at_step(optimizer: Optimizer, step: int, factor: float = 1.0) -> Optimizer:
 
 def count_of(optimizer: Optimizer) -> int:
     """For how many sets it has values. That is 1 if all sets share them."""
-    return max([len(t) for t in tensors_of(at_step(optimizer, 0)) if t.ndim], default=1)
+    values = leaves(values_of(at_step(optimizer, 0)))
+    return max([len(t) for t in values if isinstance(t, Tensor) and t.ndim], default=1)
 
 
 def for_rows(optimizer: Optimizer, rows: Rows, count: int) -> Optimizer:

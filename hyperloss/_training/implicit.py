@@ -26,7 +26,7 @@ _FURTHEST = 1e-2
 _NEWTON_ITERATIONS = 10  # These give a lower bound on that step's length.
 
 
-@_torch.uncompiled
+@_torch.entry_point
 def implicit(
     target: Target,
     sets: SetsLike,
@@ -159,7 +159,7 @@ class _Implicit(torch.autograd.Function):
         return tuple(weight.detach().clone() for weight in hessian.weights)
 
     @staticmethod
-    @_torch.uncompiled
+    @_torch.entry_point
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or not all(map(_torch.is_ordinary, grad_outputs)):
             raise RuntimeError(

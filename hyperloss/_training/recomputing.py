@@ -8,7 +8,7 @@ in shared tensors are added up.
 
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.in_place import InPlace
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine import outputs
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary, mark_own
+from hyperloss._engine.backward.left_out import partial_derivatives
 from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.backward.recompute import Setting, mismatch_error
 from hyperloss._engine.devices import memory
@@ -77,24 +79,30 @@ class Recomputer:
 
     def advance(self, state: State, step: Step) -> tuple[Any, State]:
         step, start = self._pinned(step), state.map(as_leaf)
-        with self.pooled():
-            taken = self.take(start, step)
-        losses, is_fused = taken.outputs[0], self._stepper.was_fused
-        tracked = frozenset([key for key, t in taken.after.flat().items() if t.requires_grad])
-        witness = self._witness(losses, taken.after, is_fused)
+        for _ in range(2):
+            with self.pooled():
+                taken = self.take(start, step)
+            losses, is_fused = taken.outputs[0].detach(), self._stepper.was_fused
+            tracked = frozenset([key for key, t in taken.after.flat().items() if t.requires_grad])
+            witness = self._witness(losses, taken.after, is_fused)
+            flags = [output.requires_grad for output in taken.outputs]
+            values = [output.detach() for output in taken.outputs]
+            result, changed, boundary = taken.result, taken.changed, taken.boundary
+            result = result._replace(leaves=outputs.detached(result.leaves))
+            slots = {key: t for key, t in state.slots.items() if key in taken.after.slots}
+            after = state._replace(slots=slots, steps=taken.after.steps)
+            # Leaves that the loss makes for itself die with the graph.
+            found = [weakref.ref(tensor) for tensor in taken.shared(start)]
+            del taken
+            # Any other tensor that outlives it may be from another thread. A second try can tell.
+            if all(tensor.is_leaf for tensor in boundary.survivors()):
+                break
         record = _Record(step, Setting(losses.device), witness, tracked, is_fused)
-        flags = [output.requires_grad for output in taken.outputs]
-        values = [output.detach() for output in taken.outputs]
-        result, changed, steps = taken.result, taken.changed, taken.after.steps
-        result = result._replace(leaves=outputs.detached(result.leaves))
-        slots = {key: t for key, t in state.slots.items() if key in taken.after.slots}
-        after = state._replace(slots=slots, steps=steps)
-        # Leaves that the loss makes for itself die with the graph.
-        found = [weakref.ref(tensor) for tensor in taken.shared(start)]
-        del taken
         places = [i for i, tensor in enumerate(found) if tensor() is not None]
         shared: list[Any] = [found[i]() for i in places]
-        self.ranks.agree("a training step", partial(_describe, shared, flags))
+        # Which weights a step changes may differ between the ranks.
+        alike = [*flags[: len(flags) - len(changed)], any(flags)]
+        self.ranks.agree("a training step", partial(_describe, shared, alike))
 
         if self.snapshots is not None:
             self.snapshots.offer(len(self.records), start)
@@ -124,7 +132,8 @@ class Recomputer:
         boundary.note(before.values())
         boundary.note(tensors_in([step.clip_norm, hyperparameters.tensors_of(step.optimizer)]))
         boundary.note(tensors_in(Arguments(step.batch, step.keywords, step.total).leaves))
-        with _torch.saving_unseen():
+        # On a GPU, the gradients' own graph would otherwise be made on another thread.
+        with _torch.saving_unseen(), torch.autograd.set_multithreading_enabled(False):
             result, after = self._stepper.advance(
                 state, step._replace(boundary=boundary, needs_values=needs_values)
             )
@@ -166,7 +175,8 @@ class Recomputer:
                 continue
             before = state.weights | state.slots
             with record.setting.restored(), torch.no_grad():
-                result, state = self._stepper.advance(state, record.step, own)
+                result, state = self._stepper.advance(state, record.step, in_place := InPlace(own))
+            in_place.close()
             _confirm(self._witness(without_extra(result), state, True), record.witness)
             own |= {k for k, t in (state.weights | state.slots).items() if t is not before.get(k)}
         self._confirmed.update(steps)
@@ -196,15 +206,15 @@ class _Recomputed(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
-    @_torch.uncompiled
+    @_torch.entry_point
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         saved, node = ctx.saved_tensors, ctx.node
         given = [gradient for gradient in grad_outputs if gradient is not None]
-        if not given:
+        if not given and node.recomputer.ranks.size == 1:  # Other ranks may have gradients to add.
             return (None,) * len(ctx.needs_input_grad)
         with node.recomputer.ranks.together(), node.recomputer.pooled():
             gradients = _backward(node, saved, grad_outputs)
-        if _torch.may_overwrite_saved(given[0]):
+        if given and _torch.may_overwrite_saved(given[0]):
             ctx.node = None  # It would hold the batches for as long as the result lives.
         return None, *gradients
 
@@ -223,53 +233,26 @@ def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any])
             is_confirmed = False
         else:
             state, is_confirmed = recomputer.before(node.position)
-        taken = recomputer.take_again(state, node.record, needs_values=not is_confirmed)
-        shared = _counterparts(node, taken.shared(state))
+        for _ in range(2):  # See `Recomputer.advance`.
+            taken = recomputer.take_again(state, node.record, needs_values=not is_confirmed)
+            if (shared := _counterparts(node, taken.shared(state))) is not None:
+                break
+        else:
+            raise mismatch_error()
     flat = state.flat()
     inputs = [*(flat[key] for key in node.keys), *shared]
-    gradients = _partial_derivatives(taken.outputs, inputs, grad_outputs, create_graph)
+    gradients = partial_derivatives(taken.outputs, inputs, grad_outputs, create_graph)
     first = len(node.keys)
     return gradients[:first] + _summed(gradients[first:], shared, recomputer.ranks)
 
 
-def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor]:
+def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor] | None:
     """What the step has used this time for each shared input, which may be an equal tensor."""
     if set(map(id, node.shared)) <= set(map(id, found)):
         return node.shared
     matched = [found[i] for i in node.places if i < len(found)]
-    if len(matched) != len(node.shared) or not all(map(torch.equal, matched, node.shared)):
-        raise mismatch_error()
-    return matched
-
-
-def _partial_derivatives(
-    results: list[Tensor], inputs: list[Tensor], grad_outputs: Sequence[Any], create_graph: bool
-) -> list[Any]:
-    """Backward stops at each input, even if it was computed from another."""
-    pairs = [(y, g) for y, g in zip(results, grad_outputs, strict=True) if g is not None]
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    with ExitStack() as hooks, _torch.hooks_suspended(wanted):
-        for tensor in wanted:
-            if tensor.grad_fn is not None:
-                hooks.enter_context(
-                    tensor.grad_fn.register_prehook(partial(_stop, tensor.output_nr))
-                )
-        # The graph is retained, because part of it is the caller's.
-        found = iter(
-            torch.autograd.grad(
-                [y for y, _ in pairs],
-                wanted,
-                [g for _, g in pairs],
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-        )
-    return [next(found) if tensor.requires_grad else None for tensor in inputs]
-
-
-def _stop(position: int, grad_outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *grad_outputs[:position], None, *grad_outputs[position + 1 :]
+    is_equal = len(matched) == len(node.shared) and all(map(torch.equal, matched, node.shared))
+    return matched if is_equal else None
 
 
 def _summed(gradients: list[Any], like: list[Tensor], ranks: Ranks) -> list[Any]:

@@ -1,6 +1,7 @@
 """The state dict of a `Trainer`."""
 
 from collections.abc import Collection, Mapping
+from itertools import product
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,21 +11,25 @@ from torch import Tensor
 from hyperloss._core.errors import listing, warn
 from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.masks import divides
+from hyperloss._core.numerics import is_continuous
 from hyperloss._core.sets import in_parts
 from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._training import hyperparameters
 from hyperloss._training.hyperparameters import ForRows
-from hyperloss._training.state import GATE, State
+from hyperloss._training.state import ABSENT, GATE, SKIPPED, State, copy_of
 from hyperloss._training.unrolling import Unrolling
+from hyperloss._training.update import has_formula
+from hyperloss.optim import Optimizer
 
-_VERSION = 1
+_VERSION = 2  # It added the slots of `uneven`, and a sketch of each factored weight's base.
 _KEYS = "version optimizer hyperparameters clip_norm steps sets masks state parameter_steps".split()  # noqa: SIM905
 # A schedule is code. In its place stands a dict of this key and how `select` has reordered it.
 _SCHEDULE = "<schedule>"
 
 
 def state_dict(run: Unrolling) -> dict[str, Any]:
-    local = run.dense_state()._replace(starts={})
+    local = run.whole_state()._replace(starts={})
     whole = local.replaced(run.members.gather(local.flat())).map(_copy)
     slots: dict[str, dict[str, Tensor]] = {}
     for (name, slot), value in whole.slots.items():
@@ -52,7 +57,7 @@ def state_dict(run: Unrolling) -> dict[str, Any]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return copy_of(tensor.detach())
 
 
 def _plain(value: Any) -> Any:
@@ -66,7 +71,7 @@ def _plain(value: Any) -> Any:
 
 
 def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
-    """Everything is checked before anything changes."""
+    """After an error, `run` is to be thrown away."""
     _check_format(saved, type(run.optimizer).__name__)
     inventory = run.evaluator.latest.of(run.evaluator.module).inventory
     state, bases = _read_state(saved, inventory, run.evaluator.layout.shapes)
@@ -76,16 +81,25 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
         name: _restored(name, value, getattr(run.optimizer, name, None), device)
         for name, value in saved["hyperparameters"].items()
     }
+    if missing := sorted(hyperparameters.values_of(run.optimizer).keys() - values.keys()):
+        raise ValueError(f"The state dict is for another optimiser: it has no {listing(missing)}.")
     optimizer = run.optimizer.replace(**values)
     clip_norm = _restored("clip_norm", saved["clip_norm"], run.options.clip_norm, device)
-    run.restart_from_dense(state.replaced(members.scatter(state.flat())))
+    _check_optimizer_state(state, optimizer, saved["steps"])
+    hyperparameters.check_clip_norm(clip_norm)
+    if isinstance(clip_norm, Tensor):
+        hyperparameters.check_leading_axis("clip_norm", clip_norm, members.total)
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
+    run.restart_from_dense(state.replaced(members.scatter(state.flat())))
     run.members, run.steps = members, int(saved["steps"])
     # A base that is still the same stays the user's own tensor, which may be getting gradients.
     same = {
         n: t for n, t in run.stepper.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
     }
     run.renew_stepper({name: same.get(name, base).to(base) for name, base in bases.items()})
+    if not hyperparameters.has_schedule(optimizer):
+        run.stepper.by_parameter(optimizer, members.total)  # For its checks.
+    run.open_window()
 
 
 def _check_format(saved: object, optimizer: str) -> None:
@@ -102,6 +116,48 @@ def _check_format(saved: object, optimizer: str) -> None:
         raise ValueError(
             f"The state dict is for {saved['optimizer']}, but this Trainer has {optimizer}."
         )
+    _check(_is_count(saved["version"]) and saved["version"] > 0, "its version is unknown")
+    _check(_is_count(saved["steps"]), "'steps' is not a count")
+    for key in ("hyperparameters", "sets", "masks", "state", "parameter_steps"):
+        _check(isinstance(saved[key], Mapping), f"{key!r} is not a dict")
+    tables = {"sets": saved["sets"], "masks": saved["masks"]} | dict(saved["state"])
+    for key, table in tables.items():
+        is_table = isinstance(table, Mapping) and all(isinstance(t, Tensor) for t in table.values())
+        _check(is_table, f"{key!r} holds something other than tensors")
+
+
+def _check(is_sound: object, fault: str) -> None:
+    if not is_sound:
+        raise ValueError(f"The state dict is damaged: {fault}.")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and int(value) >= 0
+
+
+def _check_optimizer_state(state: State, optimizer: Optimizer, steps: int) -> None:
+    """Whether the masks, the optimiser's tensors and the step counts fit the weights."""
+    for name, count in state.steps.items():
+        fits = name in state.weights and _is_count(count) and count <= steps
+        _check(fits, f"the step count of {name!r} does not fit its sets and its {steps} steps")
+    is_built_in = has_formula(optimizer)
+    always, optional = optimizer._SLOTS if is_built_in else ((), ())  # type: ignore[attr-defined]
+    for (name, slot), value in state.slots.items():
+        weight, count = state.weights[name], state.steps.get(name, 0)
+        if slot == SKIPPED:
+            fits = value.ndim == 1 and not is_continuous(value)
+            fits = fits and bool(((value >= 0) & (value <= count)).all())
+        elif slot.startswith(ABSENT) or (is_built_in and slot == "velocity is new"):
+            fits = value.dtype == torch.bool and (value.ndim == 1 or value.shape == weight.shape)
+        elif slot == GATE:  # A mask over units has axes of size 1.
+            sizes = zip(value.shape, weight.shape, strict=False)
+            fits = value.ndim == weight.ndim and all(size in (1, own) for size, own in sizes)
+        else:
+            is_like = value.shape == weight.shape and value.is_complex() == weight.is_complex()
+            fits = count > 0 and (not is_built_in or (is_like and slot in (*always, *optional)))
+        _check(fits, f"{slot!r} of {name!r} does not fit that weight")
+    for name, slot in product(filter(state.steps.get, state.steps), always):
+        _check((name, slot) in state.slots, f"{name!r} has taken steps, but has no {slot!r}")
 
 
 def _read_state(
@@ -115,8 +171,15 @@ def _read_state(
             f"{listing(different)}."
         )
     sets = from_stored({key: _copy(t) for key, t in saved["sets"].items()}, inventory)
-    count = len(sets[next(iter(selected))])
+    first = sets[next(iter(selected))]
+    count = len(first) if first.ndim else 0
+    _check(count, "it has no members")
     for name, value in sets.items():
+        if value.dtype != (dtype := inventory.tensors[name].dtype):
+            raise ValueError(
+                f"The state dict is for another model: {name!r} has dtype {value.dtype}, "
+                f"but expected {dtype}."
+            )
         if value.shape != (expected := (count, *inventory.tensors[name].shape)):
             raise ValueError(
                 f"The state dict is for another model: {name!r} has shape {list(value.shape)}, "
@@ -128,16 +191,20 @@ def _read_state(
     def placed(key: str, value: Tensor) -> Tensor:
         """The module may have been moved or converted since."""
         like, before = inventory.tensors[weight_of(key)], saved["sets"].get(key, value)
-        return _copy(value).to(like.device, like.dtype if value.dtype == before.dtype else None)
+        follows = value.dtype == before.dtype and is_continuous(value)
+        return _copy(value).to(like.device, parts.get(key, like).dtype if follows else None)
 
     slots = {(name, GATE): mask for name, mask in saved["masks"].items()}
     slots |= {(name, slot): t for name, kept in saved["state"].items() for slot, t in kept.items()}
     for (name, slot), value in slots.items():
-        is_known = name in selected or (name in parts and name not in inventory.buffers)
-        if not is_known or value.shape[:1] != (count,):
-            raise ValueError(
-                f"The state dict is damaged: {slot!r} of {name!r} does not fit its {count} sets."
-            )
+        is_known = (name in parts and name not in inventory.buffers) or (
+            name in bases and slot == GATE
+        )
+        fits = is_known and value.shape[:1] == (count,)
+        if fits and name in bases:
+            sizes, shape = value.shape[1:], bases[name].shape
+            fits = len(sizes) == len(shape) and all(map(divides, sizes, shape))
+        _check(fits, f"{slot!r} of {name!r} does not fit its {count} sets")
     slots = {key: placed(key[0], value) for key, value in slots.items()}
     weights = {key: value for key, value in parts.items() if key not in inventory.buffers}
     weights |= {part_label(n, "mask"): slots.pop((n, GATE)) for n in bases if (n, GATE) in slots}

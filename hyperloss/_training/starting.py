@@ -28,7 +28,7 @@ def start_run(
     masks: MasksLike | None,
     options: Options,
     distributed: Distributed,
-    factors: bool | None = True,
+    factors: bool = True,
 ) -> Unrolling:
     # A transform's tensors cannot be sent, so under one, each rank trains all the sets.
     ranks = Ranks(False if _torch.transformed() else distributed, evaluator.module)
@@ -81,14 +81,12 @@ def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[st
 
 
 def trainable_parts(
-    sets: dict[str, Tensor], inventory: Inventory, factors: bool | None = True
+    sets: dict[str, Tensor], inventory: Inventory, factors: bool = True
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """As `in_parts`, but with the weights that are to be trained whole built. See `unroll`."""
     for name, value in sets.items():
-        if form := factors_of(value):
-            is_whole = form.unrolls_whole if factors is None else not factors
-            if is_whole or name in inventory.buffers:
-                sets = sets | {name: form.dense()}
+        if (form := factors_of(value)) and (not factors or name in inventory.buffers):
+            sets = sets | {name: form.dense()}
     parts, bases = in_parts(sets)
     if parts.keys() <= inventory.buffers.keys():
         raise ValueError(

@@ -3,12 +3,25 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hyperloss._engine.call import Tensors
 
 # The slots that are not an optimiser's: a weight's mask, and where a sparse weight's entries lie.
 GATE, POSITIONS = "<gate>", "<positions>"
+GRADIENT = "<gradient>"  # Stands beside the slots during an update, and is not kept.
+# Slots with a value for each member, which exist only where members differ. See `uneven`.
+SKIPPED = "<skipped>"  # How many of the weight's `steps` gave this member no gradient.
+ABSENT = "<absent>"  # Before another slot's name: whether this member has no such tensor yet.
+
+
+def is_about_members(key: tuple[str, str]) -> bool:
+    return key[1] == SKIPPED or key[1].startswith(ABSENT)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class State(NamedTuple):
@@ -18,7 +31,7 @@ class State(NamedTuple):
     slots: Tensors  # The optimiser's state, and the masks. See `update.Formula`.
     buffers: Tensors  # Those that were given, and later any that the module writes to.
     starts: Tensors  # In first-order training, the starting weights that want a gradient.
-    steps: Mapping[str, int]  # For each weight, the steps that gave it a gradient.
+    steps: Mapping[str, int]  # For each weight, the steps that gave any member a gradient.
 
     def flat(self) -> dict[tuple[int, Any], Tensor]:
         return {(i, key): t for i, table in enumerate(self[:4]) for key, t in table.items()}
@@ -31,6 +44,9 @@ class State(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "State":
         return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
+
+    def has_graph(self) -> bool:
+        return any([t.requires_grad for t in (*self.weights.values(), *self.slots.values())])  # noqa: C419
 
     def masks(self) -> Tensors:
         """The slots without the optimiser's."""

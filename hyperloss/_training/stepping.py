@@ -1,6 +1,7 @@
 """One optimiser step on K sets, as a function from one state to the next."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,17 +16,19 @@ from hyperloss._core.sparse import entries
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd_nodes import Boundary
-from hyperloss._engine.backward.per_tile import differentiate, warn_of_no_gradients
+from hyperloss._engine.backward.one_node import with_hooks
+from hyperloss._engine.backward.per_tile import differentiate, unreached, warn_of_no_gradients
 from hyperloss._engine.call import Call, Memo, Rule, Stepped, Tensors, Update
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.later_steps import LaterSteps
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.draws import NextSeed, Seed
-from hyperloss._training import hyperparameters, update, user_update
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._training import hyperparameters, uneven, update, user_update
 from hyperloss._training.batches import Batch
 from hyperloss._training.sparse import at_entries
-from hyperloss._training.state import GATE, State
+from hyperloss._training.state import GATE, State, is_about_members
 from hyperloss.optim import Optimizer
 
 
@@ -76,8 +79,9 @@ class Stepper:
     ) -> None:
         self.bases = bases
         self.evaluator, self.trained, self.first_order = evaluator, tuple(trained), first_order
-        self.memo, self._later_steps = Memo(), LaterSteps()
+        self.memo, self.later_steps = Memo(), LaterSteps()
         self.was_fused = False  # Whether an executor had the last step's update in its graph.
+        self.differentiable: Sequence[bool] = ()  # As the last step's `Stepped` has it.
         self._has_untrained = len(trained) < len(inventory.parameters)
         self.by_parameter = hyperparameters.ByParameter(inventory, evaluator.layout.shapes, trained)
 
@@ -89,24 +93,26 @@ class Stepper:
         return state.weights | {name: state.weights[name] + shifts[name] for name in shifts}
 
     def advance(
-        self, state: State, step: Step, overwritable: Collection[Any] = ()
+        self, state: State, step: Step, in_place: InPlace | None = None
     ) -> tuple[Any, State]:
-        """What the loss function gave, and the next state. Only `overwritable` tensors change."""
+        """What the loss function gave, and the next state. Only `in_place` lets tensors change."""
         if step.lost:
             return self._advance_without(state, step, step.lost)
         optimizers, clip_norm, rule = self._optimizers(state, step)
-        if rule is not None and overwritable:
-            rule = rule._replace(in_place=InPlace(overwritable))
-        grad_enabled, differentiated = torch.is_grad_enabled(), is_differentiated()
+        if rule is not None and in_place and in_place.keys:
+            rule = rule._replace(in_place=in_place)
+            in_place.finish = partial(self._updated, state, step, optimizers, clip_norm, rule)
         if not self.trained:
             with torch.enable_grad():  # The loss may take derivatives of its own.
                 result, buffers = self.evaluator.planner.run(
                     self.call(self.weights(state), state, step)
                 )
-            stepped = Stepped(result if differentiated else outputs.detached(result))
+            flags = [t.requires_grad for t in tensors_in(structure.flatten(result)[0])]
+            result = result if is_differentiated() else outputs.detached(result)
+            stepped = Stepped(result, differentiable=flags)
         elif _torch.transformed():
             stepped, buffers = self._under_transform(state, step)
-        elif self.first_order and grad_enabled and step.wants_losses:
+        elif self.first_order and torch.is_grad_enabled() and step.wants_losses:
             stepped, buffers = self._with_first_order_losses(state, step)
         else:
             fusible = None if step.observe else rule
@@ -114,28 +120,47 @@ class Stepper:
             with torch.enable_grad():
                 stepped, buffers = self.evaluator.planner.run(call)
 
-        result, gradients, updated, *_ = stepped
         # Once a weight has moved, a step without gradients may just have taken another branch.
-        if self.trained and step.needs_values and not (gradients or updated or state.steps):
+        has_moved = stepped.gradients or stepped.updated or state.steps
+        if self.trained and step.needs_values and not has_moved:
             warn_of_no_gradients("trained parameters")
-        if step.observe and gradients:
-            step.observe(state.weights, gradients)
+        if step.observe and stepped.gradients:
+            step.observe(state.weights, stepped.gradients)
+        self.was_fused, self.differentiable = stepped.updated is not None, stepped.differentiable
+        outcome = stepped, buffers
+        return stepped.result, self._updated(state, step, optimizers, clip_norm, rule, outcome)
+
+    def _updated(
+        self,
+        state: State,
+        step: Step,
+        optimizers: dict[str, Optimizer],
+        clip_norm: Any,
+        rule: Rule | None,
+        outcome: tuple[Stepped, Tensors],
+    ) -> State:
+        """The state after a step, from what the engine gave for it."""
+        stepped, buffers = outcome
+        gradients, updated, reached = stepped.gradients, stepped.updated, stepped.reached
         if buffers:
             state, buffers = _rewritten(state, buffers)
-        self.was_fused = updated is not None
-        if updated is not None or not gradients:
-            updated = updated or {}
-        elif rule is None:
-            options = step.transform, state.weights, gradients, state.slots, state.steps
-            fn, arguments = user_update.call_for(optimizers, clip_norm, *options)
-            updated = self._run_update(fn, arguments, step)
-            slots = {key: t for key, t in state.slots.items() if _outlasts(key, gradients)}
-            state = state._replace(slots=slots)
-        elif differentiated:
-            updated = rule.apply(state.weights, gradients, rule.tensors, rule.numbers)
-        else:
-            updated = update.apply_in_place(rule, optimizers, state.weights, gradients, state.steps)
-        return result, _after(state, updated, buffers)
+            state = state._replace(buffers=state.buffers | buffers)
+        if updated is None:
+            if not gradients:
+                return state
+            if rule is None:
+                update_rows = partial(self._by_users_code, step, optimizers, clip_norm)
+                return _by_runs_of_members(update_rows, state, gradients, reached)
+            if is_differentiated() or reached:
+                updated = update.apply(rule, state.weights, gradients)
+            else:
+                if (in_place := rule.in_place) is not None:
+                    in_place.outcome = lambda: outcome if in_place.begun else None
+                updated = update.apply_in_place(rule, optimizers, state, gradients)
+        flags = update.still_new(optimizers, state, updated, reached)
+        if reached:
+            updated = uneven.only_where_reached(state, updated, reached)
+        return _after(state, updated | flags)
 
     def _advance_without(self, state: State, step: Step, lost: Lost) -> tuple[Any, State]:
         """Each lost member takes the step with the stand-in's tensors, and ends up as NaN."""
@@ -143,8 +168,7 @@ class Stepper:
         is_lost, source = torch.tensor([k in lost.rows for k in rows]), lost.stand_in
 
         def where_lost(value: Tensor, replacement: Any) -> Tensor:
-            column = is_lost.to(value.device).view(-1, *[1] * (value.ndim - 1))
-            return torch.where(column, replacement, value)
+            return torch.where(uneven.column(is_lost, value), replacement, value)
 
         def blanked(value: Any) -> Any:
             has_nan = isinstance(value, Tensor) and is_continuous(value)
@@ -190,7 +214,7 @@ class Stepper:
         call = self.evaluator.call(
             sets, step.loss_fn, arguments, True, step.seed, update, step.blueprint
         )
-        call.keeps_writes, call.check_later_steps = True, self._later_steps.check
+        call.keeps_writes, call.check_later_steps = True, self.later_steps.check
         return _placed(call, step)
 
     def _optimizers(
@@ -211,34 +235,54 @@ class Stepper:
                 optimizers[name] = at_entries(optimizers[name], positions, shape)
         if step.transform is not None or not (optimizers and update.has_formula(optimizer)):
             return optimizers, clip_norm, None
-        rule = update.rule_for(optimizers, clip_norm, state.weights, state.slots, state.steps)
-        return optimizers, clip_norm, rule
+        return optimizers, clip_norm, update.rule_for(optimizers, clip_norm, state)
 
-    def _run_update(self, fn: Callable[..., Any], arguments: Batch, step: Step) -> Tensors:
-        count, seed = _local_count(step), NextSeed(step.seed)
+    def _by_users_code(
+        self,
+        step: Step,
+        optimizers: dict[str, Optimizer],
+        clip_norm: Any,
+        state: State,
+        gradients: Tensors,
+        rows: slice | None = None,
+    ) -> State:
+        """The next state of all members, or of those at `rows`, whose `state` this then is."""
+        if not gradients:
+            return state
+        options = clip_norm, step.transform, state, gradients, rows
+        fn, arguments = user_update.call_for(optimizers, *options)
+        count, seed = len(next(iter(gradients.values()))), NextSeed(step.seed)
         given = Arguments(arguments, {}, count)
         call = self.evaluator.call(Sets(count, {}), fn, given, False, seed, None, step.blueprint)
-        return self.evaluator.planner.run(_placed(call, step))[0]
+        _placed(call, step).first += rows.start if rows else 0
+        # The user's `update` gives a parameter's whole state, and may have removed some of it.
+        slots = {k: t for k, t in state.slots.items() if k[0] not in gradients or k[1] == GATE}
+        return _after(state._replace(slots=slots), self.evaluator.planner.run(call)[0])
 
     def _under_transform(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
         """Under the user's own `torch.func` transform, where autograd is not available."""
         shell: list[Any] = []
+        used: list[Any] = []
 
         def total(trained: Tensors) -> tuple[Tensor, tuple[list[Tensor], Tensors]]:
-            call = self.call(weights | trained, state, step)
-            result, buffers = self.evaluator.planner.run(call)
+            result, buffers, reached = self._losses(weights, trained, state, step)
+            used[:] = unreached(without_extra(result), trained), reached
             shell[:] = structure.flatten(result)
             tensors = [leaf for leaf in shell[0] if isinstance(leaf, Tensor)]
             return without_extra(result).sum(), (tensors, buffers)
 
         weights = self.weights(state)
         trained = {name: weights[name] for name in self.trained}
-        gradients, (tensors, buffers) = torch.func.grad(total, has_aux=True)(trained)
+        shared = self.call(weights, state, step).shared_tensors()
+        with_gradients = torch.func.grad(total, has_aux=True)
+        gradients, (tensors, buffers) = with_hooks(with_gradients, trained, shared)
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in shell[0]]
+        unused, reached = used
+        gradients = {name: gradient for name, gradient in gradients.items() if name not in unused}
         if self.first_order:
             gradients = {name: gradient.detach() for name, gradient in gradients.items()}
-        return Stepped(structure.unflatten(shell[1], leaves), gradients), buffers
+        return Stepped(structure.unflatten(shell[1], leaves), gradients, reached=reached), buffers
 
     def _with_first_order_losses(self, state: State, step: Step) -> tuple[Stepped, Tensors]:
         """The losses keep their graph, and the gradients have none."""
@@ -248,11 +292,19 @@ class Stepper:
         handles = {
             n: leaves[n] if n in leaves else weights[n].view_as(weights[n]) for n in self.trained
         }
-        result, buffers = self.evaluator.planner.run(self.call(weights | handles, state, step))
+        result, buffers, reached = self._losses(weights, handles, state, step)
         gradients = differentiate(without_extra(result), handles, retain_graph=True)
         if len(leaves) == len(handles) and not outputs.reaches_beyond(result, leaves.values()):
             result = outputs.detached(result)
-        return Stepped(result, gradients), buffers
+        return Stepped(result, gradients, reached=reached), buffers
+
+    def _losses(
+        self, weights: Tensors, trained: Tensors, state: State, step: Step
+    ) -> tuple[Any, Tensors, Tensors]:
+        """The loss function's result, the buffers, and `Stepped.reached` for `trained`."""
+        call = self.call(weights | trained, state, step)
+        call.unreached = {name: set() for name in trained}
+        return *self.evaluator.planner.run(call), call.reached()
 
 
 def _local_count(step: Step) -> int:
@@ -265,9 +317,21 @@ def _placed(call: Call, step: Step) -> Call:
     return call
 
 
-def _outlasts(key: tuple[str, str], updated: Collection[str]) -> bool:
-    """The user's `update` gives a parameter's whole state, and may have removed some of it."""
-    return key[0] not in updated or key[1] == GATE
+def _by_runs_of_members(
+    advance: Callable[..., State], state: State, gradients: Tensors, reached: Mapping[str, Tensor]
+) -> State:
+    """The user's code sees one step count, and one set of names, for all members in a call."""
+    if not (reached or any(is_about_members(key) and key[0] in gradients for key in state.slots)):
+        return advance(state, gradients)
+    new = uneven.joined(
+        [
+            advance(part, {name: gradients[name][rows] for name in names}, rows)
+            for rows, names, part in uneven.alike(state, gradients, reached)
+        ]
+    )
+    slots = {key: t for key, t in state.slots.items() if key[0] not in gradients} | new.slots
+    steps = {**state.steps, **new.steps}
+    return state._replace(weights=state.weights | new.weights, slots=slots, steps=steps)
 
 
 def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
@@ -284,11 +348,14 @@ def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
     return state._replace(weights=weights), buffers
 
 
-def _after(state: State, updated: Tensors, buffers: Tensors) -> State:
+def _after(state: State, updated: Mapping[Any, Any]) -> State:
+    """`updated` has new weights by name, and new slots. None removes a slot."""
     weights, slots, steps = dict(state.weights), dict(state.slots), dict(state.steps)
     for key, value in updated.items():
         if type(key) is str:
             weights[key], steps[key] = value, steps.get(key, 0) + 1
+        elif value is None:
+            slots.pop(key, None)
         else:
             slots[key] = value
-    return State(weights, slots, state.buffers | buffers, state.starts, steps)
+    return State(weights, slots, state.buffers, state.starts, steps)

@@ -9,24 +9,21 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike
-from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import SetsLike
 from hyperloss._core.stored import from_stored
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
-from hyperloss._engine import outputs, sharding
 from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import LossFn
-from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.target import Target, distribution_of, evaluator_of
 from hyperloss._training import hyperparameters, saving
-from hyperloss._training.starting import check_step_options, read_start, start_run, trainable_parts
-from hyperloss._training.state import GATE
-from hyperloss._training.unrolling import Options
+from hyperloss._training.current import CurrentRun
+from hyperloss._training.handout import Handout
+from hyperloss._training.starting import check_step_options, read_start, start_run
+from hyperloss._training.state import copy_of
+from hyperloss._training.unrolling import Options, Unrolling
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
@@ -34,8 +31,10 @@ from hyperloss.optim import Optimizer
 class Trainer:
     """Trains K sets at once, each as `torch.optim` would train its own copy of the module.
 
-    With gradients on, every step is differentiable, as in `unroll`. Under `torch.no_grad()` this is
-    plain training of K models, in place and in constant memory.
+    With gradients on, the steps since the start or the last `detach` are differentiable, as in
+    `unroll`. After 32 of them, or as few as 8 if the sets are large, their graph is dropped, and a
+    backward through them raises. From then on, as always under `torch.no_grad()`, this is plain
+    training of K models, in place and in constant memory.
 
     >>> target = hl.Target(nn.Linear(1, 1, bias=False))
     >>> optimizer = hl.optim.SGD(lr=torch.tensor([0.1, 0.5]))
@@ -64,11 +63,16 @@ class Trainer:
             optimiser should get. It comes after `clip_norm`.
         snapshots: As `checkpoint`, but hold the weights and optimiser state of at most this many
             steps, and recompute the others. The gradients are the same.
+        keep_graph: Keep the graph of every step until `detach`, however many there are.
+            `checkpoint` and `snapshots` do so too.
         distributed: True, or a process group, splits the members over the ranks. All must then
             make the same calls with the same values. None does as the Target does.
     """
 
-    @_torch.uncompiled
+    # An assignment to any other attribute, such as `run.lr`, would have no effect, and so raises.
+    __slots__ = ("__weakref__", "_current", "_handout", "_target")
+
+    @_torch.entry_point
     def __init__(
         self,
         target: Target,
@@ -82,83 +86,62 @@ class Trainer:
         clip_norm: float | Tensor | None = None,
         transform: Transform | None = None,
         snapshots: int | None = None,
+        keep_graph: bool = False,
         distributed: "Distributed | None" = None,
     ) -> None:
         evaluator = evaluator_of(target, "Trainer")
         distributed = distribution_of(target) if distributed is None else distributed
-        options = Options(first_order, checkpoint, snapshots, clip_norm, transform)
+        options = Options(
+            first_order, checkpoint, snapshots, clip_norm, transform, keep_graph=keep_graph
+        )
         run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
-        run.restart(run.state.map(_copy))
-        self._target, self._run = target, run
+        run.restart(run.state.map(copy_of))
+        self._target, self._current = target, CurrentRun(run)
+        self._handout: Handout | None = None
         self.optimizer, self.clip_norm = optimizer, clip_norm
 
-    @_torch.uncompiled
+    @property
+    def _run(self) -> Unrolling:
+        return self._current.get()
+
+    def _absorb_writes(self) -> None:
+        if self._handout is not None:
+            self._handout.absorb()
+
+    @_torch.entry_point
     def step(self, *batch: Any, **kwargs: Any) -> Any:
         """One optimiser step on `loss_fn(model, *batch)`. Mark a member's own data with `PerSet`.
 
         Returns the `[K]` losses from before the update, or `(losses, extra)` as `Target.loss` does.
         """
-        members = self._run.members
         if policy.is_capturing(next(iter(self._run.state.weights.values())).device):
             raise RuntimeError(
                 "A Trainer keeps its step count and its state in Python, so a CUDA graph of `step` "
                 'would repeat this one step. Use `Target(..., backend="cudagraphs")` instead.'
             )
-        if members.rows is None:
-            return self._run.step(batch, Seed(), kwargs, wants_losses=True)
-        before = self._run.state, self._run.steps
-        try:
-            with members.ranks.together():
-                # `before` holds these very tensors, so the step must not overwrite them.
-                self._run.keep_state()
-                result = self._run.step(batch, Seed(), kwargs, wants_losses=True)
-                local = outputs.as_tile(result, 1)
-                sharding.check_alike(local, members.ranks)
-                whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
-        except Exception:
-            self._run.restart(before[0])
-            self._run.steps = before[1]
-            raise
-        return outputs.with_tensors(local, whole.values(), members.total)
+        self._absorb_writes()
+        self._handout = None
+        return self._current.step(batch, kwargs)
 
     @property
-    @_torch.uncompiled
+    @_torch.entry_point
     def sets(self) -> dict[str, Tensor]:
         """The present sets, with any buffers that were given or that training has updated.
 
-        Later steps leave these tensors as they are. To change the weights and keep the optimiser's
-        state, assign sets of the same K.
+        Until the next step, a change to this dict or to its tensors reaches the run. Later steps
+        leave them as they are. An assignment, of the same K, keeps the optimiser's state.
         """
-        run = self._run
-        with run.members.ranks.together():
-            found = run.members.gather(run.sets())
-        # A call in train mode would update the buffers in place.
-        buffers = run.state.buffers
-        return run.assembled(
-            {n: t.clone() if n in buffers else _alias(t) for n, t in found.items()}
-        )
+        if self._handout is None:
+            self._handout = Handout(self._current)
+        return self._handout.read()
 
     @sets.setter
-    @_torch.uncompiled
+    @_torch.entry_point
     def sets(self, sets: SetsLike) -> None:
-        run = self._run
-        inventory, named = read_start(run.evaluator, sets)
-        # A weight that is trained whole may be given in any form.
-        named |= {name: named[name].to_dense() for name in named.keys() - run.stepper.bases.keys()}
-        named, bases = trainable_parts(named, inventory)
-        if (count := len(next(iter(named.values())))) != len(self):
-            raise ValueError(
-                f"There are {count} sets, but {len(self)} members. Use `select` to change K."
-            )
-        _check_same_parts(named, run.state.weights)
-        local = {name: _copy(t) for name, t in run.members.scatter(named).items()}
-        state = run.dense_state()
-        weights = {name: local.pop(name) for name in state.weights}
-        for (name, slot), gate in state.slots.items():
-            if slot == GATE:
-                weights[name] = weights[name].masked_fill(gate == 0, 0)
-        run.restart_from_dense(state._replace(buffers=state.buffers | local), weights)
-        run.renew_stepper(bases)
+        self._absorb_writes()
+        run = self._current.assigned(read_start(self._run.evaluator, sets)[1])
+        self._handout = None
+        self._current.set(run)
 
     @property
     @_torch.uncompiled
@@ -178,8 +161,10 @@ class Trainer:
         if not hyperparameters.has_schedule(optimizer):
             run.stepper.by_parameter(optimizer, len(self))  # For its checks.
         if type(optimizer) is not type(run.optimizer):
+            run = run.fork()
             run.restart(run.state._replace(slots=run.state.masks(), steps={}))
         run.optimizer = optimizer
+        self._current.set(run)
 
     @property
     def clip_norm(self) -> float | Tensor | None:
@@ -202,37 +187,53 @@ class Trainer:
     def __len__(self) -> int:
         return self._run.members.total
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def detach(self) -> None:
         """Cut the graph, so that no later gradient reaches back past here. No value changes."""
-        self._run.detach()
+        self._absorb_writes()
+        run = self._current.guarded().fork()
+        run.detach()
+        if self._handout is not None:
+            self._handout.detach()
+        self._current.set(run)
 
-    @_torch.uncompiled
+    @_torch.entry_point
     def select(self, indices: Sequence[int] | Tensor) -> None:
         """Keep, copy or reorder members: member k becomes what member `indices[k]` was.
 
         Each takes its buffers, mask, optimiser state and hyper-parameters along. A `[K]` bool
         tensor keeps the members at which it is True.
         """
-        with self._run.members.ranks.together() as ranks:
+        self._absorb_writes()
+        run = self._current.guarded().fork()
+        with run.members.ranks.together() as ranks:
             chosen = _read_indices(indices, len(self))
             ranks.agree("select", partial(digest, {"indices": chosen}))
-            self._run.select(chosen)
+            run.select(chosen)
+        self._handout = None
+        self._current.set(run)
 
+    @_torch.entry_point
     def state_dict(self) -> dict[str, Any]:
         """Copies of all members' sets, masks, optimiser state and hyper-parameters.
 
         It holds only tensors and plain values, so `torch.load` reads it with `weights_only=True`.
         """
+        self._absorb_writes()
         with self._run.members.ranks.together(), torch.no_grad():
             return saving.state_dict(self._run)
 
+    @_torch.entry_point
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, with its K and its hyper-parameters.
 
         A schedule, the loss and a `transform` are code, so they stay as this Trainer has them.
         """
-        saving.load_state_dict(self._run, state)
+        self._absorb_writes()
+        run = self._current.guarded().fork()
+        saving.load_state_dict(run, state)
+        self._handout = None
+        self._current.set(run)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle holds the arguments and the state dict, and none of the graph."""
@@ -242,7 +243,7 @@ class Trainer:
                 "A Trainer whose members are on several ranks cannot be copied or pickled. "
                 "Call `state_dict()` on every rank, and save that."
             )
-        names = "first_order", "checkpoint", "clip_norm", "transform", "snapshots"
+        names = "first_order", "checkpoint", "clip_norm", "transform", "snapshots", "keep_graph"
         options = {name: getattr(run.options, name) for name in names}
         return _rebuilt, (self._target, run.loss_fn, run.optimizer, options, self.state_dict())
 
@@ -261,29 +262,6 @@ def _rebuilt(
     run = Trainer(target, sets, loss_fn, optimizer, distributed=False, **options)
     run.load_state_dict(state)
     return run
-
-
-def _check_same_parts(given: dict[str, Tensor], held: dict[str, Tensor]) -> None:
-    for key in given | held:
-        if (name := weight_of(key)) == key:
-            continue
-        if part_label(name, "mask") in held:
-            raise ValueError(f"{name!r} is factored and has a mask, so it cannot be assigned.")
-        new, old = (list(side[key].shape[1:]) if key in side else "none" for side in (given, held))
-        if new != old:
-            raise ValueError(
-                f"The optimiser's state is for other factors: in each set, {key!r} has shape "
-                f"{old}, but the new sets have {new}. Give the same form, or make a new Trainer."
-            )
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """As long as this lives, no step writes to its memory."""
-    return tensor.view_as(tensor) if is_differentiated() else tensor.detach()
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _read_indices(indices: Any, count: int) -> list[int]:

@@ -20,7 +20,7 @@ from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
 
-@_torch.uncompiled
+@_torch.entry_point
 def unroll(
     target: Target,
     sets: SetsLike,
@@ -35,7 +35,7 @@ def unroll(
     transform: Transform | None = None,
     snapshots: int | None = None,
     distributed: Distributed = False,
-    factors: bool | None = None,
+    factors: bool = True,
 ) -> dict[str, Tensor]:
     """Train all K sets, one optimiser step a batch, and return the trained sets.
 
@@ -59,7 +59,7 @@ def unroll(
             Mark tensors with `PerSet` to give each set its own data.
         distributed: As for `Trainer`, but off unless it is given here.
         factors: Whether a factored weight has its factors trained, as in `Trainer`, or is built
-            and trained whole. None is True, but False for the sets of `heads.LowRank`.
+            and trained whole.
     """
     expected = length_hint(batches) if snapshots else 0
     options = Options(first_order, checkpoint, snapshots, clip_norm, transform, expected)

@@ -12,20 +12,23 @@ from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, check_count, listing, warn
 from hyperloss._core.factored import as_tensor
 from hyperloss._core.factors import part_label, spread, weight_of
+from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.numerics import is_differentiated
+from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.sets import assembled
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.call import Tensors
 from hyperloss._engine.devices import memory
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.losses import LossFn, check_function, without_extra
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._training import divergence, hyperparameters, sparse
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._training import divergence, hyperparameters, sparse, uneven
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members
 from hyperloss._training.recomputing import Recomputer
@@ -34,6 +37,7 @@ from hyperloss._training.state import GATE, POSITIONS, State
 from hyperloss._training.stepping import Lost, Step, Stepper
 from hyperloss._training.update import has_formula
 from hyperloss._training.user_update import Transform
+from hyperloss._training.window import Window, come_from_trained
 from hyperloss.optim import Optimizer
 
 
@@ -66,6 +70,7 @@ class Options(NamedTuple):
     # Whether gradients are multiplied by the masks too, by the masks as constants, or by nothing.
     gating: Literal["masks", "constants", "none"] = "masks"
     kept_only: bool = False  # Whether a derivative in a mask is wanted only where that is not 0.
+    keep_graph: bool = True  # If not, the graph is dropped after a few steps. See `window`.
 
 
 class Unrolling:
@@ -97,7 +102,7 @@ class Unrolling:
         self.members = members or Members(Ranks(False, evaluator.module), count)
 
         gates: Tensors = {}
-        self._inventory = inventory
+        self.inventory = inventory
         for name, mask in masks.items():
             if name in bases:
                 weights[part_label(name, "mask")] = mask.to(bases[name].device, bases[name].dtype)
@@ -119,7 +124,17 @@ class Unrolling:
             evaluator, inventory, self._trained(weights), options.first_order, bases
         )
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
+        self._recomputer: Recomputer | None = None
+        self._in_place: InPlace | None = None  # Of the plain step that is under way.
         self.restart(State({}, gates, buffers, {}, {}), weights)
+        self.open_window()
+
+    def fork(self) -> "Unrolling":
+        """A copy to change. This run stays as it is, unless the copy takes a step in place."""
+        other = object.__new__(Unrolling)
+        vars(other).update(vars(self))
+        self._recomputer = None  # It would hold the copy's steps, whether or not those are kept.
+        return other
 
     def restart(self, state: State, weights: Tensors | None = None) -> None:
         """Go on from a state that no step has given, optionally with new `weights` in it."""
@@ -128,9 +143,10 @@ class Unrolling:
             own = weights if keeps_graph else {name: w.detach() for name, w in weights.items()}
             starts = weights if is_differentiated() and not keeps_graph else {}
             starts = {n: w for n, w in starts.items() if w.requires_grad or _torch.transformed()}
-            state = state._replace(weights=own, starts=starts)
+            starts = {n: w for n, w in state.starts.items() if n not in weights} | starts
+            state = state._replace(weights=state.weights | own, starts=starts)
         self.state = state
-        self._recomputer: Recomputer | None = None
+        self._recomputer = None
         self._own: set[Any] = set()  # The keys of the tensors that plain steps have made.
         self._steps_with_graph = 0
         self._lost: Lost | None = None
@@ -144,12 +160,58 @@ class Unrolling:
         lost = self._lost
         self.restart(self.state._replace(starts={}).map(Tensor.detach))
         self._lost = lost
+        self.open_window()
+
+    def open_window(self) -> None:
+        """Count the steps from here, since no gradient reaches those before."""
+        options, state, parameters = self.options, self.state, self.inventory.parameters
+        self.window, self._is_unguarded = None, False
+        if not (options.keep_graph or options.checkpoint or options.snapshots):
+            # All ranks must find one size, though their lists of a sparse weight may differ.
+            sizes = [
+                parameters[key].nbytes if key in parameters else weight.nbytes // len(weight)
+                for key, weight in state.weights.items()
+            ]
+            self.window = Window(state.flat().values(), sum(sizes) * self.members.total)
+
+    def guard(self) -> None:
+        """Before the state is used outside a step, make backward raise if its graph was dropped."""
+        if self._is_unguarded and self.window is not None:
+            masks, flat = self.state.masks(), self.state.flat()
+            keys = [
+                k for k, t in flat.items() if k[0] < 2 and k[1] not in masks and is_continuous(t)
+            ]
+            with torch.inference_mode(False):  # This turns gradients on.
+                guarded = self.window.guarded([flat[key] for key in keys])
+            state = self.state.replaced(dict(zip(keys, guarded, strict=True)))
+            vars(self).update(state=state, _own=set(), _is_unguarded=False)  # All or none.
+
+    def assign(self, tensors: Tensors, bases: Tensors) -> None:
+        """Replace some weights and buffers, and keep the optimiser's state."""
+        state = self.dense_state()
+        weights = {key: tensor for key, tensor in tensors.items() if key in state.weights}
+        buffers = state.buffers | {key: t for key, t in tensors.items() if key not in weights}
+        for name in weights:
+            if (gate := state.slots.get((name, GATE))) is not None:
+                weights[name] = weights[name].masked_fill(gate == 0, 0)
+        self.restart_from_dense(state._replace(buffers=buffers), weights)
+        self.renew_stepper(self.stepper.bases | bases)
+        if self.window is not None:
+            rest = {key: t for key, t in state.weights.items() if key not in weights}
+            if not (
+                state._replace(weights=rest).has_graph() or come_from_trained(weights.values())
+            ):
+                self.open_window()
+
+    def whole_state(self) -> State:
+        """The state in a form whose rows all ranks can exchange."""
+        return uneven.aligned(self.dense_state(), self.members.ranks)
 
     def select(self, indices: Sequence[int]) -> None:
         count, clip_norm = self.members.total, self.options.clip_norm
         optimizer = hyperparameters.for_rows(self.optimizer, indices, count)
         clip_norm = hyperparameters.pick_rows("clip_norm", clip_norm, indices, count)
-        state = self.dense_state()  # The lists of two ranks may differ in length.
+        state = self.whole_state()
         self.restart_from_dense(state.replaced(self.members.select(state.flat(), indices)))
         self.optimizer, self.options = optimizer, self.options._replace(clip_norm=clip_norm)
         self.members = self.members._replace(total=len(indices))
@@ -157,7 +219,7 @@ class Unrolling:
     def sets(self) -> dict[str, Tensor]:
         state = self.state._replace(weights=self.stepper.weights(self.state), starts={})
         slots = {(name, POSITIONS): positions for name, positions in state.positions().items()}
-        return sparse.expanded(state._replace(slots=slots), self._inventory).weights | state.buffers
+        return sparse.expanded(state._replace(slots=slots), self.inventory).weights | state.buffers
 
     def assembled(self, tensors: Tensors) -> Tensors:
         """`tensors` of all members, with the factored weights in place of their parts."""
@@ -171,10 +233,12 @@ class Unrolling:
     def renew_stepper(self, bases: Tensors) -> None:
         """For the weights that the state has now, and their `requires_grad` flags."""
         options = self._trained(self.state.weights), self.options.first_order, bases
-        self.stepper, self._recomputer = Stepper(self.evaluator, self._inventory, *options), None
+        stepper = Stepper(self.evaluator, self.inventory, *options)
+        stepper.later_steps = self.stepper.later_steps
+        self.stepper, self._recomputer = stepper, None
 
     def dense_state(self) -> State:
-        return sparse.expanded(self.state, self._inventory)
+        return sparse.expanded(self.state, self.inventory)
 
     def restart_from_dense(
         self, state: State, weights: Tensors | None = None, positions: Tensors | None = None
@@ -184,12 +248,12 @@ class Unrolling:
         if positions is not None:
             self.state = sparse.listed(self.state, positions)
         elif self._is_elementwise():
-            self.state = sparse.compressed(self.state, self._inventory)
+            self.state = sparse.compressed(self.state, self.inventory)
 
     def positions_for(self, masks: Tensors) -> Tensors:
         """Of the weights that gain from being lists of the entries that these masks keep."""
         names = masks if self._is_elementwise() else ()
-        found = {name: sparse.positions_for(self._inventory, name, masks[name]) for name in names}
+        found = {name: sparse.positions_for(self.inventory, name, masks[name]) for name in names}
         return {name: positions for name, positions in found.items() if positions is not None}
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
@@ -213,7 +277,7 @@ class Unrolling:
         wants_losses: bool = False,
         observe: Callable[[Tensors, Tensors], None] | None = None,
     ) -> Any:
-        """Returns what the loss function gave. After an error, the state is as it was."""
+        """Returns what the loss function gave. After an error, see `has_finished`."""
         check_grad_is_available()
         trained = self.stepper.trained
         if self.options.fixed is None and self._trained(self.state.weights) != list(trained):
@@ -228,8 +292,27 @@ class Unrolling:
             result = self._take(step)
         except divergence.ERRORS as error:
             result = self._take_without_diverged(step, error)
-        self.steps += 1
+        self._count_step()
         return result
+
+    @_torch.entry_point
+    def has_finished(self, steps: int) -> bool:
+        """After an error: whether the run now holds so many `steps`.
+
+        A step that has begun to overwrite the state is completed here. If none had, the tensors of
+        the state are as they were before it.
+        """
+        if (in_place := self._in_place) is not None and (outcome := in_place.outcome()):
+            with torch.inference_mode(False), torch.no_grad():
+                self.state, self._own = in_place.finish(outcome), set()
+            self._count_step()
+        return self.steps == steps
+
+    def _count_step(self) -> None:
+        in_place = self._in_place
+        vars(self).update(steps=self.steps + 1, _in_place=None)  # No interrupt falls between these.
+        if in_place is not None:
+            in_place.close()
 
     def _is_elementwise(self) -> bool:
         """Whether the update is ours, and so works on a list of entries as it does on a weight."""
@@ -237,7 +320,7 @@ class Unrolling:
 
     def _trained(self, weights: Tensors) -> list[str]:
         """The flag of a factored weight is about its base, so its parts are trained regardless."""
-        parameters, fixed = self._inventory.parameters, self.options.fixed
+        parameters, fixed = self.inventory.parameters, self.options.fixed
 
         def is_trained(key: str) -> bool:
             if key not in parameters:
@@ -250,8 +333,21 @@ class Unrolling:
         options = self.options
         saves_memory = (options.checkpoint or options.snapshots) and not options.first_order
         if not is_differentiated():
-            result = self._plain_step(step)
-        elif (saves_memory or step.rows is not None) and not _torch.transformed():
+            if self.window is not None and (self.window.steps or not self._own):
+                self.state = self.state._replace(starts={}).map(Tensor.detach)
+                self.open_window()
+            return self._plain_step(step)
+        if self.window is None or _torch.transformed():
+            self.guard()
+        elif not options.first_order or self._is_unguarded or self.state.has_graph():
+            used = self._tracked_inputs(step)
+            if used and not self._has_history(self.window):
+                self.open_window()
+            self.window.steps += 1
+            if self.window.steps > self.window.length:
+                return self._dropped_step(self.window, step, used)
+            self.window.remember(used)
+        if (saves_memory or step.rows is not None) and not _torch.transformed():
             if self._recomputer is None:
                 limit = options.snapshots
                 snapshots = Snapshots[State](limit, options.expected_steps) if limit else None
@@ -265,20 +361,52 @@ class Unrolling:
             self._steps_with_graph += 1
         return result
 
+    def _has_history(self, window: Window) -> bool:
+        """Whether anything in the steps so far has required a gradient."""
+        return window.link() is not None if self._is_unguarded else self.state.has_graph()
+
+    def _tracked_inputs(self, step: Step) -> list[Tensor]:
+        """What requires a gradient beside the state, as far as is known before the step runs."""
+        selected = self.evaluator.layout.shapes
+        values = [
+            step.clip_norm,
+            hyperparameters.tensors_of(step.optimizer),
+            Arguments(step.batch, step.keywords, step.total).leaves,
+            *self.stepper.bases.values(),
+            *[t for name, t in self.inventory.parameters.items() if name not in selected],
+        ]
+        return [tensor for tensor in tensors_in(values) if tensor.requires_grad]
+
+    def _dropped_step(self, window: Window, step: Step, used: list[Tensor]) -> Any:
+        """A step with gradients on that runs as under `no_grad`."""
+        state = self.state
+        if self._is_unguarded:
+            window.link(used)
+        else:
+            window.link(used, [t for t in state.flat().values() if t.requires_grad])
+            cut = state._replace(starts={}).map(Tensor.detach)
+            self.state = cut._replace(slots=cut.slots | state.masks())
+        window.boundary, self._is_unguarded = Boundary(), True
+        with torch.no_grad():
+            result = self._plain_step(step._replace(boundary=window.boundary))
+        return window.guarded_result(result, self.stepper.differentiable)
+
     def _take_without_diverged(self, step: Step, error: Exception) -> Any:
         """The error stands unless other weights for some members make it go away."""
-        cannot_tell = _torch.transformed() or memory.ran_out(error)
+        _torch.raise_hidden_interrupt(error)
+        is_overwritten = self._in_place is not None and self._in_place.outcome()
+        cannot_tell = is_overwritten or _torch.transformed() or memory.ran_out(error)
         if cannot_tell or isinstance(error, BatchingError):
             raise error
         if (lost := divergence.lost_members(self.stepper, self.state, step)) is None:
             raise error
-        before = self.state
         try:
-            if before.positions():  # One member is to stand in for others, or the module itself.
+            if (
+                self.state.positions()
+            ):  # One member is to stand in for others, or the module itself.
                 self.state, self._own = self.dense_state(), set()
             result = self._take(step._replace(lost=lost))
         except divergence.ERRORS:
-            self.state = before
             raise error from None
         first, known = step.rows.start if step.rows else 0, self._lost.rows if self._lost else ()
         if new := sorted(first + k for k in lost.rows.difference(known)):
@@ -301,10 +429,13 @@ class Unrolling:
 
     def _plain_step(self, step: Step) -> Any:
         """It overwrites the tensors that only this run holds, so the user's never change."""
-        state = self.state if self._own else self.state._replace(starts={}).map(Tensor.detach)
+        state = self.state
+        if not (self._own or self.window):
+            state = state._replace(starts={}).map(Tensor.detach)
         before = state.weights | state.slots
         overwritable = {key for key in self._own if key in before and _is_unshared(before[key])}
-        result, self.state = self.stepper.advance(state, step, overwritable)
+        self._in_place = InPlace(overwritable)
+        result, self.state = self.stepper.advance(state, step, self._in_place)
         after = self.state.weights | self.state.slots
         self._own = overwritable | {key for key, t in after.items() if t is not before.get(key)}
         self._recomputer, self._steps_with_graph = None, 0
@@ -332,7 +463,7 @@ class Unrolling:
         values: dict[str, Any] = {f"argument {i}": leaf for i, leaf in enumerate(leaves)}
         values |= {f"the module's {n!r}": t for n, t in inventory.tensors.items() if n not in held}
         values |= {"clip_norm": step.clip_norm, "train mode": inventory.root.training}
-        values["recording gradients"] = torch.is_grad_enabled()
+        values |= {"recording gradients": torch.is_grad_enabled(), "the step count": self.steps}
         return digest(values | hyperparameters.describe(step.optimizer))
 
 

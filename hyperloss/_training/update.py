@@ -1,19 +1,24 @@
 """A step of a built-in optimiser on K sets, in the form in which the engine takes it."""
 
-from collections.abc import Iterable, Mapping
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial, reduce
+from operator import call
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.numerics import safe_sqrt
+from hyperloss._engine.backward.one_node import row_by_row
 from hyperloss._engine.call import Rule, Tensors
 from hyperloss._engine.devices import policy
 from hyperloss._training import hyperparameters
-from hyperloss._training.state import GATE
+from hyperloss._training.state import ABSENT, GATE, GRADIENT, SKIPPED, State, copy_of
+from hyperloss._training.uneven import column
 from hyperloss.optim import Optimizer, _BuiltIn
 
+_IS_NEW = ABSENT + "velocity"
 _CLIP = -1, "clip_norm"
 
 
@@ -110,13 +115,10 @@ def has_formula(optimizer: Optimizer) -> bool:
 
 
 def rule_for(
-    optimizers: Mapping[str, Any],
-    clip_norm: float | Tensor | None,
-    weights: Tensors,
-    slots: Tensors,
-    steps: Mapping[str, int],
+    optimizers: Mapping[str, Any], clip_norm: float | Tensor | None, before: State
 ) -> Rule:
-    """The next step of weights that have their `optimizers`, and have taken so many `steps`."""
+    """The next step of the weights that have `optimizers`."""
+    weights, slots = before.weights, before.slots
     groups: dict[tuple[Any, ...], int] = {}
     kinds, members = [], []
     coefficients: dict[tuple[int, str], Any] = {} if clip_norm is None else {_CLIP: clip_norm}
@@ -125,18 +127,23 @@ def rule_for(
     for name, optimizer in optimizers.items():
         if optimizer is not previous:
             previous, kept = optimizer, optimizer._slots()
-        weight, is_new = weights[name], False
+        weight = weights[name]
         for slot in kept:
             if (value := slots.get((name, slot))) is None:
-                value, is_new = torch.zeros_like(weight[:1].detach()).expand_as(weight), True
+                value = torch.zeros_like(weight[:1].detach()).expand_as(weight)
             state[name, slot] = value
         if (name, GATE) in slots:
             state[name, GATE] = slots[name, GATE]
-        key = id(optimizer), steps.get(name, 0), is_new
+        step: Any = before.steps.get(name, 0) + 1
+        if (name, SKIPPED) in slots:
+            step = step - slots[name, SKIPPED].to(policy.widest_float(weight.device))
+        is_new = "velocity" in kept and _is_new(slots, name)
+        key = id(optimizer), name if (name, SKIPPED) in slots else step, _identity(is_new)
         if key not in groups:
             group = groups[key] = len(groups)
             kinds.append((optimizer._options(), kept))
-            found = _aligned(optimizer)._coefficients(key[1] + 1, is_new)
+            aligned, step, is_new = _aligned(optimizer, weight, step, is_new)
+            found = aligned._coefficients(step, is_new)
             coefficients |= {(group, term): value for term, value in found.items()}
         members.append((name, groups[key]))
 
@@ -152,59 +159,125 @@ def rule_for(
     return Rule(cast(Any, formula), state, list(numbers.values()))
 
 
-def _tensors_of(optimizer: Optimizer) -> list[Tensor]:
-    """Quicker than `hyperparameters.tensors_of`, for a built-in one whose dicts are resolved."""
-    values = *vars(optimizer).values(), *getattr(optimizer, "betas", ())
-    return [value for value in values if type(value) is not float and isinstance(value, Tensor)]
+def _aligned(optimizer: _BuiltIn, weight: Tensor, *others: Any) -> tuple[Any, ...]:
+    """The optimiser and some more numbers or tensors, such that all of them broadcast.
 
-
-def _aligned(optimizer: _BuiltIn) -> _BuiltIn:
-    """A `[K]` hyper-parameter must broadcast against one that has a value for each element."""
-    rank = max([tensor.ndim for tensor in _tensors_of(optimizer)], default=0)
-    if rank < 2:
-        return optimizer
+    A `[K]` tensor must do so against one that has a value for each element.
+    """
+    tensors = hyperparameters.tensors_of(optimizer) + [
+        value for value in others if isinstance(value, Tensor)
+    ]
+    by_element = any([tensor.ndim > 1 for tensor in tensors])  # noqa: C419
+    if not (by_element or len({tensor.device for tensor in tensors}) > 1):
+        return optimizer, *others
 
     def align(value: Any) -> Any:
-        return value.view(-1, *[1] * (rank - 1)) if getattr(value, "ndim", 0) == 1 else value
+        if not isinstance(value, Tensor):
+            return value
+        return column(value, weight) if by_element and value.ndim == 1 else value.to(weight.device)
 
     values = hyperparameters.mapped(hyperparameters.values_of(optimizer), align)
-    return hyperparameters.with_values(optimizer, values)
+    return hyperparameters.with_values(optimizer, values), *map(align, others)
+
+
+def _is_new(slots: Tensors, name: str) -> bool | Tensor:
+    """Whether the weight has yet to take a step with momentum, for all members or for each."""
+    return slots.get((name, _IS_NEW), (name, "velocity") not in slots)
+
+
+def _identity(flags: bool | Tensor) -> Any:
+    return _torch.memory_key(flags) if isinstance(flags, Tensor) else flags
+
+
+def still_new(
+    optimizers: Mapping[str, Any], before: State, updated: Tensors, reached: Mapping[str, Tensor]
+) -> dict[Any, Tensor | None]:
+    """What a step makes of the flags that `_is_new` reads. None removes them.
+
+    Equal flags stay one tensor, so that their weights stay in one group.
+    """
+    found: dict[Any, Tensor | None] = {}
+    known: dict[Any, Tensor | None] = {}
+    for name, optimizer in optimizers.items():
+        if (name, "velocity") not in updated or (is_new := _is_new(before.slots, name)) is False:
+            continue
+        weight, used = before.weights[name], reached.get(name, True)
+        by_element = getattr(optimizer.momentum, "ndim", 0) > 1 or getattr(is_new, "ndim", 0) > 1
+        key = id(optimizer.momentum), _identity(is_new), _identity(used), by_element and name
+        if key not in known:
+            aligned, is_new, used = _aligned(optimizer, weight, is_new, used)
+            flags = aligned._stays_new(is_new)
+            if used is not True:
+                flags = flags | (is_new & ~used)
+            if flags is not False and (by_element or flags.shape != weight.shape[:1]):
+                flags = flags.expand(weight.shape if by_element else len(weight)).contiguous()
+            known[key] = (
+                None if flags is False else _shared(flags.to(weight.device), known.values())
+            )
+        found[name, _IS_NEW] = known[key]
+    return found
+
+
+def _shared(flags: Tensor, others: Iterable[Tensor | None]) -> Tensor | None:
+    """An equal tensor among `others`, or None if no flag is set, as far as is cheap to tell."""
+    if _torch.transformed() or flags.is_meta or not policy.reads_values_cheaply(flags.device):
+        return flags
+    if not flags.any():
+        return None
+    return next((other for other in others if other is not None and other.equal(flags)), flags)
+
+
+def apply(rule: Rule, weights: Tensors, gradients: Tensors) -> Tensors:
+    """As `rule.apply`, with a backward in which a member that is left out does no harm."""
+    count = len(next(iter(gradients.values())))
+    stacked = {key: t if t.ndim else t.expand(count) for key, t in rule.tensors.items()}
+    stacked |= {name: weights[name] for name in gradients}
+    stacked |= {(name, GRADIENT): gradient for name, gradient in gradients.items()}
+
+    def updated(own: Tensors) -> Tensors:
+        own_gradients = {name: own[name, GRADIENT] for name in gradients}
+        return rule.apply(own, own_gradients, {k: own[k] for k in rule.tensors}, rule.numbers)
+
+    return row_by_row(updated, stacked)
 
 
 def apply_in_place(
-    rule: Rule,
-    optimizers: Mapping[str, Any],
-    weights: Tensors,
-    gradients: Tensors,
-    steps: Mapping[str, int],
+    rule: Rule, optimizers: Mapping[str, Any], before: State, gradients: Tensors
 ) -> Tensors:
-    """As `rule.apply`, but into the tensors that it may overwrite, one weight at a time."""
+    """As `rule.apply`, but into the tensors that it may overwrite, one weight at a time.
+
+    After an interrupt, a second call with the same `rule` does what the first has left undone.
+    """
     formula: Any = rule.apply
-    own = rule.in_place.keys if rule.in_place else ()
-    updated: Tensors = {}
-    for name, gradient, gate, state, *rest in formula.inputs(gradients, rule.tensors, rule.numbers):
-        optimizer = optimizers[name]
-        old = {name: weights[name]} | {(name, slot): value for slot, value in state.items()}
-        if _may_fuse(optimizer, [gradient, *old.values()]):
+    own, begun = (rule.in_place.keys, rule.in_place.begun) if rule.in_place else ((), {})
+
+    def prepare(
+        name: str, gradient: Tensor, gate: Tensor | None, state: Tensors, *rest: Any
+    ) -> tuple[Tensors, Iterator[Any]]:
+        """The weight's next tensors, and an iterator that gives them their values as it is read."""
+        optimizer, weight = optimizers[name], before.weights[name]
+        old = {name: weight} | {(name, slot): value for slot, value in state.items()}
+        if (name, SKIPPED) not in before.slots and _may_fuse(optimizer, [gradient, *old.values()]):
             # Even a step that must copy takes this way, so that its rounding is always the same.
-            new = {key: _writable(t, key in own) for key, t in old.items()}
+            new = {key: t if key in own else copy_of(t) for key, t in old.items()}
             gradient = (gradient if gate is None else gradient * gate).contiguous()
-            state = {slot: new[name, slot] for slot in state}
-            optimizer._fused_step(new[name], gradient, state, steps.get(name, 0) + 1)
-        else:
-            new = formula.update(name, weights[name], gradient, gate, state, *rest)
-            new = {k: old[k].copy_(t) if k in own else t for k, t in new.items()}
-        updated |= new
-    return updated
+            state, step = {slot: new[name, slot] for slot in state}, before.steps.get(name, 0) + 1
+            return new, map(call, [optimizer._fused_step(new[name], gradient, state, step)])
+        new = formula.update(name, weight, gradient, gate, state, *rest)
+        copies = [partial(old[key].copy_, t) for key, t in new.items() if key in own]
+        return {key: old[key] if key in own else t for key, t in new.items()}, map(call, copies)
+
+    for name, *arguments in formula.inputs(gradients, rule.tensors, rule.numbers):
+        if name not in begun:
+            begun[name] = prepare(name, *arguments)
+        with _torch.ignoring_function_modes():  # A mode is Python, which could be interrupted.
+            list(begun[name][1])
+    return {key: t for new, _ in begun.values() for key, t in new.items()}
 
 
 def _may_fuse(optimizer: _BuiltIn, tensors: Iterable[Tensor]) -> bool:
     return (
         hasattr(optimizer, "_fused_step")
-        and not _tensors_of(optimizer)
+        and not hyperparameters.tensors_of(optimizer)
         and all(map(policy.has_fused_optimizers, tensors))
     )
-
-
-def _writable(tensor: Tensor, is_own: bool) -> Tensor:
-    return tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)

@@ -15,13 +15,11 @@ from hyperloss._core.errors import listing
 from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.call import Tensors
 from hyperloss._training import hyperparameters
-from hyperloss._training.state import GATE
+from hyperloss._training.state import GATE, GRADIENT, State
 from hyperloss._training.update import clipped
 from hyperloss.optim import Optimizer
 
 Transform = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-
-_GRADIENT = "<gradient>"
 
 
 class _Job(NamedTuple):
@@ -35,15 +33,19 @@ def call_for(
     optimizers: Mapping[str, Optimizer],
     clip_norm: float | Tensor | None,
     transform: Transform | None,
-    weights: Tensors,
+    before: State,
     gradients: Tensors,
-    slots: Tensors,
-    steps: Mapping[str, int],
+    rows: slice | None = None,
 ) -> tuple[Callable[..., Tensors], tuple[PerSet, ...]]:
-    """A function for `map` that gives the new weights and their state, and its arguments."""
+    """A function for `map` that gives the new weights and their state, and its arguments.
+
+    Args:
+        rows: Those of the hyper-parameters to use, if `before` holds only some of the members.
+    """
+    weights, slots = before.weights, before.slots
     optimizers = {name: optimizers[name] for name in gradients}
     tensors: Tensors = {name: weights[name] for name in gradients}
-    tensors |= {(name, _GRADIENT): gradient for name, gradient in gradients.items()}
+    tensors |= {(name, GRADIENT): gradient for name, gradient in gradients.items()}
     tensors |= {key: value for key, value in slots.items() if key[0] in gradients}
     name, optimizer = next(iter(optimizers.items()))
     like, distinct = weights[name], {id(each): each for each in optimizers.values()}
@@ -52,8 +54,9 @@ def call_for(
         if isinstance(value, Tensor):
             dtype = like.dtype.to_real() if value.is_floating_point() else value.dtype
             dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-            tensors[id(value)] = value.to(like.device, dtype).expand(len(like), *value.shape[1:])
-    job = _Job(list(tensors), optimizers, steps, clip_norm)
+            own = value[rows] if rows and value.ndim and len(value) > 1 else value
+            tensors[id(value)] = own.to(like.device, dtype).expand(len(like), *value.shape[1:])
+    job = _Job(list(tensors), optimizers, before.steps, clip_norm)
     # The user's functions come first, since they tell one kind of call from another.
     fn = partial(_one_set, type(optimizer).update, transform, job)
     return fn, tuple(map(PerSet, tensors.values()))
@@ -72,7 +75,7 @@ def _one_set(
         if isinstance(key, tuple):
             states[key[0]][key[1]] = tensors[key]
     gates = {name: state.pop(GATE) for name, state in states.items() if GATE in state}
-    gradients = {name: state.pop(_GRADIENT) for name, state in states.items()}
+    gradients = {name: state.pop(GRADIENT) for name, state in states.items()}
 
     def own(value: Any) -> Any:
         return tensors[id(value)] if isinstance(value, Tensor) else value

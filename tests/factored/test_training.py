@@ -114,20 +114,18 @@ def test_the_gradient_through_training(options):
         close([*torch.func.grad(total)(start).values()], expected[:4])
 
 
-def test_the_sets_of_the_low_rank_head_unroll_whole_unless_asked(tmp_path):
+def test_unroll_trains_the_factors_unless_asked_not_to():
     target, batches, optimizer = hl.Target(mlp()), regression_batches(2), hl.optim.SGD(0.1)
     sets = hl.heads.LowRank(target, 3, rank=1)(torch.randn(2, 3))
-    hl.save_sets(target, sets, tmp_path / "sets")
     whole = hl.unroll(target, built(sets), mse, batches, optimizer)
-    for same in sets, hl.load_sets(tmp_path / "sets", target), {n: 1 * t for n, t in sets.items()}:
-        close(hl.unroll(target, same, mse, batches, optimizer), whole)
+    close(hl.unroll(target, sets, mse, batches, optimizer, factors=False), whole)
     run = hl.Trainer(target, sets, mse, optimizer)
     for batch in batches:
         run.step(*batch)
-    asked = hl.unroll(target, sets, mse, batches, optimizer, factors=True)
-    close(built(asked), built(run.sets))
-    close(asked["0.bias"][0], target.module[0].bias)
-    assert asked["0.weight"].factors.rank == 1
+    trained = hl.unroll(target, sets, mse, batches, optimizer)
+    close(built(trained), built(run.sets))
+    close(trained["0.bias"][0], target.module[0].bias)
+    assert trained["0.weight"].factors.rank == 1
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=["auto", "loop", "tiled"])
+@pytest.fixture(params=["auto", "tiled", pytest.param("loop", marks=pytest.mark.slow)])
 def way(request):
-    """The native executor, and the general path without and with vmap."""
+    """The native executor, and the general path with and without vmap."""
     return request.param

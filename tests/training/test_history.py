@@ -132,6 +132,7 @@ def test_bad_input():
         with pytest.raises(ValueError, match="is empty"):
             call()
     module, history = counting()
+    saved = history.state_dict()
     for call, message in [
         (lambda: history.backward(mse, *batch, delay=3), "needs a History of size 4"),
         (lambda: history.backward(mse, *batch, delay=-1), "at least 0"),
@@ -142,6 +143,11 @@ def test_bad_input():
         (
             lambda: history.load_state_dict(hl.History(nn.Linear(2, 1, False), 1).state_dict()),
             "shape",
+        ),
+        (lambda: history.load_state_dict(saved | {"sets.weight": [1.0]}), "not a stack of sets"),
+        (
+            lambda: history.load_state_dict(saved | {"sets.weight": torch.ones(1, 1, 1) > 0}),
+            "dtype",
         ),
         (lambda: hl.History(module, 2, dtype=torch.int8), "floating-point"),
     ]:
@@ -173,6 +179,8 @@ def test_it_is_stale_while_other_rows_are_frozen():
     hl.freeze(hl.unfreeze(module), {"0.weight": [2, 3]})
     with pytest.raises(ValueError, match=r"Other parts of '0\.weight' are frozen"):
         history.backward(mse, *batch)
+    with pytest.raises(ValueError, match=r"Other parts of '0\.weight' are frozen"):
+        hl.History(module, 2).load_state_dict(history.state_dict())
     hl.freeze(hl.unfreeze(module), {"0.weight": [0, 1]})
     close(history.backward(mse, *batch)[0], mse(module, *batch))
 

@@ -13,6 +13,7 @@ from tests.helpers import (
     random_sets,
     regression_batches,
 )
+from tests.training.marks import slow
 
 SETTINGS = [
     ("SGD", {"lr": 0.1}),
@@ -29,6 +30,14 @@ SETTINGS = [
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
 ]
 settings = pytest.mark.parametrize(("name", "options"), SETTINGS)
+# The quick run takes the setting of each optimiser that has the most terms.
+fullest_settings = pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param(*setting, marks=() if i in (3, 7, 9, 11) else pytest.mark.slow)
+        for i, setting in enumerate(SETTINGS)
+    ],
+)
 
 
 def train(module, optimizer, batches, scheduler=None):
@@ -42,7 +51,7 @@ def train(module, optimizer, batches, scheduler=None):
 
 
 @settings
-@pytest.mark.parametrize("steps", [1, 2, 7])
+@pytest.mark.parametrize("steps", [7, *slow(1, 2)])
 @pytest.mark.parametrize("plain", [False, True])
 def test_matches_torch(name, options, steps, plain):
     module, batches = mlp(), regression_batches(steps)
@@ -66,7 +75,7 @@ def complex_network():
     )
 
 
-@settings
+@fullest_settings
 @pytest.mark.parametrize("way", ["in place", "with a graph", "with a transform", "masked"])
 @pytest.mark.filterwarnings("error:Casting complex")
 def test_complex_parameters_match_torch(name, options, way):
@@ -122,7 +131,7 @@ def scaled(options, factor):
     return {key: scale(value) for key, value in ({"lr": 0.01} | options).items()}
 
 
-@settings
+@fullest_settings
 def test_hyper_parameters_for_each_set(name, options):
     module, batches, factors = mlp(), regression_batches(3), [1.0, 0.5, 0.25]
     sets = random_sets(module)
@@ -133,7 +142,7 @@ def test_hyper_parameters_for_each_set(name, options):
         close({n: value[k] for n, value in found.items()}, train(twin, reference, batches))
 
 
-@settings
+@fullest_settings
 def test_gradients_to_sets_and_hyper_parameters(name, options):
     target, batches = hl.Target(mlp()), regression_batches(4)
 
@@ -145,7 +154,7 @@ def test_gradients_to_sets_and_hyper_parameters(name, options):
     assert torch.autograd.gradcheck(outer, [t.requires_grad_() for t in inputs], fast_mode=True)
 
 
-@settings
+@fullest_settings
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_no_nan_where_the_gradient_is_zero(name, options, dtype):
     module = mlp(nn.ReLU()).to(dtype)

@@ -1,5 +1,7 @@
 """`snapshots` and `checkpoint`, which take steps again during backward."""
 
+import operator
+from concurrent.futures import ThreadPoolExecutor
 from math import comb
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from hyperloss._training.snapshots import Snapshots
 from tests.helpers import close, general_target, mlp, mse, random_sets, regression_batches
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
 recomputed = pytest.mark.parametrize("options", [{"checkpoint": True}, {"snapshots": 2}])
@@ -42,7 +45,7 @@ def test_the_schedule_keeps_its_limit_and_the_binomial_bound(steps, limit, guess
     assert guess not in (0, 1) or max(runs) <= repeats + 1
 
 
-@pytest.mark.parametrize("snapshots", [1, 3, 50])
+@pytest.mark.parametrize("snapshots", [3, *slow(1, 50)])
 def test_every_gradient_is_that_of_plain_unrolling(target_of, snapshots):
     module = mlp(nn.BatchNorm1d(4), nn.Dropout(0.2))
     target, (x, y) = target_of(module, ["0", "1"]), regression_batches(1, 20)[0]
@@ -74,7 +77,7 @@ def test_every_gradient_is_that_of_plain_unrolling(target_of, snapshots):
     close(gradients(snapshots=snapshots), gradients())
 
 
-@pytest.mark.parametrize("make_target", [hl.Target, general_target])
+@pytest.mark.parametrize("make_target", [hl.Target, *slow(general_target)])
 def test_memory_does_not_grow_with_the_steps(make_target):
     module = nn.Sequential(nn.Linear(3, 60), nn.Linear(60, 60), nn.Linear(60, 2))
     target, sets = make_target(module), random_sets(module)
@@ -141,6 +144,7 @@ def test_what_the_user_changes_between_steps_is_remembered(target_of, options):
 
 @recomputed
 @pytest.mark.parametrize("change", ["batch", "shared", "numpy in the loss", "numpy in the update"])
+@pytest.mark.filterwarnings("ignore:The model or loss cannot be batched")
 def test_a_step_that_would_come_out_differently_raises(target_of, options, change):
     def noise(kind):
         return np.random.rand() if change == f"numpy in the {kind}" else 1
@@ -210,3 +214,37 @@ def test_limits():
     with pytest.warns(hl.BatchingWarning, match="in spite of `snapshots`"):
         found = torch.func.grad(total)(sets)
     close(tuple(found.values()), torch.autograd.grad(total(sets), [*sets.values()]))
+
+
+def on_a_new_thread(fn, *args):
+    """It numbers its autograd nodes from 0."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn, *args).result()
+
+
+@recomputed
+@pytest.mark.parametrize("way", ["auto", "vmap", *slow("recomputed")])
+@pytest.mark.parametrize("nodes_before", [0, 3, 1000])
+def test_the_steps_and_backward_may_each_run_on_another_thread(target_of, options, nodes_before):
+    module, batches = mlp(), regression_batches(3)
+    target, log_gain = target_of(module, "0"), torch.full((3,), -1.0, requires_grad=True)
+
+    def computed():
+        for _ in range(nodes_before):
+            log_gain.sin()
+        return log_gain.exp().mean(), log_gain.exp(), [x * log_gain.sum() for x, _ in batches]
+
+    def gradients(call, **each):
+        gain, lr, inputs = call(computed)
+
+        def loss_fn(model, x, y):
+            return (gain + log_gain[0].square()) * mse(model, x, y)
+
+        run = hl.Trainer(target, hl.repeat(target, 3), loss_fn, hl.optim.SGD(lr), **each)
+        for x, (_, y) in zip(inputs, batches, strict=True):
+            call(run.step, x, y)
+        wanted = [log_gain, gain, lr, *inputs, *module.parameters()]
+        return call(torch.autograd.grad, run.sets["0.bias"].square().sum(), wanted)
+
+    expected = gradients(operator.call)
+    close(gradients(on_a_new_thread, **options), expected)

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import operator
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -46,8 +48,9 @@ class Reference:
         losses = []
         for k, (twin, optimizer) in enumerate(self.members):
             optimizer.zero_grad()
+            own = [item.value[k] if isinstance(item, hl.PerSet) else item for item in batch]
             with torch.enable_grad():
-                losses.append(loss_fn(twin, *batch))
+                losses.append(loss_fn(twin, *own))
             losses[-1].backward()
             before_update(twin, k)
             optimizer.step()
@@ -349,6 +352,19 @@ def test_a_rate_that_is_being_learned_survives_loading():
     assert run.optimizer.lr == 0.1
 
 
+def _damaged(*path, value):
+    """The state of a run that has taken a step, with one item replaced, or for None removed."""
+    module = mlp()
+    run = hl.Trainer(hl.Target(module), random_sets(module, 2), mse, ADAM)
+    run.step(*regression_batches(1)[0])
+    saved = run.state_dict()
+    table = reduce(operator.getitem, path[:-1], saved)
+    table[path[-1]] = value
+    if value is None:
+        del table[path[-1]]
+    return saved
+
+
 def _state_of(module, optimizer=ADAM, select=None):
     target = hl.Target(module, select)
     return hl.Trainer(target, hl.repeat(target, 2), mse, optimizer).state_dict()
@@ -365,9 +381,23 @@ def _state_of(module, optimizer=ADAM, select=None):
         ),
         (lambda: _state_of(mlp(), hl.optim.SGD(0.1)), "for SGD, but this Trainer has Adam"),
         (lambda: _state_of(mlp(), hl.optim.Adam(lambda step: 0.1)), "same function"),
-        (lambda: _state_of(mlp()) | {"version": 2}, "Upgrade hyperloss"),
+        (lambda: _state_of(mlp()) | {"version": 3}, "Upgrade hyperloss"),
         (lambda: mlp().state_dict(), "not the state dict of a Trainer"),
         (lambda: "run.pt", "but got str"),
+        (lambda: _damaged("steps", value=-1), "'steps' is not a count"),
+        (lambda: _damaged("steps", value=0), "step count of '0.weight'"),
+        (lambda: _damaged("sets", "0.bias", value=[0]), "'sets' holds something other"),
+        (lambda: _damaged("sets", "0.bias", value=torch.ones(2, 4).long()), "has dtype"),
+        (lambda: _damaged("sets", "0.bias", value=torch.ones(3, 4)), "has shape"),
+        (lambda: _damaged("masks", "0.weight", value=torch.ones(2, 3, 4)), "does not fit"),
+        (lambda: _damaged("state", "0.bias", "mean", value=torch.ones(2, 1)), "does not fit"),
+        (lambda: _damaged("state", "0.bias", "other", value=torch.ones(2, 4)), "does not fit"),
+        (lambda: _damaged("state", "0.bias", "<skipped>", value=torch.tensor([0, 2])), "not fit"),
+        (lambda: _damaged("state", "0.bias", value=None), "has taken steps, but has no 'mean'"),
+        (lambda: _damaged("parameter_steps", "0.bias", value=None), "does not fit"),
+        (lambda: _damaged("hyperparameters", "lr", value=torch.ones(3)), r"lr has shape \[3\]"),
+        (lambda: _damaged("hyperparameters", "eps", value=None), "another optimiser"),
+        (lambda: _damaged("clip_norm", value=torch.ones(3)), r"clip_norm has shape \[3\]"),
     ],
 )
 def test_a_wrong_state_dict_changes_nothing(make, message):
@@ -377,7 +407,7 @@ def test_a_wrong_state_dict_changes_nothing(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run.load_state_dict(make())
     close(run.sets, sets)
-    assert run.optimizer is ADAM
+    assert run.optimizer is ADAM and run.steps == 0
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from torch import nn
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from tests.helpers import (
-    WAYS,
     Lambda,
     close,
     copies_of,
@@ -18,6 +17,7 @@ from tests.helpers import (
     random_sets,
     regression_batches,
 )
+from tests.training.marks import slow
 from tests.training.test_optim import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
@@ -43,9 +43,9 @@ def gradients(losses, leaves):
     return dict(zip(leaves, torch.autograd.grad(losses.sum(), list(leaves.values())), strict=True))
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("checkpoint", [False, *slow(True)])
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["auto", "tiled", *slow("vmap", "loop", "recomputed")])
 def test_meta_gradient_against_finite_differences_of_torch_optim(target_of, norm, checkpoint):
     module, batches = mlp(NORMS[norm]()), regression_batches(4)
     sets = random_sets(module)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,10 +22,11 @@ from hyperloss._engine.backward.left_out import (
 )
 from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.backward.recompute import Replay
-from hyperloss._engine.call import Call
+from hyperloss._engine.call import Call, Tensors
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.sandbox.guard import tensors_in
 
+T = TypeVar("T")
 Evaluate = Callable[[Call], Outcome]
 
 
@@ -35,7 +36,8 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     if call.total == 1 or not torch.is_grad_enabled() or _torch.functions_are_watched():
         return evaluate(call)
     if _torch.transformed():
-        return _with_hooks(call, evaluate)
+        shared = call.shared_tensors()
+        return with_hooks(lambda views: evaluate(call.with_stacked(views)), call.stacked, shared)
     outer = {key: tensor for key, tensor in call.stacked.items() if tensor.requires_grad}
     inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
     own = call.with_stacked(call.stacked | inner)
@@ -54,12 +56,26 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     ends, keys = boundary.ends(results), {id(tensor): key for key, tensor in inner.items()}
     inputs = [outer[keys[id(end)]] if id(end) in keys else end for end in ends]
     if call.boundary is not None:
-        call.boundary.note(inputs)
+        call.boundary.note([*inputs, *boundary.survivors()])
     again = partial(_again, partial(_rows_of, later, evaluate, places), replay, results)
     graph = InnerGraph(results, ends, [True] * len(results), [id(t) in keys for t in ends], again)
     for i, tensor in zip(places, behind_one_node(graph, inputs), strict=True):
         leaves[i] = tensor
     return structure.unflatten(node, leaves), buffers
+
+
+def row_by_row(fn: Callable[[Tensors], Tensors], stacked: Tensors) -> Tensors:
+    """As `as_one_node`, for arithmetic that reads nothing but each set's own rows of `stacked`."""
+    outer = {key: tensor for key, tensor in stacked.items() if tensor.requires_grad}
+    if not (outer and torch.is_grad_enabled()) or _torch.functions_are_watched():
+        return fn(stacked)
+    if _torch.transformed():
+        return with_hooks(fn, stacked, {})
+    inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
+    found = fn(stacked | inner)
+    results, ends = [*found.values()], [*inner.values()]
+    graph = InnerGraph(results, ends, [True] * len(results), [True] * len(ends), lambda _: results)
+    return dict(zip(found, behind_one_node(graph, [*outer.values()]), strict=True))
 
 
 def _rows_of(call: Call, evaluate: Evaluate, places: list[int], rows: slice) -> list[Tensor]:
@@ -89,16 +105,20 @@ def _again(
         return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
 
-def _with_hooks(call: Call, evaluate: Evaluate) -> Outcome:
-    """Under `torch.func.grad` there can be no inner backward, so hooks mend the sets' rows."""
+def with_hooks(fn: Callable[[Tensors], T], stacked: Tensors, shared: Tensors) -> T:
+    """Under `torch.func.grad` there can be no inner backward, so hooks mend the sets' rows.
+
+    Args:
+        shared: The other tensors that `fn` uses, by name. Their gradients cannot be mended.
+    """
     flags: defaultdict[int, list[Any]] = defaultdict(list)  # Of each result, by backward pass.
-    shared = call.shared_tensors()
     tracked = [name for name, t in shared.items() if t.requires_grad and _torch.wrapper_of(t)]
 
     def note(result: Tensor, gradient: Tensor) -> None:
         flags[_torch.backward_id()].append(active := active_sets([gradient]))
-        can_tell = tracked and active is not None and is_readable(active)
-        if can_tell and not result[~active].isfinite().all():
+        if not (tracked and active is not None and is_readable(active)):
+            return
+        if not result[~active].isfinite().all():
             raise RuntimeError(
                 "A set whose result is not finite is left out of the loss. Under a torch.func "
                 f"transform, its NaN would still reach {listing(tracked)}, which all sets share. "
@@ -111,11 +131,13 @@ def _with_hooks(call: Call, evaluate: Evaluate) -> Outcome:
             return gradient
         return without_left_out(gradient, reduce(Tensor.logical_or, noted))
 
-    views = {key: t.view_as(t) for key, t in call.stacked.items() if t.requires_grad}
+    views = {key: t.view_as(t) for key, t in stacked.items() if t.requires_grad}
     for view in views.values():
         view.register_hook(mend)
-    result, buffers = evaluate(call.with_stacked(call.stacked | views))
-    for tensor in tensors_in(structure.flatten(result)[0]):
-        if tensor.requires_grad:
-            tensor.register_hook(partial(note, tensor.detach()))
-    return result, buffers
+    leaves, node = structure.flatten(fn(stacked | views))
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            # The result itself would also get the gradient of any other that is computed from it.
+            leaves[i] = leaf.view_as(leaf)
+            leaves[i].register_hook(partial(note, leaf.detach()))
+    return structure.unflatten(node, leaves)

@@ -1,0 +1,98 @@
+"""A Trainer's run, which is whole whenever an error or Ctrl-C may come.
+
+Each change is made to a copy, which then takes the run's place in one assignment. The exception is
+a step in place. If that is interrupted, it is finished before the run is next used.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss._core.factors import part_label, weight_of
+from hyperloss._core.sets import in_parts
+from hyperloss._engine import outputs, sharding
+from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._training.batches import Batch
+from hyperloss._training.state import copy_of
+from hyperloss._training.unrolling import Unrolling
+
+
+class CurrentRun:
+    def __init__(self, run: Unrolling) -> None:
+        self._run = run
+        self._stepping: Unrolling | None = None  # The copy that is taking a step.
+
+    def get(self) -> Unrolling:
+        if (other := self._stepping) is not None:
+            self.set(other if other.has_finished(self._run.steps + 1) else self._run)
+        return self._run
+
+    def set(self, run: Unrolling) -> None:
+        vars(self).update(_run=run, _stepping=None)  # No interrupt falls between these.
+
+    def guarded(self) -> Unrolling:
+        """The run, with a state that may be given out or computed with."""
+        run = self.get()
+        run.guard()
+        return run
+
+    def step(self, batch: Batch, keywords: dict[str, Any]) -> Any:
+        run = self.get().fork()
+        if run.members.rows is not None:
+            return self._step_on_all_ranks(run, batch, keywords)
+        self._stepping = run
+        result = run.step(batch, Seed(), keywords, wants_losses=True)
+        self.set(run)
+        return result
+
+    def _step_on_all_ranks(self, run: Unrolling, batch: Batch, keywords: dict[str, Any]) -> Any:
+        members, whole = run.members, None
+        run.keep_state()  # An error on any rank undoes the step on all.
+        try:
+            with members.ranks.together():
+                local = outputs.as_tile(run.step(batch, Seed(), keywords, wants_losses=True), 1)
+                sharding.check_alike(local, members.ranks)
+                whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
+            self.set(run)
+        except KeyboardInterrupt:
+            if whole is not None:  # It came too late to stop the other ranks.
+                self.set(run)
+            raise
+        return outputs.with_tensors(local, whole.values(), members.total)
+
+    def assigned(self, sets: dict[str, Tensor]) -> Unrolling:
+        """A copy of the run, with some or all of its sets replaced by these checked ones."""
+        run = self.guarded().fork()
+        # A weight that is trained whole may be given in any form.
+        sets = {n: t if n in run.stepper.bases else t.to_dense() for n, t in sets.items()}
+        parts, bases = in_parts(sets)
+        for tensor in sets.values():
+            if len(tensor) != run.members.total:
+                raise ValueError(
+                    f"There are {len(tensor)} sets, but {run.members.total} members. "
+                    "Use `select` to change K."
+                )
+        _check_same_parts(
+            parts, {k: t for k, t in run.state.weights.items() if weight_of(k) in sets}
+        )
+        local = {key: copy_of(tensor) for key, tensor in run.members.scatter(parts).items()}
+        is_partial = not run.evaluator.layout.shapes.keys() <= sets.keys()
+        with torch.set_grad_enabled(is_partial or torch.is_grad_enabled()):
+            run.assign(local, bases)  # The other weights keep their graph, even under `no_grad`.
+        return run
+
+
+def _check_same_parts(given: dict[str, Tensor], held: dict[str, Tensor]) -> None:
+    for key in given | held:
+        if (name := weight_of(key)) == key:
+            continue
+        if part_label(name, "mask") in held:
+            raise ValueError(f"{name!r} is factored and has a mask, so it cannot be assigned.")
+        new, old = (list(side[key].shape[1:]) if key in side else "none" for side in (given, held))
+        if new != old:
+            raise ValueError(
+                f"The optimiser's state is for other factors: in each set, {key!r} has shape "
+                f"{old}, but the new sets have {new}. Give the same form, or make a new Trainer."
+            )
