@@ -22,13 +22,7 @@ from hyperloss._engine.graph import cache
 from hyperloss._engine.graph.tape import Tapes
 from hyperloss._engine.outcomes import Declined, Outcome, Replan
 from hyperloss._engine.sandbox.guard import NeedsCopies
-from hyperloss._engine.sandbox.outside import (
-    GLOBAL_GENERATORS,
-    Generator,
-    Rewinder,
-    RunInTurn,
-    generators_of,
-)
+from hyperloss._engine.sandbox.outside import Generator, OutsideState, RunInTurn, reach_of
 from hyperloss._engine.signature import plan_key, record_key
 from hyperloss._engine.sizes import format_bytes
 
@@ -46,12 +40,6 @@ EXECUTORS: dict[str, dict[str, Executor]] = {
 }
 
 _MOST_KINDS = 64  # Of call, for which plans and records are kept.
-_DOES_NOT_REPEAT = (
-    "The model or loss gave another result when it was run again on the same set and arguments. So "
-    "it changes or uses up something outside the module, such as a counter, a queue or a sampler, "
-    "and hyperloss may run it any number of times for one call. Update or take such values outside "
-    'the call, and pass them in as arguments. If they are just random, use backend="loop".'
-)
 _LOCK = fork_safe_lock()
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
@@ -181,19 +169,18 @@ class Facts:
         self._tapes: Tapes | None = None
         self._typical = True  # Whether the reasons hold for later calls of this kind too.
         self._match: cache.Match | Declined | None = None
-        self._rewinder, self._has_looked = Rewinder(), False
-        self._rewinder.watch([*planner.generators.values()])
+        reach = partial(reach_of, call.blueprint, call.fn, call.arguments.leaves, libraries=False)
+        self._outside = OutsideState(planner.generators, reach, call.count != call.total)
 
     def plan(self) -> TilePlan:
         if self.known_plan is None:
             self._plan_key = plan_key(self.call)
             plan = self._planner.plans.get(self._plan_key)
             if plan is None:
-                self._look_outside()
+                self._outside.look(self.call.blueprint)
                 handles = general.with_weight_handles(self.call)
                 plan = self.watching(partial(self._planner.make_plan, handles))
-                if not plan.repeats:
-                    raise ValueError(_DOES_NOT_REPEAT)
+                self._check_counters(plan.repeats)
                 if plan.obstacle is None:
                     self._planner.plans.put(self._plan_key, plan)
             self._adopt(plan.fitted_to_device(self.call))
@@ -208,35 +195,23 @@ class Facts:
                     f"The sets cannot be split over ranks, because {plan.in_turn.cause}. "
                     f"{plan.in_turn.fix}"
                 )
-            call.in_turn = self._rewinder.rewind if call.randomness == "same" else lambda: None
-
-    def _look_outside(self) -> None:
-        """Before the code is first recorded or tried, find what it might use up."""
-        if not self._has_looked:
-            self._has_looked, call = True, self.call
-            is_split = call.count != call.total
-            named = generators_of(call.blueprint, call.fn, call.arguments.leaves, is_split)
-            self._rewinder.watch([*GLOBAL_GENERATORS, *named])
-            self._keep_watching(named)
-
-    def _keep_watching(self, generators: list[Generator]) -> None:
-        known = self._planner.generators | {id(g.owner): g for g in generators}
-        self._planner.generators = dict([*known.items()][-_MOST_KINDS:])
+            call.in_turn = self._outside.rewind if call.randomness == "same" else lambda: None
 
     def watching(self, run: Callable[[], T]) -> T:
-        """`run()`, which runs the user's code, unless that draws from NumPy or `random`."""
-        if self.call.in_turn:
-            return run()
-        for _ in range(2):  # The first time, an import or another thread may have drawn.
-            result = run()
-            if not (moved := self._rewinder.rewind()):
-                return result
-        self._keep_watching(moved)
-        self.call.draws(range(0)).check_allowed()
-        raise max(moved, key=lambda generator: generator.is_on_module).refusal_or_turns()
+        return run() if self.call.in_turn else self._outside.watching(run)
+
+    def _check_counters(self, repeats: bool) -> None:
+        try:
+            if self._planner.backend != "loop":
+                self._outside.check_counters(repeats)
+        except ValueError:
+            self._planner.tapes = _Recent()  # Or the next call would find a record, and not look.
+            raise
 
     def run_in_turn(self, why: RunInTurn) -> None:
         call, planner = self.call, self._planner
+        if why.is_random:
+            call.draws(range(0)).check_allowed()
         self.reasons |= {name: why.cause for name in planner.executors if name not in _GENERAL}
         self._plan_key = plan_key(call)
         self._adopt(plan_in_turn(call, why, warns=planner.backend != "loop" and call.count > 1))
@@ -254,18 +229,20 @@ class Facts:
             return Declined(self._tapes.declined[executor])
         if self._match is None:
             limits = native.LIMITS if self._planner.backend == "auto" else recorded.ANY_GRAPH
-            options = self._tapes, limits.under(self.limit), self._look_outside
-            self._match = self.watching(partial(cache.find, self.call, *options))
+            look = partial(self._outside.look, self.call.blueprint)
+            find = partial(cache.find, self.call, self._tapes, limits.under(self.limit), look)
+            self._match = self.watching(find)
+            self._check_counters(repeats=True)
         return self._match
 
     def revise(self, **changes: Any) -> None:
         if self.known_plan is not None and (why := self.known_plan.in_turn):
-            if not why.can_restart:
+            if not why.is_random:
                 raise ValueError(
                     f"This call would have to start again, which it cannot, because {why.cause}. "
                     f"{why.fix}"
                 ) from None
-            self._rewinder.rewind()
+            self._outside.rewind()
         if changes:
             self.known_plan = replace(self.plan(), **changes)
         else:

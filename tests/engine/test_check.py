@@ -243,3 +243,16 @@ def test_a_checksum_notices_any_two_rows_being_swapped(dtype, width):
         changed = x.clone()
         changed[rows] = x[rows[::-1]]
         assert not checksum_of(changed).equal(before)
+
+
+def test_a_default_dtype_that_the_code_sets():
+    def fn(model, x, dtype):
+        torch.set_default_dtype(dtype)
+        try:
+            return ((model(x) > 0).long() * 0.1).double()
+        finally:
+            torch.set_default_dtype(torch.float64)
+
+    target = hl.Target(mlp())
+    for dtype in (torch.float64, torch.float32):
+        against_copies(target, fn, torch.randn(6, 3), dtype)

@@ -153,14 +153,29 @@ def test_other_state_outside_the_module_is_refused(source, backend):
     module, take = mlp(), source()
     target = hl.Target(module, backend=backend)
     for _ in range(2):
-        with pytest.raises(ValueError, match="another result when it was run again"):
+        with pytest.raises(ValueError, match=r"changes (.step|.take|something).* as it runs"):
             target.loss(random_sets(module), lambda m: m(torch.ones(3) * take()).sum())
+
+
+@pytest.mark.parametrize("backend", ["auto", "vmap"])
+def test_a_counter_outside_the_module_that_would_matter_later_is_refused(backend):
+    def loss_fn(model):
+        nonlocal step
+        step += 1
+        return model(torch.ones(3)).sum() * (2 if step > 1000 else 1)
+
+    module, step = mlp(), 0
+    target = hl.Target(module, backend=backend)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="changes 'step' as it runs"):
+            target.loss(random_sets(module), loss_fn)
 
 
 def test_logging_changes_nothing_and_stays_batched(tmp_path):
     def loss_fn(model, x):
         log.append(len(x))
-        print(count(), file=file)
+        if count() and count.step % 2 == 0:
+            print(count.step, file=file)
         return model(x).sum()
 
     module, log, count = mlp(), [], Annealed()

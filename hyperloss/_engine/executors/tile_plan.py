@@ -115,7 +115,7 @@ def plan_in_turn(call: Call, why: RunInTurn, warns: bool) -> TilePlan:
     """There can be no trial, so whatever the code is likely to write to is copied in advance."""
     likely = [*call.inventory.buffers, *call.argument_labels(), *call.factored()]
     obstacle = Obstacle("The model or loss", why.cause, why.fix) if warns else None
-    private = frozenset(() if why.can_restart else likely)
+    private = frozenset(() if why.is_random else likely)
     return TilePlan(1, why.cause, 1, 0, None, private, obstacle=obstacle, in_turn=why)
 
 

@@ -142,6 +142,7 @@ class _Recorder(Reader):
         self._unknown: str | None = None
         self._written: list[Tensor] = []
         self._differentiates = False
+        self._default_dtype = torch.get_default_dtype()
         # If part of a step will be hoisted, the limits hold for what the trained weights reach.
         self._stepped: set[Value] | None = None
 
@@ -311,6 +312,8 @@ class _Recorder(Reader):
             if not ((varies and _torch.transforms()) or self._everything):
                 raise NeedsEverything
             self._differentiates |= not _torch.transforms()
+        if torch.get_default_dtype() != self._default_dtype:
+            raise Unsupported("it changes the default dtype")
         if func is Tensor.__bool__ and not called_by_library():
             raise Unsupported("it branches on a value that differs between sets")
         sets_data = name == "__set__" and func.__self__.__name__ != "requires_grad"

@@ -148,7 +148,7 @@ class Reader(TorchFunctionMode):
         parts = [get(id(arg)) or describe(arg) for arg in args]
         if kwargs:
             parts += [(name, self.describe(value)) for name, value in kwargs.items()]
-        return func, _torch.ambient_state(), *parts
+        return func, _torch.ambient_state(), torch.get_default_dtype(), *parts
 
     def describe(self, value: Any) -> Hashable:
         cls: Any = type(value)

@@ -8,20 +8,26 @@ counts only once it is seen to move. An iterator cannot, so it counts if the cod
 import io
 import random
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from hyperloss._core.errors import listing
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.reach import Reach
 
+T = TypeVar("T")
+
 
 class RunInTurn(BaseException):
-    """The sets must each run once, one after another. Both texts are as in `Obstacle`."""
+    """The sets must each run once, one after another. Both texts are as in `Obstacle`.
 
-    def __init__(self, cause: str, fix: str, can_restart: bool = True) -> None:
-        self.cause, self.fix, self.can_restart = cause, fix, can_restart
+    Random draws can be undone, so that the call can start again. An iterator's items cannot.
+    """
+
+    def __init__(self, cause: str, fix: str, is_random: bool = True) -> None:
+        self.cause, self.fix, self.is_random = cause, fix, is_random
 
 
 class Generator(NamedTuple):
@@ -59,27 +65,97 @@ class Generator(NamedTuple):
         return RunInTurn(f"it draws from `{self.name}`, which the sets must use in turn", fix)
 
 
-GLOBAL_GENERATORS = (Generator("numpy.random", np.random), Generator("random", random))
+_MOST_GENERATORS = 16
+_GLOBAL = (Generator("numpy.random", np.random), Generator("random", random))
 _GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-class Rewinder:
-    """Holds the states that some generators had when a call began."""
+class OutsideState:
+    """Watches what one call's code does to generators, iterators and counters.
 
-    def __init__(self) -> None:
-        self._states: dict[int, tuple[Generator, Any]] = {}
+    Args:
+        known: The generators that earlier calls' code has named, by id. This call's are added.
+        reach: Gives what the user's code can reach now.
+        is_split: Whether ranks share the sets. Otherwise a rule deals with a `torch.Generator`.
+    """
 
-    def watch(self, generators: Iterable[Generator]) -> None:
-        for generator in generators:
-            if id(generator.owner) not in self._states:
-                self._states[id(generator.owner)] = generator, generator.state()
+    def __init__(
+        self, known: dict[int, Generator], reach: Callable[[], Reach], is_split: bool
+    ) -> None:
+        self._known, self._reach, self._is_split = known, reach, is_split
+        self._states = {key: (g, g.state()) for key, g in known.copy().items()} if known else {}
+        self._before: Reach | None = None
+
+    def look(self, blueprint: Blueprint) -> None:
+        """Before the code is recorded or tried. Reading all states on every call would be slow."""
+        if self._before is not None:
+            return
+        reach = self._before = self._reach()
+        on_module = set(map(id, blueprint.values.leaves))
+        named = [] if reach.names.isdisjoint(("random", "rvs")) else [*_GLOBAL]
+        for key, (name, value) in reach.objects.items():
+            cls = type(value)
+            if issubclass(cls, _GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
+                named.append(Generator(name, value, key in on_module))
+            elif self._is_split and issubclass(cls, torch.Generator):
+                named.append(Generator(name, value))
+            elif issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
+                raise _refusal_or_turns(name, key in on_module)
+        self._remember(named)
+        self._states = {id(g.owner): (g, g.state()) for g in (*_GLOBAL, *named)} | self._states
+
+    def watching(self, run: Callable[[], T]) -> T:
+        """`run()`, which runs the user's code. If that draws, this undoes the draws and raises."""
+        for _ in range(2):  # The first time, an import or another thread may have drawn.
+            result = run()
+            if not (moved := self.rewind()):
+                return result
+        self._remember(moved)
+        raise max(moved, key=lambda generator: generator.is_on_module).refusal_or_turns()
 
     def rewind(self) -> list[Generator]:
-        """Put back those that have moved, and return them."""
+        """Put back the generators that have moved since the call began, and return them."""
         moved = [(g, state) for g, state in self._states.values() if not _same(g.state(), state)]
         for generator, state in moved:
             generator.restore(state)
         return [generator for generator, _ in moved]
+
+    def check_counters(self, repeats: bool) -> None:
+        """After first runs, which agreed if `repeats`. A threshold may matter only later."""
+        if self._before is None:
+            return
+        before = self._before.amounts
+        suspects = set(before)
+        if repeats:
+            suspects = {
+                n for n in suspects & self._before.compares() if int in map(type, before[n])
+            }
+        after = self._reach().amounts if suspects else {}
+        changed = sorted(name for name in suspects if before[name] != after.get(name))
+        if changed or not repeats:
+            what = listing(changed) or "something outside the module, such as a queue or a sampler,"
+            raise ValueError(
+                f"The model or loss changes {what} as it runs, and its result depends on that. But "
+                "hyperloss may run it any number of times for one call. Update or take such values "
+                "outside the call, and pass them in as arguments. If they are just random, use "
+                'backend="loop".'
+            )
+
+    def _remember(self, generators: list[Generator]) -> None:
+        self._known.update({id(generator.owner): generator for generator in generators})
+        for key in [*self._known][:-_MOST_GENERATORS]:
+            self._known.pop(key, None)
+
+
+def _refusal_or_turns(iterator: str, is_on_module: bool) -> BaseException:
+    fix = "Take the item outside the call, and pass it in as an argument."
+    if is_on_module:
+        return ValueError(
+            f"The model uses `{iterator}`, an iterator on the module. The module is only read, "
+            f"and the sets cannot each have a copy of an iterator. {fix}"
+        )
+    cause = f"it uses the iterator `{iterator}`, from which each set takes its own items"
+    return RunInTurn(cause, fix, is_random=False)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -97,31 +173,3 @@ def reach_of(
     roots = [("fn", fn), *(("an argument", value) for value in arguments)]
     roots += [("the module", value) for value in (*(part.original for part in parts), *hooks)]
     return Reach(roots, libraries)
-
-
-def generators_of(
-    blueprint: Blueprint, fn: Callable[..., Any], arguments: Iterable[Any], is_split: bool
-) -> list[Generator]:
-    """The generators that the user's code names. It raises if that code can reach an iterator.
-
-    A rule has the sets use a `torch.Generator` in turn, unless they are split over ranks.
-    """
-    reach = reach_of(blueprint, fn, arguments, libraries=False)
-    on_module = set(map(id, blueprint.values.leaves))
-    found = [] if reach.names.isdisjoint(("random", "rvs")) else [*GLOBAL_GENERATORS]
-    for key, (name, value) in reach.objects.items():
-        cls = type(value)
-        if issubclass(cls, _GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom):
-            found.append(Generator(name, value, key in on_module))
-        elif is_split and issubclass(cls, torch.Generator):
-            found.append(Generator(name, value))
-        elif issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
-            fix = "Take the item outside the call, and pass it in as an argument."
-            if key in on_module:
-                raise ValueError(
-                    f"The model uses `{name}`, an iterator on the module. The module is only read, "
-                    f"and the sets cannot each have a copy of an iterator. {fix}"
-                )
-            cause = f"it uses the iterator `{name}`, from which each set takes its own items"
-            raise RunInTurn(cause, fix, can_restart=False)
-    return found

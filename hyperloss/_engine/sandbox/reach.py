@@ -3,7 +3,7 @@
 import dis
 import os
 import sysconfig
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import (
@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.errors import PACKAGE_DIR
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.closures import cell_values
@@ -43,12 +44,16 @@ class Reach:
         self.objects: dict[int, tuple[str, Any]] = {}
         self.code: set[CodeType] = set()
         self.names = set(_IMPLIED)
+        # By name: the numbers that it has found, the lengths of lists, and tensors' versions.
+        self.amounts: defaultdict[str, list[Any]] = defaultdict(list)
         self._libraries = libraries
         self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []  # With the names followed.
         pending = deque(roots)
         while pending and len(self.objects) < _MOST_OBJECTS:
             name, value = pending.popleft()
             is_leaf = type(value) in structure.ATOMS or issubclass(type(value), Tensor)
+            if (amount := _amount(value)) is not None:
+                self.amounts[name].append(amount)
             if not (is_leaf or id(value) in self.objects):
                 self.objects[id(value)] = name, value
                 pending += self._inside(name, value)
@@ -75,8 +80,10 @@ class Reach:
             if not is_installed(getattr(value, "__file__", None) or PACKAGE_DIR):
                 self._namespaces.append((vars(value), set()))
         else:
-            if issubclass(cls, dict | list | tuple) and len(value) <= LONGEST:
-                parts = [*(dict.values(value) if issubclass(cls, dict) else value)]
+            if issubclass(cls, list | tuple) and len(value) <= LONGEST:
+                parts = [*value]
+            elif issubclass(cls, dict) and len(value) <= LONGEST:
+                yield from ((k if type(k) is str else name, v) for k, v in [*dict.items(value)])
             state = getattr(value, "__dict__", {})
             self._namespaces += [(table, set()) for table in (state, state.get("_modules") or {})]
             parts.append(cls)
@@ -105,6 +112,18 @@ class Reach:
         """The attributes that the code assigns, counts on, or adds items to."""
         return {name for code in self.code for name in _accesses(code)[1]}
 
+    def compares(self) -> set[str]:
+        """The variables, attributes and keys that the code may hold against a threshold."""
+        return {name for code in self.code for name in _accesses(code)[2]}
+
+
+def _amount(value: Any) -> Any:
+    if type(value) is Tensor and not value.is_inference():
+        return "version", _torch.version(value)
+    if type(value) in (list, deque):
+        return "length", len(value)
+    return value if type(value) in (int, float) and value == value else None
+
 
 @lru_cache(maxsize=1024)
 def is_installed(filename: str) -> bool:
@@ -114,10 +133,10 @@ def is_installed(filename: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _accesses(code: CodeType) -> tuple[set[str], set[str]]:
-    """The attributes that `code` reads, and those that it writes."""
+def _accesses(code: CodeType) -> tuple[set[str], ...]:
+    """What `code` reads, writes and compares."""
     reads = {value for value in code.co_consts if isinstance(value, str)}  # For `getattr`.
-    writes = set()
+    writes, compares = set(), set()
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for i, step in enumerate(steps):
         if step.opname == "STORE_ATTR":
@@ -131,8 +150,12 @@ def _accesses(code: CodeType) -> tuple[set[str], set[str]]:
                 or (first.opname in _KEYS and second.opname == "STORE_SUBSCR")  # self.a[key] = x
             )
             (writes if only_writes else reads).add(step.argval)
+        elif step.opname == "COMPARE_OP" or step.argrepr == "//":
+            operands = steps[max(i - 4, 0) : i]
+            if not any(s.argrepr == "%" for s in operands):  # As in logging every so many steps.
+                compares |= {s.argval for s in operands if type(s.argval) is str}
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            reads |= _accesses(inner)[0]
-            writes |= _accesses(inner)[1]
-    return reads, writes
+            for found, more in zip((reads, writes, compares), _accesses(inner), strict=True):
+                found |= more
+    return reads, writes, compares
