@@ -4,11 +4,13 @@ Each change is made to a copy, which then takes the run's place in one assignmen
 a step in place. If that is interrupted, it is finished before the run is next used.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.sets import in_parts
 from hyperloss._engine import outputs, sharding
@@ -38,13 +40,19 @@ class CurrentRun:
         run.guard()
         return run
 
-    def step(self, batch: Batch, keywords: dict[str, Any]) -> Any:
+    def step(self, batch: Batch, keywords: dict[str, Any], given_out: Set[int]) -> Any:
+        """`given_out` has the keys of memory that the user may hold, which is theirs afterwards."""
         run = self.get().fork()
         if run.members.rows is not None:
             return self._step_on_all_ranks(run, batch, keywords)
         self._stepping = run
         result = run.step(batch, Seed(), keywords, wants_losses=True)
         self.set(run)
+        # A weight that the step has not changed is still in that memory.
+        if given_out and not _torch.transformed():
+            kept = {n: w for n, w in run.state.weights.items() if _torch.memory_key(w) in given_out}
+            copies = {n: copy_of(w) for n, w in kept.items() if not _torch.is_sole_owner(w)}
+            run.state = run.state._replace(weights=run.state.weights | copies)
         return result
 
     def _step_on_all_ranks(self, run: Unrolling, batch: Batch, keywords: dict[str, Any]) -> Any:

@@ -37,7 +37,8 @@ class LiveSets(dict[str, Tensor]):
 
     def _handout(self) -> "Handout | None":
         handout = _HANDOUTS.get(id(self))
-        return handout if handout is not None and handout.dicts[id(self)]() is self else None
+        known = handout and handout.dicts.get(id(self))
+        return handout if known and known() is self else None
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         self.update({name: value})
@@ -103,10 +104,10 @@ class _Given(NamedTuple):
 
 
 class Handout:
-    """The tensors that a run has given out since it last had other sets."""
+    """The tensors that a run has given out since the last `close`."""
 
     def __init__(self, current: CurrentRun) -> None:
-        self._current, self._run = current, current.guarded
+        self._current = current
         self.dicts: dict[int, weakref.ref[LiveSets]] = {}  # By id, which a later object may reuse.
         # The memory that is given out, for all ranks' members, with the run's graph.
         self._held: dict[str, tuple[Tensor, Watched]] = {}
@@ -114,8 +115,8 @@ class Handout:
 
     def read(self) -> LiveSets:
         self.absorb()
-        run, with_graph = self._run(), is_differentiated()
-        if run.window is not None and run.window.steps:
+        run, with_graph = self._current.guarded(), is_differentiated()
+        if run.window is not None and run.window.first_step is not None:
             mark_as_trained(run.state.weights.values())
         with _tracking():
             parts = self._all_held()
@@ -145,7 +146,7 @@ class Handout:
         return {name: sets[name] for name in named}
 
     def _checked(self, new: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        run = self._run()
+        run = self._current.guarded()
         named, own = resolve_names(new, run.inventory, "sets"), run.inventory.parameters
         shapes = run.evaluator.layout.shapes.items()
         others = {
@@ -159,6 +160,8 @@ class Handout:
 
     def absorb(self) -> None:
         """Assign whatever has been changed in place."""
+        if not self._held:
+            return
         for (name, _), given in list(self._given.items()):
             if given.is_replaced():
                 try:
@@ -173,9 +176,9 @@ class Handout:
         if not edited:
             return
         with _tracking():
-            sets = self._run().assembled(self._all_held())
+            sets = self._current.guarded().assembled(self._all_held())
             self._assign({name: sets[name] for name in map(weight_of, edited)})
-            assigned = _gathered(self._run())
+            assigned = _gathered(self._current.guarded())
             for key, (tensor, _) in list(self._held.items()):
                 if key in edited:
                     tensor.data.copy_(assigned[key].detach())  # A mask may have changed the values.
@@ -186,13 +189,19 @@ class Handout:
         for key, (tensor, _) in list(self._held.items()):
             self._hold(key, tensor.detach())
 
+    def close(self) -> set[int]:
+        """Leave all to the user. Returns the keys of that memory, which the run may still use."""
+        memory = {_torch.memory_key(tensor) for tensor, _ in self._held.values()}
+        self.dicts, self._given, self._held = {}, {}, {}
+        return memory
+
     def let_go(self, memory: int) -> None:
         """A call is about to update a buffer, which from then on is only the user's."""
         self.absorb()
         self._forget([k for k, (t, _) in self._held.items() if _torch.memory_key(t) == memory])
 
     def _all_held(self) -> Tensors:
-        run = self._run()
+        run = self._current.guarded()
         found = _gathered(run)
         for key, tensor in found.items():
             if key not in self._held:
@@ -200,7 +209,7 @@ class Handout:
         return {key: self._held[key][0] for key in found}
 
     def _hold(self, key: str, tensor: Tensor) -> None:
-        state, memory = self._run().state, _torch.memory_key(tensor)
+        state, memory = self._current.guarded().state, _torch.memory_key(tensor)
         # A write through `.data` or NumPy shows only in the values.
         is_shared = key in state.weights and _torch.memory_key(state.weights[key]) == memory
         by_value = not (tensor.is_meta or (is_shared and (key, GATE) not in state.slots))

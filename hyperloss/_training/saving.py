@@ -175,7 +175,7 @@ def _read_state(
     count = len(first) if first.ndim else 0
     _check(count, "it has no members")
     for name, value in sets.items():
-        if value.dtype != (dtype := inventory.tensors[name].dtype):
+        if name in selected and value.dtype != (dtype := inventory.tensors[name].dtype):
             raise ValueError(
                 f"The state dict is for another model: {name!r} has dtype {value.dtype}, "
                 f"but expected {dtype}."

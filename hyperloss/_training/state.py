@@ -45,6 +45,9 @@ class State(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "State":
         return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
 
+    def detached(self) -> "State":
+        return self._replace(starts={}).map(Tensor.detach)
+
     def has_graph(self) -> bool:
         return any([t.requires_grad for t in (*self.weights.values(), *self.slots.values())])  # noqa: C419
 

@@ -97,16 +97,12 @@ class Trainer:
         run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed)
         run.restart(run.state.map(copy_of))
         self._target, self._current = target, CurrentRun(run)
-        self._handout: Handout | None = None
+        self._handout = Handout(self._current)
         self.optimizer, self.clip_norm = optimizer, clip_norm
 
     @property
     def _run(self) -> Unrolling:
         return self._current.get()
-
-    def _absorb_writes(self) -> None:
-        if self._handout is not None:
-            self._handout.absorb()
 
     @_torch.entry_point
     def step(self, *batch: Any, **kwargs: Any) -> Any:
@@ -119,9 +115,8 @@ class Trainer:
                 "A Trainer keeps its step count and its state in Python, so a CUDA graph of `step` "
                 'would repeat this one step. Use `Target(..., backend="cudagraphs")` instead.'
             )
-        self._absorb_writes()
-        self._handout = None
-        return self._current.step(batch, kwargs)
+        self._handout.absorb()
+        return self._current.step(batch, kwargs, self._handout.close())
 
     @property
     @_torch.entry_point
@@ -131,16 +126,14 @@ class Trainer:
         Until the next step, a change to this dict or to its tensors reaches the run. Later steps
         leave them as they are. An assignment, of the same K, keeps the optimiser's state.
         """
-        if self._handout is None:
-            self._handout = Handout(self._current)
         return self._handout.read()
 
     @sets.setter
     @_torch.entry_point
     def sets(self, sets: SetsLike) -> None:
-        self._absorb_writes()
+        self._handout.absorb()
         run = self._current.assigned(read_start(self._run.evaluator, sets)[1])
-        self._handout = None
+        self._handout.close()
         self._current.set(run)
 
     @property
@@ -190,11 +183,10 @@ class Trainer:
     @_torch.entry_point
     def detach(self) -> None:
         """Cut the graph, so that no later gradient reaches back past here. No value changes."""
-        self._absorb_writes()
+        self._handout.absorb()
         run = self._current.guarded().fork()
         run.detach()
-        if self._handout is not None:
-            self._handout.detach()
+        self._handout.detach()
         self._current.set(run)
 
     @_torch.entry_point
@@ -204,13 +196,13 @@ class Trainer:
         Each takes its buffers, mask, optimiser state and hyper-parameters along. A `[K]` bool
         tensor keeps the members at which it is True.
         """
-        self._absorb_writes()
+        self._handout.absorb()
         run = self._current.guarded().fork()
         with run.members.ranks.together() as ranks:
             chosen = _read_indices(indices, len(self))
             ranks.agree("select", partial(digest, {"indices": chosen}))
             run.select(chosen)
-        self._handout = None
+        self._handout.close()
         self._current.set(run)
 
     @_torch.entry_point
@@ -219,7 +211,7 @@ class Trainer:
 
         It holds only tensors and plain values, so `torch.load` reads it with `weights_only=True`.
         """
-        self._absorb_writes()
+        self._handout.absorb()
         with self._run.members.ranks.together(), torch.no_grad():
             return saving.state_dict(self._run)
 
@@ -229,10 +221,10 @@ class Trainer:
 
         A schedule, the loss and a `transform` are code, so they stay as this Trainer has them.
         """
-        self._absorb_writes()
+        self._handout.absorb()
         run = self._current.guarded().fork()
         saving.load_state_dict(run, state)
-        self._handout = None
+        self._handout.close()
         self._current.set(run)
 
     def __reduce__(self) -> tuple[Any, ...]:

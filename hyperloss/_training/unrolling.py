@@ -97,12 +97,11 @@ class Unrolling:
         check_training(loss_fn, optimizer, options.snapshots)
         self.evaluator, self.loss_fn, self.optimizer = evaluator, loss_fn, optimizer
         weights = {key: t for key, t in start.items() if key not in inventory.buffers}
-        self.options, self.steps = options, 0
+        self.inventory, self.options, self.steps = inventory, options, 0
         count = len(next(iter((weights or masks).values())))
         self.members = members or Members(Ranks(False, evaluator.module), count)
 
         gates: Tensors = {}
-        self.inventory = inventory
         for name, mask in masks.items():
             if name in bases:
                 weights[part_label(name, "mask")] = mask.to(bases[name].device, bases[name].dtype)
@@ -158,7 +157,7 @@ class Unrolling:
 
     def detach(self) -> None:
         lost = self._lost
-        self.restart(self.state._replace(starts={}).map(Tensor.detach))
+        self.restart(self.state.detached())
         self._lost = lost
         self.open_window()
 
@@ -195,12 +194,12 @@ class Unrolling:
             if (gate := state.slots.get((name, GATE))) is not None:
                 weights[name] = weights[name].masked_fill(gate == 0, 0)
         self.restart_from_dense(state._replace(buffers=buffers), weights)
-        self.renew_stepper(self.stepper.bases | bases)
+        if bases:
+            self.renew_stepper(self.stepper.bases | bases)
         if self.window is not None:
             rest = {key: t for key, t in state.weights.items() if key not in weights}
-            if not (
-                state._replace(weights=rest).has_graph() or come_from_trained(weights.values())
-            ):
+            goes_on = state._replace(weights=rest).has_graph()
+            if not (goes_on or come_from_trained(weights.values())):
                 self.open_window()
 
     def whole_state(self) -> State:
@@ -333,8 +332,8 @@ class Unrolling:
         options = self.options
         saves_memory = (options.checkpoint or options.snapshots) and not options.first_order
         if not is_differentiated():
-            if self.window is not None and (self.window.steps or not self._own):
-                self.state = self.state._replace(starts={}).map(Tensor.detach)
+            if self.window is not None and (self.window.first_step is not None or not self._own):
+                self.state = self.state.detached()
                 self.open_window()
             return self._plain_step(step)
         if self.window is None or _torch.transformed():
@@ -343,8 +342,9 @@ class Unrolling:
             used = self._tracked_inputs(step)
             if used and not self._has_history(self.window):
                 self.open_window()
-            self.window.steps += 1
-            if self.window.steps > self.window.length:
+            if self.window.first_step is None:
+                self.window.first_step = self.steps
+            if self.steps - self.window.first_step >= self.window.length:
                 return self._dropped_step(self.window, step, used)
             self.window.remember(used)
         if (saves_memory or step.rows is not None) and not _torch.transformed():
@@ -384,7 +384,7 @@ class Unrolling:
             window.link(used)
         else:
             window.link(used, [t for t in state.flat().values() if t.requires_grad])
-            cut = state._replace(starts={}).map(Tensor.detach)
+            cut = state.detached()
             self.state = cut._replace(slots=cut.slots | state.masks())
         window.boundary, self._is_unguarded = Boundary(), True
         with torch.no_grad():
@@ -401,9 +401,8 @@ class Unrolling:
         if (lost := divergence.lost_members(self.stepper, self.state, step)) is None:
             raise error
         try:
-            if (
-                self.state.positions()
-            ):  # One member is to stand in for others, or the module itself.
+            # One member is to stand in for others, or the module itself.
+            if self.state.positions():
                 self.state, self._own = self.dense_state(), set()
             result = self._take(step._replace(lost=lost))
         except divergence.ERRORS:
@@ -429,9 +428,7 @@ class Unrolling:
 
     def _plain_step(self, step: Step) -> Any:
         """It overwrites the tensors that only this run holds, so the user's never change."""
-        state = self.state
-        if not (self._own or self.window):
-            state = state._replace(starts={}).map(Tensor.detach)
+        state = self.state if self._own or self.window else self.state.detached()
         before = state.weights | state.slots
         overwritable = {key for key in self._own if key in before and _is_unshared(before[key])}
         self._in_place = InPlace(overwritable)

@@ -25,7 +25,7 @@ _FROM_A_STEP = "hyperloss step"  # A key in the metadata of autograd nodes.
 
 
 class Window:
-    """Counts the steps that have been taken with gradients on since the graph was last cut.
+    """The steps that have been taken with gradients on since the graph was last cut.
 
     Args:
         start: The state at that time.
@@ -33,7 +33,8 @@ class Window:
     """
 
     def __init__(self, start: Iterable[Tensor], size: int) -> None:
-        self.steps, self.length = 0, min(max(_BYTES // max(size, 1), _FEWEST_STEPS), _MOST_STEPS)
+        self.first_step: int | None = None
+        self.length = min(max(_BYTES // max(size, 1), _FEWEST_STEPS), _MOST_STEPS)
         self.boundary: Boundary | None = None  # It sees what the latest dropped step has used.
         self._sources: dict[int, weakref.ref[Tensor]] = {}
         self._unlinked = False  # Whether some of those have no edge yet.

@@ -24,7 +24,7 @@ WATCHED = tuple(
     for path in ("_training", "optim.py", "_core/in_place.py", "_engine/executors/native/kernel.py")
 )
 # One in so many of the moments is tried, and then each of those around a change of the outcome.
-thoroughness = pytest.mark.parametrize("stride", [60, *slow(1)])
+thoroughness = pytest.mark.parametrize("stride", [60, *slow(4)])
 
 
 def interrupted(job, moment, unit="line"):

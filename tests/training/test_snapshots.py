@@ -18,6 +18,7 @@ from benchmarks.measure import peak_bytes
 from hyperloss._training.snapshots import Snapshots
 from tests.helpers import close, general_target, mlp, mse, random_sets, regression_batches
 from tests.training.marks import slow
+from tests.training.test_implicit import ridge, ridge_solutions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact unrolling keeps")
 recomputed = pytest.mark.parametrize("options", [{"checkpoint": True}, {"snapshots": 2}])
@@ -248,3 +249,18 @@ def test_the_steps_and_backward_may_each_run_on_another_thread(target_of, option
 
     expected = gradients(operator.call)
     close(gradients(on_a_new_thread, **options), expected)
+
+
+@pytest.mark.parametrize("way", ["auto", "recomputed"])
+def test_implicit_gradients_and_tiles_that_run_again_on_other_threads(target_of):
+    x, y = torch.randn(9, 3), torch.randn(9)
+    target, logs = target_of(nn.Linear(3, 1, bias=False)), torch.randn(3, requires_grad=True)
+    minima = ridge_solutions(x, y, logs.exp()).detach()
+
+    def total(strengths):
+        found = hl.implicit(target, minima, ridge, x, y, hl.PerSet(strengths))
+        return target.loss(found, ridge, x.flip(0), y, strengths.sum()).sum()
+
+    expected = torch.autograd.grad(total(logs.exp()), logs)
+    found = on_a_new_thread(total, on_a_new_thread(logs.exp))
+    close(on_a_new_thread(torch.autograd.grad, found, logs), expected)

@@ -580,3 +580,12 @@ def test_a_loss_that_calls_the_users_own_module_is_reported(way, grad, options):
             run.step(*batch, False)
         run.step(*batch, True)
         run.step(*batch, False)  # By now it is only another branch.
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (2, 3)])
+def test_a_state_dict_with_a_mask_of_units_or_blocks_loads(shape):
+    module, masks = mlp(), {"0.weight": torch.rand(3, *shape) < 0.5}
+    run = hl.Trainer(hl.Target(module), random_sets(module), mse, ADAM, masks=masks)
+    first, second = regression_batches(2)
+    run.step(*first)
+    close(copy.copy(run).step(*second), run.step(*second))

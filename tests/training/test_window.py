@@ -10,6 +10,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
+from hyperloss._torch.references import is_held_in_python
 from hyperloss._training import window
 from tests.helpers import close, mlp, mse, random_sets, regression_batches
 
@@ -233,3 +234,14 @@ def test_a_trainer_is_freed_without_the_collector(short):
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_a_tensor_that_only_a_graph_keeps_is_told_from_one_that_python_holds():
+    leaf = torch.ones(1, requires_grad=True)
+    reference = weakref.ref(leaf)
+    assert is_held_in_python(reference)
+    result = leaf.sin()
+    assert is_held_in_python(reference)
+    del leaf
+    assert not is_held_in_python(reference)
+    assert result.grad_fn.next_functions[0][0].variable.requires_grad

@@ -180,3 +180,16 @@ def test_the_sets_serve_as_an_ordinary_dict():
     close(outputs, target(run.sets, x))
     biases = target.map(run.sets, lambda model, own: own["0.bias"], hl.PerSet(run.sets))
     close(biases, hl.repeat(target, 2)["0.bias"])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_frozen_weight_is_the_users_too_after_a_step(grad):
+    module = mlp()
+    module[0].requires_grad_(False)
+    with torch.set_grad_enabled(grad):
+        run = hl.Trainer(hl.Target(module), hl.repeat(module, 2), mse, hl.optim.SGD(0.1))
+        earlier = run.sets
+        run.step(*regression_batches(1)[0])
+        earlier["0.weight"].zero_()
+        run.sets["0.bias"].zero_()
+    close([run.sets["0.weight"][0], earlier["0.bias"][0]], [*module[0].parameters()])
