@@ -42,8 +42,6 @@ class Factors(NamedTuple):
     rows: Tensor | None = None  # [*, blocks]
     columns: Tensor | None = None
     scale: float = 1.0
-    # Whether `unroll` trains the whole weight by default, as release 0.1 promised for `LowRank`.
-    unrolls_whole: bool = False
     # Whether arithmetic has made other parts of the user's, so that training them would surprise.
     is_rewritten: bool = False
 
@@ -113,7 +111,7 @@ class Factors(NamedTuple):
     def transposed(self) -> "Factors":
         """Of a matrix."""
         swapped = self.base.T, self.right.mT, self.left.mT, self.columns, self.rows
-        return Factors(*swapped, self.scale, self.unrolls_whole)
+        return Factors(*swapped, self.scale)
 
     def narrowed(self, start: int, length: int) -> "Factors":
         """Some of the rows of every weight."""
@@ -156,7 +154,6 @@ class Factors(NamedTuple):
         return total._replace(
             left=torch.cat([form.left for form in low_rank], -1),
             right=torch.cat([form.right for form in low_rank], -2),
-            unrolls_whole=self.unrolls_whole or other.unrolls_whole,
             is_rewritten=total.is_rewritten or self.is_rewritten or other.is_rewritten,
         )
 
@@ -223,7 +220,6 @@ def concatenated(forms: Sequence[Factors]) -> Factors | None:
         return None
     kinds = {(form.scale, form.rows is None, form.columns is None) for form in forms}
     parts: dict[str, Any] = {
-        "unrolls_whole": any(form.unrolls_whole for form in forms),
         "is_rewritten": len(kinds) > 1 or any(form.is_rewritten for form in forms),
     }
     for name in GATES:

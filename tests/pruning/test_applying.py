@@ -11,7 +11,9 @@ from tests.helpers import close, mlp, mse, regression_batches, snapshot
 
 
 def half(module):
-    return find_mask(module, None, None, 0.5, "random")
+    return find_mask(
+        module, None, None, 0.5, "random", select=[p for p in module.parameters() if p.ndim > 1]
+    )
 
 
 @pytest.mark.parametrize(
