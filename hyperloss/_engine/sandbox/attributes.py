@@ -1,6 +1,7 @@
 """Telling which Python attributes the code has changed on its copy of the module."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from hyperloss._engine import structure
 from hyperloss._engine.sandbox.blueprint import Part
 
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
-DELETED = object()
+_DELETED, _END = object(), object()
 
 
 class Place(NamedTuple):
@@ -44,6 +45,8 @@ class Attributes:
                 if id(value := state[name]) not in self._nested:
                     self._nested[id(value)] = value, _contents(value, arrays), []
                 self._nested[id(value)][2].append(Place(key, "__dict__", name))
+        self._views = [*(table.values() for table, _ in self._tables.values()), (_END,)]
+        self._values = [*chain(*self._views)]
 
     def changed(self, wrote_tensors: bool) -> dict[Place, Any]:
         """The present value of each attribute that the code has set, deleted or changed inside.
@@ -52,13 +55,13 @@ class Attributes:
             wrote_tensors: Whether it wrote in place to any tensor that is a plain attribute.
         """
         places = []
-        for (key, kind), (table, before) in self._tables.items():
-            if len(table) != len(before) or not all(map(is_, table.values(), before.values())):
+        if not all(map(is_, chain(*self._views), self._values)):
+            for (key, kind), (table, before) in self._tables.items():
                 for name in table.keys() | before.keys():
-                    old = before.get(name, DELETED)
+                    old = before.get(name, _DELETED)
                     # The engine carries the module's registered tensors itself.
                     is_slot = kind != "__dict__" and isinstance(old, Tensor)
-                    if not (is_slot or _same(table.get(name, DELETED), old)):
+                    if not (is_slot or _same(table.get(name, _DELETED), old)):
                         places.append(Place(key, kind, name))
         for value, (leaves, node), holders in self._nested.values():
             now, shape = structure.flatten(value)
@@ -66,13 +69,13 @@ class Attributes:
             if is_written or shape != node or not all(map(_same, now, leaves)):
                 places += holders
         places = [place for place in places if place not in self._derived]
-        return {place: self._tables[place[:2]][0].get(place.name, DELETED) for place in places}
+        return {place: self._tables[place[:2]][0].get(place.name, _DELETED) for place in places}
 
     def assign(self, values: Mapping[Place, Any]) -> None:
         """Give the copy what `changed` found on another."""
         for place, value in values.items():
             table = self._tables.get(place[:2], ({},))[0]
-            if value is DELETED:
+            if value is _DELETED:
                 table.pop(place.name, None)
             else:
                 table[place.name] = value
