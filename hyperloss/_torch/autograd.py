@@ -22,7 +22,7 @@ def keeps_graph() -> bool:
 def will_execute(node: Any) -> bool:
     """In a backward pass: whether it needs the gradient that goes to `node`."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It is a leaf that `autograd.grad` has asked for.
         return True
 

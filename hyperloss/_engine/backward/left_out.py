@@ -35,8 +35,10 @@ def active_sets(grad_outputs: Gradients, among: Tensor | None = None) -> Tensor 
         if gradient is not None and gradient.numel():
             rows = gradient if gradient.layout == torch.strided else gradient.to_dense()
             if policy.reads_values_cheaply(rows.device) and is_readable(rows):
-                firsts = rows[(slice(None), *[0] * (rows.ndim - 1))] if rows.ndim > 1 else rows
-                if firsts.all():
+                firsts = rows
+                while firsts.ndim > 1:
+                    firsts = firsts.select(1, 0)
+                if firsts.all():  # The usual case, which needs only one entry of each row.
                     return among
             flags.append((rows != 0).reshape(len(rows), -1).any(1))
     if not flags:
@@ -145,7 +147,7 @@ def _backward(
     graph: InnerGraph,
     outer: Sequence[Tensor],
     needs: Sequence[bool],
-    grad_outputs: Gradients,
+    grad_outputs: Sequence[Any],
     create_graph: bool,
     retain_graph: bool,
 ) -> Sequence[Any]:

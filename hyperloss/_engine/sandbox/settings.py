@@ -49,8 +49,8 @@ def _layers(inventory: Inventory) -> dict[str, nn.Module]:
         found[path] = layer
         if id(layer) not in seen:
             seen.add(id(layer))
-            children = [item for item in layer._modules.items() if item[1] is not None]
-            pending += [(f"{path}.{name}".lstrip("."), child) for name, child in children]
+            children = layer._modules.items()
+            pending += [(f"{path}.{n}".lstrip("."), c) for n, c in children if c is not None]
     return found
 
 
