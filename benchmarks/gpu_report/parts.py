@@ -1,7 +1,9 @@
 """The report's parts. A process runs one of them on some names, and writes a line for each."""
 
 import json
+import os
 import sys
+import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
@@ -82,14 +84,21 @@ def timed(job, device, plain, others):
 
 
 def count_syncs(run):
-    with warnings.catch_warnings(record=True) as caught:
+    """The warnings of `torch.ops` never reach Python, so those are read from stderr."""
+    with warnings.catch_warnings(record=True) as caught, tempfile.TemporaryFile() as printed:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
+        stderr = os.dup(2)
         try:
+            os.dup2(printed.fileno(), 2)
             run()
         finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
             torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+        printed.seek(0)
+        texts = [printed.read().decode(errors="replace"), *(str(w.message) for w in caught)]
+    return sum(text.count("called a synchronizing") for text in texts)
 
 
 def work_through(part, device, scale, file, names):

@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,12 @@ def test_a_fatal_error_fails_its_case_and_skips_no_other(monkeypatch, tmp_path):
     assert (
         "| auto, float32 | 2 | 0 | 0 | 0 |" in text and "| Sigmoid | its process | failed" in text
     )
+
+
+def test_waits_are_counted_wherever_torch_reports_them(monkeypatch):
+    def run():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        os.write(2, b"[W] Warning: called a synchronizing CUDA operation\n")
+
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    assert parts.count_syncs(run) == 2
