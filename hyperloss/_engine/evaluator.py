@@ -60,17 +60,20 @@ class Evaluator(NamedTuple):
         kwargs: dict[str, Any],
         is_loss: bool,
         distributed: Distributed = False,
+        keeps_writes: bool = False,
     ) -> Outcome:
         """Run `fn` for sets as users give them, and update the buffers among them."""
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
             checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)
+            call.keeps_writes = keeps_writes
             if call.blueprint.averages_over_ranks and distributed is False:
                 _check_nothing_to_average(call)
             outcome = self.planner.run(call)
         else:
             with Ranks(distributed, self.module).together() as ranks:
                 checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)
+                call.keeps_writes = keeps_writes
                 outcome = sharding.evaluate(call, self.planner, ranks)
         if checked.buffers:
             checked.write_back(outcome[1])

@@ -146,3 +146,19 @@ def test_through_a_shared_body_whose_work_is_hoisted(monkeypatch):
         trained = hl.unroll(native_target(module, "1"), start, squares, batches, hl.optim.SGD(0.1))
         found.append(torch.autograd.grad(trained["1.weight"][kept].sum(), body.fc.weight))
     close(*found)
+
+
+@pytest.mark.parametrize("select", [None, "2"])
+def test_a_batch_of_gradients_can_be_differentiated(target_of, select):
+    module, x, batch = mlp(), torch.randn(5, 3), torch.randn(2, len(KEPT))
+    sets = random_sets(module, 4, select)
+    inputs = [*sets.values(), *([module[0].weight] if select else [])]
+
+    def derivatives(results):
+        first = torch.autograd.grad(results.square().sum(), inputs[0], create_graph=True)[0]
+        both = results + first[KEPT].flatten(1).sum(1)
+        second = torch.autograd.grad(both, inputs, batch, create_graph=True, is_grads_batched=True)
+        return second, torch.autograd.grad(sum(g.square().sum() for g in second), inputs)
+
+    found = target_of(module, select).map(sets, squares, x)[KEPT]
+    close(derivatives(found), derivatives(one_by_one(module, sets, squares, x)))

@@ -21,6 +21,7 @@ from hyperloss import _torch
 from hyperloss._engine.devices import policy
 
 Gradients = Sequence[Tensor | None]
+Rows = list[int] | None  # The indices of some sets. None is all of them.
 
 
 def active_sets(grad_outputs: Gradients, among: Tensor | None = None) -> Tensor | None:
@@ -101,8 +102,8 @@ class InnerGraph(NamedTuple):
     inputs: Sequence[Tensor]
     results_per_set: Sequence[bool]  # Others are shared, or in a derivative, sums over the sets.
     inputs_per_set: Sequence[bool]
-    # Computes the results again from `inputs`, for the sets of these indices. Other rows are zeros.
-    again: Callable[[list[int]], Gradients]
+    # `again(inputs, rows)` computes the results anew. Rows of other sets may be left as zeros.
+    again: Callable[[Sequence[Tensor], Rows], Gradients]
     is_derivative: bool = False  # Whether it is the graph of a backward pass.
     active: Tensor | None = None  # If so, the sets that took part.
 
@@ -154,30 +155,50 @@ def _backward(
     by_set = list(compress(grad_outputs, graph.results_per_set))
     has_sum = graph.is_derivative and _count(by_set) < _count(grad_outputs)
     active = graph.active if has_sum else active_sets(by_set, graph.active)
-    sources = [t if wants else t.detach() for t, wants in zip(graph.inputs, needs, strict=True)]
-    # Under a batched backward, the gradients cannot be hidden in their turn.
-    hides = create_graph and all(g is None or _torch.is_ordinary(g) for g in grad_outputs)
-    tracked = [i for i, g in enumerate(grad_outputs) if hides and g is not None and g.requires_grad]
-    given = [g.detach().requires_grad_() if i in tracked else g for i, g in enumerate(grad_outputs)]
+    tracked = [
+        i for i, g in enumerate(grad_outputs) if create_graph and g is not None and g.requires_grad
+    ]
+    count = len(graph.inputs)
 
-    def again(rows: list[int]) -> list[Any]:
-        return partial_derivatives(graph.again(rows), sources, given, create_graph)
+    def differentiate(
+        results: Gradients, inputs: Sequence[Tensor], retain_graph: bool
+    ) -> list[Any]:
+        """`inputs` are those of the graph, and then stand-ins for the `tracked` gradients."""
+        sources = [t if wants else t.detach() for t, wants in zip(inputs, needs, strict=False)]
+        given = dict(enumerate(grad_outputs)) | dict(zip(tracked, inputs[count:], strict=False))
+        return partial_derivatives(results, sources, [*given.values()], create_graph, retain_graph)
 
-    found = partial_derivatives(graph.results, sources, given, create_graph, retain_graph)
+    def again(inputs: Sequence[Tensor], rows: Rows) -> list[Any]:
+        with torch.enable_grad(), _torch.below_transforms():
+            results = graph.again(inputs[:count], rows)
+        return differentiate(results, inputs, retain_graph=True)
+
+    if create_graph and not all(g is None or _torch.is_ordinary(g) for g in grad_outputs):
+        # A batch of gradients cannot go behind a node, so its graph must start from `outer`.
+        with _torch.below_transforms():
+            views = [
+                a if a is b else a.view_as(a) for a, b in zip(outer, graph.inputs, strict=True)
+            ]
+        return again(views, None)
+
+    inner = [*graph.inputs, *(grad_outputs[i].detach().requires_grad_() for i in tracked)]
+    found = differentiate(graph.results, inner, retain_graph)
     shared = [g for g, per_set in zip(found, graph.inputs_per_set, strict=True) if not per_set]
     if active is not None and is_readable(active) and _is_spoilt(shared, active):
         # Where `grad_outputs` are differentiated, an inactive set that does no harm must stay.
-        stays = [a or (tracked and _are_finite(again([k]))) for k, a in enumerate(active.tolist())]
+        stays = [
+            a or (tracked and _are_finite(again(inner, [k]))) for k, a in enumerate(active.tolist())
+        ]
         rows = [k for k, flag in enumerate(stays) if flag]
-        found = again(rows) if rows else [None] * len(found)
+        found = again(inner, rows) if rows else [None] * len(found)
     else:
         pairs = zip(found, graph.inputs_per_set, strict=True)
         found = [without_left_out(g, active) if per_set else g for g, per_set in pairs]
-    if not (hides and any(g is not None and g.requires_grad for g in found)):
+    if not (create_graph and any(g is not None and g.requires_grad for g in found)):
         return found
     derivative = InnerGraph(
         results=found,
-        inputs=[*graph.inputs, *(given[i] for i in tracked)],
+        inputs=inner,
         results_per_set=graph.inputs_per_set,
         inputs_per_set=[*graph.inputs_per_set, *(graph.results_per_set[i] for i in tracked)],
         again=again,

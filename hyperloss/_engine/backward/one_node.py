@@ -1,7 +1,7 @@
 """Giving the general path's graph to autograd as one node, which can leave sets out of backward."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from hyperloss._engine import structure
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward.left_out import (
     InnerGraph,
+    Rows,
     active_sets,
     behind_one_node,
     is_readable,
@@ -57,8 +58,16 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     inputs = [outer[keys[id(end)]] if id(end) in keys else end for end in ends]
     if call.boundary is not None:
         call.boundary.note([*inputs, *boundary.survivors()])
-    again = partial(_again, partial(_rows_of, later, evaluate, places), replay, results)
-    graph = InnerGraph(results, ends, [True] * len(results), [id(t) in keys for t in ends], again)
+    labels = [keys.get(id(end)) for end in ends]
+
+    def rerun(given: Sequence[Tensor], rows: slice) -> list[Tensor]:
+        whole = later.stacked | {key: t for key, t in zip(labels, given, strict=True) if key}
+        part = later.part(rows, {key: t[rows] for key, t in whole.items()}, later.arguments.leaves)
+        found = structure.flatten(evaluate(part)[0])[0]
+        return [found[i] for i in places]
+
+    again = partial(_again, rerun, replay, results)
+    graph = InnerGraph(results, ends, [True] * len(results), [*map(bool, labels)], again)
     for i, tensor in zip(places, behind_one_node(graph, inputs), strict=True):
         leaves[i] = tensor
     return structure.unflatten(node, leaves), buffers
@@ -74,35 +83,32 @@ def row_by_row(fn: Callable[[Tensors], Tensors], stacked: Tensors) -> Tensors:
     inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
     found = fn(stacked | inner)
     results, ends = [*found.values()], [*inner.values()]
-    graph = InnerGraph(results, ends, [True] * len(results), [True] * len(ends), lambda _: results)
+
+    def again(given: Sequence[Tensor], _: Rows) -> list[Tensor]:
+        return [*fn(stacked | dict(zip(inner, given, strict=True))).values()]
+
+    graph = InnerGraph(results, ends, [True] * len(results), [True] * len(ends), again)
     return dict(zip(found, behind_one_node(graph, [*outer.values()]), strict=True))
 
 
-def _rows_of(call: Call, evaluate: Evaluate, places: list[int], rows: slice) -> list[Tensor]:
-    stacked = {key: tensor[rows] for key, tensor in call.stacked.items()}
-    leaves = structure.flatten(evaluate(call.part(rows, stacked, call.arguments.leaves))[0])[0]
-    return [leaves[i] for i in places]
-
-
 def _again(
-    run: Callable[[slice], list[Tensor]],
+    run: Callable[[Sequence[Tensor], slice], list[Tensor]],
     replay: Replay[list[Tensor]],
     results: list[Tensor],
-    indices: list[int],
+    inputs: Sequence[Tensor],
+    indices: Rows,
 ) -> list[Tensor]:
     """The results of these sets, which run in stretches so that each gets the draws that it had."""
-    pieces, wanted = [], set(indices)
-    for is_wanted, stretch in groupby(range(len(results[0])), wanted.__contains__):
+    pieces, every = [], range(len(results[0]))
+    for is_wanted, stretch in groupby(every, set(indices or every).__contains__):
         members = list(stretch)
         rows = slice(members[0], members[-1] + 1)
         if is_wanted:
-            with torch.enable_grad():
-                replay.remember([result[rows] for result in results])
-            pieces.append(replay.again(partial(run, rows)))
+            replay.remember([result[rows] for result in results])
+            pieces.append(replay.again(partial(run, inputs, rows)))
         else:
             pieces.append([torch.zeros_like(result[rows]) for result in results])
-    with torch.enable_grad():
-        return [torch.cat(column) for column in zip(*pieces, strict=True)]
+    return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
 
 def with_hooks(fn: Callable[[Tensors], T], stacked: Tensors, shared: Tensors) -> T:

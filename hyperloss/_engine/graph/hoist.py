@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.backward.left_out import InnerGraph, behind_one_node
+from hyperloss._engine.backward.left_out import InnerGraph, Rows, behind_one_node
 from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import apply
@@ -96,11 +96,10 @@ def _under_vmap_as_one_node(cut: _Cut, sources: list[Tensor], sets: apply.Sets) 
     leaves, flags = [*map(as_leaf, sources)], cut.rest.hoisted
     results = _under_vmap(cut, leaves, sets.count, sets.budget)
 
-    @torch.enable_grad()
-    def again(indices: list[int]) -> list[Tensor]:
-        rows = torch.tensor(indices, dtype=torch.long, device=sets.device)
-        given = [t[rows] if flag else t for t, flag in zip(leaves, cut.per_set, strict=True)]
-        found = zip(_under_vmap(cut, given, len(indices), sets.budget), results, flags, strict=True)
+    def again(inputs: Sequence[Tensor], indices: Rows) -> list[Tensor]:
+        rows = torch.tensor(indices or range(sets.count), device=sets.device)
+        given = [t[rows] if flag else t for t, flag in zip(inputs, cut.per_set, strict=True)]
+        found = zip(_under_vmap(cut, given, len(rows), sets.budget), results, flags, strict=True)
         return [torch.zeros_like(b).index_copy(0, rows, a) if flag else a for a, b, flag in found]
 
     return list(behind_one_node(InnerGraph(results, leaves, flags, cut.per_set, again), sources))

@@ -78,3 +78,21 @@ def select_scatter(
         raise RuntimeError("select_scatter expects `src` to have the shape of the slice.")
     start = index % input.shape[dim]
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
+
+
+@rule(torch.index_fill, Tensor.index_fill, Tensor.index_fill_)
+def index_fill(
+    mode: Mode, op: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, value: Any
+) -> Tensor:
+    """vmap's rule lets a set's negative index, or its tensor as `value`, reach another set."""
+    if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
+        return op(input, dim, index, value)  # Raises.
+    size = torch.atleast_1d(input).shape[dim]
+    places = torch.where(index < 0, index + size, index).reshape(-1)
+    chosen = index.new_zeros(size, dtype=torch.bool).scatter(0, places, True)
+    chosen = chosen.view([size if i == dim % input.ndim else 1 for i in range(input.ndim)])
+    if isinstance(value, Tensor):
+        filled = torch.where(chosen, value.to(input), input)
+    else:
+        filled = input.masked_fill(chosen, value)
+    return mode.overwrite(input, filled) if op is Tensor.index_fill_ else filled

@@ -124,7 +124,8 @@ class Mode(TorchFunctionMode):
                 # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
                 replacement = _FACTORED_RULES.get(func) if _context() == self._context else None
         if self.boundary is not None:
-            self.boundary.note(tensors_in((*args, *kwargs.values())))
+            given = tensors_in((*args, *kwargs.values()))
+            self.boundary.note(t.held.base if type(t) is Placeholder else t for t in given)
         try:
             if self.guard.aliases.outdated:
                 self.guard.before_read(tensors_in((*args, *kwargs.values())))
