@@ -11,7 +11,10 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hyperloss import _torch
+from hyperloss._torch import normalization
 from hyperloss._torch.autocast import autocast_operators
+from hyperloss._torch.backends import without_cudnn_and_onednn
+from hyperloss._torch.pytree import treat_as_dict
 
 pytestmark = pytest.mark.cpu_only
 
@@ -245,3 +248,73 @@ def test_copying_tensors_of_several_dtypes():
 def test_the_operators_that_autocast_handles():
     assert "softmax" in autocast_operators("cuda") - autocast_operators("cpu")
     assert not autocast_operators("meta")
+
+
+def test_what_is_known_of_the_running_backward():
+    seen, a, b = [], torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    left, right = a.sin(), b.sin()
+    product = left * right
+
+    def look(_):
+        assert normalization.running_node() is product.grad_fn
+        needed = [_torch.will_execute(tensor.grad_fn) for tensor in (left, right)]
+        seen.append((_torch.keeps_graph(), needed, _torch.backward_id()))
+
+    product.grad_fn.register_prehook(look)
+    one = torch.ones(())
+    assert _torch.run_backward((product,), (one,), [a], True, False) == (a.cos() * right,)
+    product.backward()
+    assert [row[:2] for row in seen] == [(True, [True, False]), (False, [True, True])]
+    assert _torch.backward_id() == -1 < seen[0][2] < seen[1][2]
+
+
+@pytest.mark.parametrize(("norm", "axes"), [(nn.LayerNorm, 1), (nn.BatchNorm1d, None)])
+def test_what_a_norms_node_has_saved(norm, axes):
+    layer, x = norm(3), torch.randn(5, 3, requires_grad=True)
+    output = layer(x)
+    assert normalization.takes_statistics(output.grad_fn)
+    input, weight, invstd, found_axes = normalization.saved_by(output.grad_fn)
+    assert input is x and weight is layer.weight and found_axes == axes
+    variance = x.var(1 if axes else 0, correction=0)
+    torch.testing.assert_close(invstd.flatten(), (variance + layer.eps).rsqrt())
+    assert normalization.takes_statistics(layer.eval()(x).grad_fn) == bool(axes)
+
+
+def test_switching_off_cudnn_and_onednn():
+    with without_cudnn_and_onednn():
+        assert not (torch.backends.cudnn.enabled or torch.backends.mkldnn.enabled)
+    assert torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
+
+
+def test_a_new_alias_is_not_wrapped():
+    shared = torch.ones(2)
+
+    def look(x):
+        alias = _torch.new_alias(shared)
+        assert alias is not shared and alias.data_ptr() == shared.data_ptr()
+        return x
+
+    grad(look)(torch.ones(()))
+
+
+def test_the_attributes_that_torch_derives_from_parameters():
+    pruned, normed = prune.identity(nn.Linear(2, 2), "bias"), nn.Linear(2, 2)
+    assert _torch.derived_attributes(pruned) == {"bias"}
+    assert _torch.derived_attributes(nn.utils.spectral_norm(normed)) == {"weight"}
+    assert set() < _torch.derived_attributes(recurrent := nn.GRU(2, 2)) <= vars(recurrent).keys()
+
+
+def test_custom_operators_are_told_from_torchs_own():
+    library = torch.library.Library("test_internals", "FRAGMENT")
+    library.define("twice(Tensor x) -> Tensor")
+    custom, own = torch.ops.test_internals.twice, torch.ops.aten.sin
+    functions = custom, custom.default, own, own.default, torch.sin
+    assert [_torch.is_custom_operator(f) for f in functions] == [True, True, False, False, False]
+
+
+def test_a_subclass_of_dict_can_pass_through_a_transform():
+    class Named(dict):
+        pass
+
+    treat_as_dict(Named)
+    assert grad(lambda named: 3 * named["x"])(Named(x=torch.ones(()))) == {"x": 3}
