@@ -59,7 +59,7 @@ def test_contract(case, executor, request):
     warns = pytest.warns(hl.BatchingWarning, match="cannot be batched")
     with warns if executor == "set by set" else nullcontext():
         checks.check_contract(trial, target, executor)
-    if executor != "replay" and takes_inner_steps(trial):
+    if executor != "replay" and case.family == "Normalisation" and takes_inner_steps(trial):
         checks.check_inner_step(trial, target, executor)
     assert (snapshot(trial.module), repr(trial.args)) == before
 

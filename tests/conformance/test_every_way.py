@@ -7,7 +7,7 @@ import torch
 
 import hyperloss as hl
 from tests.conformance import checks, executors
-from tests.conformance.case import agree, trial_of
+from tests.conformance.case import Trial, agree, takes_inner_steps, trial_of
 from tests.conformance.catalogue import CASES
 from tests.helpers import WAYS, dot, make_target, snapshot
 
@@ -41,6 +41,13 @@ def test_contract(case, way, check):
     with outcome:
         check(trial, make_target(way, trial.module))
     assert (snapshot(trial.module), repr(trial.args)) == before
+
+
+@pytest.mark.parametrize("way", ["auto", "vmap"])
+@cases(lambda case: case.family == "Random compositions" and takes_inner_steps(Trial(case)))
+def test_backward_through_an_inner_gradient(case, way):
+    trial = trial_of(case)
+    checks.check_inner_step(trial, make_target(way, trial.module))
 
 
 # A vmap of the user's own is beyond the engine's rules for pooling and the like.
