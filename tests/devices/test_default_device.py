@@ -37,7 +37,7 @@ USE_THE_DEFAULT_DEVICE = r"""
 """
 
 
-@pytest.mark.parametrize("case", list(batched_cases(USE_THE_DEFAULT_DEVICE, quick_every=10)))
+@pytest.mark.parametrize("case", list(batched_cases(USE_THE_DEFAULT_DEVICE, quick_every=16)))
 def test_every_rule(case):
     def run(trial):
         return make_target("tiled", trial.module).map(trial.sets, trial.outputs, *trial.args)
@@ -61,7 +61,7 @@ def test_heads_and_files(head, tmp_path):
 @pytest.mark.parametrize(
     ("method", "pattern"),
     [
-        *(pytest.param(m, "global", marks=[] if m == "search" else slow) for m in METHODS),
+        *(pytest.param(m, "global", marks=[] if m == "gmp" else slow) for m in METHODS),
         ("snip", "units"),
         pytest.param("snip", "1:2", marks=slow),
     ],

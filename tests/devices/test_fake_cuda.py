@@ -91,7 +91,7 @@ NEED_REAL_TENSORS = r"""
 
 # In float16 every operand is narrow, as it would be after a linear layer.
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("case", list(batched_cases(NEED_REAL_TENSORS, quick_every=25)))
+@pytest.mark.parametrize("case", list(batched_cases(NEED_REAL_TENSORS, quick_every=60)))
 def test_catalogue(case, dtype):
     trial = Trial(case)
     compare(trial.module, case.call, trial.args, dtype)

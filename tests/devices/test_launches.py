@@ -113,11 +113,11 @@ def test_choosing_a_mask_makes_no_sync(monkeypatch):
     scores = {name: torch.randint(9, (7, 5)).double() for name in "abc"}  # With many ties.
     scores["b"] -= 100
     with Device(scores).watching() as device:
-        found = Global(scores, None).choose(scores, 0.8)
+        found = Global(scores, None, {}).choose(scores, 0.8)
     assert not device.syncs
     assert aten.kthvalue.default not in device.launches
     monkeypatch.undo()
-    close(found, Global(scores, None).choose(scores, 0.8))
+    close(found, Global(scores, None, {}).choose(scores, 0.8))
 
 
 def test_a_digest_makes_one_sync():

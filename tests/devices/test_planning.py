@@ -78,7 +78,7 @@ def test_scoring_moves_the_batches_to_the_module(monkeypatch):
     assert [t.is_meta for batch in seen for t in batch] == [True, True, True, False]
 
 
-@pytest.mark.parametrize("room", [None, 2**30])
+@pytest.mark.parametrize("room", [pytest.param(None, marks=pytest.mark.slow), 2**30])
 @pytest.mark.parametrize(
     ("make", "shape"),
     [(models.lenet5, (64, 1, 28, 28)), (lambda: models.cnn(batch_norm=True), (8, 3, 32, 32))],

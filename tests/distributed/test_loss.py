@@ -3,11 +3,10 @@
 import copy
 import os
 import pickle
-import signal
 import time
 from datetime import timedelta
-from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from torch import nn
 from torch.func import functional_call
 
 import hyperloss as hl
-from tests.distributed.world import World, slow
+from tests.distributed.world import World, slow, with_ctrl_c_at_each_transfer
 from tests.helpers import WAYS, Lambda, close, make_target, mlp, mse, random_sets
 
 pytestmark = pytest.mark.cpu_only
@@ -136,6 +135,28 @@ def seeded_by_rank():
 
 def test_draws_are_rank_zeros_and_other_generators_are_left_alone(three):
     assert three.run(seeded_by_rank) == [False, True, True]
+
+
+def with_a_generator(kind):
+    own, rng = torch.Generator().manual_seed(0), np.random.default_rng(0)
+    draw = {
+        "torch": lambda: torch.rand((), generator=own),
+        "numpy": lambda: rng.random(),
+        "made anew": lambda: torch.rand((), generator=torch.Generator().manual_seed(0)),
+    }[kind]
+
+    def run(distributed):
+        target = hl.Target(mlp(), backend="loop", distributed=distributed)
+        return target.loss(torch.randn(4, 26), lambda model: model(torch.ones(3)).sum() * draw())
+
+    same_as_alone(run)
+
+
+def test_a_generator_that_the_sets_would_use_in_turn_is_refused(two):
+    for kind in ("torch", "numpy"):
+        errors = two.errors(with_a_generator, kind)
+        assert all("cannot be split over ranks" in str(error) for error in errors)
+    two.run(with_a_generator, "made anew")
 
 
 def other_routes():
@@ -330,64 +351,33 @@ def test_a_fault_on_one_rank_is_an_error_on_all(world, fault, message):
     world.run(go_wrong, None)  # The group is still in step.
 
 
-def interrupted_after_each_transfer(interrupted):
-    """A real Ctrl-C on the `interrupted` ranks, wherever the ranks could fall out of step."""
+def interrupted_loss(ranks):
     module, batch = mlp(nn.Dropout(0.2)), (torch.randn(6, 3), torch.randn(6, 2))
-    sets, all_gather = random_sets(module, 3, "0"), dist.all_gather
+    sets = random_sets(module, 3, "0")
     targets = {flag: hl.Target(module, "0", distributed=flag) for flag in (True, False)}
 
     def run(distributed):
         losses = targets[distributed].loss(sets, mse, *batch)
         return losses, torch.autograd.grad(losses.sum(), [*sets.values(), module[3].weight])
 
-    def transfers(action):
-        with mock.patch.object(dist, "all_gather", wraps=all_gather) as sent:
-            return action(), sent.call_count
-
-    losses, forward = transfers(lambda: targets[True].loss(sets, mse, *batch))
-    backward = transfers(lambda: losses.sum().backward(retain_graph=True))[1]
-    actions = [
-        (lambda: targets[True].loss(sets, mse, *batch), forward),
-        (lambda: losses.sum().backward(retain_graph=True), backward),
-    ]
-    outcomes = set()
-    for action, count in actions:
-        for when in range(count):
-            left = iter(range(when, -100, -1))
-
-            def interrupting(*args, left=left, **options):
-                all_gather(*args, **options)
-                if next(left) == 0 and dist.get_rank() in interrupted:
-                    signal.raise_signal(signal.SIGINT)
-
-            try:
-                with mock.patch.object(dist, "all_gather", interrupting):
-                    action()
-                outcomes.add("finished")
-            except (KeyboardInterrupt, RuntimeError) as error:
-                outcomes.add(f"{type(error).__name__}: {error}")
+    total, outcomes = targets[True].loss(sets, mse, *batch).sum(), set()
+    for action in (
+        lambda: targets[True].loss(sets, mse, *batch),
+        lambda: total.backward(retain_graph=True),
+    ):
+        for outcome in with_ctrl_c_at_each_transfer(action, ranks):
+            outcomes.add(outcome)
             assert torch.is_grad_enabled()
             same_as_alone(run)
     return outcomes
 
 
-def with_ctrl_c(fn, *args):
-    """A process that was started in the background ignores SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        found = fn(*args)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        return found
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.parametrize("interrupted", [[1], slow([0, 1])])
-def test_ctrl_c_leaves_the_group_usable(two, interrupted):
+@pytest.mark.parametrize("ranks", [[1], slow([0, 1])])
+def test_ctrl_c_leaves_the_group_usable(two, ranks):
     told = {"finished", "RuntimeError: Rank 1 failed with KeyboardInterrupt: "}
-    first, second = two.run(with_ctrl_c, interrupted_after_each_transfer, interrupted)
+    first, second = two.run(interrupted_loss, ranks)
     assert second == {"KeyboardInterrupt: "}
-    assert first == (second if 0 in interrupted else told)
+    assert first == (second if 0 in ranks else told)
 
 
 def stay_away():

@@ -136,6 +136,7 @@ def search(path, stop=None, distributed=True):
     return {name: kept.tolist() for name, kept in mask.items()}
 
 
+@pytest.mark.slow
 def test_a_search_resumes_on_another_number_of_ranks(two, three, tmp_path):
     path = tmp_path / "search.safetensors"
     assert all(isinstance(error, Interrupted) for error in two.errors(search, path, 230))

@@ -10,7 +10,7 @@ from torch import nn
 
 import hyperloss as hl
 from tests.distributed.test_loss import same_as_alone
-from tests.distributed.world import slow
+from tests.distributed.world import slow, with_ctrl_c_at_each_transfer
 from tests.factored import test_training as factored
 from tests.helpers import close, mlp, mse, random_sets, regression_batches
 from tests.training.test_hyperparameters import SGLD
@@ -99,7 +99,8 @@ def meta_gradients(count, options):
 
 
 @pytest.mark.parametrize(
-    ("count", "options"), [(5, {}), (2, {"snapshots": 2}), slow(1, {}), (4, {"first_order": True})]
+    ("count", "options"),
+    [(5, {}), slow(2, {"snapshots": 2}), slow(1, {}), (4, {"first_order": True})],
 )
 def test_meta_gradients_are_counted_once(world, count, options):
     world.run(meta_gradients, count, options)
@@ -227,3 +228,42 @@ def diverging():
 
 def test_a_rank_whose_members_all_diverge_stops_no_other(two):
     two.run(diverging)
+
+
+def member_left_out(backend):
+    def run(distributed):
+        module, batches = mlp(), regression_batches(3)
+        sets, lr = random_sets(module, 3, "2"), torch.full((3,), 0.1, requires_grad=True)
+        sets["2.weight"].data[2] = torch.nan  # Its rank has no other member.
+        target = hl.Target(module, "2", backend=backend, distributed=distributed)
+        trained = hl.unroll(target, sets, mse, batches, hl.optim.SGD(lr), distributed=distributed)
+        total = target.loss(trained, mse, *batches[0])[:2].sum()
+        return torch.autograd.grad(total, [*sets.values(), module[0].weight, lr])
+
+    same_as_alone(run)  # Which also fails on any NaN.
+
+
+@pytest.mark.parametrize("backend", ["auto", "vmap"])
+def test_a_member_that_is_left_out_spreads_no_nan(two, backend):
+    two.run(member_left_out, backend)
+
+
+@torch.no_grad()
+def interrupted_steps():
+    module, batch, steps = mlp(), regression_batches(1)[0], []
+    sets = random_sets(module)
+    split, alone = (
+        hl.Trainer(hl.Target(module), sets, mse, hl.optim.Adam(), distributed=flag)
+        for flag in (True, False)
+    )
+    for _ in with_ctrl_c_at_each_transfer(lambda: split.step(*batch), [1]):
+        steps.append(split.steps)
+        while alone.steps < split.steps:
+            alone.step(*batch)
+        close(dict(split.sets), dict(alone.sets))
+    return steps
+
+
+def test_after_ctrl_c_all_ranks_hold_the_same_step(two):
+    first, second = two.run(interrupted_steps)
+    assert first == second and first[0] == 1 and first[-1] == 2

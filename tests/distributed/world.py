@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -61,3 +63,29 @@ def _seeded(fn, *args):
 def slow(*values):
     """A case that runs only with `--all`."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def with_ctrl_c_at_each_transfer(action, ranks):
+    """Run `action` as it is, and then with a real SIGINT on `ranks` after each transfer in turn.
+
+    It yields how each of the later runs has ended on this rank.
+    """
+    all_gather = dist.all_gather
+    with mock.patch.object(dist, "all_gather", wraps=all_gather) as counted:
+        action()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    for when in range(1, counted.call_count + 1):
+
+        def interrupting(*args, when=when, **options):
+            all_gather(*args, **options)
+            if dist.all_gather.call_count == when and dist.get_rank() in ranks:
+                signal.raise_signal(signal.SIGINT)
+
+        try:
+            with mock.patch.object(dist, "all_gather", wraps=interrupting):
+                action()
+            outcome = "finished"
+        except (KeyboardInterrupt, RuntimeError) as error:
+            outcome = f"{type(error).__name__}: {error}"
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        yield outcome
