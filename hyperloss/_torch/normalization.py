@@ -1,12 +1,17 @@
 """The autograd nodes of torch's layer norm and batch norm kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Each kind of node has its own name for the inverse standard deviation.
-_INVSTD = ("_saved_result2", "_saved_rstd", "_saved_save_invstd", "_saved_save_var")
+
+class Saved(NamedTuple):
+    input: Tensor
+    weight: Tensor | None
+    invstd: Tensor
+    rank: int | None  # How many axes a layer norm normalises. None for a batch norm.
+    grad_output: Tensor | None  # In the node of a backward.
 
 
 def takes_statistics(node: Any) -> bool:
@@ -17,14 +22,16 @@ def takes_statistics(node: Any) -> bool:
     return "LayerNorm" in name or ("BatchNorm" in name and getattr(node, "_saved_training", False))
 
 
-def saved_by(node: Any) -> tuple[Tensor, Tensor | None, Tensor, int | None]:
-    """The input, weight, inverse standard deviation and, for a layer norm, its number of axes.
+def saved_by(node: Any) -> Saved:
+    """`node` is the kernel's, or that of its backward."""
 
-    `node` is the kernel's, or that of its backward.
-    """
-    invstd = getattr(node, next(name for name in _INVSTD if hasattr(type(node), name)))
-    shape = getattr(node, "_saved_normalized_shape", None)
-    return node._saved_input, node._saved_weight, invstd, shape and len(shape)
+    def saved(*names: str) -> Any:  # Each kind of node has its own names.
+        found = (f"_saved_{name}" for name in names if hasattr(type(node), f"_saved_{name}"))
+        return next((getattr(node, name) for name in found), None)
+
+    invstd, shape = saved("result2", "rstd", "save_invstd", "save_var"), saved("normalized_shape")
+    grad_output = saved("grad_out", "grad_output")
+    return Saved(saved("input"), saved("weight"), invstd, shape and len(shape), grad_output)
 
 
 def running_node() -> Any:

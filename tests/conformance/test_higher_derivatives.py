@@ -12,7 +12,8 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import hyperloss as hl
-from tests.helpers import Lambda, needs_native
+from hyperloss._torch.normalization import saved_by, takes_statistics
+from tests.helpers import Lambda, needs_native, needs_script
 
 pytestmark = pytest.mark.cpu_only
 
@@ -32,6 +33,10 @@ NORMS = {
     ),
     "native batch": lambda: Lambda(
         lambda m, x: torch.native_batch_norm(x, m.w, None, None, None, True, 0.1, 1e-5)[0],
+        w=nn.Parameter(torch.ones(4)),
+    ),
+    "native group": lambda: Lambda(
+        lambda m, x: torch.native_group_norm(x.contiguous(), m.w, None, 3, 4, 4, 2, 1e-5)[0],
         w=nn.Parameter(torch.ones(4)),
     ),
     "as exported": lambda: Lambda(
@@ -130,6 +135,13 @@ def test_third_derivative_inside_a_checkpoint(backend):
     check_order(3, partial(checkpoint, value_at, use_reentrant=False))
 
 
+@needs_script
+@pytest.mark.parametrize("name", ["layer", "instance"])
+def test_third_derivative_through_torchscript(name):
+    module = nn.Sequential(torch.jit.script(network(name)))
+    check_order(3, along_a_line(hl.Target(module, backend="loop")))
+
+
 @pytest.mark.parametrize("backend", ["vmap", "loop"])
 def test_first_and_second_derivatives_keep_torchs_kernels(backend):
     t = torch.tensor(0.0, requires_grad=True)
@@ -139,6 +151,31 @@ def test_first_and_second_derivatives_keep_torchs_kernels(backend):
     names = {event.name for event in profile.events()}
     assert {"aten::native_layer_norm_backward", "NativeLayerNormBackwardBackward0"} <= names
     assert "aten::rsqrt" not in names
+
+
+@pytest.mark.parametrize("name", ["layer", "batch"])
+def test_third_derivative_under_autocast(name):
+    torch.set_default_dtype(torch.float32)
+    value_at, found = along_a_line(hl.Target(network(name), backend="loop")), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.float16, enabled):
+            value = value_at(t := torch.tensor(0.0, requires_grad=True))
+        found.append(slope(slope(slope(value, t), t), t).item())
+    assert found[1] == pytest.approx(found[0], rel=0.05)
+
+
+@pytest.mark.parametrize("kernel", ["NativeLayer", "NativeBatch", "CudnnBatch", "MiopenBatch"])
+def test_torchs_nodes_save_what_the_correction_reads(kernel):
+    """A class stands for each node, since some of these kernels need a GPU."""
+    for suffix in ("NormBackward0", "NormBackwardBackward0"):
+        names = dir(getattr(torch._C._functions, kernel + suffix))
+        node = type("Node", (), {name: [1] for name in names if name.startswith("_saved")})()
+        node.name = partial(str, kernel + suffix)
+        saved, is_second = saved_by(node), "BackwardBackward" in suffix
+        assert all([saved.input, saved.weight, saved.invstd])
+        assert bool(saved.rank) == ("Layer" in kernel)
+        assert bool(saved.grad_output) == is_second
+        assert bool(takes_statistics(node)) != is_second
 
 
 def test_the_correction_keeps_no_activation_after_backward():

@@ -39,7 +39,7 @@ def value_and_gradient(fn, x):
     return y.detach(), torch.autograd.grad(y, x, weights.to(y))[0]
 
 
-def check(module, backend, runs, inputs):
+def check(module, backend, runs, inputs, tolerance=2e-6):
     target, sets = hl.Target(module, backend=backend), hl.stack([module] * 2)
     for x in inputs:
         found = value_and_gradient(lambda x: target(sets, hl.PerSet(torch.stack([x, x])))[1], x)
@@ -47,7 +47,7 @@ def check(module, backend, runs, inputs):
         exact = value_and_gradient(copy.deepcopy(module).double(), x.double())
         for ours, theirs, truth in zip(found, single, exact, strict=True):
             error, allowed = ((y - truth).abs().max() / truth.abs().max() for y in (ours, theirs))
-            assert error < 4 * allowed + 2e-6 < 0.5
+            assert error < 4 * allowed + tolerance < 0.5
     assert f"runs:     {runs}" in target.explain(sets, hl.PerSet(torch.stack([x, x])))
 
 
@@ -56,6 +56,19 @@ def check(module, backend, runs, inputs):
 def test_norms(name, backend, runs):
     x = torch.randn(3, 4, 2, 5)
     check(NORMS[name](), backend, runs, [x * 1e-25, x * 1e15, x * 1e18, x + 1e3])
+
+
+@pytest.mark.parametrize("position", [4, 16])
+def test_group_norm_of_images_with_one_bright_pixel(position):
+    x = torch.randn(2, 4, 32, 32)
+    x[:, :, position, position] = 1e4
+    check(NORMS["group"](), "vmap", "vmap", [x], 2e-5)
+
+
+@BACKENDS
+def test_dividing_before_a_sum_keeps_it_finite(backend, runs):
+    module = Lambda(lambda m, x: (x * m.w / 1000).sum(), w=nn.Parameter(torch.ones(())))
+    check(module, backend, runs, [torch.rand(100) * 1e38])
 
 
 @BACKENDS

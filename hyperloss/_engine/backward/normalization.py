@@ -5,15 +5,19 @@ own derivative silently is not. So a formula takes its place whenever it would b
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from hyperloss import _torch
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine.autograd_nodes import behind
-from hyperloss._engine.backward.attach import differentiable_twice
+from hyperloss._engine.backward.attach import by_autograd
+from hyperloss._engine.backward.left_out import Gradients
 from hyperloss._torch.normalization import running_node, saved_by, takes_statistics
 
 
@@ -26,28 +30,42 @@ def correct_third_derivatives(outputs: Iterable[Tensor], inputs: Iterable[Tensor
                 node.register_hook(_after_backward)
 
 
-def _after_backward(gradients: Sequence[Any], grad_outputs: Sequence[Tensor]) -> Any:
-    """A hook of the kernel's node, which may replace the gradients that it has computed."""
-    if not torch.is_grad_enabled():
-        return None
-    dtypes = {i: gradient.dtype for i, gradient in enumerate(gradients) if gradient is not None}
-    results: Any = [gradients[i] for i in dtypes]
-    if not results:
-        return None
-    is_plain = not _torch.transformed() and _torch.is_ordinary(results[0])
-    # The new node has saved the same tensors, and a checkpoint lets those of the old be read once.
-    node = results[0].grad_fn if is_plain else running_node()
-    if node is None or "Norm" not in node.name():  # They are constants, or corrected already.
-        return None
-    x, weight, invstd, rank = saved_by(node)
+# Each of these hooks may replace the gradients that its node has computed.
 
-    def again(inputs: Sequence[Tensor]) -> list[Tensor]:
-        exact = gradients_by_formula(invstd, rank, inputs)
-        return [exact[i].to(dtype) for i, dtype in dtypes.items()]
 
-    inputs: Any = [grad_outputs[0], x, weight]
-    results = differentiable_twice(results, inputs, again) if is_plain else again(inputs)
-    return tuple(map(dict(zip(dtypes, results, strict=True)).get, range(len(gradients))))
+def _after_backward(gradients: Gradients, grad_outputs: Gradients) -> Gradients | None:
+    first = next((gradient for gradient in gradients if gradient is not None), None)
+    if first is None or not torch.is_grad_enabled():
+        return None
+    if _torch.is_ordinary(first):
+        if (node := first.grad_fn) is not None and "Norm" in node.name():
+            node.register_hook(_after_double_backward)
+        return None
+    # A batch of gradients hides its node, so the formula must take over now.
+    saved = saved_by(running_node())
+    inputs = grad_outputs[0], saved.input, saved.weight
+    return _in_place_of(gradients, gradients_by_formula(saved.invstd, saved.rank, inputs))
+
+
+def _after_double_backward(gradients: Gradients, grad_outputs: Gradients) -> Gradients | None:
+    if not torch.is_grad_enabled() or all(gradient is None for gradient in gradients):
+        return None
+    saved = saved_by(node := running_node())
+    inputs: Any = saved.grad_output, saved.input, saved.weight
+    wanted = [tensor is not None and tensor.requires_grad for tensor in inputs]
+    formula = partial(gradients_by_formula, saved.invstd, saved.rank)
+    found = by_autograd(formula, inputs, wanted, grad_outputs)
+    # Each kind of node has its inputs in an order of its own.
+    edges, exact = list(node.next_functions), list(gradients)
+    for tensor, gradient in compress(zip(inputs, found, strict=True), wanted):
+        place = edges.index(get_gradient_edge(tensor)[:2])
+        edges[place], exact[place] = None, gradient
+    return _in_place_of(gradients, exact)
+
+
+def _in_place_of(old: Gradients, new: Gradients) -> Gradients:
+    pairs = zip(old, new, strict=True)
+    return tuple(a if a is None or b is None else b.to(a.dtype) for a, b in pairs)
 
 
 def gradients_by_formula(invstd: Tensor, rank: int | None, inputs: Sequence[Any]) -> list[Tensor]:

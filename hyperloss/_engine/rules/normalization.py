@@ -7,6 +7,7 @@ ordinary autograd, `backward/normalization` corrects it. In a recording, and und
 transform that differentiates, the statistics are computed with ordinary operations instead.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ def group_norm(
     if _torch.only_vmap() and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
         weights, biases = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
-        groups = _centre_pixel(images).unflatten(1, (count * num_groups, -1))
+        groups = _rough_mean(images).unflatten(1, (count * num_groups, -1))
         shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
         return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
     if _can_use_kernel(mode) or input.shape[1] % num_groups or not input.numel():
@@ -185,38 +186,35 @@ def norm_channels(
     return output.to(input.dtype)
 
 
-@rule(torch.native_layer_norm, always=True)
+# These three kernels also return their statistics.
+
+
+@rule(torch.native_layer_norm, aten.native_layer_norm.default, always=True)
 def native_layer_norm(
-    mode: Mode,
-    op: Callable[..., Any],
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
+    mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    statistics = op(input.detach(), normalized_shape, None, None, eps)[1:]
-    output = layer_norm(mode, torch.layer_norm, input, normalized_shape, weight, bias, eps)
-    return output, *statistics
+    statistics = op(input, *args, **kwargs)[1:]
+    return layer_norm(mode, torch.layer_norm, input, *args, **kwargs), *statistics
 
 
-@rule(torch.native_batch_norm, always=True)
+@rule(torch.native_group_norm, aten.native_group_norm.default)
+def native_group_norm(
+    mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    given = _torch.named_arguments(aten.native_group_norm.default, args, kwargs)
+    statistics = op(**given | {"weight": None, "bias": None})[1:]
+    wanted = (given[name] for name in ("input", "group", "weight", "bias", "eps"))
+    return group_norm(mode, torch.group_norm, *wanted), *statistics
+
+
+@rule(torch.native_batch_norm, aten.native_batch_norm.default, always=True)
 def native_batch_norm(
-    mode: Mode,
-    op: Callable[..., Any],
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
+    mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    running, options = (running_mean, running_var), (training, momentum, eps)
-    statistics = op(input.detach(), None, None, *((None, None) if training else running), *options)
-    output = norm_channels(mode, torch.batch_norm, input, weight, bias, *running, *options, False)
-    return output, *statistics[1:]
+    given = _torch.named_arguments(aten.native_batch_norm.default, args, kwargs)
+    unwritten = {"running_mean": None, "running_var": None} if given["training"] else {}
+    statistics = op(**given | unwritten)[1:]
+    return norm_channels(mode, torch.batch_norm, **given, cudnn_enabled=False), *statistics
 
 
 # The next three functions return the output, and the per-channel mean and unbiased variance.
@@ -245,7 +243,7 @@ def _by_formula(
 def _batch_norm_folded(
     mode: Mode, images: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
-    shift = _centre_pixel(images).mean(0)
+    shift = _rough_mean(images).mean(0)
     weight, bias = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
     output, mean, variance = batch_norm.normalize(images - shift[:, None, None], weight, bias, eps)
     output = unfold(mode, output, count)
@@ -256,13 +254,15 @@ def _can_use_kernel(mode: Mode) -> bool:
     return _torch.only_vmap() and not mode.recording
 
 
-def _centre_pixel(images: Tensor) -> Tensor:
-    """A cheap estimate of the mean of each image, as `[batch, channels]`.
+def _rough_mean(images: Tensor) -> Tensor:
+    """The mean of a few pixels of each image, as `[batch, channels]`.
 
     The channels-last kernels lose precision on values that are far from zero. Normalisation is
-    invariant to a shift, so subtracting a rough mean first restores the precision.
+    invariant to a shift, so subtracting a rough mean first restores the precision. A single pixel
+    would not do, since it may be an outlier.
     """
-    return images.detach()[:, :, images.shape[2] // 2, images.shape[3] // 2]
+    rows, columns = (slice(size // 8, None, size // 4 + 1) for size in images.shape[2:])
+    return images.detach()[:, :, rows, columns].mean((2, 3))
 
 
 def _normalize(
@@ -278,9 +278,11 @@ def _normalize(
     the mean. In this form, autograd's backward makes half as many passes over the input.
     """
     upcast = at_least_float32(input)
-    mean = upcast.mean(list(axes), keepdim=True)
+    # Unlike that of `mean`, the backward of this divides before it expands.
+    count = math.prod(input.shape[axis] for axis in axes)
+    mean = upcast.sum(list(axes), keepdim=True) / count
     centred, offset = upcast - mean.detach(), mean - mean.detach()
-    variance = centred.square().mean(list(axes), keepdim=True) - offset * offset
+    variance = centred.square().sum(list(axes), keepdim=True) / count - offset * offset
     scale = _affine(inverse_sqrt(variance + eps), weight, None)
     shift = -offset * scale if bias is None else bias - offset * scale
     return centred * scale + shift, mean, variance

@@ -112,13 +112,6 @@ def full(shape: Sequence[int], value: Operand) -> Expression:
     return axes(value, [*[None] * (len(shape) - len(value.shape)), *range(len(value.shape))], shape)
 
 
-def as_number(expression: Expression) -> float | None:
-    """Its one value, if it is a constant."""
-    inner = expression.args[0] if expression.kind == "axes" else expression
-    is_single = inner.kind == "constant" and inner.size == 1
-    return float.fromhex(inner.option[0]) if is_single else None
-
-
 def is_number(expression: Expression, value: float) -> bool:
     inner = expression.args[0] if expression.kind == "axes" else expression
     return inner.kind == "constant" and inner.option == (float(value).hex(),)

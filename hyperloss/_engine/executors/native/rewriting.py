@@ -58,13 +58,11 @@ def _move_factor(x: Expression, is_private: IsPrivate) -> Expression | None:
 
 
 def _scale_the_sum(x: Expression, is_private: IsPrivate) -> Expression | None:
-    """Such a factor is applied after a sum, and so is a division by a number, as for a mean."""
+    """Such a factor is applied after a sum. A divisor is not: it may keep the sum finite."""
     if x.kind != "reduce" or x.option[0] != "sum":
         return None
 
     def summed(terms: Expression) -> Expression:
-        if is_pointwise(terms, "div") and (number := ex.as_number(terms.args[1])) and number > 1:
-            return summed(terms.args[0]) / number
         if parts := _without_factor(terms):
             return summed(parts[0]) * parts[1]
         for a, b in _pairs(terms, "mul"):
