@@ -87,6 +87,9 @@ def add_product(
     mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """For integers, torch truncates `alpha` and `beta`. vmap would compute in floats instead."""
-    if isinstance(input, Tensor) and not is_continuous(input):
-        kwargs |= {name: int(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
+    if not isinstance(input, Tensor) or is_continuous(input):
+        return op(input, *args, **kwargs)
+    kwargs |= {name: int(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
+    if op in (torch.addbmm, Tensor.addbmm) and len(args) == 2:  # vmap would also widen its sum.
+        op, args = torch.addmm, (args[0].transpose(0, 1).flatten(1), args[1].flatten(0, 1))
     return op(input, *args, **kwargs)

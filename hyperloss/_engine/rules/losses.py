@@ -115,7 +115,7 @@ def margin_ranking(
     margin: float = 0.0,
     reduction: int = _MEAN,
 ) -> Tensor:
-    return _reduce((margin - target * (input1 - input2)).clamp(min=0), reduction)
+    return _reduce((-target * (input1 - input2) + margin).clamp(min=0), reduction)
 
 
 @rule(torch.triplet_margin_loss)
@@ -162,6 +162,7 @@ def multi_margin(
 def multilabel_margin(mode: Mode, op: Op, input: Tensor, target: Tensor, reduction: int) -> Tensor:
     if input.shape != target.shape:
         return op(input, target, reduction)  # Raises.
+    input, target = torch.atleast_1d(input, target)
     listed = (target < 0).cumsum(-1) == 0  # A row's labels end at its first negative entry.
     labels = target * listed
     counts = torch.zeros_like(labels).scatter_add(-1, labels, listed.long())

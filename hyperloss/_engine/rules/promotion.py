@@ -24,7 +24,7 @@ def _functions_and_methods(names: str) -> list[Any]:
 
 _IN_COMMON_DTYPE = _functions_and_methods(
     "eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ not_equal less less_equal greater "
-    "greater_equal where clamp clip lerp addcmul addcdiv"
+    "greater_equal where lerp addcmul addcdiv"
 )
 _IN_FLOATS = _functions_and_methods("div divide true_divide __truediv__ atan2 arctan2 xlogy")
 
@@ -48,3 +48,19 @@ def promote(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         return value.to(dtype) if is_scalar and torch.can_cast(value.dtype, dtype) else value
 
     return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+@rule(*_functions_and_methods("clamp clip"))
+def clamp(
+    mode: Mode,
+    op: Callable[..., Tensor],
+    input: Tensor,
+    min: Any = None,
+    max: Any = None,
+    **out: Any,
+) -> Tensor:
+    """Between two tensors, torch's backward also raises if only they differ between sets."""
+    if isinstance(min, Tensor) and isinstance(max, Tensor) and not mode.varies(input):
+        for bound in filter(mode.varies, (min, max)):
+            input = input + bound.new_zeros((), dtype=input.dtype)
+    return promote(mode, op, input, min, max, **out)
