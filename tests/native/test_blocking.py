@@ -53,8 +53,17 @@ def loops(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("samples", [320, 321, 367])
-@pytest.mark.parametrize("per_set", [False, True])
+@pytest.mark.parametrize(
+    ("per_set", "samples"),
+    [
+        (False, 321),
+        (True, 320),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(False, 320), (False, 367), (True, 321), (True, 367)]
+        ),
+    ],
+)
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name, per_set, samples, loops):
     module = nn.Sequential(

@@ -127,12 +127,14 @@ def test_activations_over_their_whole_range(name):
     sets = torch.cat([sizes, -sizes])[:, None].mul(2**10).round().div(2**10)
     sets = torch.cat([sets, sizes[:250, None]])
     loss_fn = hl.supervised(partial(F.mse_loss, reduction="sum"))
-    found, expected = native_and_reference(
-        chain([1, 1], [name], False), sets, loss_fn, torch.ones(1, 1), torch.ones(1, 1) * -2
-    )
+    target = native_target(chain([1, 1], [name], False))
+    found = evaluate(target, sets, loss_fn, torch.ones(1, 1), torch.ones(1, 1) * -2)
+    wide = sets.double().requires_grad_()
+    losses = (ACTIVATIONS[name](wide.clone()) + 2).square()[:, 0]
+    expected = losses.float(), torch.autograd.grad(losses.sum(), wide)[0].float()
     torch.testing.assert_close(found[0], expected[0], rtol=1e-5, atol=1e-5)
     weights = torch.arange(1, len(sets) + 1)[:, None]
-    torch.testing.assert_close(found[1] / weights, expected[1] / weights, rtol=1e-5, atol=3e-5)
+    torch.testing.assert_close(found[1] / weights, expected[1], rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])

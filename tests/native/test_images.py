@@ -146,7 +146,7 @@ class Network(nn.Module):
         return self.out(torch.cat([hidden, x], 1))
 
 
-@pytest.mark.parametrize("batch", [3, 37])
+@pytest.mark.parametrize("batch", [pytest.param(3, marks=pytest.mark.slow), 37])
 @pytest.mark.parametrize(
     "norm", [nn.Identity(), nn.GroupNorm(2, 8), nn.BatchNorm2d(8), nn.InstanceNorm2d(8)], ids=str
 )
