@@ -57,8 +57,9 @@ ONLY_AS_GIVEN = {
 }
 # Each reason, with patterns for the disagreements that it explains.
 EXPLAINED = {
-    "torch's backward has no right digit on large inputs, unless they have no axes": [
-        "logcumsumexp float32 times 1e+*: result 1 *"
+    "torch's backward loses its digits on large inputs, unless they have no axes": [
+        "logcumsumexp float32 times 1e+*: result 1 *",
+        "logcumsumexp float32 plus 10000 *: result 1 *",
     ],
     "the gradient is beyond float32, and another part of it overflows first under vmap": [
         "*.binary_cross_entropy_with_logits float32 times 1e+15 vmap: result 1 *"
