@@ -1,9 +1,9 @@
 """The last few values of a module's parameters, and gradients at them."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from operator import call
 from typing import Any
 from weakref import WeakSet
 
@@ -96,7 +96,7 @@ class History:
         calls: list[Any] = [partial(destination.copy_, source) for destination, source in copies]
         calls.append(partial(vars(self).update, attributes))
         with _torch.ignoring_function_modes():
-            list(map(call, calls))
+            list(map(operator.call, calls))
 
     @_torch.uncompiled
     def stack(self) -> dict[str, Tensor]:
@@ -126,8 +126,9 @@ class History:
     ) -> Tensor:
         """Add the gradient at an earlier set to the live parameters' `.grad`; return the losses.
 
-        The live weights are not touched. The live buffers are used, and are updated as by one
-        forward. With several delays, both the gradient and that update are the mean over them.
+        The live buffers are used, and are updated as by one forward. With several delays, both the
+        gradient and that update are the mean over them. The live weights change only if the forward
+        writes to its weights, as `Embedding(max_norm=...)` does: it then runs on them too.
 
         Args:
             loss_fn: `loss_fn(model, *batch, **kwargs)`, a scalar. Any extra result is dropped.
@@ -142,14 +143,26 @@ class History:
         evaluator = evaluator_of(self._target, "History")
         if len(delays) == 1:  # With torch's own kernels, a delay of 0 is ordinary training exactly.
             evaluator = evaluator._replace(planner=Planner("loop", None).kept_for(evaluator.module))
+        run = partial(
+            evaluator.evaluate,
+            fn=loss_fn,
+            args=batch,
+            kwargs=kwargs,
+            is_loss=True,
+            keeps_writes=True,
+        )
         with torch.enable_grad():
             sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
-            result, written = evaluator.evaluate(sets, loss_fn, batch, kwargs, is_loss=True)
+            result, written = run(sets)
             losses = without_extra(result)
+            if rewritten := written.keys() & stale.keys():
+                live = {n: inventory.parameters[n].expand_as(v) for n, v in stale.items()}
+                own = run(live)[1]
+                written |= {name: own.get(name, live[name])[:1] for name in rewritten}
             losses.mean().backward()
         with torch.no_grad():
             for name, rows in written.items():
-                inventory.buffers[name].copy_(rows.mean(0) if is_continuous(rows) else rows[0])
+                inventory.tensors[name].copy_(rows.mean(0) if is_continuous(rows) else rows[0])
         return losses.detach()
 
     def state_dict(self) -> dict[str, Tensor]:

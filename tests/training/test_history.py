@@ -199,3 +199,15 @@ def test_a_complex_buffer_gets_the_mean_over_the_delays():
 
     history.backward(loss_fn, delay=[0, 1])
     assert module.last.item() == 2j
+
+
+@pytest.mark.parametrize("delay", [0, [0, 1]])
+def test_what_the_forward_writes_to_its_weights_reaches_the_live_ones(delay):
+    module, rows, y = nn.Embedding(5, 2, max_norm=0.1), torch.tensor([0, 3]), torch.randn(2, 2)
+    history = hl.History(module, 2)
+    for _ in range(2):
+        nn.init.normal_(module.weight)
+        history.push()
+    twin = copy.deepcopy(module)
+    close(history.backward(mse, rows, y, delay=delay)[0], mse(twin, rows, y))
+    close(module.weight, twin.weight)
