@@ -389,6 +389,8 @@ class Unrolling:
         window.boundary, self._is_unguarded = Boundary(), True
         with torch.no_grad():
             result = self._plain_step(step._replace(boundary=window.boundary))
+        if self.steps % 8 == 0:  # The losses that a loop keeps would leave holes in the heap.
+            memory.release_holes(without_extra(result).device)
         return window.guarded_result(result, self.stepper.differentiable)
 
     def _take_without_diverged(self, step: Step, error: Exception) -> Any:
