@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
@@ -26,7 +27,6 @@ from hyperloss._engine.call import Call
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Facts, Planner
-from hyperloss._engine.sandbox.guard import tensors_in
 
 
 class _Link(NamedTuple):

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.factors import part_label, weight_of
+from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import in_parts
 from hyperloss._engine import outputs, sharding
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training.batches import Batch
 from hyperloss._training.state import copy_of
 from hyperloss._training.unrolling import Unrolling

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.in_place import InPlace
+from hyperloss._core.operations import tensors_in
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine import outputs
@@ -29,7 +30,6 @@ from hyperloss._engine.devices import memory
 from hyperloss._engine.devices.pool import Pool
 from hyperloss._engine.losses import without_extra
 from hyperloss._engine.sandbox.closures import frozen
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training import hyperparameters
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import State

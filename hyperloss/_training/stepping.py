@@ -11,6 +11,7 @@ from hyperloss import _torch
 from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
+from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import Sets
 from hyperloss._core.sparse import entries
 from hyperloss._engine import outputs, structure
@@ -24,7 +25,6 @@ from hyperloss._engine.executors.later_steps import LaterSteps
 from hyperloss._engine.losses import LossFn, without_extra
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.draws import NextSeed, Seed
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training import hyperparameters, uneven, update, user_update
 from hyperloss._training.batches import Batch
 from hyperloss._training.sparse import at_entries

@@ -15,6 +15,7 @@ from hyperloss._core.factors import part_label, spread, weight_of
 from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
+from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import assembled
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
@@ -27,7 +28,6 @@ from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.executors.tile_plan import TilePlan
 from hyperloss._engine.losses import LossFn, check_function, without_extra
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._training import divergence, hyperparameters, sparse, uneven
 from hyperloss._training.batches import Batch
 from hyperloss._training.members import Members

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine import structure
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.backward.left_out import (
@@ -25,7 +26,6 @@ from hyperloss._engine.backward.per_tile import as_leaf
 from hyperloss._engine.backward.recompute import Replay
 from hyperloss._engine.call import Call, Tensors
 from hyperloss._engine.outcomes import Outcome
-from hyperloss._engine.sandbox.guard import tensors_in
 
 T = TypeVar("T")
 Evaluate = Callable[[Call], Outcome]

@@ -16,13 +16,13 @@ from torch.autograd.graph import get_gradient_edge
 
 from hyperloss import _torch
 from hyperloss._core.errors import warn
+from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import FLAT, unflattened
 from hyperloss._engine.autograd_nodes import behind, ends_at, has_custom_backward, leaves_of
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import memory
 from hyperloss._engine.outcomes import Replan
 from hyperloss._engine.outputs import Tile
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._torch.autocast import autocast_to
 
 

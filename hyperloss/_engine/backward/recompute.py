@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine.backward.sketch import Sketch, all_match, sketch
 from hyperloss._engine.outcomes import Replan
-from hyperloss._engine.sandbox.guard import NeedsCopies, tensors_in
+from hyperloss._engine.sandbox.guard import NeedsCopies
 from hyperloss._torch.autocast import autocast_dtype, autocast_to
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.numerics import is_continuous
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine.backward.left_out import is_readable
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.strides import outermost_first, unexpanded
 
 _WIDTH, _PROJECTIONS = 256, 4

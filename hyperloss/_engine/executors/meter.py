@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hyperloss import _torch
-from hyperloss._engine.sandbox.guard import tensors_in
+from hyperloss._core.operations import tensors_in
 
 
 class Meter(_torch.OperatorMode):

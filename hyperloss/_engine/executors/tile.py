@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine import outputs, rules
 from hyperloss._engine.call import Call
 from hyperloss._engine.losses import as_loss
 from hyperloss._engine.outputs import Tile
 from hyperloss._engine.sandbox import escaped
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, HiddenWrites, tensors_in
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, HiddenWrites
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 

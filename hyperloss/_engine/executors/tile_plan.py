@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine.backward import per_tile
 from hyperloss._engine.backward.sketch import alike
 from hyperloss._engine.call import Call
@@ -15,7 +16,7 @@ from hyperloss._engine.devices import memory, policy
 from hyperloss._engine.executors.meter import Meter
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.fallback import Obstacle
-from hyperloss._engine.sandbox.guard import NeedsCopies, tensors_in
+from hyperloss._engine.sandbox.guard import NeedsCopies
 from hyperloss._engine.sandbox.outside import RunInTurn
 from hyperloss._torch.autocast import autocast_dtype
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine import outputs, rules, structure
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import tape
@@ -21,7 +22,7 @@ from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
 from hyperloss._engine.sandbox.aliases import overlap
 from hyperloss._engine.sandbox.draws import Draws, Seed
-from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_attribute, is_counter, tensors_in
+from hyperloss._engine.sandbox.guard import Guard, NeedsCopies, is_attribute, is_counter
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine import autograd_nodes
 from hyperloss._engine.call import Call
 from hyperloss._engine.graph import check, tape
@@ -19,7 +20,7 @@ from hyperloss._engine.graph.tracer import Tracer
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.rules.values import CONSTRUCTORS, called_by_library
 from hyperloss._engine.sandbox.draws import Draws, Request, Seed
-from hyperloss._engine.sandbox.guard import Guard, tensors_in
+from hyperloss._engine.sandbox.guard import Guard
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._torch.autocast import uncached_autocast

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.rules.values import caller
-from hyperloss._engine.sandbox.guard import TRACKED, tensors_in
+from hyperloss._engine.sandbox.guard import TRACKED
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 _TENSOR: Any = Tensor

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.numerics import at_least_float32, inverse_sqrt
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine.backward.normalization import correct_third_derivatives
 from hyperloss._engine.rules import batch_norm
 from hyperloss._engine.rules.convolution import fold, fold_parameter, unfold
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 aten = torch.ops.aten  # An exported module calls these forms.

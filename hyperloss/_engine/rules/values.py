@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.operations import tensors_in
 from hyperloss._engine import structure
 from hyperloss._engine.fallback import Unbatchable
-from hyperloss._engine.sandbox.guard import tensors_in
 from hyperloss._engine.sandbox.mode import Mode, rule
 
 CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

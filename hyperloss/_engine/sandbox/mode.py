@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
-from hyperloss._core.operations import METADATA, writes_first_argument
+from hyperloss._core.operations import METADATA, tensors_in, writes_first_argument
 from hyperloss._engine.autograd_nodes import Boundary
 from hyperloss._engine.devices import autocast
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard, tensors_in
+from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import PRODUCTS, Prefix
