@@ -273,10 +273,10 @@ def test_what_a_norms_node_has_saved(norm, axes):
     layer, x = norm(3), torch.randn(5, 3, requires_grad=True)
     output = layer(x)
     assert normalization.takes_statistics(output.grad_fn)
-    input, weight, invstd, found_axes = normalization.saved_by(output.grad_fn)
-    assert input is x and weight is layer.weight and found_axes == axes
+    saved = normalization.saved_by(output.grad_fn)
+    assert saved.input is x and saved.weight is layer.weight and saved.rank == axes
     variance = x.var(1 if axes else 0, correction=0)
-    torch.testing.assert_close(invstd.flatten(), (variance + layer.eps).rsqrt())
+    torch.testing.assert_close(saved.invstd.flatten(), (variance + layer.eps).rsqrt())
     assert normalization.takes_statistics(layer.eval()(x).grad_fn) == bool(axes)
 
 

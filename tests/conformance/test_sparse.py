@@ -16,6 +16,16 @@ QUICK = {
     *("Conv2d-shared-groups-padding-dilation", "MultiheadAttention-shared-False", "tied-weights"),
     *("aliases", "writes-own-weights", "weight_norm-hook-0", "laplacian", "branch", "resnet"),
 }
+# Their next step would depend on attributes that this one sets.
+KEEP_PYTHON_STATE = {"caches-on-self", "train-then-eval"}
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.name in KEEP_PYTHON_STATE], ids=str)
+def test_a_step_is_refused_if_the_next_would_need_its_attributes(case):
+    trial = Trial(case)
+    run = hl.Trainer(hl.Target(trial.module), trial.sets, trial.loss, hl.optim.SGD(1))
+    with pytest.raises(ValueError, match="uses it in the next"), torch.no_grad():
+        run.step(*trial.args)
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
@@ -24,7 +34,7 @@ QUICK = {
     [
         pytest.param(case, marks=[] if str(case) in QUICK else pytest.mark.slow)
         for case in CASES
-        if not case.random
+        if not case.random and case.name not in KEEP_PYTHON_STATE
     ],
     ids=str,
 )
