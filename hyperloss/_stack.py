@@ -1,6 +1,5 @@
 """Sets from modules."""
 
-import textwrap
 from collections.abc import Iterable
 
 import torch
@@ -43,7 +42,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
             if a != b:
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
         if other.root is not first.root and (difference := first_difference(first, other)):
-            path, a, b = difference[0], *map(_short, difference[1:])
+            path, a, b = difference
             raise ValueError(
                 f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold only "
                 "parameters and buffers, so all would run with the value in the Target's module. "
@@ -63,10 +62,6 @@ def _describe(tensor: Tensor | None) -> str:
         return "nothing"
     is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
     return describe(tensor) + " with requires_grad=False" * is_frozen
-
-
-def _short(value: object) -> str:
-    return textwrap.shorten(repr(value), 60, placeholder=" ...")
 
 
 @_torch.uncompiled

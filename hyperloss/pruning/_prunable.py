@@ -122,9 +122,12 @@ def _check_tie(inventory: Inventory, name: str, terms: list[Any]) -> None:
 
 
 def _is_added(inventory: Inventory, name: str) -> bool:
-    """The biases of fused experts, or a `[1, tokens, width]` table such as a ViT's positions."""
+    """The biases of fused experts, a `[1, tokens, width]` table, or a gain that is broadcast."""
     shape, attribute = inventory.parameters[name].shape, name.rpartition(".")[2]
     is_table = len(shape) > 2 and shape[0] == 1
+    is_convolution = hasattr(inventory.owners[name], "kernel_size")
+    if is_table and shape.numel() == max(shape) and not is_convolution:
+        return True
     return "weight" not in attribute and (is_table or "bias" in attribute.split("_"))
 
 

@@ -157,28 +157,49 @@ def test_other_state_outside_the_module_is_refused(source, backend):
             target.loss(random_sets(module), lambda m: m(torch.ones(3) * take()).sum())
 
 
+class LazyPenalty:
+    step, weight = 0, 0.0
+
+    def __call__(self, model):
+        self.step = self.step + 1
+        if self.step % 16 == 0:
+            self.weight = 1.0
+        return model(torch.ones(3)).sum() * (1 + self.weight)
+
+
 @pytest.mark.parametrize("backend", ["auto", "vmap"])
-def test_a_counter_outside_the_module_that_would_matter_later_is_refused(backend):
-    def loss_fn(model):
+@pytest.mark.parametrize("is_object", [False, True])
+def test_a_counter_outside_the_module_that_would_matter_later_is_refused(is_object, backend):
+    def switching(model):
         nonlocal step
         step += 1
         return model(torch.ones(3)).sum() * (2 if step > 1000 else 1)
 
-    module, step = mlp(), 0
+    module, step, loss_fn = mlp(), 0, LazyPenalty() if is_object else switching
     target = hl.Target(module, backend=backend)
     for _ in range(2):
         with pytest.raises(ValueError, match="changes 'step' as it runs"):
             target.loss(random_sets(module), loss_fn)
 
 
+class Meter:
+    total = count = mean = 0
+
+    def add(self, value):
+        self.total, self.count = self.total + value, self.count + 1
+        self.mean = self.total / self.count if self.count > 0 else 0
+
+
 def test_logging_changes_nothing_and_stays_batched(tmp_path):
     def loss_fn(model, x):
         log.append(len(x))
-        if count() and count.step % 2 == 0:
-            print(count.step, file=file)
+        meter.add(len(x))
+        counts["calls"] += 1
+        if counts["calls"] == 1 or (counts["calls"] % 2 == 0 and len(log) < 100):
+            print(counts["calls"], meter.mean, file=file)
         return model(x).sum()
 
-    module, log, count = mlp(), [], Annealed()
+    module, log, counts, meter = mlp(), [], {"calls": 0}, Meter()
     with open(tmp_path / "log", "w") as file:
         assert "set by set" not in hl.Target(module).explain(
             random_sets(module), loss_fn, torch.ones(3)
@@ -234,6 +255,8 @@ def only_stores(model, x, h):
     model.calls += 1
     model.history.append(h.shape)
     model.notes["n"] = len(x)
+    if model.calls % 1000 == 0:
+        print(model.calls, model.last)
     return h
 
 
@@ -295,6 +318,13 @@ def in_an_empty_buffer(model, x, h):
     return h
 
 
+def statistics(model, x, h):
+    if model.training:
+        model.tensor = 0.9 * model.tensor + 0.1 * h.detach().mean()
+        return h
+    return h - model.tensor
+
+
 def train(module, sets, batches, backend="auto"):
     with torch.no_grad():
         return hl.unroll(hl.Target(module, backend=backend), sets, mse, batches, hl.optim.SGD(0.1))
@@ -326,6 +356,7 @@ def test_what_is_stored_to_no_effect_trains_batched(use, backend):
         (in_a_dict, "notes"),
         (in_an_array, "array"),
         (in_a_tensor, "tensor"),
+        (statistics, "tensor"),
         (in_an_empty_buffer, "previous"),
     ],
 )
@@ -404,6 +435,12 @@ def used(module):
     return module
 
 
+def masked():
+    module = mlp()
+    hl.pruning.apply_mask(module, {"0.weight": torch.rand(4, 3) < 0.5})
+    return used(module)
+
+
 def refers_to_itself():
     module = mlp()
     module.extras = [module[0], module[0].weight, module.forward, threading.Lock(), float("nan")]
@@ -419,6 +456,8 @@ def refers_to_itself():
         lambda: nn.utils.spectral_norm(nn.Linear(3, 2)),
         lambda: parametrizations.weight_norm(nn.Linear(3, 2)),
         lambda: prune.random_unstructured(nn.Linear(3, 2), "weight", 0.5),
+        lambda: prune.l1_unstructured(nn.Linear(3, 2), "weight", random.random()),
+        masked,
         lambda: nn.LSTM(3, 2),
         lambda: nn.TransformerEncoderLayer(4, 2, 8),
         refers_to_itself,

@@ -376,3 +376,10 @@ def test_empty_and_integer_parameters(method):
     if method in ("snip", "synflow"):
         with pytest.raises(TypeError, match="'codes' holds integers"):
             find()
+
+
+def test_a_gain_that_is_broadcast_stays_dense():
+    gain = nn.ParameterDict({"weight": torch.zeros(1, 1, 1, 4)})
+    module = nn.ModuleList([nn.Conv2d(4, 1, 1), gain, nn.Linear(4, 4), nn.Linear(4, 2)])
+    mask = hl.pruning.find_mask(module, None, None, 0.5, "magnitude")
+    assert list(mask) == ["0.weight", "2.weight"]

@@ -8,6 +8,7 @@ the two differ, the step is refused.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from hyperloss._engine.call import Call
 from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.sandbox.attributes import Place
 from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.sandbox.influence import influential
 from hyperloss._engine.sandbox.outside import reach_of
 
 
@@ -31,6 +33,7 @@ class LaterSteps:
         self._carried: dict[Place, Any] = {}  # What a real copy would hold after the next step.
         self._private: frozenset[str] = frozenset()
         self._reads: tuple[Any, set[str]] = None, set()
+        self._has_modes = False  # Whether the user's own code asks for train or eval mode.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LaterSteps, ()
@@ -41,13 +44,15 @@ class LaterSteps:
             return
         key = call.blueprint, call.fn
         if self._reads[0] != key:
-            self._reads = key, reach_of(*key, call.arguments.leaves, libraries=True).reads()
+            reach = partial(reach_of, *key, call.arguments.leaves)
+            self._reads = key, influential(reach(libraries=True).code)
+            self._has_modes = "training" in reach(libraries=False).names
         names = {place.name for place in (*call.stored, *self._carried)} & self._reads[1]
         if not names:
             return
         refusal = ValueError(
-            f"The model stores {listing(sorted(names))} on itself in one step, and uses it in the "
-            "next. Members do not keep Python attributes from step to step. Make it a buffer with "
+            f"The model stores {listing(sorted(names))} on itself in one step, and uses it "
+            "later. Members do not keep Python attributes from step to step. Make it a buffer with "
             "`register_buffer`, set it on the module between steps, or reset it inside loss_fn."
         )
         if call.in_turn:  # The code cannot be run again to see whether it matters.
@@ -55,11 +60,24 @@ class LaterSteps:
         expected, stored = self._first_set(call, {})
         try:
             found, stored = self._first_set(call, self._carried or stored)
+            if self._has_modes:  # Running statistics may be read only once training is over.
+                found += self._in_eval_mode(call, stored)
+                expected += self._in_eval_mode(call, {})
         except Exception as error:
             raise refusal from error
         if not alike(found, expected):
             raise refusal
         self._carried = {place: value for place, value in stored.items() if place.name in names}
+
+    def _in_eval_mode(self, call: Call, carried: dict[Place, Any]) -> list[Any]:
+        evaluation = copy.copy(call)
+        evaluation.fn = lambda model, *args, **kwargs: call.fn(model.eval(), *args, **kwargs)
+        evaluation.stored = set()
+        try:
+            return self._first_set(evaluation, carried)[0]
+        except Exception as error:  # The loss may be for training only.
+            _torch.raise_hidden_interrupt(error)
+            return []
 
     def _first_set(self, call: Call, carried: dict[Place, Any]) -> tuple[list[Any], Any]:
         """Its results and gradients, and the attributes that it ends with."""

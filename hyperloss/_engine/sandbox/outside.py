@@ -15,6 +15,7 @@ import torch
 
 from hyperloss._core.errors import listing
 from hyperloss._engine.sandbox.blueprint import Blueprint
+from hyperloss._engine.sandbox.influence import counted, influential
 from hyperloss._engine.sandbox.reach import Reach
 
 T = TypeVar("T")
@@ -121,15 +122,16 @@ class OutsideState:
         return [generator for generator, _ in moved]
 
     def check_counters(self, repeats: bool) -> None:
-        """After first runs, which agreed if `repeats`. A threshold may matter only later."""
+        """After first runs, which agreed if `repeats`. A counter may matter only later."""
         if self._before is None:
             return
         before = self._before.amounts
-        suspects = set(before)
+        suspects, code = set(before), self._before.code
         if repeats:
-            suspects = {
-                n for n in suspects & self._before.compares() if int in map(type, before[n])
+            numbers = {
+                name for name in suspects if not {int, float}.isdisjoint(map(type, before[name]))
             }
+            suspects = numbers & counted(code) & influential(code) if numbers else set()
         after = self._reach().amounts if suspects else {}
         changed = sorted(name for name in suspects if before[name] != after.get(name))
         if changed or not repeats:

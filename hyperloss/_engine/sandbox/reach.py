@@ -1,6 +1,5 @@
 """What some Python code can reach, found by following the names in it, without running it."""
 
-import dis
 import os
 import sysconfig
 from collections import defaultdict, deque
@@ -27,9 +26,6 @@ from hyperloss._engine.sandbox.named import LONGEST, names_in
 _MOST_OBJECTS = 20_000
 # Python, `nn.Module` and `supervised` look these up, so the user's code need not name them.
 _IMPLIED = ("__call__", "__getitem__", "__iter__", "__enter__", "__exit__", "forward", "criterion")
-_ADDERS = ("append", "extend", "clear")
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_KEYS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 
 
 class Reach:
@@ -104,18 +100,6 @@ class Reach:
             yield from zip(parameters[::-1], (fn.__defaults__ or ())[::-1], strict=False)
             yield from (fn.__kwdefaults__ or {}).items()
 
-    def reads(self) -> set[str]:
-        """The attributes whose values the code may use."""
-        return {name for code in self.code for name in _accesses(code)[0]}
-
-    def writes(self) -> set[str]:
-        """The attributes that the code assigns, counts on, or adds items to."""
-        return {name for code in self.code for name in _accesses(code)[1]}
-
-    def compares(self) -> set[str]:
-        """The variables, attributes and keys that the code may hold against a threshold."""
-        return {name for code in self.code for name in _accesses(code)[2]}
-
 
 def _amount(value: Any) -> Any:
     if type(value) is Tensor and not value.is_inference():
@@ -130,32 +114,3 @@ def is_installed(filename: str) -> bool:
     """Whether the file is Python's, this package's, or that of another installed package."""
     is_package = f"-packages{os.sep}" in filename
     return is_package or filename.startswith((sysconfig.get_path("stdlib"), PACKAGE_DIR, "<frozen"))
-
-
-@lru_cache(maxsize=4096)
-def _accesses(code: CodeType) -> tuple[set[str], ...]:
-    """What `code` reads, writes and compares."""
-    reads = {value for value in code.co_consts if isinstance(value, str)}  # For `getattr`.
-    writes, compares = set(), set()
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for i, step in enumerate(steps):
-        if step.opname == "STORE_ATTR":
-            writes.add(step.argval)
-        elif step.opname in _LOADS:
-            first, second = (steps[i + 1 :] * 2)[:2]
-            only_writes = (
-                steps[i - 1].opname == "COPY"  # self.a += 1
-                or first.opname == "STORE_ATTR"  # self.a.b = x
-                or (first.opname in _LOADS and first.argval in _ADDERS)  # self.a.append(x)
-                or (first.opname in _KEYS and second.opname == "STORE_SUBSCR")  # self.a[key] = x
-            )
-            (writes if only_writes else reads).add(step.argval)
-        elif step.opname == "COMPARE_OP" or step.argrepr == "//":
-            operands = steps[max(i - 4, 0) : i]
-            if not any(s.argrepr == "%" for s in operands):  # As in logging every so many steps.
-                compares |= {s.argval for s in operands if type(s.argval) is str}
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            for found, more in zip((reads, writes, compares), _accesses(inner), strict=True):
-                found |= more
-    return reads, writes, compares

@@ -1,5 +1,7 @@
 """Finding how two modules differ, apart from their parameters and buffers."""
 
+import re
+import textwrap
 import weakref
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -7,21 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
 
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
 from hyperloss._engine.sandbox.closures import cell_values
+from hyperloss._engine.sandbox.influence import influential, stored
 from hyperloss._engine.sandbox.reach import Reach
 from hyperloss._engine.structure import ATOMS
 
 _DEEPEST = 40
-# Hugging Face's notes of where a model was loaded from.
+# Notes of Hugging Face and Lightning on where a model has come from, and on how it has been used.
 _PROVENANCE = frozenset(
-    "name_or_path _name_or_path _commit_hash transformers_version _original_object_hash".split()  # noqa: SIM905
+    "name_or_path _name_or_path base_model_name_or_path _commit_hash transformers_version "  # noqa: SIM905
+    "_original_object_hash _output_capturing_hooks_installed _trainer _fabric".split()
 )
 
 
-def first_difference(a: Inventory, b: Inventory) -> tuple[str, Any, Any] | None:
+def first_difference(a: Inventory, b: Inventory) -> tuple[str, str, str] | None:
     """The path of a layer or an attribute that differs, and its value in each module."""
     layers_a, layers_b = _layers(a), _layers(b)
     comparison = _Comparison(
@@ -35,8 +40,16 @@ def first_difference(a: Inventory, b: Inventory) -> tuple[str, Any, Any] | None:
         for name in settings[0] | settings[1]:
             x, y = (each.get(name) for each in settings)
             if not (comparison.same(x, y) or _is_only_stored(name, layers_a)):
-                return f"{path}.{name}".lstrip("."), x, y
+                # The outermost values whose descriptions are short enough to show the difference.
+                texts = [tuple(map(_short, pair)) for pair in reversed(comparison.differing)]
+                shown = next((pair for pair in texts if pair[0] != pair[1]), texts[0])
+                return f"{path}.{name}".lstrip("."), shown[0], shown[1]
+            comparison.differing.clear()
     return None
+
+
+def _short(value: object) -> str:
+    return textwrap.shorten(re.sub(" at 0x[0-9a-f]+", "", repr(value)), 60, placeholder=" ...")
 
 
 def _layers(inventory: Inventory) -> dict[str, nn.Module]:
@@ -60,7 +73,14 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
     state = vars(layer)
     ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
     found = {"__class__": type_before_parametrizations(layer), "training": layer.training}
-    found |= {name: [*state[name].values()] for name in _torch.HOOK_TABLES if state[name]}
+    for name in _torch.HOOK_TABLES:
+        # Transformers adds hooks that only collect outputs, once it has been asked for them.
+        if hooks := [
+            h
+            for h in state[name].values()
+            if "output_capturing" not in str(getattr(h, "__module__", ""))
+        ]:
+            found[name] = hooks
     return found | {name: state[name] for name in state.keys() - ignored - _PROVENANCE}
 
 
@@ -72,8 +92,8 @@ def _is_only_stored(name: str, layers: dict[str, nn.Module]) -> bool:
     roots = [("", root) for root in (*layers.values(), *hooks)]
     classes = {parent for layer in layers.values() for parent in type(layer).__mro__}
     methods = [item for cls in classes for item in vars(cls).items() if item[0] != "__init__"]
-    is_written = name in Reach(roots, libraries=True).writes()
-    return is_written and name not in Reach(roots + methods, libraries=True).reads()
+    is_written = name in stored(Reach(roots, libraries=True).code)
+    return is_written and name not in influential(Reach(roots + methods, libraries=True).code)
 
 
 class _Comparison:
@@ -82,8 +102,14 @@ class _Comparison:
     def __init__(self, names_a: dict[int, str], names_b: dict[int, str]) -> None:
         self._names_a, self._names_b = names_a, names_b
         self._entered: dict[tuple[int, int], Any] = {}  # The pairs that are being compared.
+        self.differing: list[tuple[Any, Any]] = []  # The last difference, from the inside out.
 
     def same(self, a: Any, b: Any) -> bool:
+        if not (is_same := self._same(a, b)):
+            self.differing.append((a, b))
+        return is_same
+
+    def _same(self, a: Any, b: Any) -> bool:
         key = id(a), id(b)
         if a is b or key in self._entered:
             return True
@@ -126,6 +152,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__module__, value.__qualname__, value.__bases__, members]
     if isinstance(value, nn.Module):
         return [_settings(value), value._parameters, value._buffers, value._modules]
+    if isinstance(value, BasePruningMethod):  # Its mask is a buffer.
+        return [_torch.pruned_attribute(value)]
     if cls in (list, tuple):
         return [*value]
     if cls is dict:
