@@ -249,8 +249,8 @@ class _Recorder(Reader):
             else:
                 tracer.problem = None
                 self._discard(numbers, nodes)
+            self._check_writes()  # First, since recording everything may remove a problem.
             self._check_problems()
-            self._check_writes()
         return result
 
     def view_of(self, tensor: Tensor) -> Tensor | None:
