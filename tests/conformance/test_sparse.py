@@ -24,7 +24,7 @@ KEEP_PYTHON_STATE = {"caches-on-self", "train-then-eval"}
 def test_a_step_is_refused_if_the_next_would_need_its_attributes(case):
     trial = Trial(case)
     run = hl.Trainer(hl.Target(trial.module), trial.sets, trial.loss, hl.optim.SGD(1))
-    with pytest.raises(ValueError, match="uses it in the next"), torch.no_grad():
+    with pytest.raises(ValueError, match="uses it later"), torch.no_grad():
         run.step(*trial.args)
 
 

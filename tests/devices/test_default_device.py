@@ -35,6 +35,8 @@ USE_THE_DEFAULT_DEVICE = r"""
     .*-packed | accumulators | assignment | index_add_ | MultivariateNormal | randn | randint
     | log_prob | sdpa-(causal|grouped|empty-row|learned-bias)
 """
+if torch.__version__ < "2.13":  # Its own `jacrev` fails under a default device.
+    USE_THE_DEFAULT_DEVICE += "| laplacian"
 
 
 @pytest.mark.parametrize("case", list(batched_cases(USE_THE_DEFAULT_DEVICE, quick_every=16)))

@@ -87,6 +87,8 @@ NEED_REAL_TENSORS = r"""
     # It fills a new tensor, which the engine follows for real tensors only.
     | assignment
 """
+if torch.version.cuda:  # With cuDNN, torch asks the driver.
+    NEED_REAL_TENSORS += "| (RNN|LSTM)(-.*)? | composition-(7|9-eval)"
 
 
 # In float16 every operand is narrow, as it would be after a linear layer.

@@ -15,6 +15,8 @@ from tests.helpers import Lambda, close, copies_of, mlp, needs_native, only, ran
 pytestmark = needs_native
 
 SCALE = 1.0
+# Inductor may fail to import if an operator has been defined and then removed.
+LIBRARY = torch.library.Library("checked", "FRAGMENT")
 
 
 @pytest.fixture(params=["native", "compile"])
@@ -216,9 +218,9 @@ def test_an_attribute_of_a_tensor_lasts_for_one_call(recorded):
 
 @pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "CPU"])
 def test_a_custom_operator_may_read_any_state(key):
-    library, state = torch.library.Library("checked", "FRAGMENT"), SimpleNamespace(scale=1.0)
-    library.define(f"{key}(Tensor x) -> Tensor")
-    library.impl(key, lambda x: x * state.scale, key)
+    state = SimpleNamespace(scale=1.0)
+    LIBRARY.define(f"{key}(Tensor x) -> Tensor")
+    LIBRARY.impl(key, lambda x: x * state.scale, key)
     operator = getattr(torch.ops.checked, key)
 
     def loss_fn(model, x):  # On a shared tensor, a step would hoist it.

@@ -18,6 +18,7 @@ from torch.nn.utils import parametrizations, prune
 import hyperloss as hl
 from tests.helpers import Lambda, close, copies_of, mlp, mse, random_sets, regression_batches
 
+LIBRARY = torch.library.Library("drawing", "FRAGMENT")
 BACKENDS = ["auto", "replay", "loop"]
 in_turn = pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
 
@@ -112,9 +113,8 @@ def test_members_train_on_their_own_draws():
 
 @in_turn
 def test_a_custom_operator_that_draws():
-    library = torch.library.Library("drawing", "FRAGMENT")
-    library.define("noise(Tensor x) -> Tensor")
-    library.impl("noise", lambda x: torch.rand_like(x), "CPU")
+    LIBRARY.define("noise(Tensor x) -> Tensor")
+    LIBRARY.impl("noise", lambda x: torch.rand_like(x), "CPU")
 
     def draws(randomness):
         target = hl.Target(nn.Linear(1, 1), randomness=randomness)
