@@ -216,6 +216,7 @@ def test_an_attribute_of_a_tensor_lasts_for_one_call(recorded):
     close([doubled, again], [2 * plain, plain])
 
 
+@pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
 @pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "CPU"])
 def test_a_custom_operator_may_read_any_state(key):
     state = SimpleNamespace(scale=1.0)
