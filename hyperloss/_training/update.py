@@ -16,7 +16,7 @@ from hyperloss._engine.devices import policy
 from hyperloss._training import hyperparameters
 from hyperloss._training.state import ABSENT, GATE, GRADIENT, SKIPPED, State, copy_of
 from hyperloss._training.uneven import column
-from hyperloss.optim import Optimizer, _BuiltIn
+from hyperloss.optim import SGD, Optimizer, _BuiltIn
 
 _IS_NEW = ABSENT + "velocity"
 _CLIP = -1, "clip_norm"
@@ -229,6 +229,11 @@ def _shared(flags: Tensor, others: Iterable[Tensor | None]) -> Tensor | None:
 
 def apply(rule: Rule, weights: Tensors, gradients: Tensors) -> Tensors:
     """As `rule.apply`, with a backward in which a member that is left out does no harm."""
+    formula: Any = rule.apply
+    has_own_numbers = any(isinstance(group, int) for group, _ in rule.tensors)
+    if formula.optimizer is SGD and not (has_own_numbers or _CLIP in formula.numbers):
+        # The step is linear, so its backward reads no member's values.
+        return formula(weights, gradients, rule.tensors, rule.numbers)
     count = len(next(iter(gradients.values())))
     stacked = {key: t if t.ndim else t.expand(count) for key, t in rule.tensors.items()}
     stacked |= {name: weights[name] for name in gradients}
