@@ -15,8 +15,9 @@ def float32(float64):
     torch.set_default_dtype(torch.float32)
 
 
-def test_a_torch_save_file_of_the_first_release_opens_whole():
-    saved = torch.load(Path(__file__).with_name("objects-0.1.0.pt"), weights_only=False)
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_torch_save_file_of_a_release_opens_whole(release):
+    saved = torch.load(Path(__file__).with_name(f"objects-{release}.pt"), weights_only=False)
     torch.testing.assert_close(objects.use(saved["objects"]), saved["results"])
 
 
