@@ -17,6 +17,7 @@ def is_continuous(tensor: Tensor) -> bool:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
+    """In half precision, sums would lose digits, and small scores would underflow and tie."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 

@@ -65,15 +65,13 @@ class Evaluator(NamedTuple):
         """Run `fn` for sets as users give them, and update the buffers among them."""
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
-            checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)
-            call.keeps_writes = keeps_writes
+            checked, call = self._checked_call(sets, fn, args, kwargs, is_loss, keeps_writes)
             if call.blueprint.averages_over_ranks and distributed is False:
                 _check_nothing_to_average(call)
             outcome = self.planner.run(call)
         else:
             with Ranks(distributed, self.module).together() as ranks:
-                checked, call = self._checked_call(sets, fn, args, kwargs, is_loss)
-                call.keeps_writes = keeps_writes
+                checked, call = self._checked_call(sets, fn, args, kwargs, is_loss, keeps_writes)
                 outcome = sharding.evaluate(call, self.planner, ranks)
         if checked.buffers:
             checked.write_back(outcome[1])
@@ -86,19 +84,23 @@ class Evaluator(NamedTuple):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_loss: bool,
+        keeps_writes: bool,
     ) -> tuple[Sets, Call]:
         check_function(fn, "loss_fn" if is_loss else "fn")
         blueprint = self.latest.of(self.module)
         checked = read_sets(sets, self.layout, blueprint.inventory)
         arguments = Arguments(args, kwargs, checked.count)
-        return checked, self.call(checked, fn, arguments, is_loss, Seed(), blueprint=blueprint)
+        call = self.call(checked, fn, arguments, is_loss, Seed(), blueprint=blueprint)
+        call.keeps_writes = keeps_writes
+        return checked, call
 
 
 def _check_nothing_to_average(call: Call) -> None:
     """DDP averages only the gradients that come through its own forward, which a call bypasses."""
-    parameters = call.inventory.parameters
+    if not torch.is_grad_enabled():
+        return
     sources = leaves_of(behind(*call.stacked.values()))
-    for name, parameter in parameters.items() if torch.is_grad_enabled() else ():
+    for name, parameter in call.inventory.parameters.items():
         if parameter.requires_grad and (name not in call.layout.shapes or id(parameter) in sources):
             raise RuntimeError(
                 f"This call gives {name!r} a gradient that the DistributedDataParallel around it "

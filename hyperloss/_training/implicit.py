@@ -14,6 +14,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.errors import check_count, check_positive, listing, warn
 from hyperloss._core.factored import factors_of
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._core.sets import SetsLike
 from hyperloss._engine import outputs
 from hyperloss._engine.backward.per_tile import differentiate
@@ -128,7 +129,7 @@ class _Hessian(NamedTuple):
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     vectors = torch.cat([part.detach().reshape(len(part), -1) for part in parts], 1)
-    return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+    return at_least_float32(vectors)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ import math
 import torch
 
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import at_least_float32
 from hyperloss.pruning._checkpoint import State
-from hyperloss.pruning._learners import Learners, widened
+from hyperloss.pruning._learners import Learners
 from hyperloss.pruning._problem import Method, Problem
 
 
@@ -81,7 +82,9 @@ class Movement(Training):
         super().__init__(problem)
         weights = self.learners.weights
         self.extra = {
-            kind: {name: torch.zeros_like(widened(weight)) for name, weight in weights.items()}
+            kind: {
+                name: torch.zeros_like(at_least_float32(weight)) for name, weight in weights.items()
+            }
             for kind in ("scores", "squares")
         }
         self.extra["latent"] = weights
@@ -92,7 +95,7 @@ class Movement(Training):
 
         def observe(weights: Mask, gradients: Mask) -> None:
             for name in scores.keys() & gradients.keys():
-                gradient = widened(weights[name] + pruned[name]).mul_(gradients[name])
+                gradient = at_least_float32(weights[name] + pruned[name]).mul_(gradients[name])
                 squares[name].mul_(self.decay).addcmul_(gradient, gradient, value=1 - self.decay)
                 scores[name].addcdiv_(gradient, squares[name].sqrt().add_(1e-8), value=-1)
 

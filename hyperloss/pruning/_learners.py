@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
@@ -79,7 +80,7 @@ class Learners:
         optimizer = hyperparameters.at_step(self.optimizer, self._run.steps)
         found = problem.scorer.score(live, batches, optimizer, sets).gradients
         assert found is not None
-        return {name: widened(found[name]) / factors[name].conj() for name in live}
+        return {name: at_least_float32(found[name]) / factors[name].conj() for name in live}
 
     def remask(self, masks: Mask, returning: Mask | None = None) -> None:
         """Go on under other masks.
@@ -133,11 +134,6 @@ class Learners:
 
     def _hold(self, entries: Mask) -> None:
         self._held, self._positions = entries, self._run.positions_for(entries)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Scores in half precision would underflow, and tie."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _size(masks: Mask) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._training.batches import Stream
 from hyperloss._training.hyperparameters import for_rows
@@ -147,7 +148,7 @@ def _with_zeros_ordered(scores: Mask, weights: Mask, eligible: Mask) -> Mask:
     for name in eligible:
         score = ordered[name] = scores[name]
         if score.is_floating_point() and (zeros := (score == 0) & eligible[name]).any():
-            score = score.to(torch.promote_types(score.dtype, torch.float32))
+            score = at_least_float32(score)
             size = weights[name].abs().to(score.dtype)
             ordered[name] = score.where(~zeros, size * torch.finfo(score.dtype).tiny ** 0.9)
     return ordered

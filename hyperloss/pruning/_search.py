@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import at_least_float32
 from hyperloss.pruning._checkpoint import State
 from hyperloss.pruning._gradual import Training, front_loaded
-from hyperloss.pruning._learners import Learners, widened
+from hyperloss.pruning._learners import Learners
 from hyperloss.pruning._problem import Problem, check_finite
 from hyperloss.pruning._scores import Scores
 from hyperloss.pruning._sparsities import with_density
@@ -92,7 +93,7 @@ class Search(Training):
         """A weight's size, times a factor if its sign has changed."""
         scores = {}
         for name, weight in self.learners.weights.items():
-            flipped = (widened(weight) * self.signs[name]).real.clamp_(max=0)
+            flipped = (at_least_float32(weight) * self.signs[name]).real.clamp_(max=0)
             scores[name] = flipped.mul_(1 - _FLIPPED).add_(weight.abs())
         return scores
 

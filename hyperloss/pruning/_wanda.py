@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._training.batches import Batch
-from hyperloss.pruning._learners import widened
 from hyperloss.pruning._private_copy import for_each_mask
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._products import ProductWatcher
@@ -60,20 +60,24 @@ class _InputSquares(ProductWatcher):
         self.sums: dict[str, dict[tuple[Any, ...], Tensor]] = {name: {} for name in weights}
 
     def total(self, name: str) -> Tensor:
-        total = torch.zeros_like(widened(self.weights[name].detach()))
+        total = torch.zeros_like(at_least_float32(self.weights[name].detach()))
         for view, sums in self.sums[name].items():
             total.as_strided(*view).add_(sums)
         return total
 
     def product(self, name: str, view: Tensor, summed: int, other: Tensor) -> None:
-        squares, padding = widened(other).square(), self.padding
+        squares, padding = at_least_float32(other).square(), self.padding
         if padding is not None and summed == -2 and other.shape[:-1].numel() == len(padding):
             squares.masked_fill_(padding.to(other.device).view(*other.shape[:-1], 1), 0)
         self._add(name, view, squares.sum(summed).unsqueeze(-3 - summed))
 
     def convolution(self, name: str, args: Any, output: Tensor) -> None:
         # The derivative of the summed output in a weight is the sum of its inputs.
-        tensors = torch.ones_like(widened(output)), widened(args[0]).square(), widened(args[1])
+        tensors = (
+            torch.ones_like(at_least_float32(output)),
+            at_least_float32(args[0]).square(),
+            at_least_float32(args[1]),
+        )
         wanted = [False, True, False]
         sums = torch.ops.aten.convolution_backward(*tensors, None, *args[3:], wanted)[1]
         self._add(name, args[1], sums.relu())

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.numerics import is_continuous
+from hyperloss._core.numerics import at_least_float32, is_continuous
 from hyperloss._core.operations import tensors_in
 from hyperloss._engine.backward.left_out import is_readable
 from hyperloss._engine.sandbox.strides import outermost_first, unexpanded
@@ -35,7 +35,7 @@ def sketch(tensor: Tensor) -> Sketch:
         tolerance = torch.finfo(values.dtype).eps ** 0.6
         values = unexpanded(values)
         flat = values.permute(outermost_first(values.stride())).reshape(-1)
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        flat = at_least_float32(flat)
         # Otherwise one set that has diverged would hide the others.
         rows = F.pad(flat, (0, -len(flat) % _WIDTH)).nan_to_num_(0, 0, 0).view(-1, _WIDTH)
         weights = torch.arange(len(rows), dtype=rows.dtype, device=rows.device).cos_()

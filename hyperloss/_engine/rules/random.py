@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, Rule, rule
@@ -150,7 +151,7 @@ def multinomial(
     is_usual = input.ndim in (1, 2) and input.is_floating_point() and num_samples > 0
     if not is_usual or input.shape[-1] < (1 if replacement else num_samples):
         return op(input, num_samples, replacement)  # Raises.
-    weights = input.detach().to(torch.promote_types(input.dtype, torch.float32))
+    weights = at_least_float32(input.detach())
     total = weights.sum(-1, keepdim=True)
     is_valid = (weights >= 0) & (total > 0) & total.isfinite()
     _require(mode, is_valid, "multinomial expects finite weights >= 0, with a positive sum")
