@@ -121,6 +121,21 @@ def test_a_write_to_a_computed_weight_is_refused(change):
     close(module.weight, before)
 
 
+@pytest.mark.parametrize("change", ["frozen rows", "frozen entries", "masked", "masked and used"])
+def test_turning_off_the_gradient_of_a_computed_weight_is_refused(change):
+    module = COMPUTED[change](nn.Linear(3, 6))
+    with torch.no_grad():
+        module(torch.ones(3))
+        with pytest.raises(RuntimeError, match="would be lost"):
+            module.weight.requires_grad_(False)
+        with pytest.raises(RuntimeError, match="would be lost"):
+            module.weight.requires_grad = False
+        assert module.weight.detach().requires_grad_().requires_grad
+        assert not nn.Parameter(module.weight, requires_grad=False).requires_grad
+    module(torch.ones(3))
+    assert module.weight.requires_grad_().requires_grad
+
+
 @pytest.mark.parametrize("change", ["frozen entries", "masked"])
 def test_copies_of_a_computed_weight_are_the_callers_own(change):
     module = COMPUTED[change](nn.Linear(3, 6))

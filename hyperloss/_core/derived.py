@@ -124,6 +124,21 @@ class Computed(ReadOnly):
         "a write to it would be lost. Write to the parameter whose name ends in `_trainable` or "
         "`_orig`, or call `unfreeze` or `make_permanent` first. For a copy, call `clone()`."
     )
+    is_weight = False  # Whether this is the weight itself, and not a view or a detached alias.
+
+    def _check_flag(self, requires_grad: bool) -> None:
+        # Under `no_grad` the weight is a leaf, so torch accepts this, and the layer keeps training.
+        if self.is_weight and not requires_grad:
+            raise RuntimeError(self.refusal)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self._check_flag(requires_grad)
+        return super().requires_grad_(requires_grad)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self._check_flag(value)
+        super().__setattr__(name, value)
 
 
 class _InEngine(Computed):
@@ -155,6 +170,8 @@ def computed(weight: Tensor) -> Tensor:
     """
     if torch.compiler.is_compiling():
         return weight
+    if type(weight) is Tensor:
+        vars(weight)["is_weight"] = True
     return marked(weight, _InEngine if _torch.functions_are_watched() else Computed)
 
 
