@@ -11,7 +11,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
-from hyperloss._engine.sandbox.settings import first_difference
+from hyperloss._engine.sandbox.settings import first_difference, mark_not_carried
 from hyperloss._engine.target import Target
 
 
@@ -36,12 +36,13 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     if not modules:
         raise ValueError("stack needs at least one module.")
     first, *others = (Inventory(module) for module in modules)
+    logged: set[str] = set()
     for k, other in enumerate(others, start=1):
         for name in first.tensors | other.tensors:
             a, b = (_describe(each.tensors.get(name)) for each in (first, other))
             if a != b:
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
-        if other.root is not first.root and (difference := first_difference(first, other)):
+        if other.root is not first.root and (difference := first_difference(first, other, logged)):
             path, a, b = difference
             raise ValueError(
                 f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold only "
@@ -54,6 +55,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     for name in (*selected, *first.buffers):
         rows = torch.stack([each.tensors[name].detach() for each in (first, *others)])
         sets[name] = rows.requires_grad_(name in selected and first.tensors[name].requires_grad)
+    mark_not_carried(sets.values(), logged)
     return sets
 
 

@@ -1,7 +1,7 @@
 """One call to the engine: a function of one module, K sets, and perhaps an optimiser step."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -132,12 +132,12 @@ class Call:
 
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""
-        later = copy.copy(self)
+        later = shallow_copy(self)
         later.fn, later.prefix, later.boundary = frozen(self.fn), None, None
         return later
 
     def with_stacked(self, stacked: dict[str, Tensor]) -> "Call":
-        changed = copy.copy(self)
+        changed = shallow_copy(self)
         changed.stacked = stacked
         return changed
 
@@ -145,7 +145,7 @@ class Call:
         """A copy of the call for some of its sets, with their tensors and argument leaves."""
         part = self.with_stacked(stacked)
         part.first, part.count = self.first + rows.start, rows.stop - rows.start
-        part.arguments = copy.copy(self.arguments)
+        part.arguments = shallow_copy(self.arguments)
         part.arguments.leaves = arguments
         return part
 
@@ -264,7 +264,7 @@ class Call:
                         stand_ins.dress(lent[key], leaf)
                 leaves[i] = lent[key]
             elif is_own_array(leaf):
-                leaves[i] = leaf.copy("K")
+                leaves[i] = shallow_copy(leaf)
         return self.arguments.rebuild(
             leaves, lambda parts: copy.counterparts(self.blueprint.names(self.fn), parts)
         )

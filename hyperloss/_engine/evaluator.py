@@ -20,6 +20,7 @@ from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import Blueprint, LatestBlueprint
 from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine.sandbox.settings import check_not_read
 
 
 class Evaluator(NamedTuple):
@@ -89,6 +90,7 @@ class Evaluator(NamedTuple):
         check_function(fn, "loss_fn" if is_loss else "fn")
         blueprint = self.latest.of(self.module)
         checked = read_sets(sets, self.layout, blueprint.inventory)
+        check_not_read(checked.tensors.values(), fn)
         arguments = Arguments(args, kwargs, checked.count)
         call = self.call(checked, fn, arguments, is_loss, Seed(), blueprint=blueprint)
         call.keeps_writes = keeps_writes

@@ -1,5 +1,6 @@
 """Python's state acts as it would in K copies, or the call is refused."""
 
+import array
 import copy
 import itertools
 import queue
@@ -238,6 +239,22 @@ def test_each_set_has_its_own_numpy_arrays(target_of):
         assert [module.seen[0], nested["totals"][0], given[0]] == [start, 1, 1]
 
 
+@pytest.mark.parametrize("make", [bytearray, partial(array.array, "d")])
+def test_each_set_has_its_own_python_arrays(make, target_of):
+    def forward(model, x, given):
+        model.seen[0] += 1
+        given[0] *= 2
+        return model.fc(x) * (model.seen[0] + given[0])
+
+    module, given = Lambda(forward, fc=nn.Linear(3, 2), seen=make([0])), make([1])
+    target, sets, x = target_of(module), random_sets(module), torch.randn(5, 3)
+    for start in range(3):
+        module.seen[0] = start
+        expected = torch.stack([twin(x, make([1])) for twin in copies_of(module, sets)])
+        close(target(sets, x, given), expected)
+        assert [module.seen[0], given[0]] == [start, 1]
+
+
 class Stateful(nn.Module):
     def __init__(self, use):
         super().__init__()
@@ -433,6 +450,17 @@ def test_stack_refuses_what_sets_cannot_hold(name):
 def used(module):
     module(torch.randn(random.randint(1, 9), 3))
     return module
+
+
+def test_a_function_that_reads_what_stack_left_out_is_refused():
+    modules, x = [used(Stateful(only_stores)) for _ in range(3)], torch.randn(5, 3)
+    target, sets = hl.Target(modules[0]), hl.stack(modules)
+    with pytest.raises(ValueError, match="reads 'last', in which the stacked modules differed"):
+        target.loss(sets, lambda model: model.last.sum())
+    close(target(sets, x), torch.stack([module(x) for module in modules]))
+    states = [module.state_dict() for module in modules]  # What the error suggests.
+    found = target.loss(states, lambda model, x: model(x).sum() + model.last.sum(), x)
+    close(found, torch.stack([2 * module(x).sum() for module in modules]))
 
 
 def masked():

@@ -1,5 +1,6 @@
 """Telling which Python attributes the code has changed on its copy of the module."""
 
+import array
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from operator import is_
@@ -12,6 +13,7 @@ from hyperloss import _torch
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.blueprint import Part
 
+_PYTHON_ARRAYS = bytearray, array.array
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
 _DELETED, _END = object(), object()
 
@@ -27,7 +29,7 @@ class Attributes:
 
     Args:
         layers: Each layer of the copy, with the part of the blueprint from which it was built.
-        arrays: The module's own NumPy arrays, by the ids of the copy's.
+        arrays: The module's own arrays, by the ids of the copy's.
     """
 
     def __init__(self, layers: Iterable[tuple[nn.Module, Part]], arrays: Mapping[int, Any]) -> None:
@@ -91,11 +93,13 @@ def _same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, np.ndarray):
         return a.shape == b.shape and a.tobytes() == b.tobytes()
-    return type(a) in structure.ATOMS and a == b
+    return (type(a) in structure.ATOMS or isinstance(a, _PYTHON_ARRAYS)) and a == b
 
 
 def is_own_array(value: Any) -> bool:
-    """Whether it is a NumPy array that the code could write to, so that each set needs a copy."""
+    """Whether it is an array that the code could write to, so that each set needs a copy."""
+    if isinstance(value, _PYTHON_ARRAYS):
+        return True
     return (
         isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap)
     )

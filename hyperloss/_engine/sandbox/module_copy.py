@@ -64,7 +64,7 @@ class ModuleCopy:
         labels = (f"<attribute {i}>" for i in count())
         # A closure's variables may change unseen, and so leave a rebound copy of it out of date.
         self.is_reusable = True
-        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # Each copy, with its original.
+        self.arrays: list[tuple[Any, Any]] = []  # Each copy, with its original.
 
         def rebind(value: Any) -> Any:
             new = _rebind(value, twins)
@@ -179,7 +179,7 @@ def take(
         guard.lent += found.lent
         found.stand_ins.reset()
         for array, original in found.arrays:
-            array[...] = original
+            array[... if isinstance(array, np.ndarray) else slice(None)] = original
         found.reused = True
         return found
     made = ModuleCopy(blueprint, lend(guard), guard, fn).installed()

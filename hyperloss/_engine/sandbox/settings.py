@@ -3,6 +3,7 @@
 import re
 import textwrap
 import weakref
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
 from hyperloss import _torch
+from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._engine.sandbox.closures import cell_values
 from hyperloss._engine.sandbox.influence import influential, stored
@@ -19,6 +21,7 @@ from hyperloss._engine.sandbox.reach import Reach
 from hyperloss._engine.structure import ATOMS
 
 _DEEPEST = 40
+_NOT_CARRIED = "hyperloss_not_carried"  # An attribute of tensors.
 # Notes of Hugging Face and Lightning on where a model has come from, and on how it has been used.
 _PROVENANCE = frozenset(
     "name_or_path _name_or_path base_model_name_or_path _commit_hash transformers_version "  # noqa: SIM905
@@ -26,8 +29,11 @@ _PROVENANCE = frozenset(
 )
 
 
-def first_difference(a: Inventory, b: Inventory) -> tuple[str, str, str] | None:
-    """The path of a layer or an attribute that differs, and its value in each module."""
+def first_difference(a: Inventory, b: Inventory, logged: set[str]) -> tuple[str, str, str] | None:
+    """The path of a layer or an attribute that differs, and its value in each module.
+
+    Attributes that the forward stores and no method reads do not count. Those go into `logged`.
+    """
     layers_a, layers_b = _layers(a), _layers(b)
     comparison = _Comparison(
         a.names | {id(layer): path for path, layer in layers_a.items()},
@@ -39,13 +45,33 @@ def first_difference(a: Inventory, b: Inventory) -> tuple[str, str, str] | None:
         ]
         for name in settings[0] | settings[1]:
             x, y = (each.get(name) for each in settings)
-            if not (comparison.same(x, y) or _is_only_stored(name, layers_a)):
+            if name in logged or comparison.same(x, y):
+                continue
+            if not _is_only_stored(name, layers_a):
                 # The outermost values whose descriptions are short enough to show the difference.
                 texts = [tuple(map(_short, pair)) for pair in reversed(comparison.differing)]
                 shown = next((pair for pair in texts if pair[0] != pair[1]), texts[0])
                 return f"{path}.{name}".lstrip("."), shown[0], shown[1]
+            logged.add(name)
             comparison.differing.clear()
     return None
+
+
+def mark_not_carried(tensors: Iterable[Tensor], names: set[str]) -> None:
+    """Note on stacked tensors that their modules differed in these attributes."""
+    for tensor in tensors if names else ():
+        setattr(tensor, _NOT_CARRIED, sorted(names))
+
+
+def check_not_read(tensors: Iterable[Tensor], fn: Callable[..., Any]) -> None:
+    """`stack` could not know the call's function, which may read what the modules did not."""
+    names = {name for tensor in tensors for name in vars(tensor).get(_NOT_CARRIED, ())}
+    if names and (read := names & influential(Reach([("fn", fn)], libraries=False).code)):
+        raise ValueError(
+            f"The function reads {listing(sorted(read))}, in which the stacked modules differed, "
+            "and which sets cannot hold. If it reads only what its own forward has just stored, "
+            "use `[module.state_dict() for module in modules]` as the sets."
+        )
 
 
 def _short(value: object) -> str:
