@@ -1,82 +1,68 @@
-"""Speed and peak memory of hyperloss, beside what one would write by hand and its peers."""
+"""Speed and peak memory of hyperloss, beside what one would write by hand and its peers.
+
+A whole run on the CPU rewrites the tables of docs/benchmarks.md, and docs/speed.png. A run with
+--parts, --jobs, --against or another device only prints its tables.
+"""
 
 import argparse
-import os
+from functools import partial
 from pathlib import Path
 
-import torch
+from benchmarks import jobs, measure, others, page, rows, tables
 
-from benchmarks import (
-    heads,
-    jobs,
-    layers,
-    losses,
-    measure,
-    pretrained,
-    scoring,
-    sharding,
-    soak,
-    training,
-    waiting,
-)
 
-PARTS = ["jobs", "waiting", "losses", "no-compiler", "overhead", "backends", "scaling", "memory"]
-PARTS += ["scoring", "heads", "training", "meta-learning", "unroll", "snapshots", "ranking"]
-PARTS += ["low-rank", "pretrained", "freezing", "shrinking", "sharding", "replay"]
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=tables.PARTS)
+    parser.add_argument("--jobs", nargs="+", choices=[*jobs.JOBS, *others.OTHERS])
+    parser.add_argument("--seconds", type=float, default=2, help="of timing for each row")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--compile", action="store_true", help="add torch.compile to the peers, which is slow"
+    )
+    parser.add_argument(
+        "--against",
+        type=lambda text: Path(text).resolve(),
+        metavar="PATH",
+        help="also time the package of the checkout at PATH",
+    )
+    options = parser.parse_args()
+    if options.against and not (options.against / "hyperloss" / "__init__.py").exists():
+        parser.error(f"there is no hyperloss package in {options.against}")
+    chosen = [name for part in options.parts or tables.PARTS for name in tables.PARTS[part].names]
+    if missing := [name for name in options.jobs or [] if name not in chosen]:
+        parser.error(f"none of the chosen parts has the job {missing[0]!r}")
+    return options
+
+
+def run_part(title: str, options: argparse.Namespace) -> dict[str, measure.Row]:
+    """Print the part's table, each row as soon as it is measured."""
+    part, found = tables.PARTS[title], {}
+    part = part._replace(names=[n for n in part.names if not options.jobs or n in options.jobs])
+    if not part.names:
+        return found
+    if title == "jobs" and options.compile:
+        part = part._replace(measure_row=partial(rows.whole_job, with_compile=True))
+    columns = [*part.columns]
+    if options.against:
+        columns += [f"{options.against.name}: {column}" for column in part.compared]
+    print(f"\n{title}\n\n{tables.table({}, columns)}", flush=True)
+    for name, row in tables.measure_rows(part, options.device, options.seconds, options.against):
+        print(measure.table_line([name, *(row[column] for column in columns)]), flush=True)
+        found[name] = row
+    if title == "jobs":
+        print(f"\n{tables.table(found, tables.MEMORY_COLUMNS)}")
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "soak"], default=PARTS)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=losses.WORKLOADS, default=[*losses.WORKLOADS]
-    )
-    parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=[*jobs.JOBS])
-    parser.add_argument("--seconds", type=float, default=15, help="of timing for each workload")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--no-peers", action="store_true", help="skip torch.compile and other libraries: slow"
-    )
-    parser.add_argument(
-        "--chart", type=Path, help="where to draw jobs, losses, scoring and scaling"
-    )
-    options = parser.parse_args()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
-
-    names, device, seconds = options.workloads, options.device, options.seconds
-    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32")
-    print(f"A large matrix product runs at {measure.matmul_rate(device) / 1e9:,.0f} GFLOP/s.")
-    runs = {
-        "jobs": lambda: jobs.speed(options.jobs, device, seconds, not options.no_peers),
-        "replay": lambda: jobs.replay(options.jobs, device, seconds),
-        "waiting": lambda: waiting.report(options.jobs, device),
-        "losses": lambda: losses.speed(names, device, seconds, not options.no_peers),
-        "no-compiler": lambda: losses.without_compiler(names, device, seconds),
-        "overhead": lambda: losses.overhead(names, device, seconds),
-        "backends": lambda: losses.backends(names, device, seconds),
-        "scaling": lambda: losses.scaling(names, device),
-        "memory": lambda: losses.memory(names, device),
-        "scoring": lambda: scoring.speed(device, seconds, not options.no_peers),
-        "heads": lambda: heads.speed(device, seconds),
-        "unroll": lambda: scoring.long_unroll(device),
-        "training": lambda: training.speed(device, seconds),
-        "meta-learning": lambda: training.meta_learning(device, seconds, not options.no_peers),
-        "snapshots": lambda: training.snapshots(device),
-        "ranking": lambda: scoring.many_candidates(device),
-        "low-rank": lambda: layers.low_rank(device, seconds),
-        "pretrained": lambda: pretrained.speed(device, seconds),
-        "freezing": lambda: layers.freezing(device, seconds),
-        "shrinking": lambda: layers.shrinking(device, seconds),
-        "sharding": lambda: sharding.speed(device, seconds),
-        "soak": lambda: soak.memory(device),
-    }
-    results = {part: runs[part]() for part in options.parts}
-    if options.chart:
-        from benchmarks import chart
-
-        masks = {f"masks: {name}": result for name, result in results.get("scoring", {}).items()}
-        workloads = results.get("losses", {}) | masks
-        chart.draw(results.get("jobs", {}), workloads, results.get("scaling", {}), options.chart)
+    options = parse_options()
+    print(machine := tables.describe_run(options.device, options.seconds, options.compile))
+    results = {title: run_part(title, options) for title in options.parts or tables.PARTS}
+    if not (options.parts or options.jobs or options.against) and options.device == "cpu":
+        page.write({"machine": machine, **tables.blocks(results)})
+        page.draw(results["jobs"], results["no-native"])
+        print(f"\nWrote benchmarks.md and speed.png in {page.DOCS}.")
 
 
 if __name__ == "__main__":

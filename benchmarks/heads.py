@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 import hyperloss as hl
-from benchmarks import measure, models
-
-
-class Workload(NamedTuple):
-    widths: tuple[int, ...]
-    count: int
-    samples: int
-    features: int
-
-
-WORKLOADS = {
-    "MLP 8-64-64-1": Workload((8, 64, 64, 1), 256, 32, 32),
-    "MLP 784-128-10": Workload((784, 128, 10), 64, 16, 16),
-}
+from benchmarks import jobs, measure, models
 
 
 def _dense_by_hand(head: hl.heads.Dense) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
@@ -66,16 +52,14 @@ def _step(parts: list[nn.Module], losses: Callable[[], Tensor]) -> measure.Conte
     return step
 
 
-def contenders(workload: Workload, kind: str, device: str) -> dict[str, measure.Contender]:
-    torch.manual_seed(0)
-    widths, count, samples, features = workload
-    with torch.device(device):
-        module = models.mlp(*widths).requires_grad_(False)
-        target, body = hl.Target(module), nn.Sequential(nn.Linear(8, features), nn.GELU())
-        head, tasks = getattr(hl.heads, kind)(target, features), torch.randn(count, 8)
-        x, y = (torch.randn(count, samples, width) for width in (widths[0], widths[-1]))
+def comparison(kind: str) -> measure.Comparison:
+    widths, count, samples, features = (8, 64, 64, 1), 256, 32, 32
+    module = models.MLP(*widths).requires_grad_(False)
+    target, body = hl.Target(module), nn.Sequential(nn.Linear(8, features), nn.GELU())
+    head, tasks = getattr(hl.heads, kind)(target, features), torch.randn(count, 8)
+    x, y = (torch.randn(count, samples, width) for width in (widths[0], widths[-1]))
     plain, flat = BY_HAND[kind](head)
-    loss_fn, own_body = hl.supervised(F.mse_loss), copy.deepcopy(body)
+    loss_fn, own_body = jobs.squared_error, copy.deepcopy(body)
 
     def one_loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return F.mse_loss(functional_call(module, weights, (x,), tie_weights=False), y)
@@ -86,13 +70,8 @@ def contenders(workload: Workload, kind: str, device: str) -> dict[str, measure.
     def ours() -> Tensor:
         return target.loss(head(body(tasks)), loss_fn, hl.PerSet(x), hl.PerSet(y))
 
-    return {"vmap": _step([own_body, plain], by_hand), "hyperloss": _step([body, head], ours)}
+    def explain() -> str:
+        return target.explain(head(body(tasks)), loss_fn, hl.PerSet(x), hl.PerSet(y))
 
-
-def speed(device: str, seconds: float) -> None:
-    results = {
-        f"{kind}, {name}": measure.compare(contenders(workload, kind, device), device, seconds / 2)
-        for name, workload in WORKLOADS.items()
-        for kind in BY_HAND
-    }
-    measure.print_results("A step of a hypernetwork", results)
+    plain_step, our_step = _step([own_body, plain], by_hand), _step([body, head], ours)
+    return measure.Comparison({"vmap": plain_step}, our_step, explain)

@@ -1,78 +1,76 @@
 """Timing contenders against each other, and measuring their peak memory."""
 
 import gc
-import resource
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.flop_counter import FlopCounterMode
 
 Contender = Callable[[], Sequence[Tensor]]
+Row = dict[str, object]  # The cells of a table's row, by column.
 
-PLAIN = ("loop", "vmap")
+WARM_UP_CALLS = 12
 
 
-class Result(NamedTuple):
-    ms: dict[str, float]
-    mb: dict[str, float]  # Of the contenders that run on torch's allocator.
+class Ratio(float):
+    """A number that a table shows as `1.50x`."""
 
-    def over_plain(self, name: str = "hyperloss") -> float:
-        """Plain is the faster of the loop and vmap."""
-        return min(self.ms[plain] for plain in PLAIN if plain in self.ms) / self.ms[name]
 
-    def over_peers(self) -> float:
-        """The fastest of the others, divided by hyperloss."""
-        others = min(ms for name, ms in self.ms.items() if name != "hyperloss")
-        return others / self.ms["hyperloss"]
+class Comparison(NamedTuple):
+    """One piece of work, written by hand in one or more ways and through hyperloss."""
+
+    plain: dict[str, Contender]
+    ours: Contender
+    explain: Callable[[], str]
+    tolerance: float = 2e-3
+    # Whether each call goes on from the one before, as a step of training does.
+    has_state: bool = False
 
 
 def compare(
-    contenders: dict[str, Contender], device: str, seconds: float, tolerance: float = 2e-3
-) -> Result:
-    check_equal(contenders, tolerance)
-    ms = times(contenders, device, seconds)
-    counted = [name for name in (*PLAIN, "hyperloss") if name in contenders]
-    return Result(ms, {name: peak_bytes(contenders[name], device) / 1e6 for name in counted})
+    comparison: Comparison, device: str, seconds: float, peers: dict[str, Contender] | None = None
+) -> dict[str, float]:
+    """Check, warm up and time the contenders. Gives milliseconds by name; ours is "hyperloss".
+
+    A plain version or peer is left out if, in the warm-up, it is far behind another of its group.
+    """
+    plain, ours, peers = comparison.plain, {"hyperloss": comparison.ours}, peers or {}
+    contenders = plain | peers | ours
+    # hyperloss may run later calls in another way than the first, so both are checked.
+    for _ in range(WARM_UP_CALLS if comparison.has_state else 1):
+        check_equal(contenders, comparison.tolerance)
+    quickest = {name: warm_up(run, device) for name, run in contenders.items()}
+    if not comparison.has_state:
+        check_equal(dict([*plain.items()][:1]) | ours, comparison.tolerance)
+    finalists = {
+        name: run
+        for group in (plain, peers, ours)
+        for name, run in group.items()
+        if quickest[name] <= 1.3 * min(quickest[other] for other in group)
+    }
+    return times(finalists, device, seconds)
 
 
-def fastest(contenders: dict[str, Contender], device: str, seconds: float, tolerance: float) -> str:
-    check_equal(contenders, tolerance)
-    ms = times(contenders, device, seconds)
-    return min(ms, key=ms.__getitem__)
+def warm_up(run: Contender, device: str) -> float:
+    """Make `WARM_UP_CALLS` calls, or two if each takes over 50 ms. Gives the quickest's seconds."""
+    taken = [time_once(run, device) for _ in range(2)]
+    while min(taken) < 0.05 and len(taken) < WARM_UP_CALLS:
+        taken.append(time_once(run, device))
+    return min(taken)
 
 
-def print_results(title: str, results: dict[str, Result], **extra: dict[str, str]) -> None:
-    """A table of times, and one of what follows from them, with any `extra` columns."""
-    names = list(dict.fromkeys(name for result in results.values() for name in result.ms))
-    print_table(
-        f"{title}: milliseconds",
-        ["workload", *names],
-        ([row, *(result.ms.get(name, "-") for name in names)] for row, result in results.items()),
-    )
-    print_table(
-        f"{title}: ratios and peak memory",
-        [
-            *("workload", "over plain", "over best peer"),
-            *(name.replace("_", " ") for name in extra),
-            *(f"{name} MB" for name in (*PLAIN, "hyperloss")),
-        ],
-        (
-            [
-                *(row, f"{r.over_plain():.2f}x", f"{r.over_peers():.2f}x"),
-                *(column[row] for column in extra.values()),
-                *(r.mb.get(name, "-") for name in (*PLAIN, "hyperloss")),
-            ]
-            for row, r in results.items()
-        ),
-    )
+def executor(explanation: str) -> str:
+    """The executor that the result of `Target.explain` names."""
+    found = re.search(r"runs:\s*(native|replay|vmap|set by set)", explanation)
+    if not found:
+        raise ValueError(f"This explanation names no known executor:\n{explanation}")
+    return found[1]
 
 
 def working(contenders: dict[str, Contender]) -> dict[str, Contender]:
@@ -88,47 +86,6 @@ def working(contenders: dict[str, Contender]) -> dict[str, Contender]:
     return found
 
 
-@cache
-def matmul_rate(device: str, size: int = 2048) -> float:
-    """FLOP/s of a large float32 product, by the faster of torch's two CPU libraries."""
-    a, b = torch.randn(2, size, size, device=device)
-    ways = {"blas": lambda: [a @ b]}
-    if device == "cpu" and torch.backends.mkldnn.is_available():
-        packed = a.to_mkldnn(), b.to_mkldnn()
-        ways["onednn"] = lambda: [torch.nn.functional.linear(*packed)]
-    return 2e3 * size**3 / min(times(ways, device, seconds=1).values())
-
-
-def flops(run: Callable[[], object]) -> int:
-    """Of the matrix products and convolutions in `run`."""
-    # torch's fused attention and LSTM would go uncounted.
-    unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-    counter = FlopCounterMode(display=False, custom_mapping=formulas)
-    with counter, sdpa_kernel(SDPBackend.MATH), unfused:
-        run()
-    return counter.get_total_flops()
-
-
-def _convolution_backward_flops(
-    grad: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: object
-) -> int:
-    """torch's own formula counts a weight's gradient once for each group."""
-    transposed, wanted = options[4], options[-1][:2]
-    return 2 * sum(wanted) * (input if transposed else grad).numel() * weight[1:].numel()
-
-
-def share(count: float, result: Result, device: str) -> str:
-    """So many FLOPs in the time that hyperloss took, as a share of the matmul rate."""
-    return f"{1e3 * count / result.ms['hyperloss'] / matmul_rate(device):.0%}"
-
-
-def growth(run: Contender, tenfold: Contender, device: str) -> str:
-    """How many times as long the job takes with ten times the sets."""
-    small, large = times({"K": run, "10 K": tenfold}, device, seconds=0).values()
-    return f"{large / small:.1f}x"
-
-
 def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> None:
     """Raise unless all contenders give the first one's results, relative to their norm."""
     (first, reference), *others = ((name, run()) for name, run in contenders.items())
@@ -136,12 +93,16 @@ def check_equal(contenders: dict[str, Contender], tolerance: float = 2e-3) -> No
         for result, expected in zip(results, reference, strict=True):
             if not isinstance(result, Tensor):  # A JAX array, converted here to go untimed.
                 result = torch.from_dlpack(result).to(expected.device)
+            # One set has an axis of length 1 that the module's own results lack.
+            result, expected = result.detach().squeeze(), expected.detach().squeeze()
             error = float((result - expected).norm() / expected.norm().clamp(min=1e-30))
             if result.shape != expected.shape or not error <= tolerance:
                 raise AssertionError(f"{name} differs from {first} by {error:.1e}.")
 
 
-def times(contenders: dict[str, Contender], device: str, seconds: float) -> dict[str, float]:
+def times(
+    contenders: dict[str, Contender], device: str, seconds: float, least_rounds: int = 5
+) -> dict[str, float]:
     """Median milliseconds a call, over interleaved rounds that last about `seconds` in all.
 
     Each turn starts with an untimed call, so that no contender pays for the state in which the one
@@ -149,7 +110,7 @@ def times(contenders: dict[str, Contender], device: str, seconds: float) -> dict
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 5 or time.perf_counter() < deadline:
+    while rounds < least_rounds or time.perf_counter() < deadline:
         rounds += 1
         for name, run in contenders.items():
             gc.collect()
@@ -188,22 +149,26 @@ def peak_bytes(run: Callable[[], object], device: str = "cpu") -> int:
     return peak
 
 
-def peak_resident_mb() -> float:
-    """Of this process, since it began."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-
-
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, each row as soon as it is known."""
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header)):
-        print("| " + " | ".join(row) + " |")
+    print(table(header, []))
     for cells in rows:
-        print("| " + " | ".join(map(_cell, cells)) + " |", flush=True)
+        print(table_line(cells), flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """A Markdown table."""
+    return "\n".join(map(table_line, [header, ["---"] * len(header), *rows]))
+
+
+def table_line(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(map(_cell, cells)) + " |"
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, Ratio):
+        return f"{value:.{2 if value < 10 else 1}f}x"
     if not isinstance(value, float):
         return str(value)
     if abs(value) < 0.2:

@@ -1,10 +1,11 @@
-"""The networks that the benchmarks run."""
+"""The networks that the benchmarks and some tests run."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Norm = Callable[[int], nn.Module]
@@ -15,20 +16,48 @@ def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-class Residual(nn.Module):
-    def __init__(self, width: int) -> None:
+class MLP(nn.Module):
+    def __init__(self, *widths: int, activation: Callable[[Tensor], Tensor] = F.relu) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, width), nn.GELU("tanh"), nn.Linear(width, width)
-        )
+        self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths[:-1]))
+        self.output = nn.Linear(*widths[-2:])
+        self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.branch(x)
+        for layer in self.hidden:
+            x = self.activation(layer(x))
+        return self.output(x)
 
 
-def residual_mlp(inputs: int, width: int, outputs: int, blocks: int) -> nn.Sequential:
-    body = [Residual(width) for _ in range(blocks)]
-    return nn.Sequential(nn.Linear(inputs, width), *body, nn.Linear(width, outputs))
+class LogisticRegression(nn.Module):
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sigmoid(self.linear(x))
+
+
+class ResidualMLP(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int, blocks: int) -> None:
+        super().__init__()
+        self.input = nn.Linear(inputs, width)
+        self.branches = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width),
+                nn.Linear(width, width),
+                nn.GELU("tanh"),
+                nn.Linear(width, width),
+            )
+            for _ in range(blocks)
+        )
+        self.output = nn.Linear(width, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.input(x)
+        for branch in self.branches:
+            x = x + branch(x)
+        return self.output(x)
 
 
 def lenet300() -> nn.Sequential:
@@ -58,9 +87,9 @@ def _group_norm(channels: int) -> nn.Module:
 
 
 def _normalized(
-    a: int, b: int, kernel: int = 3, stride: int = 1, groups: int = 1, norm: Norm = _group_norm
+    a: int, b: int, kernel: int = 3, stride: int = 1, norm: Norm = _group_norm
 ) -> nn.Sequential:
-    convolution = nn.Conv2d(a, b, kernel, stride, kernel // 2, groups=groups, bias=False)
+    convolution = nn.Conv2d(a, b, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, norm(b))
 
 
@@ -85,40 +114,24 @@ def resnet(channels: int = 3, stride: int = 1, norm: Norm = _group_norm) -> nn.S
     return nn.Sequential(stem, nn.ReLU(), *blocks, *_classifier(64))
 
 
-def separable() -> nn.Sequential:
-    layers = [_normalized(3, 16), nn.ReLU()]
-    for a, b in pairwise((16, 32, 64)):
-        layers += [_normalized(a, a, 3, 2, a), nn.ReLU(), _normalized(a, b, 1), nn.ReLU()]
-    return nn.Sequential(*layers, *_classifier(64))
+class Conv4(nn.Module):
+    """The usual network for few-shot learning, on images of 28 by 28."""
 
-
-class Level(nn.Module):
-    """One level of a UNet, around all the coarser ones."""
-
-    def __init__(self, inputs: int, *widths: int) -> None:
+    def __init__(self, width: int = 32, ways: int = 5) -> None:
         super().__init__()
-        self.down = nn.Sequential(nn.Conv2d(inputs, widths[0], 3, padding=1), nn.ReLU())
-        inner = Level(*widths) if len(widths) > 2 else nn.Conv2d(*widths, 3, padding=1)
-        self.inner = nn.Sequential(nn.MaxPool2d(2), inner, nn.Upsample(scale_factor=2))
-        self.up = nn.Sequential(nn.Conv2d(sum(widths[:2]), widths[0], 3, padding=1), nn.ReLU())
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(channels, width, 3, padding=1, bias=False),
+                nn.BatchNorm2d(width, track_running_stats=False),
+            )
+            for channels in (1, width, width, width)
+        )
+        self.output = nn.Linear(width, ways)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.down(x)
-        return self.up(torch.cat([x, self.inner(x)], 1))
-
-
-def unet() -> nn.Sequential:
-    return nn.Sequential(Level(2, 16, 32, 32, 32), nn.Conv2d(16, 2, 3, padding=1))
-
-
-def conv4(width: int = 32, ways: int = 5) -> nn.Sequential:
-    """The usual network for few-shot learning, on images of 28 by 28."""
-    layers: list[nn.Module] = []
-    for channels in (1, width, width, width):
-        norm = nn.BatchNorm2d(width, track_running_stats=False)
-        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
-        layers += [convolution, norm, nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, ways))
+        for block in self.blocks:
+            x = F.max_pool2d(F.relu(block(x)), 2)
+        return self.output(x.flatten(1))
 
 
 def transformer() -> nn.Sequential:

@@ -1,17 +1,13 @@
-"""Memory over long runs: at one batch size, and at a size that keeps changing."""
+"""A hypernetwork's training step, with which the tests check that nothing piles up over time."""
 
-import gc
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from benchmarks import measure, models
+from benchmarks import models
 
 
 def _convolutional() -> nn.Module:
@@ -38,29 +34,3 @@ def trainer(name: str, device: str) -> Callable[[int], None]:
         optimizer.step()
 
     return step
-
-
-def _soak(name: str, changing: bool, device: str, steps: int) -> list[object]:
-    step, readings = trainer(name, device), []
-    for done in range(1, steps + 1):
-        step(2 + done * 389 % 1500 if changing else 128)
-        if done % (steps // 4) == 0:
-            gc.collect()
-            held = 0 if device == "cpu" else torch.accelerator.memory_allocated()
-            megabytes = (psutil.Process().memory_info().rss + held) / 1e6
-            readings.append(f"{megabytes:,.0f} ({len(gc.get_objects()):,})")
-    return [name, "1,500 sizes in turn" if changing else "128", *readings]
-
-
-def memory(device: str, steps: int = 10_000) -> None:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        measure.print_table(
-            "Resident MB, and in brackets Python objects, after so many training steps",
-            ["target", "batch", *(f"{steps * quarter // 4:,}" for quarter in range(1, 5))],
-            (
-                pool.submit(_soak, name, changing, device, steps).result()
-                for name in TARGETS
-                for changing in (False, True)
-            ),
-        )

@@ -5,23 +5,38 @@ could make up for that with fewer optimiser updates, one hand-written version fl
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, grad, grad_and_value, vmap
 
 import hyperloss as hl
-from benchmarks.measure import Contender
+from benchmarks.measure import Comparison, Contender
 
 Weights = dict[str, Tensor]
 LossFn = Callable[..., Tensor]
+Update = Callable[[Sequence[Tensor]], None]  # Changes the weights, given their gradients.
+
+
+class BoundModel:
+    """What a loss function gets as its model in the hand-written versions."""
+
+    def __init__(self, step: "Step", weights: Weights) -> None:
+        self.step, self.weights = step, weights
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.step.forward(self.weights, x)
+
+    def parameters(self) -> Iterable[Tensor]:
+        return self.weights.values()
 
 
 class Step(ABC):
     """A module, K sets near its own weights, and what one timed call does with them."""
+
+    has_state = False
 
     def __init__(
         self, module: nn.Module, count: int, loss_fn: LossFn | None, batch: Sequence[object]
@@ -46,20 +61,28 @@ class Step(ABC):
     def vmapped(self) -> dict[str, Contender]:
         """The hand-written versions that batch over sets, by a short description."""
 
-    @abstractmethod
-    def compiled(self) -> Contender:
-        """A batched version under `torch.compile`."""
+    def compiled(self) -> Contender | None:
+        """A batched version under `torch.compile`, if there is one."""
+        return None
 
     def looped(self) -> dict[str, Contender]:
         """The hand-written loop over sets, if it could compete."""
         return {}
+
+    def with_backend(self, backend: str) -> Contender:
+        return partial(self.hyperloss, hl.Target(self.module, backend=backend))
+
+    def comparison(self, tolerance: float = 2e-3, **target_options: str) -> Comparison:
+        target = hl.Target(self.module, **target_options)
+        ours, explain = partial(self.hyperloss, target), partial(self.explain, target)
+        return Comparison(self.vmapped() | self.looped(), ours, explain, tolerance, self.has_state)
 
     def explain(self, target: hl.Target) -> str:
         function = [self.loss_fn] if self.loss_fn else []
         return str(target.explain(self.sets, *function, *self.batch))
 
     def loss(self, weights: Weights, *batch: Tensor) -> Tensor:
-        return self.loss_fn(lambda x: self.forward(weights, x), *batch)
+        return self.loss_fn(BoundModel(self, weights), *batch)
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         # No job ties weights, and the search for ties is a good part of a small call.
@@ -148,6 +171,40 @@ class LargeLossAndGradient(LossAndGradient):
         return {"loop": loop}
 
 
+class RecurrentLossAndGradient(LargeLossAndGradient):
+    """As above, for a module that torch's vmap cannot run. The loop takes vmap's place."""
+
+    def vmapped(self) -> dict[str, Contender]:
+        return self.looped()
+
+
+class OneSet(Step):
+    """The module's own weights as the only set. Calling the module takes vmap's place."""
+
+    @cached_property
+    def sets(self) -> Weights:
+        return {
+            name: w.expand(self.count, *w.shape).clone().requires_grad_()
+            for name, w in self.weights.items()
+        }
+
+
+class OneSetInference(OneSet, Inference):
+    def vmapped(self) -> dict[str, Contender]:
+        return {"the module": torch.no_grad()(lambda: [self.module(*self.tensors)])}
+
+
+class OneSetLossAndGradient(OneSet, LossAndGradient):
+    def vmapped(self) -> dict[str, Contender]:
+        parameters = [*self.module.parameters()]
+
+        def direct() -> list[Tensor]:
+            loss = self.loss_fn(self.module, *self.tensors)
+            return [loss, *torch.autograd.grad(loss, parameters)]
+
+        return {"the module": direct}
+
+
 class Poisson(LossAndGradient):
     """A physics-informed loss. The hand-written versions also try cheaper forms of the Laplacian.
 
@@ -205,13 +262,13 @@ class MetaLearning(Step):
     def __init__(
         self,
         module: nn.Module,
+        loss_fn: LossFn,
         steps: int,
         support: Sequence[Tensor],
         query: Sequence[Tensor],
-        criterion: LossFn = F.mse_loss,
     ) -> None:
         batch = [hl.PerSet(part) for part in support]
-        super().__init__(module, len(support[0]), hl.supervised(criterion), batch)
+        super().__init__(module, len(support[0]), loss_fn, batch)
         self.steps, self.support, self.query = steps, support, query
         self.start = {name: w.clone().requires_grad_() for name, w in self.weights.items()}
 
@@ -288,10 +345,11 @@ class MaskScoring(Step):
         self,
         module: nn.Module,
         count: int,
+        loss_fn: LossFn,
         batches: list[tuple[Tensor, Tensor]],
         density: float = 0.5,
     ) -> None:
-        super().__init__(module, count, hl.supervised(F.cross_entropy), batches[0])
+        super().__init__(module, count, loss_fn, batches[0])
         self.batches = batches
         self.masks = {
             name: w.new_empty(count, *w.shape, dtype=torch.bool).bernoulli_(density)
@@ -299,12 +357,26 @@ class MaskScoring(Step):
             if w.ndim > 1
         }
 
-    def hyperloss(self, target: hl.Target) -> list[Tensor]:
-        scores = hl.pruning.score_masks(
-            *(self.module, self.masks, self.loss_fn, self.batches, hl.optim.SGD(self.lr)),
-            backend=target._planner.backend,
-        )
+    def hyperloss(self, target: hl.Target | None, **options: str) -> list[Tensor]:
+        """`score_masks` takes the module, so the Target is not used."""
+        arguments = self.module, self.masks, self.loss_fn, self.batches, hl.optim.SGD(self.lr)
+        scores = hl.pruning.score_masks(*arguments, **options)
         return [scores.losses, *scores.gradients.values()]
+
+    def with_backend(self, backend: str) -> Contender:
+        return partial(self.hyperloss, None, backend=backend)
+
+    def looped(self) -> dict[str, Contender]:
+        def loop() -> list[Tensor]:
+            rows = []
+            for k in range(self.count):
+                masks = {name: m[k].float().requires_grad_() for name, m in self.masks.items()}
+                weights = {name: w.detach().requires_grad_() for name, w in self.weights.items()}
+                rows.append(self.unrolled(self.loss, weights, masks))
+            return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+        # With many small candidates, the loop is ten times behind or more.
+        return {"loop": loop} if sum(w.numel() for w in self.weights.values()) > 50_000 else {}
 
     def vmapped(self) -> dict[str, Contender]:
         def vmap_grad() -> list[Tensor]:
@@ -347,9 +419,11 @@ class MaskScoring(Step):
         return self.loss(weights, *self.batches[-1])
 
     def vmap_autograd(self) -> list[Tensor]:
-        masks, losses = self.mask_leaves(), vmap(self.loss, (0, None, None))
         sets = {n: w.expand(self.count, *w.shape).requires_grad_() for n, w in self.weights.items()}
-        sets |= self.masked(masks)
+        return self.unrolled(vmap(self.loss, (0, None, None)), sets, self.mask_leaves())
+
+    def unrolled(self, losses: LossFn, sets: Weights, masks: Weights) -> list[Tensor]:
+        sets = sets | self.masked(masks)
         for batch in self.batches[:-1]:
             sets = self.updated(sets, _gradients_with_graph(losses(sets, *batch), sets), masks)
         return _with_gradients(losses(sets, *self.batches[-1]), masks)
@@ -360,8 +434,10 @@ class EnsembleTraining(Step):
 
     lr = 1e-3
 
-    def __init__(self, module: nn.Module, count: int, batches: list[tuple[Tensor, Tensor]]) -> None:
-        super().__init__(module, count, hl.supervised(F.cross_entropy), batches[0])
+    def __init__(
+        self, module: nn.Module, count: int, loss_fn: LossFn, batches: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        super().__init__(module, count, loss_fn, batches[0])
         self.batches = batches
 
     @torch.no_grad()
@@ -406,3 +482,88 @@ class EnsembleTraining(Step):
                 sets[name].grad = gradient.contiguous()
             optimizer.step()
         return [*sets.values()]
+
+
+class Sweep(Step):
+    """K members, each with its own learning rate, take one more Adam step on each batch.
+
+    Every contender keeps its own weights and optimiser from call to call. A call gives the losses
+    of its last step, which agree only if all the updates before it did.
+    """
+
+    has_state = True
+
+    def __init__(
+        self, module: nn.Module, count: int, loss_fn: LossFn, batches: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        super().__init__(module, count, loss_fn, batches[0])
+        self.batches, self.rates = batches, torch.logspace(-4, -2.5, count)
+        self.trainers: dict[hl.Target, hl.Trainer] = {}
+
+    @torch.no_grad()
+    def hyperloss(self, target: hl.Target) -> list[Tensor]:
+        if target not in self.trainers:
+            optimizer = hl.optim.Adam(self.rates)
+            self.trainers[target] = hl.Trainer(target, self.sets, self.loss_fn, optimizer)
+        trainer = self.trainers[target]
+        for batch in self.batches:
+            losses = trainer.step(*batch)
+        return [losses]
+
+    def vmapped(self) -> dict[str, Contender]:
+        return {
+            "vmap, fused Adam": self.by_hand(_fused_adam, is_flat=False),
+            "vmap, fused Adam, flat": self.by_hand(_fused_adam, is_flat=True),
+            "vmap, own Adam": self.by_hand(_own_adam, is_flat=False),
+            "vmap, own Adam, flat": self.by_hand(_own_adam, is_flat=True),
+        }
+
+    def by_hand(self, make_update: Callable[..., Update], is_flat: bool) -> Contender:
+        leaves = [w.detach().clone() for w in self.sets.values()]
+        if is_flat:
+            leaves = [torch.cat([w.flatten(1) for w in leaves], 1)]
+        rates = [self.rates.view(-1, *[1] * (w.ndim - 1)) for w in leaves]
+        update = make_update([w.requires_grad_().detach() for w in leaves], rates)
+
+        def loss(own: list[Tensor], x: Tensor, y: Tensor) -> Tensor:
+            named = self.unflatten(*own) if is_flat else dict(zip(self.weights, own, strict=True))
+            return self.loss(named, x, y)
+
+        def train() -> list[Tensor]:
+            for batch in self.batches:
+                losses = vmap(loss, (0, None, None))(leaves, *batch)
+                update(torch.autograd.grad(losses.sum(), leaves))
+            return [losses]
+
+        return train
+
+
+def _fused_adam(weights: list[Tensor], rates: list[Tensor]) -> Update:
+    """Fused Adam takes one rate. So it finds the changes for a rate of 1, which are then scaled."""
+    changes = [torch.zeros_like(w) for w in weights]
+    optimizer = torch.optim.Adam(changes, lr=1.0, fused=True)
+
+    def update(gradients: Sequence[Tensor]) -> None:
+        for change, gradient in zip(changes, gradients, strict=True):
+            change.zero_().grad = gradient.contiguous()
+        optimizer.step()
+        for w, change, rate in zip(weights, changes, rates, strict=True):
+            w.addcmul_(change, rate)
+
+    return update
+
+
+def _own_adam(weights: list[Tensor], rates: list[Tensor]) -> Update:
+    moments, count = [(torch.zeros_like(w), torch.zeros_like(w)) for w in weights], 0
+
+    def update(gradients: Sequence[Tensor]) -> None:
+        nonlocal count
+        count += 1
+        scale = (1 - 0.999**count) ** 0.5
+        for w, g, (mean, square), rate in zip(weights, gradients, moments, rates, strict=True):
+            mean.lerp_(g, 0.1)
+            square.mul_(0.999).addcmul_(g, g, value=0.001)
+            root = square.sqrt().add_(1e-8 * scale)
+            w.addcdiv_(mean * rate, root, value=-scale / (1 - 0.9**count))
+
+    return update

@@ -1,36 +1,63 @@
-"""The contenders of a benchmark compute the same thing."""
+"""The contenders of a benchmark compute the same thing, and the results reach the page."""
+
+from collections import defaultdict
 
 import pytest
 import torch
 
-import hyperloss as hl
-from benchmarks import jobs, losses, measure, models, scoring, training
+from benchmarks import jobs, measure, others, page, tables
 
-COSTLY_JOBS = {"few-shot", "meta-field", "ensemble", "residual"}
-
-
-def test_benchmark_contenders_agree():
-    workload = losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4))
-    first, second = losses.Problem(workload, "cpu"), scoring.Problem(workload, 2, "cpu")
-    measure.check_equal({"loop": first.loop, "vmap": first.vmap, "engine": first.engine()}, 1e-9)
-    measure.check_equal({"loop": second.loop, **second.vmapped(), "engine": second.engine}, 1e-5)
-    trainers = {"loop": second.train_in_loop, "vmap": second.train_in_vmap}
-    measure.check_equal(trainers | {"engine": lambda: second.engine(gradients=False)}, 1e-5)
-    with pytest.raises(AssertionError, match="b differs from a"):
-        measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
-
-
-def test_the_training_contenders_agree():
-    trainers = training.trainers(losses.Workload(lambda: models.mlp(4, 5, 10), 3, (6, 4)), "cpu")
-    for _ in range(3):
-        measure.check_equal(trainers, 1e-9)
-    measure.check_equal(training.anil(lambda: models.mlp(4, 5, 6), 3, (4,), "cpu"), 1e-9)
+COSTLY_JOBS = {"few-shot", "lenet-masks"}
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.slow if n in COSTLY_JOBS else []) for n in jobs.JOBS]
 )
-def test_every_version_of_a_benchmark_job_agrees(name):
-    step = jobs.make(name, "cpu")
-    ours = {"hyperloss": lambda: step.hyperloss(hl.Target(step.module))}
-    measure.check_equal(step.vmapped() | step.looped() | ours, jobs.TOLERANCES[name])
+def test_every_version_of_a_job_agrees(name):
+    job = jobs.JOBS[name]
+    comparison = job.build(min(job.count, 2)).comparison()
+    for _ in range(2 if comparison.has_state else 1):
+        measure.check_equal(comparison.plain | {"hyperloss": comparison.ours}, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", others.OTHERS)
+def test_both_sides_of_every_other_comparison_agree(name):
+    torch.set_default_dtype(torch.float32)
+    comparison = others.OTHERS[name].build()
+    measure.check_equal(comparison.plain | {"hyperloss": comparison.ours}, comparison.tolerance)
+
+
+def test_contenders_that_differ_are_refused():
+    with pytest.raises(AssertionError, match="b differs from a"):
+        measure.check_equal({"a": lambda: [torch.ones(2)], "b": lambda: [torch.zeros(2)]})
+
+
+@pytest.mark.cpu_only
+def test_a_row_on_the_wrong_executor_is_refused():
+    comparison = jobs.make("policy", "cpu").comparison(backend="vmap")
+    found = measure.executor(comparison.explain())
+    tables.check_executor("policy", found, has_native=False)
+    with pytest.raises(AssertionError, match="policy ran on the executor 'vmap'"):
+        tables.check_executor("policy", found, has_native=True)
+    with pytest.raises(AssertionError, match="policy ran on the executor 'native'"):
+        tables.check_executor("policy", "native", has_native=False)
+
+
+def test_the_writer_replaces_every_table_and_keeps_the_prose(tmp_path):
+    def prose(text):
+        return [line for line in text.splitlines() if line and not line.startswith(("|", "torch "))]
+
+    path, before = tmp_path / "page.md", (page.DOCS / "benchmarks.md").read_text("utf-8")
+    path.write_text(before, "utf-8")
+    results = {part: {"made-up": defaultdict(lambda: measure.Ratio(1.5))} for part in tables.PARTS}
+    blocks = {"machine": "torch 0.0", **tables.blocks(results)}
+    page.write(blocks, path)
+    after = path.read_text("utf-8")
+    assert after.count("| made-up | 1.50x |") == len(tables.PARTS) + 1
+    assert after.count("| maml |") == 1  # Only its description is left.
+    assert "torch 0.0" in after and prose(after) == prose(before)
+    assert page.replace_blocks(after, blocks) == after
+    with pytest.raises(ValueError, match="no markers for the block 'absent'"):
+        page.replace_blocks(after, {"absent": ""})

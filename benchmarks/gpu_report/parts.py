@@ -5,19 +5,18 @@ import os
 import sys
 import tempfile
 import warnings
-from functools import partial
 from pathlib import Path
 
 import torch
 
-import hyperloss as hl
-from benchmarks import jobs, losses, measure
+from benchmarks import jobs, measure
 from benchmarks.gpu_report import conformance
 from benchmarks.gpu_report.conformance import summary
 
 BACKENDS = ("auto", "replay", "cudagraphs")
 CONTENDERS = ("vmap", "compiled vmap", *BACKENDS)
-JOBS = [*jobs.JOBS, "cnn", "resnet", "transformer", "lstm"]
+# A sweep's results change from call to call, and one set has no hand-written vmap.
+JOBS = [name for name in jobs.ALL if name != "sweep" and jobs.ALL[name].count > 1]
 
 
 def check(name, device, scale):
@@ -39,14 +38,9 @@ def exit_if_broken(device, after):
 
 def contenders(name, device, scale):
     """K, the hand-written versions, a maker of the compiled one, and ours by backend."""
-    if name in jobs.JOBS:
-        step = jobs.make(name, device, scale)
-        ours = {b: partial(step.hyperloss, hl.Target(step.module, backend=b)) for b in BACKENDS}
-        return step.count, step.vmapped(), step.compiled, ours
-    problem = losses.Problem(losses.WORKLOADS[name], device, scale)
-    plain = {"vmap": problem.vmap if problem.vmap_runs else problem.loop}
-    ours = {backend: problem.engine(backend=backend) for backend in BACKENDS}
-    return len(problem.sets), plain, problem.compiled_vmap, ours
+    step = jobs.make(name, device, scale)
+    ours = {backend: step.with_backend(backend) for backend in BACKENDS}
+    return step.count, step.vmapped(), step.compiled, ours
 
 
 def compile_ahead(name, device, scale):
@@ -69,7 +63,7 @@ def timed(job, device, plain, others):
         try:
             run()
             first = dict([*runs.items()][:1])
-            measure.check_equal(first | {label: run}, jobs.TOLERANCES.get(job, 1e-2))
+            measure.check_equal(first | {label: run}, jobs.ALL[job].tolerance)
         except Exception as error:
             errors[label] = summary(error)
         else:
