@@ -11,7 +11,7 @@ import torch
 from hypothesis import settings
 
 import hyperloss
-from hyperloss._engine.executors.native import build
+from hyperloss._engine.backends.cpu import build
 from tests.helpers import seed
 
 os.environ.setdefault("MPLBACKEND", "agg")

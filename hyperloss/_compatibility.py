@@ -9,7 +9,7 @@ from types import ModuleType
 
 from hyperloss._core.layout import Layout
 from hyperloss._editing.freeze import split
-from hyperloss._engine.planner import Planner
+from hyperloss._engine import Planner, target
 from hyperloss._training.history import History
 
 _MOVED: dict[str, dict[str, object]] = {
@@ -19,6 +19,9 @@ _MOVED: dict[str, dict[str, object]] = {
     "hyperloss._history": {"History": History},
     "hyperloss._layout": {"Layout": Layout},
 }
+
+# A Target's `distributed` was saved in a wrapper of this name.
+vars(target)["_Uncopied"] = bool
 
 for _path, _names in _MOVED.items():
     sys.modules[_path] = ModuleType(_path)

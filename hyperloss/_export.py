@@ -9,7 +9,7 @@ from hyperloss import _torch
 from hyperloss._core.inventory import Inventory, copy_module, unwrapped
 from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._core.stored import from_stored, to_stored
-from hyperloss._engine.target import Target, check_target, evaluator_of
+from hyperloss._engine import Target, check_target, evaluator_of
 from hyperloss._io import storage
 
 # Version 1 can hold dense sets, and those of a `LowRank` head. Version 2 holds any factored weight,

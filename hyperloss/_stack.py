@@ -11,8 +11,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
-from hyperloss._engine.sandbox.settings import first_difference, mark_not_carried
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target, first_difference, mark_not_carried
 
 
 @_torch.uncompiled

@@ -271,7 +271,7 @@ class Adam(_BuiltIn):
         if decay and self.decoupled_weight_decay:
             decay = {"shrink": -self.lr * self.weight_decay}
         return decay | {
-            "step": -self.lr / (1 - first**step),
+            "step": self.lr / (first**step - 1),
             "beta1": first,
             "1 - beta1": 1 - first,
             "beta2": second,

@@ -3,10 +3,10 @@ import gc
 import pytest
 import torch
 
+from hyperloss._engine.backends import aten
+from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.devices import policy
-from hyperloss._engine.executors import compiled
-from hyperloss._engine.executors.native import build
-from hyperloss._engine.graph import cache
+from hyperloss._engine.trace import cache
 from tests.helpers import WAYS, make_target
 
 
@@ -39,7 +39,7 @@ def target_of(way):
 def compiled_graphs(monkeypatch):
     """The graphs for `torch.compile`, which here run as they are. Compiling one takes seconds."""
     found = []
-    monkeypatch.setattr(compiled, "compile_graph", lambda graph, _: found.append(graph) or graph)
+    monkeypatch.setattr(aten, "compile_graph", lambda graph, _: found.append(graph) or graph)
     return found
 
 

@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.outcomes import Declined
 from hyperloss._engine.planner import Planner
 
 WAYS = ["auto", "vmap", "loop", "tiled", "recomputed"]
@@ -36,28 +36,45 @@ def executor_of(target, sets, *args, **kwargs):
     return re.search(r"runs: +(set by set|[\w.]+)", target.explain(sets, *args, **kwargs))[1]
 
 
+def python_calls(job):
+    """The file of each Python function that `job()` calls, itself included."""
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        job()
+    finally:
+        sys.setprofile(None)
+    return files
+
+
 class General(Planner):
-    """Neither the native executor nor the replay, as by default on a GPU."""
+    """Neither the native executor nor the replay."""
 
     def __init__(self, backend="auto", limit=None):
         super().__init__(backend, limit)
-        skipped = ("native", "replay")
-        self.executors = {name: way for name, way in self.executors.items() if name not in skipped}
+        self.backends = tuple(name for name in self.backends if name == "compile")
 
 
 class Only(Planner):
-    """One executor and no other, so that a test of it cannot pass without it."""
+    """One backend and no other, so that a test of it cannot pass without it."""
 
-    def __init__(self, executor, limit=None):
-        super().__init__("auto" if executor == "native" else executor, limit)
-        prepare = self.executors[executor]
+    def __init__(self, backend, limit=None):
+        super().__init__("auto" if backend == "native" else backend, limit)
+        self.backends = (backend,)
 
-        def insist(facts):
-            answer = prepare(facts)
-            assert not isinstance(answer, Declined), f"{executor} declined: {answer.reason}"
-            return answer
+    def attempt(self, call, work, reports=True):
+        def insisting(attempt):
+            planned = attempt.plan()
+            assert not attempt.reasons, f"it declined: {attempt.reasons}"
+            attempt.plan = lambda: planned
+            try:
+                return work(attempt)
+            finally:
+                del attempt.plan
 
-        self.executors = {executor: insist}
+        return super().attempt(call, insisting, reports)
 
 
 class SmallTiles(General):
@@ -67,8 +84,8 @@ class SmallTiles(General):
         super().__init__(backend, None)
         self.recompute = recompute
 
-    def make_plan(self, call):
-        plan = super().make_plan(call)
+    def make_tile_plan(self, call):
+        plan = super().make_tile_plan(call)
         plan = replace(plan, tile=min(plan.tile, 2))
         if self.recompute:
             return replace(plan, per_tile=False, limit=plan.set_bytes + plan.shared_bytes)

@@ -233,8 +233,8 @@ def test_named_arguments_have_their_defaults():
 
 def test_operators_below_autograd():
     x = torch.ones(2, 2, requires_grad=True)
-    with torch.autocast("cpu"), _torch.below_autograd():
-        view, product = x.view(4), x.float().mm(x.float())
+    with torch.autocast("cpu"):
+        view, product = _torch.call_below_autograd(lambda: (x.view(4), x.float().mm(x.float())))
     assert (_torch.view_base(view), product.grad_fn, product.dtype) == (None, None, torch.float32)
 
 

@@ -35,7 +35,7 @@ CASES = {str(case): case for case in (*catalogue.CASES, _LONG_ATTENTION)}
 def ways(case):
     """By name, functions that check the case, and return one of the `OUTCOMES` with its reason."""
     found = {}
-    for backend in ("auto", "cudagraphs"):
+    for backend in ("auto", "vmap", "cudagraphs"):
         found[f"{backend}, float64"] = torch.float64, partial(_contract, backend)
         found[f"{backend}, float32"] = torch.float32, partial(_rounded, backend, torch.float32)
     for dtype in (torch.float16, torch.bfloat16):
@@ -43,9 +43,9 @@ def ways(case):
         found[name] = torch.float32, partial(_rounded, "auto", dtype)
     if case.family == "Recurrent layers":
         with_cudnn = mock.patch.dict(os.environ, HYPERLOSS_CUDNN_RNN="1")
-        for name in ("auto, float64", "auto, float32"):
+        for name in ("vmap, float64", "vmap, float32"):
             dtype, check = found[name]
-            found[name.replace("auto", "cuDNN's recurrent layers")] = dtype, with_cudnn(check)
+            found[name.replace("vmap", "cuDNN's recurrent layers")] = dtype, with_cudnn(check)
     return {name: partial(_outcome, case, *way) for name, way in found.items()}
 
 

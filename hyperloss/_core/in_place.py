@@ -1,6 +1,6 @@
 """Writes in place that a `Trainer` has to know of: its own steps, and calls that update buffers."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -9,14 +9,14 @@ from torch import Tensor
 from hyperloss import _torch
 
 # For the memory of each buffer that `Trainer.sets` has given out, an object with a `let_go` method.
-LENDERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+HANDOUTS_BY_BUFFER: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def before_write_back(buffers: Iterable[Tensor]) -> None:
     """A call is about to update these, which must not disturb the Trainer that they came from."""
-    for key in map(_torch.memory_key, buffers if LENDERS else ()):
-        if (lender := LENDERS.pop(key, None)) is not None:
-            lender.let_go(key)
+    for key in map(_torch.memory_key, buffers if HANDOUTS_BY_BUFFER else ()):
+        if (handout := HANDOUTS_BY_BUFFER.pop(key, None)) is not None:
+            handout.let_go(key)
 
 
 class InPlace:
@@ -43,11 +43,13 @@ class InPlace:
 class Overwritable(NamedTuple):
     """The same permission, in the terms of one kernel."""
 
-    inputs: Mapping[int, int]  # For some outputs, an input whose memory they may use, by position.
+    pairs: tuple[
+        tuple[int, int], ...
+    ]  # An output and an input whose memory it may use, by position.
     step: InPlace
     read: Callable[[list[Any]], Any]  # Turns the kernel's outputs into the outcome of the call.
 
-    def launch(self, kernel: Callable[[int], Any], argument: int, outputs: list[Any]) -> bool:
+    def launch(self, kernel: Callable[[bytes], Any], argument: bytes, outputs: list[Any]) -> bool:
         """Call a C function that either fills `outputs`, or returns 0 and has changed nothing."""
         succeeded: list[Any] = []
         self.step.outcome = lambda: self.read(outputs) if any(succeeded) else None

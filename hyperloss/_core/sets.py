@@ -39,6 +39,7 @@ class Sets:
     # For each factored weight that `tensors` has in parts, the base that all sets share.
     bases: dict[str, Tensor] = field(default_factory=dict)
 
+    @_torch.entry_point
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
         destinations = {

@@ -1,6 +1,7 @@
 """The arguments that accompany the sets."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -44,6 +45,7 @@ class Arguments:
     """The arguments of a call, taken apart so that a tile can put its own copy together."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> None:
+        self.given: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
         self.leaves: list[Any] = []
         self.per_set: dict[int, Tensor] = {}  # By position in `leaves`.
         self.node: structure.Structure = None  # Stays None for the usual case of tensors alone.
@@ -65,6 +67,12 @@ class Arguments:
                 if marked and isinstance(value, Tensor | PerSet):
                     self.per_set[len(self.leaves)] = _checked(value, count)
                 self.leaves.append(value)
+
+    def with_leaves(self, leaves: list[Any]) -> "Arguments":
+        """A copy that stands for other values than were `given`."""
+        other = copy(self)
+        other.leaves, other.given = leaves, None
+        return other
 
     def rebuild(
         self, leaves: list[Any], counterparts: Callable[[structure.Parts], dict[int, Any]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy as shallow_copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -13,34 +13,38 @@ from torch import Tensor, nn
 from hyperloss._core import sparse
 from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.in_place import InPlace
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.sets import FLAT, Sets, assembled, in_parts, unflattened
 from hyperloss._engine.arguments import Arguments
-from hyperloss._engine.autograd_nodes import Boundary
+from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.attributes import Place, is_own_array
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.draws import Draws, Seed
-from hyperloss._engine.sandbox.guard import TRACKED, Guard, NeedsCopies, is_attribute
+from hyperloss._engine.sandbox.lender import Lender, NeedsPrecautions, is_attribute
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import Prefix
 
 Tensors = dict[Any, Tensor]
 
+LONGEST_LOOP = 16  # The most training steps in one launch.
 
-class Rule(NamedTuple):
-    """An optimiser's arithmetic, which an executor may build into the graph of a step.
+
+class UpdateRule(NamedTuple):
+    """An optimiser's arithmetic, which a backend may build into the graph of a step.
 
     `apply(weights, gradients, tensors, numbers)` gives a dict of new `[K, ...]` tensors, under the
-    keys of the weights and tensors that they replace. It is hashable, depends on nothing but its
-    arguments, and takes scalar tensors for `numbers` too.
+    keys of the weights and tensors that they replace. It is hashable, and depends on nothing but
+    its arguments. With `set_axes=0` it takes one set's tensors, and scalar tensors for `numbers`.
     """
 
-    apply: Callable[[Tensors, Tensors, Tensors, list[Any]], Tensors]
+    apply: Callable[..., Tensors]
     tensors: Tensors  # Each is a scalar, or leads with K.
     numbers: list[float]
+    dtype: torch.dtype  # For those.
     in_place: InPlace | None = None  # Which of those and of the weights may be overwritten.
 
 
@@ -53,101 +57,109 @@ class Memo:
     is_exposed: bool = True
 
 
+class Lookahead(NamedTuple):
+    """The steps that will follow a training step, which the engine may run in the same launch."""
+
+    batches: Sequence[tuple[Any, ...]]
+    seeds: Sequence[Seed]
+    # The rule for the step with `batches[i]`, or None if its formula differs from this step's.
+    rule: Callable[[int], UpdateRule | None]
+    total: int  # The steps of the whole loop, counting those that are done.
+    ends_in_loss: bool  # Whether only the loss on the last batch is wanted, and no final state.
+    # Whether launches may grow longer once many such steps have run, which changes the rounding.
+    may_grow: bool
+
+
 class Update(NamedTuple):
     """Makes a call of a loss into a training step, which gives a `Stepped`."""
 
     trained: tuple[str, ...]  # The weights to train.
-    rule: Rule | None
+    rule: UpdateRule | None
     grad_enabled: bool  # Whether the updated tensors should be differentiable.
     exact: bool  # Whether the losses and their gradients should be too.
     # The caller may promise to run backward at once or never, and to read no values.
     transient: bool = False
     needs_values: bool = True
     memo: Memo | None = None
+    lookahead: Lookahead | None = None
 
 
 class Stepped(NamedTuple):
-    """An executor gives either the gradients, or what the rule makes of them."""
+    """The result of a training step: either the gradients, or what the rule makes of them."""
 
-    result: Any  # Of the loss function.
+    result: Any  # Of the loss function, on the last batch that was used.
     gradients: Tensors | None = None
     updated: Tensors | None = None
     # `[K]` flags, for each weight that only some sets' losses use. The other rows are zeros.
     reached: Mapping[str, Tensor] = MappingProxyType({})
     # For each tensor in the result, whether it would require a gradient in an exact step.
     differentiable: Sequence[bool] = ()
+    batches: int = 1  # How many were used, counting those of the lookahead.
 
 
+@dataclass(slots=True)
+class Observed:
+    """What the user's code has been seen to do. The copies of a call share one."""
+
+    stored: set[Place] = field(default_factory=set)  # Attributes, in a training step only.
+    written: set[str] = field(default_factory=set)  # The labels of borrowed tensors.
+    # For each weight that the caller has entered, the sets that do not use it.
+    unreached: dict[str, set[int]] = field(default_factory=dict)
+    pure: bool = True  # As `Mode.pure`.
+    # For a trial: attributes to give the module's copy. It ends with those that have changed.
+    carried: dict[Place, Any] | None = None
+    plan: Any = None  # The `GuardedPlan` that ran the call, if calls like it need no planning.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Call:
-    """`fn(model, *args, **kwargs)` for each of K sets, checked and ready for any executor.
+    """`fn(model, *args, **kwargs)` for each of K sets, checked and ready to be planned.
 
     Running a call changes nothing outside it, and running it again gives the same result.
     """
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        layout: Layout,
-        sets: Sets,
-        fn: Callable[..., Any],
-        arguments: Arguments,
-        is_loss: bool,
-        randomness: str,
-        seed: Seed,
-        update: Update | None = None,
-    ) -> None:
-        self.blueprint, self.inventory, self.layout = blueprint, blueprint.inventory, layout
-        self.fn, self.arguments, self.is_loss, self.update = fn, arguments, is_loss, update
-        self.randomness, self.seed = randomness, seed
-        self.hoists = update is not None and update.memo is not None
-        self.count = self.total = sets.count  # The total is that of all ranks.
-        self.first = 0  # Where its sets begin among those of all ranks, which decides their draws.
-        self.sparse = tuple(sets.positions)  # The weights that are lists of entries.
-        # Every tensor that has a K axis, by label, and what the sets share of each factored weight.
-        self.stacked, self.bases = in_parts(sets.tensors)
-        self.bases |= sets.bases
-        for name in sets.buffers:
-            # The caller's buffers are overwritten when the call ends, and backward may need the
-            # values that they began with.
-            self.stacked[name] = sets.tensors[name].clone()
-        for name, positions in sets.positions.items():
-            self.stacked[part_label(name, "positions")] = positions
-        for position, value in arguments.per_set.items():
-            self.stacked[_argument_label(position)] = value
-        self.device = self.inventory.parameters[next(iter(layout.shapes))].device
-        self.boundary: Boundary | None = None  # It is shown the tensors that the code uses.
-        self.prefix: Prefix | None = None
-        self.keeps_writes = False  # Whether sets that the code writes to come back, as buffers do.
-        # Whether each set must run exactly once, in turn, and what to do before each if so.
-        self.in_turn: Callable[[], object] | None = None
-        # For a training step: the run's `LaterSteps.check`.
-        self.check_later_steps: Callable[[Call], None] | None = None
-        # For a trial: attributes to give the module's copy. It ends with those that have changed.
-        self.carried: dict[Place, Any] | None = None
-        # What tiles have seen the code do.
-        self.stored: set[Place] = set()  # Only in a training step.
-        self.written: set[str] = set()
-        self.unreached: dict[str, set[int]] = {}  # For some weights, the sets that do not use them.
-        self.pure = True
+    blueprint: Blueprint
+    layout: Layout
+    fn: Callable[..., Any]
+    arguments: Arguments
+    stacked: dict[str, Tensor]  # Every tensor that has a K axis, by label. See `stacked_tensors`.
+    bases: dict[str, Tensor]  # What the sets share of each factored weight.
+    sparse: tuple[str, ...]  # The weights that are lists of entries.
+    count: int  # K.
+    total: int  # K, counting the sets of all ranks.
+    device: torch.device
+    randomness: str
+    seed: Seed
+    is_loss: bool
+    first: int = 0  # Where its sets begin among those of all ranks, which decides their draws.
+    update: Update | None = None
+    # Collects the outside tensors that the code reads, so that their gradients can be returned.
+    boundary: Boundary | None = None
+    prefix: Prefix | None = None
+    keeps_writes: bool = False  # Whether sets that the code writes to come back, as buffers do.
+    # If each set must run exactly once, in turn: what to do before each.
+    in_turn: Callable[[], object] | None = None
+    check_later_steps: "Callable[[Call], bool] | None" = None  # `LaterSteps.check`, in training.
+    observed: Observed = field(default_factory=Observed)
+
+    @property
+    def inventory(self) -> Inventory:
+        return self.blueprint.inventory
+
+    @property
+    def hoists(self) -> bool:
+        """Whether it is a training step that may reuse what the trained weights do not affect."""
+        return self.update is not None and self.update.memo is not None
 
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""
-        later = shallow_copy(self)
-        later.fn, later.prefix, later.boundary = frozen(self.fn), None, None
-        return later
+        return replace(self, fn=frozen(self.fn), prefix=None, boundary=None)
 
-    def with_stacked(self, stacked: dict[str, Tensor]) -> "Call":
-        changed = shallow_copy(self)
-        changed.stacked = stacked
-        return changed
-
-    def part(self, rows: slice, stacked: dict[str, Tensor], arguments: list[Any]) -> "Call":
+    def part(self, rows: slice, stacked: dict[str, Tensor], leaves: list[Any]) -> "Call":
         """A copy of the call for some of its sets, with their tensors and argument leaves."""
-        part = self.with_stacked(stacked)
-        part.first, part.count = self.first + rows.start, rows.stop - rows.start
-        part.arguments = shallow_copy(self.arguments)
-        part.arguments.leaves = arguments
-        return part
+        first, count = self.first + rows.start, rows.stop - rows.start
+        arguments = self.arguments.with_leaves(leaves)
+        return replace(self, stacked=stacked, arguments=arguments, first=first, count=count)
 
     def requires_grad(self, label: str) -> bool:
         """Whether a gradient will be taken in one of `stacked`."""
@@ -159,7 +171,7 @@ class Call:
         """After a run, for each weight in `unreached` that only some sets use: which sets do."""
         return {
             name: torch.tensor([k not in skipped for k in range(self.count)], device=self.device)
-            for name, skipped in self.unreached.items()
+            for name, skipped in self.observed.unreached.items()
             if 0 < len(skipped) < self.count
         }
 
@@ -197,37 +209,39 @@ class Call:
 
     # The rest gives one set its tensors. `per_set` holds its rows of `stacked`, by name.
 
-    def function_for(self, copy: ModuleCopy, guard: Guard) -> Callable[..., Any]:
+    def noting_stores(
+        self, fn: Callable[..., Any], copy: ModuleCopy, lender: Lender
+    ) -> Callable[..., Any]:
         """`fn`. In a training step, it also notes what the code stores on its `copy`."""
         if self.check_later_steps is None:
-            return self.fn
+            return fn
 
         def noting(*args: Any, **kwargs: Any) -> Any:
-            copy.attributes.assign(self.carried or {})
-            result = self.fn(*args, **kwargs)
-            changed = copy.attributes.changed(any(map(is_attribute, guard.written)))
-            self.stored.update(changed)
-            if self.carried is not None:
-                self.carried = changed
+            copy.attributes.assign(self.observed.carried or {})
+            result = fn(*args, **kwargs)
+            changed = copy.attributes.changed(any(map(is_attribute, lender.written)))
+            self.observed.stored.update(changed)
+            if self.observed.carried is not None:
+                self.observed.carried = changed
             return result
 
         return noting
 
-    def lend_state(self, per_set: Mapping[str, Tensor], guard: Guard) -> dict[str, Tensor]:
+    def lend_state(self, per_set: Mapping[str, Tensor], lender: Lender) -> dict[str, Tensor]:
         """The parameters and buffers for a copy of the module."""
         state = {
-            name: self._assemble(name, per_set, guard)
+            name: self._assemble(name, per_set, lender)
             if name in self.bases
-            else guard.lend(name, per_set.get(name, value), name if name in per_set else "module")
+            else lender.lend(name, per_set.get(name, value), name if name in per_set else "module")
             for name, value in self.inventory.tensors.items()
         }
-        if TRACKED in guard.private:
+        if lender.precautions.track_gradients:
             for name, parameter in self.inventory.parameters.items():
                 if parameter.requires_grad and not stand_ins.is_tracked(state[name]):
-                    state[name] = guard.tracked(state[name])
+                    state[name] = lender.tracked(state[name])
         return state
 
-    def _assemble(self, name: str, per_set: Mapping[str, Tensor], guard: Guard) -> Tensor:
+    def _assemble(self, name: str, per_set: Mapping[str, Tensor], lender: Lender) -> Tensor:
         """A factored weight stays in parts, unless the code is known to need it whole."""
         base = self.bases[name]
         weight = assembled(name, base, per_set)
@@ -236,17 +250,17 @@ class Call:
         if not weight.parts():
             # Only a tensor of the engine's own may be made to look like the parameter.
             own = base is self.inventory.tensors[name]
-            return guard.lend(name, base if own else base.view_as(base))
-        if name in guard.private:
-            guard.written.add(name)
+            return lender.lend(name, base if own else base.view_as(base))
+        if name in lender.private:
+            lender.written.add(name)
             return weight.dense()
-        return Placeholder(weight.cast(), partial(NeedsCopies, [name]))
+        return Placeholder(weight.cast(), partial(NeedsPrecautions, [name]))
 
     def argument_labels(self) -> list[str]:
         return [_argument_label(i) for i in range(len(self.arguments.leaves))]
 
     def lend_arguments(
-        self, per_set: Mapping[str, Tensor], guard: Guard, copy: ModuleCopy
+        self, per_set: Mapping[str, Tensor], lender: Lender, copy: ModuleCopy
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(self.arguments.leaves)
         # A tensor that is passed twice stays one tensor: attention checks `query is key`.
@@ -259,7 +273,7 @@ class Call:
                     # One of the module's own tensors may be passed on purpose. It goes in as a
                     # view, so that it is not mistaken for one that the model reached by accident.
                     shared = leaf.view_as(leaf) if id(leaf) in copy.replaced else leaf
-                    lent[key] = guard.lend(label, per_set.get(label, shared), "arguments")
+                    lent[key] = lender.lend(label, per_set.get(label, shared), "arguments")
                     if lent[key] is not shared and type(leaf) not in (Tensor, nn.Parameter):
                         stand_ins.dress(lent[key], leaf)
                 leaves[i] = lent[key]
@@ -270,7 +284,7 @@ class Call:
         )
 
     def final_buffers(
-        self, state: Mapping[str, Tensor], assigned: Mapping[str, Tensor], guard: Guard
+        self, state: Mapping[str, Tensor], assigned: Mapping[str, Tensor], lender: Lender
     ) -> dict[str, Tensor]:
         """The values that the private buffers end with. `assigned` is what the code set anew."""
         buffers, final = self.inventory.buffers, dict(state)
@@ -279,21 +293,35 @@ class Call:
                 continue
             if isinstance(value, Tensor) and value.shape == state[name].shape:
                 final[name] = value
-                guard.written.add(name)
+                lender.written.add(name)
             elif name in self.stacked:
                 raise ValueError(
                     f"The model replaces buffer {name!r} with a value of another shape, so it "
                     "cannot be updated in place. Leave it out of the sets."
                 )
-        if not guard.written <= guard.private:
-            raise NeedsCopies(guard.written)
-        if not guard.private:
+        if not lender.written <= lender.private:
+            raise NeedsPrecautions(lender.written)
+        if not lender.private:
             return {}
         kept = [
             *buffers,
             *(n for n in self.layout.shapes if self.keeps_writes and n in self.stacked),
         ]
-        return {name: final[name].detach() for name in kept if name in guard.private}
+        return {name: final[name].detach() for name in kept if name in lender.private}
+
+
+def stacked_tensors(sets: Sets, arguments: Arguments) -> tuple[Tensors, Tensors]:
+    """A call's `stacked` and `bases`. The sets come first, and the `PerSet` arguments last."""
+    stacked, bases = in_parts(sets.tensors)
+    for name in sets.buffers:
+        # The caller's buffers are overwritten when the call ends, and backward may need the
+        # values that they began with.
+        stacked[name] = sets.tensors[name].clone()
+    for name, positions in sets.positions.items():
+        stacked[part_label(name, "positions")] = positions
+    for position, value in arguments.per_set.items():
+        stacked[_argument_label(position)] = value
+    return stacked, bases | sets.bases
 
 
 def _argument_label(position: int) -> str:

@@ -1,4 +1,4 @@
-"""The engine as the rest of the package sees it."""
+"""Checking the arguments of a call, and handing it to the planner."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,14 +13,15 @@ from hyperloss._core.sets import Sets, SetsLike, read_sets
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import sharding
 from hyperloss._engine.arguments import Arguments
-from hyperloss._engine.autograd_nodes import behind, leaves_of
-from hyperloss._engine.call import Call, Update
+from hyperloss._engine.autograd.walking import behind, leaves_of
+from hyperloss._engine.call import Call, stacked_tensors
 from hyperloss._engine.losses import check_function
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import Blueprint, LatestBlueprint
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.sandbox.settings import check_not_read
+from hyperloss._engine.shortcut import shortcut_for
 
 
 class Evaluator(NamedTuple):
@@ -43,16 +44,28 @@ class Evaluator(NamedTuple):
         sets: Sets,
         fn: Callable[..., Any],
         arguments: Arguments,
-        is_loss: bool,
-        seed: Seed,
-        update: Update | None = None,
         blueprint: Blueprint | None = None,
+        **fields: Any,
     ) -> Call:
+        """`fields` are further ones of the `Call`."""
         blueprint = blueprint or self.latest.of(self.module)
+        stacked, bases = stacked_tensors(sets, arguments)
+        fields.setdefault("total", sets.count)
         return Call(
-            blueprint, self.layout, sets, fn, arguments, is_loss, self.randomness, seed, update
+            blueprint=blueprint,
+            layout=self.layout,
+            fn=fn,
+            arguments=arguments,
+            stacked=stacked,
+            bases=bases,
+            sparse=tuple(sets.positions),
+            count=sets.count,
+            device=blueprint.inventory.parameters[next(iter(self.layout.shapes))].device,
+            randomness=self.randomness,
+            **fields,
         )
 
+    @_torch.entry_point
     def evaluate(
         self,
         sets: SetsLike,
@@ -62,17 +75,21 @@ class Evaluator(NamedTuple):
         is_loss: bool,
         distributed: Distributed = False,
         keeps_writes: bool = False,
+        seed: Seed | None = None,
     ) -> Outcome:
-        """Run `fn` for sets as users give them, and update the buffers among them."""
+        """Plan and run `fn` for sets as users give them, and update the buffers among them."""
+        fields = {"is_loss": is_loss, "keeps_writes": keeps_writes, "seed": seed or Seed()}
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
-            checked, call = self._checked_call(sets, fn, args, kwargs, is_loss, keeps_writes)
+            checked, call = self._checked_call(sets, fn, args, kwargs, fields)
             if call.blueprint.averages_over_ranks and distributed is False:
                 _check_nothing_to_average(call)
             outcome = self.planner.run(call)
+            if not keeps_writes and (shortcut := shortcut_for(call, sets, checked)):
+                self.planner.add_shortcut(shortcut)
         else:
             with Ranks(distributed, self.module).together() as ranks:
-                checked, call = self._checked_call(sets, fn, args, kwargs, is_loss, keeps_writes)
+                checked, call = self._checked_call(sets, fn, args, kwargs, fields)
                 outcome = sharding.evaluate(call, self.planner, ranks)
         if checked.buffers:
             checked.write_back(outcome[1])
@@ -84,17 +101,14 @@ class Evaluator(NamedTuple):
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        is_loss: bool,
-        keeps_writes: bool,
+        fields: dict[str, Any],
     ) -> tuple[Sets, Call]:
-        check_function(fn, "loss_fn" if is_loss else "fn")
+        check_function(fn, "loss_fn" if fields["is_loss"] else "fn")
         blueprint = self.latest.of(self.module)
         checked = read_sets(sets, self.layout, blueprint.inventory)
         check_not_read(checked.tensors.values(), fn)
         arguments = Arguments(args, kwargs, checked.count)
-        call = self.call(checked, fn, arguments, is_loss, Seed(), blueprint=blueprint)
-        call.keeps_writes = keeps_writes
-        return checked, call
+        return checked, self.call(checked, fn, arguments, blueprint, **fields)
 
 
 def _check_nothing_to_average(call: Call) -> None:

@@ -4,28 +4,40 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hyperloss import _torch
+
 # A call's result, and the new `[K, ...]` values of the buffers that it writes.
 Outcome = tuple[Any, dict[str, Tensor]]
 
 
 class Declined(NamedTuple):
-    """An executor's answer when it cannot run a call. The reason completes "because ..."."""
+    """Why a call cannot be recorded or built. The reason completes "because ..."."""
 
     reason: str
 
 
 class Unsupported(BaseException):
-    """Stops a recording or a lowering half-way. It becomes a `Declined` with the same reason.
+    """Stops a recording, a lowering or the making of guards. Its text completes "because ...".
 
     It may pass through the user's code, whose `except Exception` must not catch it.
     """
 
 
+def unsupported(error: Exception) -> Unsupported:
+    """For an error in building a kernel. The general path reports it if it is the user's."""
+    _torch.raise_hidden_interrupt(error)
+    return Unsupported(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
+
+
+class KernelFailed(BaseException):
+    """A kernel met values that it cannot handle. The general path will run the call instead."""
+
+
 class Replan(BaseException):
-    """Running a call showed that its plan was wrong. The planner revises it, and starts again.
+    """Running a call showed that its tile plan was wrong. The planner revises it, and starts again.
 
     Args:
-        changes: New values for fields of the tile plan. With none, the recorded graph is at fault.
+        changes: New values for fields of the tile plan.
     """
 
     def __init__(self, **changes: Any) -> None:

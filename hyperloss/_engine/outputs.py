@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from hyperloss._engine import autograd_nodes, structure, tensordicts
+from hyperloss._engine import structure, tensordicts
+from hyperloss._engine.autograd import walking
 from hyperloss._engine.devices import policy
 from hyperloss._engine.sandbox.closures import cell_values
 
@@ -99,7 +100,7 @@ def detached(result: Any) -> Any:
 def reaches_beyond(result: Any, leaves: Iterable[Tensor]) -> bool:
     """Whether a backward pass from `result` would reach any tensor but `leaves`."""
     tensors = [leaf for leaf in structure.flatten(result)[0] if isinstance(leaf, Tensor)]
-    return not autograd_nodes.ends_at(autograd_nodes.behind(*tensors), leaves)
+    return not walking.ends_at(walking.behind(*tensors), leaves)
 
 
 def _join(column: Sequence[Any], sizes: list[int]) -> Any:

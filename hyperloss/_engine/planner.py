@@ -1,8 +1,12 @@
-"""Choosing the executor for a call, and choosing again when running it proves the choice wrong."""
+"""Making the plan for a call, and making it again when running it proves that plan wrong.
+
+A call is first matched with a record of its code: by guards, by the tape check, or by recording it
+anew. The first backend that accepts that record runs it. Any other call takes the general path.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,113 +17,125 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, warn
 from hyperloss._core.forking import fork_safe_lock
+from hyperloss._core.sizes import format_bytes
+from hyperloss._engine.backends import ORDER, Backend, aten, cpu
+from hyperloss._engine.backends.cpu import build
+from hyperloss._engine.backends.hoist import hoisted
 from hyperloss._engine.call import Call
-from hyperloss._engine.executors import compiled, general, native, recorded, replay
-from hyperloss._engine.executors.native import build
-from hyperloss._engine.executors.protocol import Executor, Prepared
-from hyperloss._engine.executors.tile_plan import TilePlan, make_plan, plan_in_turn
-from hyperloss._engine.graph import cache
-from hyperloss._engine.graph.tape import Tapes
-from hyperloss._engine.outcomes import Declined, Outcome, Replan
-from hyperloss._engine.sandbox.guard import NeedsCopies
+from hyperloss._engine.guards import GuardCache, Guards
+from hyperloss._engine.outcomes import (
+    Declined,
+    KernelFailed,
+    Outcome,
+    Replan,
+    Unsupported,
+    unsupported,
+)
+from hyperloss._engine.plan import (
+    GuardedPlan,
+    Launch,
+    loop_length,
+    plan_call,
+    plan_loop,
+    recomputes,
+)
+from hyperloss._engine.sandbox.lender import NeedsPrecautions
 from hyperloss._engine.sandbox.outside import Generator, OutsideState, RunInTurn, reach_of
 from hyperloss._engine.signature import plan_key, record_key
-from hyperloss._engine.sizes import format_bytes
+from hyperloss._engine.trace import cache
+from hyperloss._engine.trace.cache import Match
+from hyperloss._engine.trace.tape import Tapes
+from hyperloss._engine.vmap import general
+from hyperloss._engine.vmap.general import Tiles
+from hyperloss._engine.vmap.tile_plan import TilePlan, make_plan, plan_in_turn
 
 T = TypeVar("T")
 
-_GENERAL: dict[str, Executor] = {"vmap": general.vmap, "loop": general.loop}
-# For each backend, the executors to ask, in order. The last never declines.
-EXECUTORS: dict[str, dict[str, Executor]] = {
-    "auto": {"native": native.prepare, "replay": replay.prepare_if_faster, **_GENERAL},
-    "vmap": _GENERAL,
-    "loop": {"loop": general.loop},
-    "compile": {"native": native.prepare, "compile": compiled.prepare, **_GENERAL},
-    "replay": {"replay": replay.prepare, **_GENERAL},
-    "cudagraphs": {"replay": partial(replay.prepare, captures=True), **_GENERAL},
-}
-
-_MOST_KINDS = 64  # Of call, for which plans and records are kept.
+_MOST_KINDS = 64  # Of call, for which tile plans and records are kept.
+_MOST_SHORTCUTS = 16  # A call that has none is tried against each.
+_STEPS_UNTIL_HOT = 100  # From then on, a loop is worth a longer wait for its program.
 _LOCK = fork_safe_lock()
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
 
+@dataclass
+class _Kind:
+    """All that is known of the recorded calls that have one `record_key`."""
+
+    tapes: Tapes
+    guards: GuardCache = field(default_factory=GuardCache)
+    declined: dict[str, str] = field(default_factory=dict)  # By backend, with its reason.
+    runs_loops: bool = True
+    steps: int = 0  # Those that came with a lookahead.
+
+
 class Planner:
-    """Runs the calls of one Target, and remembers what it has learned of them."""
+    """Plans the calls of one Target, and remembers what it has learned of them."""
 
     def __init__(self, backend: str, limit: int | None) -> None:
-        self.backend = backend
-        self.limit = limit
-        self.executors = EXECUTORS[backend]
-        self.plans, self.tapes = _Recent(), _Recent()
+        self.backend, self.limit = backend, limit
+        self.backends = ORDER[backend]
+        self.tile_plans, self.kinds = _Recent(), _Recent()
+        self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """This makes it a leaf for `structure`, if its Target is part of another's module."""
         return Planner, (self.backend, self.limit)
 
     def kept_for(self, module: nn.Module) -> "Planner":
         """A planner like this one that lives as long as `module`, for callers that do not."""
         return _KEPT.setdefault(module, {}).setdefault((self.backend, self.limit), self)
 
-    def prepare(self, call: Call) -> tuple[Prepared, dict[str, str]]:
-        """How `run` would run the call, and why the executors before that one declined."""
-        facts = Facts(self, call)
-        try:
-            return self._choose(facts), facts.reasons
-        except RunInTurn as why:
-            facts.run_in_turn(why)
-            return self._choose(facts), facts.reasons
+    def add_shortcut(self, shortcut: Any) -> None:
+        self.shortcuts = shortcut, *self.shortcuts[: _MOST_SHORTCUTS - 1]
 
     def run(self, call: Call) -> Outcome:
-        return self.attempt(call, self._run)
+        return self.attempt(call, Attempt.run)
 
-    def _run(self, facts: "Facts") -> Outcome:
-        call, prepared = facts.call, self._choose(facts)
-        # A recorded executor has run the user's code already, and may go on to overwrite the sets.
-        outcome = facts.watching(prepared.run) if facts.chosen in _GENERAL else None
-        if call.check_later_steps is not None:
-            call.check_later_steps(call)
-        return outcome or prepared.run()
-
-    def attempt(self, call: Call, work: Callable[["Facts"], T]) -> T:
-        """`work`, which runs the call, again and again until it needs no revision."""
-        facts = Facts(self, call)
+    def attempt(self, call: Call, work: Callable[["Attempt"], T], reports: bool = True) -> T:
+        """`work`, again and again until its plan needs no revision."""
+        attempt = Attempt(self, call)
         # Each revision is one that cannot be needed again, and a call has no side effects.
         while True:
             try:
-                outcome = work(facts)
+                outcome = work(attempt)
                 break
-            except NeedsCopies as needed:
-                facts.revise(private=needed.added_to(facts.plan().private))
+            except KernelFailed:
+                attempt.reject_backend("a check on the values failed")
+            except NeedsPrecautions as needed:
+                attempt.revise(precautions=needed.added_to(attempt.tile_plan().precautions))
             except Replan as revision:
-                facts.revise(**revision.changes)
+                attempt.revise(**revision.changes)
             except RunInTurn as why:
-                facts.run_in_turn(why)
+                attempt.run_in_turn(why)
         # Only now is it certain that what went wrong on the way was not an error of the user's.
-        if facts.reasons or facts.known_plan:
-            facts.remember()
-            self._report(facts)
+        if reports and (attempt.reasons or attempt.known_plan):
+            attempt.remember()
+            self._report(attempt)
         return outcome
 
-    def make_plan(self, call: Call) -> TilePlan:
+    def explain(self, call: Call) -> dict[str, str]:
+        """The lines of `Target.explain`, by heading."""
+        return self.attempt(call, Attempt.describe, reports=False)
+
+    def tile_plan(self, call: Call) -> TilePlan:
+        """How many of the call's sets would run at once, and what each would keep for backward."""
+        if isinstance(planned := self.attempt(call, Attempt.plan, reports=False), Tiles):
+            return planned.plan
+        # No activations are saved. A step holds its inputs for backward, which gives as many.
+        set_bytes = 3 * sum(t.nbytes for t in call.stacked.values()) // call.count
+        return TilePlan(None, "", set_bytes, 0, self.limit)
+
+    def make_tile_plan(self, call: Call) -> TilePlan:
         return make_plan(call, self.backend, self.limit)
 
-    def _choose(self, facts: "Facts") -> Prepared:
-        for name, prepare in self.executors.items():
-            if name not in facts.reasons:
-                answer = prepare(facts)
-                if not isinstance(answer, Declined):
-                    facts.chosen = name
-                    return answer
-                facts.reasons[name] = answer.reason
-        raise AssertionError("The loop accepts every call.")
-
-    def _report(self, facts: "Facts") -> None:
-        build.warn_if_missing(facts.reasons.get("native"))
-        plan, count = facts.known_plan, facts.call.count
-        if plan is None or facts.chosen not in ("vmap", "loop"):
+    def _report(self, attempt: "Attempt") -> None:
+        build.warn_if_missing(attempt.reasons.get("native"))
+        if (plan := attempt.known_plan) is None:
             return
+        count = attempt.call.count
         if plan.obstacle is not None:
             if self.backend == "vmap":
                 raise BatchingError(
@@ -130,10 +146,10 @@ class Planner:
                 f"{plan.obstacle} Until then the sets run one at a time, with the same results; "
                 'backend="loop" does so without this warning.',
             )
-        elif (reason := facts.reasons.get("compile")) and reason != compiled.SLOWER:
+        elif (reason := attempt.reasons.get("compile")) and reason != aten.SLOWER_COMPILED:
             self.warn_once(reason, f"This call runs uncompiled, because {reason}.")
         elif self.backend in ("replay", "cudagraphs"):
-            reason = facts.reasons["replay"]
+            reason = attempt.reasons["replay"]
             self.warn_once(reason, f"This call runs without the replay, because {reason}.")
         if self.limit is None:
             return
@@ -157,32 +173,147 @@ class Planner:
             warn(message, BatchingWarning)
 
 
-class Facts:
-    """What executors may ask about one call. Each answer is worked out when first needed."""
+class Attempt:
+    """One call on its way to a plan that runs it."""
 
     def __init__(self, planner: Planner, call: Call) -> None:
-        self.call, self.limit = call, planner.limit
-        self.reasons: dict[str, str] = {}  # Why executors have declined.
-        self.chosen = ""
+        self.call, self._planner = call, planner
+        self.reasons: dict[str, str] = {}  # Why backends have declined.
         self.known_plan: TilePlan | None = None
-        self._planner = planner
-        self._tapes: Tapes | None = None
-        self._typical = True  # Whether the reasons hold for later calls of this kind too.
-        self._match: cache.Match | Declined | None = None
+        self._chosen = ""
+        self._kind: _Kind | None = None
+        self._match: Match | Declined | None = None
+        self._guards: Guards | None = None
+        self._is_typical = True  # Whether the reasons hold for later calls of this kind too.
         reach = partial(reach_of, call.blueprint, call.fn, call.arguments.leaves, libraries=False)
         self._outside = OutsideState(planner.generators, reach, call.count != call.total)
 
-    def plan(self) -> TilePlan:
+    def run(self) -> Outcome:
+        planned, call = self.plan(), self.call
+        if isinstance(planned, Tiles):
+            outcome = self._watching(planned.run)
+            if call.check_later_steps is not None:
+                call.check_later_steps(call)
+            return outcome
+        return planned.run()
+
+    def plan(self) -> Launch | Tiles:
+        for name in self._planner.backends:
+            if name not in self.reasons:
+                try:
+                    self._chosen = name
+                    return self._plan_on(name)
+                except Unsupported as reason:
+                    self.reasons[name] = str(reason)
+        plan = self.tile_plan()
+        return Tiles(self.call, plan)
+
+    def _plan_on(self, name: str) -> Launch:
+        call, planner = self.call, self._planner
+        backend = Backend(name, planner.backend, planner.limit, call.count, call.device)
+        backend.check_call(call)
+        match = self._matched(backend)
+        assert self._kind is not None
+        length = loop_length(call, match, self._kind.steps >= _STEPS_UNTIL_HOT)
+        backend.check_record(call, match.record, recomputes(call, match, length))
+        # The code has run by now, and the launch may go on to overwrite the sets.
+        is_settled = call.check_later_steps is None or not call.check_later_steps(call)
+        try:
+            if call.hoists and name == "native":
+                cut = hoisted(call, match, backend.build, cpu.LIMITS.accepts, planner.limit)
+                is_settled, match = is_settled and cut is match, cut
+            if is_settled and (launch := self._loop(self._kind, match, length, backend)):
+                return launch
+            launch = plan_call(call, match, backend)
+        except Exception as error:
+            raise unsupported(error) from error
+        if is_settled and self._guards is not None:
+            call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update)
+        return launch
+
+    def _matched(self, backend: Backend) -> Match:
+        """The record that the call's code follows, and the call's inputs for it."""
+        call, kinds = self.call, self._planner.kinds
+        if self._kind is None:
+            if reason := cache.why_not_recordable(call):
+                raise Unsupported(reason)
+            key = record_key(call)
+            tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
+            self._kind = kinds.get(key) or kinds.put(key, _Kind(tapes))
+        if reason := self._kind.declined.get(backend.name):
+            raise Unsupported(reason)
+        if self._match is None:
+            if found := self._kind.guards.find(call):
+                self._match, self._guards = found
+            else:
+                self._match = self._watching(partial(self._check, self._kind, backend))
+                self._check_counters(repeats=True)
+        if isinstance(self._match, Declined):
+            raise Unsupported(self._match.reason)
+        return self._match
+
+    def _check(self, kind: _Kind, backend: Backend) -> Match | Declined:
+        """Run the code against its tapes, or record it. Now and then, try to make guards."""
+        if kind.tapes.count and kind.guards.is_due(self.call):
+            match, self._guards = kind.guards.check(self.call, kind.tapes, runs=1)
+            if match is not None:
+                return match
+        look = partial(self._outside.look, self.call.blueprint)
+        return cache.find(self.call, kind.tapes, backend.limits(), look)
+
+    def _guards_now(self) -> Guards | None:
+        """For a caller that does not want to wait for later calls to make them."""
+        assert self._kind is not None
+        if self._guards is None:
+            check = partial(self._kind.guards.check, self.call, self._kind.tapes, runs=4)
+            self._guards = self._watching(check)[1]
+        return self._guards
+
+    def _loop(self, kind: _Kind, match: Match, length: int, backend: Backend) -> Launch | None:
+        """A launch of several training steps, if the call looks ahead and they are alike."""
+        if (update := self.call.update) is not None and update.lookahead is not None:
+            kind.steps += length
+        if length == 1 or not kind.runs_loops:
+            return None
+        guards = self._guards or (self._guards_now() if kind.guards.is_worth_trying() else None)
+        if guards is None or guards.record is not match.record:
+            return None
+        try:
+            return plan_loop(self.call, match, guards, length, backend)
+        except Unsupported:
+            kind.runs_loops = False
+            return None
+
+    def describe(self) -> dict[str, str]:
+        lines = (planned := self.plan()).describe()
+        if isinstance(planned, Launch) and self._kind is not None:
+            lines["checks"] = "guards, so a warm call runs none of your Python"
+            if self._guards_now() is None:
+                reason = self._kind.guards.reason
+                lines["checks"] = (
+                    f"your code runs against its record at each call, because {reason}"
+                )
+        if not torch.is_grad_enabled():
+            lines["backward"] = "none; gradients are off"
+        for name, why in self.reasons.items():
+            if (line := f"not used, because {why}") not in lines.values():
+                lines[name] = line
+        return lines
+
+    # The rest is for the general path.
+
+    def tile_plan(self) -> TilePlan:
+        """What trials on one and two sets show: their memory, and whether they run under vmap."""
         if self.known_plan is None:
             self._plan_key = plan_key(self.call)
-            plan = self._planner.plans.get(self._plan_key)
+            plan = self._planner.tile_plans.get(self._plan_key)
             if plan is None:
                 self._outside.look(self.call.blueprint)
                 handles = general.with_weight_handles(self.call)
-                plan = self.watching(partial(self._planner.make_plan, handles))
+                plan = self._watching(partial(self._planner.make_tile_plan, handles))
                 self._check_counters(plan.repeats)
                 if plan.obstacle is None:
-                    self._planner.plans.put(self._plan_key, plan)
+                    self._planner.tile_plans.put(self._plan_key, plan)
             self._adopt(plan.fitted_to_device(self.call))
         assert self.known_plan is not None
         return self.known_plan
@@ -195,9 +326,10 @@ class Facts:
                     f"The sets cannot be split over ranks, because {plan.in_turn.cause}. "
                     f"{plan.in_turn.fix}"
                 )
-            call.in_turn = self._outside.rewind if call.randomness == "same" else lambda: None
+            before = self._outside.rewind if call.randomness == "same" else lambda: None
+            self.call = replace(call, in_turn=before)
 
-    def watching(self, run: Callable[[], T]) -> T:
+    def _watching(self, run: Callable[[], T]) -> T:
         return run() if self.call.in_turn else self._outside.watching(run)
 
     def _check_counters(self, repeats: bool) -> None:
@@ -205,35 +337,16 @@ class Facts:
             if self._planner.backend != "loop":
                 self._outside.check_counters(repeats)
         except ValueError:
-            self._planner.tapes = _Recent()  # Or the next call would find a record, and not look.
+            self._planner.kinds = _Recent()  # Or the next call would find a record, and not look.
             raise
 
     def run_in_turn(self, why: RunInTurn) -> None:
         call, planner = self.call, self._planner
         if why.is_random:
             call.draws(range(0)).check_allowed()
-        self.reasons |= {name: why.cause for name in planner.executors if name not in _GENERAL}
+        self.reasons |= dict.fromkeys(planner.backends, why.cause)
         self._plan_key = plan_key(call)
         self._adopt(plan_in_turn(call, why, warns=planner.backend != "loop" and call.count > 1))
-
-    def match(self, executor: str) -> cache.Match | Declined:
-        """The record that the call's code follows, unless `executor` has declined such calls."""
-        if self._tapes is None:
-            if declined := cache.hindrance(self.call):
-                return declined
-            key = record_key(self.call)
-            self._tapes = self._planner.tapes.get(key) or self._planner.tapes.put(
-                key, Tapes(everything=self.call.hoists, prefers_everything=self.call.hoists)
-            )
-        if executor in self._tapes.declined:
-            return Declined(self._tapes.declined[executor])
-        if self._match is None:
-            limits = native.LIMITS if self._planner.backend == "auto" else recorded.ANY_GRAPH
-            look = partial(self._outside.look, self.call.blueprint)
-            find = partial(cache.find, self.call, self._tapes, limits.under(self.limit), look)
-            self._match = self.watching(find)
-            self._check_counters(repeats=True)
-        return self._match
 
     def revise(self, **changes: Any) -> None:
         if self.known_plan is not None and (why := self.known_plan.in_turn):
@@ -243,17 +356,18 @@ class Facts:
                     f"{why.fix}"
                 ) from None
             self._outside.rewind()
-        if changes:
-            self.known_plan = replace(self.plan(), **changes)
-        else:
-            self.reasons[self.chosen] = "a check on the values failed"
-            self._typical = False
+        self.known_plan = replace(self.tile_plan(), **changes)
+
+    def reject_backend(self, reason: str) -> None:
+        """For this call only."""
+        self.reasons[self._chosen], self._is_typical = reason, False
+        self.call.observed.plan = None
 
     def remember(self) -> None:
         if self.known_plan is not None:
-            self._planner.plans.put(self._plan_key, self.known_plan)
-        if self._tapes is not None and self._typical:
-            self._tapes.declined |= self.reasons
+            self._planner.tile_plans.put(self._plan_key, self.known_plan)
+        if self._kind is not None and self._is_typical:
+            self._kind.declined |= self.reasons
 
 
 class _Recent:

@@ -8,6 +8,7 @@ itself such a node, so derivatives of any order work.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,13 +21,14 @@ from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine import outputs
-from hyperloss._engine.autograd_nodes import Boundary
-from hyperloss._engine.backward import per_tile
-from hyperloss._engine.backward.left_out import partial_derivatives
+from hyperloss._engine.autograd.left_out import partial_derivatives
+from hyperloss._engine.autograd.node import attach
+from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.call import Call
-from hyperloss._engine.executors.tile import run_tile
 from hyperloss._engine.outcomes import Outcome
-from hyperloss._engine.planner import Facts, Planner
+from hyperloss._engine.planner import Attempt, Planner
+from hyperloss._engine.vmap import per_tile
+from hyperloss._engine.vmap.tile import run_tile
 
 
 class _Link(NamedTuple):
@@ -104,8 +106,7 @@ def _detached(call: Call, rows: slice) -> tuple[Call, list[_Link]]:
     leaves = [
         shared[id(leaf)].own if id(leaf) in shared else leaf for leaf in call.arguments.leaves
     ]
-    part = call.part(rows, stacked, leaves)
-    part.boundary = Boundary()
+    part = replace(call.part(rows, stacked, leaves), boundary=Boundary())
     return part, [*links, *shared.values()]
 
 
@@ -128,9 +129,14 @@ def _closed_over(
     """
     first, links = _detached(call, slice(0, 1))
 
-    def trial(facts: Facts) -> dict[int, Tensor]:
+    def trial(attempt: Attempt) -> dict[int, Tensor]:
         tile = run_tile(
-            first, first.stacked, range(1), facts.plan().private, batched=False, trial=True
+            first,
+            first.stacked,
+            range(1),
+            attempt.tile_plan().precautions,
+            batched=False,
+            trial=True,
         )
         return _ends_behind(first, [*tensors_in(tile.leaves)], [*known, *links])
 
@@ -168,36 +174,36 @@ def _join(
     inputs = [link for link in inputs if link.whole.requires_grad]
     if not (inputs and any(differentiable)):
         return values
-    state = (ranks, count, values, differentiable, results, inputs)
-    return _Sharded.apply(state, *(link.whole for link in inputs))
-
-
-class _Sharded(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, state: Any, *wholes: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.ranks, ctx.count, values, differentiable, results, inputs = state
-        ctx.per_set = [link.per_set for link in results], [link.per_set for link in inputs]
+    layout = [link.per_set for link in results], [link.per_set for link in inputs]
+    wholes = [link.whole for link in inputs]
+    return attach(
+        [None if value is None else value.detach() for value in values],
+        wholes,
+        partial(_backward, ranks, count, *layout),
         # Saving the results keeps the local graph alive until autograd frees this node's tensors.
-        ctx.save_for_backward(*wholes, *(link.own for link in (*inputs, *results)))
-        ctx.set_materialize_grads(False)
-        values = [None if value is None else value.detach() for value in values]
-        constant = [
-            v for v, flag in zip(values, differentiable, strict=True) if v is not None and not flag
-        ]
-        ctx.mark_non_differentiable(*constant)
-        return tuple(values)
-
-    @staticmethod
-    @_torch.entry_point
-    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        with ctx.ranks.together():
-            return None, *_backward(ctx, grad_outputs)
+        saved=[*wholes, *(link.own for link in (*inputs, *results))],
+        differentiable=differentiable,
+        always=True,
+    )
 
 
-def _backward(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    ranks, count, saved = ctx.ranks, ctx.count, ctx.saved_tensors
-    size = len(ctx.per_set[1])
-    inputs = list(map(_Link, saved[:size], saved[size : 2 * size], ctx.per_set[1]))
+@_torch.entry_point
+def _backward(ranks: Ranks, *args: Any) -> Sequence[Tensor | None]:
+    with ranks.together():
+        return _joined_gradients(ranks, *args)
+
+
+def _joined_gradients(
+    ranks: Ranks,
+    count: int,
+    results_per_set: Sequence[bool],
+    inputs_per_set: Sequence[bool],
+    _: Any,
+    saved: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor | None],
+) -> Sequence[Tensor | None]:
+    size = len(inputs_per_set)
+    inputs = list(map(_Link, saved[:size], saved[size : 2 * size], inputs_per_set))
     if not all(g is None or _torch.is_ordinary(g) for g in grad_outputs):
         raise ValueError("A distributed loss takes no batched gradients. Go without `vectorize`.")
     labels = {f"the gradient in result {i}": gradient for i, gradient in enumerate(grad_outputs)}
@@ -206,7 +212,7 @@ def _backward(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> Sequence[Tenso
     create_graph = torch.is_grad_enabled()
     given: list[Tensor | None] = []
     grad_output_links = []
-    for gradient, per_set in zip(grad_outputs, ctx.per_set[0], strict=True):
+    for gradient, per_set in zip(grad_outputs, results_per_set, strict=True):
         local = None
         if gradient is not None:
             local = gradient[ranks.rows(count)] if per_set else gradient

@@ -24,7 +24,7 @@ _IMMUTABLE = (tuple, frozenset)
 _DEEPEST = 64
 
 
-class Node(NamedTuple):
+class Container(NamedTuple):
     """The structure of a container or an object."""
 
     cls: Any
@@ -36,7 +36,7 @@ class Node(NamedTuple):
 
 
 # Hashable. None is a leaf, and n is the n-th mutable value again, so that sharing and cycles last.
-Structure = Node | int | None
+Structure = Container | int | None
 
 
 class Parts:
@@ -97,7 +97,7 @@ def _split(value: Any, parts: Parts, seen: dict[int, int], depth: int) -> Struct
     items = () if base is object else base.values(value) if is_dict else base.__iter__(value)
     keys = tuple(base.keys(value)) if is_dict else ()
     parts.keys += keys
-    return Node(
+    return Container(
         cls,
         base,
         keys,

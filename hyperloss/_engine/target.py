@@ -1,9 +1,10 @@
 """The engine's public face."""
 
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
@@ -13,14 +14,15 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import SetsLike
+from hyperloss._core.sizes import parse_bytes
 from hyperloss._distributed.ranks import Distributed, check_distributed
 from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.backends import ORDER
 from hyperloss._engine.evaluator import Evaluator
 from hyperloss._engine.losses import LossFn, NotAScalar, check_function
-from hyperloss._engine.planner import EXECUTORS, Planner
+from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import LatestBlueprint
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.sizes import parse_bytes
 
 Randomness = Literal["different", "same", "error"]
 Backend = Literal["auto", "vmap", "loop", "compile", "replay", "cudagraphs"]
@@ -74,25 +76,25 @@ class Target(Holder):
     ) -> None:
         super().__init__()
         check_choice("randomness", randomness, ("different", "same", "error"))
-        check_choice("backend", backend, EXECUTORS)
+        check_choice("backend", backend, ORDER)
         check_distributed(distributed)
         self._layout, self._has_selection = Layout(module, select), select is not None
         self.module, self.training = module, module.training
         self._randomness = randomness
         self._planner, self._latest = Planner(backend, parse_bytes(memory_limit)), LatestBlueprint()
-        self._distributed = _Uncopied(distributed)
+        self._distributed = distributed
 
     @property
     def layout(self) -> Layout:
         """The names and shapes that make up a set, and their order in a flat one."""
         return self._layout
 
-    @_torch.entry_point
+    @_torch.uncompiled
     def forward(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> Any:
         """`target(sets, ...)`: the module's output, with a leading K axis on every tensor."""
-        return self._evaluator().evaluate(sets, _forward, args, kwargs, False)[0]
+        return self._run(sets, _forward, args, kwargs, is_loss=False)
 
-    @_torch.entry_point
+    @_torch.uncompiled
     def loss(self, sets: SetsLike, loss_fn: LossFn, /, *batch: Any, **kwargs: Any) -> Any:
         """`loss_fn(model, *batch)` for each set, as a `[K]` tensor.
 
@@ -103,14 +105,25 @@ class Target(Holder):
 
         If `loss_fn` returns `(loss, extra)`, so does this, with `extra` stacked as by `map`.
         """
-        return self._evaluator().evaluate(
-            sets, loss_fn, batch, kwargs, True, self._distributed.value
-        )[0]
+        return self._run(sets, loss_fn, batch, kwargs, is_loss=True)
 
-    @_torch.entry_point
+    @_torch.uncompiled
     def map(self, sets: SetsLike, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(model, *args)` for each set: every tensor in the result gains a leading K axis."""
-        return self._evaluator().evaluate(sets, fn, args, kwargs, False)[0]
+        return self._run(sets, fn, args, kwargs, is_loss=False)
+
+    def _run(self, sets: SetsLike, fn: Any, args: Any, kwargs: Any, is_loss: bool) -> Any:
+        """By the first plan whose guards hold, or else by a new one."""
+        module, seed = self._modules["module"], Seed()
+        for shortcut in self._planner.shortcuts:
+            if shortcut.is_loss is is_loss and (
+                outcome := shortcut.run(sets, module, fn, args, kwargs, seed)
+            ):
+                return outcome[0]
+        distributed = self._distributed if is_loss else False
+        return self._evaluator().evaluate(sets, fn, args, kwargs, is_loss, distributed, seed=seed)[
+            0
+        ]
 
     @_torch.entry_point
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:
@@ -126,19 +139,12 @@ class Target(Holder):
         evaluator = self._evaluator()
         checked = evaluator.read(sets)[1]
         arguments = Arguments(args, kwargs, checked.count)
-        call = evaluator.call(checked, fn, arguments, fn is not _forward, Seed(0))
+        call = evaluator.call(checked, fn, arguments, is_loss=fn is not _forward, seed=Seed(0))
         try:
-            prepared, declined = self._planner.prepare(call)
+            lines = self._planner.explain(call)
         except NotAScalar:
-            call = evaluator.call(checked, fn, arguments, False, Seed(0))
-            prepared, declined = self._planner.prepare(call)
-        lines = prepared.describe()
-        if not torch.is_grad_enabled():
-            lines["backward"] = "none; gradients are off"
-        for name, why in declined.items():
-            if name != "vmap" and (line := f"not used, because {why}") not in lines.values():
-                lines[name] = line
-        if call.is_loss and self._distributed.value is not False:
+            lines = self._planner.explain(call := replace(call, is_loss=False))
+        if call.is_loss and self._distributed is not False:
             lines["ranks"] = "each runs its share of the sets in this way"
         sizes = f"K = {call.count}, P = {self._layout.size:,}"
         title = f"{type(self.module).__name__} at {sizes}, on {call.device}"
@@ -155,31 +161,31 @@ class Target(Holder):
         parameters = Inventory(self.module).parameters
         return [parameters[name] for name in self._layout.shapes if name in parameters]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and `torch.save` files hold its options as plain values, and none of its plans."""
+        state = super().__getstate__()
+        del state["_latest"]
+        return state | {"_planner": (self._planner.backend, self._planner.limit)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_runner" in state:  # Saved by release 0.1.
-            state |= {"_planner": state.pop("_runner"), "_latest": LatestBlueprint()}
-            state["_has_selection"] = True  # It was not stored, so `unroll` trains what it did.
-        super().__setstate__(state)
+        if (
+            "_runner" in state
+        ):  # Release 0.1 saved no `_has_selection`, and trained all it selected.
+            state |= {"_planner": state.pop("_runner"), "_has_selection": True}
+        if isinstance(options := state["_planner"], tuple):  # Up to 0.2, it was the planner itself.
+            state["_planner"] = Planner(*options)
+        super().__setstate__(state | {"_latest": LatestBlueprint()})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Target":
+        memo[id(self._distributed)] = self._distributed  # A process group cannot be copied.
+        other = memo[id(self)] = object.__new__(type(self))
+        other.__setstate__(deepcopy(self.__getstate__(), memo))
+        return other
 
     def _evaluator(self) -> Evaluator:
         module: Any = self._modules["module"]  # Quicker than `nn.Module.__getattr__`.
         options = self._has_selection, self._randomness, self._planner, self._latest
         return Evaluator(module, self._layout, *options)
-
-
-class _Uncopied:
-    """A process group cannot be copied, so the copies of a Target share it."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Distributed) -> None:
-        self.value = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Uncopied, (self.value,)
-
-    def __deepcopy__(self, memo: Any) -> "_Uncopied":
-        return self
 
 
 def check_target(target: object, caller: str) -> None:
@@ -195,7 +201,7 @@ def evaluator_of(target: Target, caller: str) -> Evaluator:
 
 
 def distribution_of(target: Target) -> Distributed:
-    return target._distributed.value
+    return target._distributed
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
 from hyperloss._torch.dynamo import uncompiled
 from hyperloss._torch.entry import entry_point, raise_hidden_interrupt
 from hyperloss._torch.functorch import (
+    TensorBase,
     TensorMeta,
     Wrapper,
     apply_untransformed,
@@ -55,11 +56,12 @@ from hyperloss._torch.functorch import (
     wrapper_of,
     wraps_tensors,
 )
+from hyperloss._torch.guards import Settings, class_dict, dict_version, empty_on_cpu, tensor_guard
 from hyperloss._torch.modes import (
     SETTERS,
     OperatorMode,
     ambient_state,
-    below_autograd,
+    call_below_autograd,
     default_device,
     enter,
     functions_are_watched,
@@ -76,6 +78,7 @@ from hyperloss._torch.modules import (
     LIST_MEMBERS,
     BatchNorm,
     RunningNorm,
+    add_forward_hook,
     convolution_of,
     derived_attributes,
     parametrizations_are_cached,
@@ -96,15 +99,18 @@ from hyperloss._torch.operators import (
     PAD_SEQUENCE,
     READ_SCALAR,
     SHAPE_QUERIES,
+    TO_COPY,
     VIEWS,
     WEIGHT_NORM,
     ZERO_TENSOR,
     copy_all,
     decompositions,
+    in_place_twin,
     is_composite,
     is_custom_operator,
     is_mutating,
     named_arguments,
     onednn_linear,
+    out_of_place_twin,
     written_arguments,
 )

@@ -12,6 +12,7 @@ from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
 _functorch: Any = torch._C._functorch
+TensorBase = torch._C.TensorBase
 TensorMeta = torch._C._TensorMeta
 
 

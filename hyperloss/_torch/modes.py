@@ -111,11 +111,17 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def below_autograd() -> Iterator[None]:
-    """Run operators with no autograd, no autocast and no record of which tensors are views."""
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-        yield
+def call_below_autograd(fn: Callable[..., Any], *args: Any) -> Any:
+    """With no autograd, autocast or function mode, and no record of which tensors are views.
+
+    These context managers are written in C++, so Ctrl-C cannot land inside them.
+    """
+    with (
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+    ):
+        return fn(*args)
 
 
 def to_fx(fn: Callable[..., Any], examples: Sequence[Tensor]) -> torch.fx.GraphModule:

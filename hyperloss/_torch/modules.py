@@ -49,6 +49,13 @@ def renaming(owner: nn.Module, old: str, new: str) -> Iterator[None]:
         owner._parameters[name] = owner._parameters.pop(name)
 
 
+def add_forward_hook(module: nn.Module, hook: Callable[..., Any], first: bool = False) -> None:
+    """`register_forward_hook` with keywords, less the handle, which moves a global counter."""
+    key = id(hook)
+    module._forward_hooks[key], module._forward_hooks_with_kwargs[key] = hook, True
+    module._forward_hooks.move_to_end(key, last=not first)  # type: ignore[attr-defined]
+
+
 def pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 

@@ -16,6 +16,7 @@ VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 ASSERT = torch.ops.aten._assert_async.default
 ASSERT_WITH_MESSAGE = torch.ops.aten._assert_async.msg
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+TO_COPY = torch.ops.aten._to_copy.default
 ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
 SHAPE_QUERIES = (
     torch.ops.aten.is_same_size.default,
@@ -46,6 +47,25 @@ def is_custom_operator(func: Any) -> bool:
 
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def out_of_place_twin(op: Any) -> Any:
+    """For an elementwise operator that writes to its first argument, the one that does not."""
+    return _twin(op, op._schema.name.removesuffix("_"))
+
+
+def in_place_twin(op: Any) -> Any:
+    return _twin(op, f"{op._schema.name}_")
+
+
+@cache
+def _twin(op: Any, name: str) -> Any:
+    packet = getattr(torch.ops.aten, name.removeprefix("aten::"), None)
+    twin = getattr(packet, op._overloadname, None)
+    if twin is None or twin is op or torch.Tag.pointwise not in {*twin.tags} & {*op.tags}:
+        return None
+    kinds = [[str(argument.type) for argument in each._schema.arguments] for each in (op, twin)]
+    return twin if kinds[0] == kinds[1] else None
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

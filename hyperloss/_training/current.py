@@ -14,53 +14,70 @@ from hyperloss import _torch
 from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import in_parts
-from hyperloss._engine import outputs, sharding
-from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine import Seed, outputs, sharding
 from hyperloss._training.batches import Batch
+from hyperloss._training.run import Run
 from hyperloss._training.state import copy_of
-from hyperloss._training.unrolling import Unrolling
+from hyperloss._training.steady import SteadySteps, steady_steps
 
 
 class CurrentRun:
-    def __init__(self, run: Unrolling) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._stepping: Unrolling | None = None  # The copy that is taking a step.
+        self._stepping: Run | None = None  # The copy that is taking a step.
+        self.steady: SteadySteps | None = None  # Steps that have been taken since, and may go on.
 
-    def get(self) -> Unrolling:
+    def get(self) -> Run:
+        if self.steady is not None:
+            self.set(self.steady.finished())
         if (other := self._stepping) is not None:
             self.set(other if other.has_finished(self._run.steps + 1) else self._run)
         return self._run
 
-    def set(self, run: Unrolling) -> None:
-        vars(self).update(_run=run, _stepping=None)  # No interrupt falls between these.
+    def peek(self) -> Run:
+        """The run, for its options only. Its state and its step count may be behind."""
+        return self._run
 
-    def guarded(self) -> Unrolling:
+    def steps(self) -> int:
+        return self.get().steps if self.steady is None else self._run.steps + self.steady.count()
+
+    def set(self, run: Run) -> None:
+        vars(self).update(
+            _run=run, _stepping=None, steady=None
+        )  # No interrupt falls between these.
+
+    def guarded(self) -> Run:
         """The run, with a state that may be given out or computed with."""
         run = self.get()
         run.guard()
         return run
 
-    def step(self, batch: Batch, keywords: dict[str, Any], given_out: Set[int]) -> Any:
+    def step(self, batch: Batch, keywords: dict[str, Any], seed: Seed, given_out: Set[int]) -> Any:
         """`given_out` has the keys of memory that the user may hold, which is theirs afterwards."""
-        run = self.get().fork()
+        before = self.get()
+        run = before.fork()
         if run.members.rows is not None:
             return self._step_on_all_ranks(run, batch, keywords)
         self._stepping = run
-        result = run.step(batch, Seed(), keywords, wants_losses=True)
+        taken = run.step(batch, seed, keywords, wants_losses=True)
         self.set(run)
         # A weight that the step has not changed is still in that memory.
         if given_out and not _torch.transformed():
             kept = {n: w for n, w in run.state.weights.items() if _torch.memory_key(w) in given_out}
             copies = {n: copy_of(w) for n, w in kept.items() if not _torch.is_sole_owner(w)}
             run.state = run.state._replace(weights=run.state.weights | copies)
-        return result
+        if run.state.buffers.keys() == before.state.buffers.keys():
+            self.steady = steady_steps(run, taken)
+        return taken.result
 
-    def _step_on_all_ranks(self, run: Unrolling, batch: Batch, keywords: dict[str, Any]) -> Any:
+    def _step_on_all_ranks(self, run: Run, batch: Batch, keywords: dict[str, Any]) -> Any:
         members, whole = run.members, None
         run.keep_state()  # An error on any rank undoes the step on all.
         try:
             with members.ranks.together():
-                local = outputs.as_tile(run.step(batch, Seed(), keywords, wants_losses=True), 1)
+                local = outputs.as_tile(
+                    run.step(batch, Seed(), keywords, wants_losses=True).result, 1
+                )
                 sharding.check_alike(local, members.ranks)
                 whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
             self.set(run)
@@ -70,11 +87,11 @@ class CurrentRun:
             raise
         return outputs.with_tensors(local, whole.values(), members.total)
 
-    def assigned(self, sets: dict[str, Tensor]) -> Unrolling:
+    def assigned(self, sets: dict[str, Tensor]) -> Run:
         """A copy of the run, with some or all of its sets replaced by these checked ones."""
         run = self.guarded().fork()
         # A weight that is trained whole may be given in any form.
-        sets = {n: t if n in run.stepper.bases else t.to_dense() for n, t in sets.items()}
+        sets = {n: t if n in run.setup.bases else t.to_dense() for n, t in sets.items()}
         parts, bases = in_parts(sets)
         for tensor in sets.values():
             if len(tensor) != run.members.total:

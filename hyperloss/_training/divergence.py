@@ -5,17 +5,18 @@ one member that has diverged would stop the step for all.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine import Seed
 from hyperloss._training.state import State
-from hyperloss._training.stepping import Lost, Step, Stepper
+from hyperloss._training.step import Lost, Step, loss_call
 
 ERRORS = (RuntimeError, ValueError)
 
 
-def lost_members(stepper: Stepper, state: State, step: Step) -> Lost | None:
+def lost_members(state: State, step: Step) -> Lost | None:
     """None if the error is not one of the loss, or if no member is spared."""
     state, first = state.map(torch.Tensor.detach), step.rows.start if step.rows else 0
 
@@ -23,9 +24,9 @@ def lost_members(stepper: Stepper, state: State, step: Step) -> Lost | None:
         alone = state.map(lambda tensor: tensor[k : k + count])
         own = step._replace(rows=slice(first + k, first + k + count), seed=Seed(0))
         with suppress(*ERRORS), torch.enable_grad():
-            call = stepper.call(alone.weights, alone, own)
-            call.check_later_steps = None  # Its refusal has nothing to do with the weights.
-            stepper.evaluator.planner.run(call)
+            # The refusal of that check would have nothing to do with the weights.
+            call = replace(loss_call(alone.weights, alone, own), check_later_steps=None)
+            step.setup.evaluator.planner.run(call)
             return False
         return True
 

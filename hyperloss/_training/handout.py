@@ -16,16 +16,15 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.factors import weight_of
-from hyperloss._core.in_place import LENDERS
+from hyperloss._core.in_place import HANDOUTS_BY_BUFFER
 from hyperloss._core.numerics import is_differentiated
 from hyperloss._core.sets import in_parts, resolve_names
-from hyperloss._engine.call import Tensors
-from hyperloss._engine.graph.watch import Watched
+from hyperloss._engine import Tensors, Watched
 from hyperloss._torch.pytree import treat_as_dict
 from hyperloss._training.current import CurrentRun
+from hyperloss._training.run import Run
 from hyperloss._training.starting import read_start
 from hyperloss._training.state import GATE
-from hyperloss._training.unrolling import Unrolling
 from hyperloss._training.window import mark_as_trained
 
 # By the id of each `LiveSets`. The engine copies the attributes of a dict that it gets as data.
@@ -215,7 +214,7 @@ class Handout:
         by_value = not (tensor.is_meta or (is_shared and (key, GATE) not in state.slots))
         self._held[key] = tensor, Watched(tensor, by_value)
         if key in state.buffers:
-            LENDERS[memory] = self
+            HANDOUTS_BY_BUFFER[memory] = self
 
     def _forget(self, names: Collection[str]) -> None:
         self._given = {key: given for key, given in self._given.items() if key[0] not in names}
@@ -227,7 +226,7 @@ def _tracking() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)
 
 
-def _gathered(run: Unrolling) -> Tensors:
+def _gathered(run: Run) -> Tensors:
     with run.members.ranks.together():
         return run.members.gather(run.sets())
 

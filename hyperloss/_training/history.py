@@ -16,9 +16,7 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous
 from hyperloss._core.selection import Selection
-from hyperloss._engine.losses import LossFn, without_extra
-from hyperloss._engine.planner import Planner
-from hyperloss._engine.target import Target, evaluator_of
+from hyperloss._engine import LossFn, Planner, Target, evaluator_of, without_extra
 
 _VERSION = 1
 _ALIVE: WeakSet["History"] = WeakSet()

@@ -72,14 +72,16 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_of(optimizer: Optimizer) -> list[Tensor]:
     """The tensors among all its attributes. That is much quicker than to go through `values_of`."""
-    found, pending = [], list(vars(optimizer).values())
+    found, pending = (
+        [],
+        [value for value in vars(optimizer).values() if type(value) not in _NUMBERS],
+    )
     for value in pending:
-        if type(value) in _NUMBERS:
-            continue
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (tuple, list, Mapping)):
-            pending += value.values() if isinstance(value, Mapping) else value
+            items = value if isinstance(value, (tuple, list)) else value.values()
+            pending += [item for item in items if type(item) not in _NUMBERS]
     return found
 
 

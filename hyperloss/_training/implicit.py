@@ -16,10 +16,7 @@ from hyperloss._core.errors import check_count, check_positive, listing, warn
 from hyperloss._core.factored import factors_of
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._core.sets import SetsLike
-from hyperloss._engine import outputs
-from hyperloss._engine.backward.per_tile import differentiate
-from hyperloss._engine.losses import LossFn, without_extra
-from hyperloss._engine.target import Target, evaluator_of
+from hyperloss._engine import LossFn, Target, differentiate, evaluator_of, outputs, without_extra
 from hyperloss._training.starting import follows_requires_grad, read_start
 
 # A set is not at a minimum if a Newton step would move it by this share of its norm.

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from hyperloss import _torch
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine.call import Tensors
+from hyperloss._engine import Tensors
 
 
 class Members(NamedTuple):

@@ -20,20 +20,24 @@ from hyperloss._core.in_place import InPlace
 from hyperloss._core.operations import tensors_in
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import outputs
-from hyperloss._engine.arguments import Arguments
-from hyperloss._engine.autograd_nodes import Boundary, mark_own
-from hyperloss._engine.backward.left_out import partial_derivatives
-from hyperloss._engine.backward.per_tile import as_leaf
-from hyperloss._engine.backward.recompute import Setting, mismatch_error
-from hyperloss._engine.devices import memory
-from hyperloss._engine.devices.pool import Pool
-from hyperloss._engine.losses import without_extra
-from hyperloss._engine.sandbox.closures import frozen
+from hyperloss._engine import (
+    Arguments,
+    Boundary,
+    Pool,
+    Setting,
+    as_leaf,
+    attach,
+    frozen,
+    memory,
+    mismatch_error,
+    outputs,
+    partial_derivatives,
+    without_extra,
+)
 from hyperloss._training import hyperparameters
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import State
-from hyperloss._training.stepping import Step, Stepper
+from hyperloss._training.step import Step, Taken, advance
 
 _SAMPLES = 16  # Of each set's entries of a weight, by which a step is recognised.
 
@@ -48,7 +52,7 @@ class _Record(NamedTuple):
     is_fused: bool  # If so, it rounds in the same way without a graph.
 
 
-class _Taken(NamedTuple):
+class _WithGraph(NamedTuple):
     """A step with its graph."""
 
     result: outputs.Tile
@@ -56,6 +60,7 @@ class _Taken(NamedTuple):
     changed: list[Any]  # The keys of the state's new tensors.
     outputs: list[Tensor]  # The tensors of the result, and then those.
     boundary: Boundary
+    is_fused: bool
 
     def shared(self, before: State) -> list[Tensor]:
         """The tensors beside the state that the outputs are differentiable in."""
@@ -70,23 +75,22 @@ class Recomputer:
         snapshots: Where to hold some of the states. With None, each node holds its own.
     """
 
-    def __init__(self, stepper: Stepper, snapshots: Snapshots[State] | None, ranks: Ranks) -> None:
-        self._stepper, self.ranks = stepper, ranks
-        self.snapshots = snapshots
+    def __init__(self, snapshots: Snapshots[State] | None, ranks: Ranks) -> None:
+        self.snapshots, self.ranks = snapshots, ranks
         self.pooled = Pool().in_use if snapshots else nullcontext
         self.records: list[_Record] = []  # Only with snapshots.
         self._confirmed: set[int] = set()  # The steps that have come out the same in this backward.
 
-    def advance(self, state: State, step: Step) -> tuple[Any, State]:
+    def advance(self, state: State, step: Step) -> Taken:
         step, start = self._pinned(step), state.map(as_leaf)
         for _ in range(2):
             with self.pooled():
                 taken = self.take(start, step)
-            losses, is_fused = taken.outputs[0].detach(), self._stepper.was_fused
+            losses, is_fused = taken.outputs[0].detach(), taken.is_fused
             tracked = frozenset([key for key, t in taken.after.flat().items() if t.requires_grad])
             witness = self._witness(losses, taken.after, is_fused)
             flags = [output.requires_grad for output in taken.outputs]
-            values = [output.detach() for output in taken.outputs]
+            values: Sequence[Tensor] = [output.detach() for output in taken.outputs]
             result, changed, boundary = taken.result, taken.changed, taken.boundary
             result = result._replace(leaves=outputs.detached(result.leaves))
             slots = {key: t for key, t in state.slots.items() if key in taken.after.slots}
@@ -111,15 +115,25 @@ class Recomputer:
             inputs = state.flat()
             layout = state._replace(weights={}, slots={}, buffers={}, starts={}), list(inputs)
             node = _Node(self, len(self.records) - 1, record, *layout, shared, places)
-            values = _Recomputed.apply((node, values, flags), *inputs.values(), *shared)
+            every = [*inputs.values(), *shared]
+            values = attach(
+                values,
+                every,
+                partial(_backward_on_all_ranks, node),
+                saved=every if self.snapshots is None else shared,
+                differentiable=flags,
+                is_pure=True,
+                always=self.ranks.size > 1,  # Other ranks may have gradients to add.
+            )
         new = dict(zip(changed, values[len(values) - len(changed) :], strict=True))
-        return outputs.with_tensors(result, values, result.size), after.replaced(new)
+        return Taken(outputs.with_tensors(result, values, result.size), after.replaced(new))
 
     def _pinned(self, step: Step) -> Step:
         """The step as it is now, whatever the user changes for the next."""
-        evaluator = self._stepper.evaluator
+        evaluator = step.setup.evaluator
         values = hyperparameters.mapped(hyperparameters.values_of(step.optimizer), _kept)
         return step._replace(
+            following=None,
             loss_fn=frozen(step.loss_fn),
             transform=step.transform and frozen(step.transform),
             optimizer=hyperparameters.with_values(step.optimizer, values),
@@ -127,23 +141,25 @@ class Recomputer:
             blueprint=evaluator.latest.of(evaluator.module),
         )
 
-    def take(self, state: State, step: Step, needs_values: bool = True) -> _Taken:
+    def take(self, state: State, step: Step, needs_values: bool = True) -> _WithGraph:
         boundary, before = Boundary(), state.flat()
         boundary.note(before.values())
         boundary.note(tensors_in([step.clip_norm, hyperparameters.tensors_of(step.optimizer)]))
         boundary.note(tensors_in(Arguments(step.batch, step.keywords, step.total).leaves))
         # On a GPU, the gradients' own graph would otherwise be made on another thread.
         with _torch.saving_unseen(), torch.autograd.set_multithreading_enabled(False):
-            result, after = self._stepper.advance(
+            result, after, is_fused, *_ = advance(
                 state, step._replace(boundary=boundary, needs_values=needs_values)
             )
-        if self.snapshots is not None and not self._stepper.was_fused:  # It has no pool.
+        if self.snapshots is not None and not is_fused:  # It has no pool.
             memory.release_holes(without_extra(result).device)
         tile = outputs.as_tile(result, len(next(iter(state.weights.values()))))
         new = {key: t for key, t in after.flat().items() if t is not before.get(key)}
-        return _Taken(tile, after, list(new), [*tensors_in(tile.leaves), *new.values()], boundary)
+        return _WithGraph(
+            tile, after, list(new), [*tensors_in(tile.leaves), *new.values()], boundary, is_fused
+        )
 
-    def take_again(self, state: State, record: _Record, needs_values: bool = True) -> _Taken:
+    def take_again(self, state: State, record: _Record, needs_values: bool = True) -> _WithGraph:
         with record.setting.restored():
             taken = self.take(state, record.step, needs_values)
         if needs_values:
@@ -175,7 +191,7 @@ class Recomputer:
                 continue
             before = state.weights | state.slots
             with record.setting.restored(), torch.no_grad():
-                result, state = self._stepper.advance(state, record.step, in_place := InPlace(own))
+                result, state, *_ = advance(state, record.step, in_place := InPlace(own))
             in_place.close()
             _confirm(self._witness(without_extra(result), state, True), record.witness)
             own |= {k for k, t in (state.weights | state.slots).items() if t is not before.get(k)}
@@ -190,33 +206,13 @@ class _Node(NamedTuple):
     empty: State
     keys: list[Any]  # Of the state's tensors, which are the first inputs.
     shared: list[Tensor]  # The other inputs.
-    places: list[int]  # Where those were in `_Taken.shared`.
+    places: list[int]  # Where those were in `_WithGraph.shared`.
 
 
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, known: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.node, values, flags = known
-        mark_own(ctx)
-        keeps_state = ctx.node.recomputer.snapshots is None
-        ctx.save_for_backward(*(inputs if keeps_state else ctx.node.shared))
-        ctx.set_materialize_grads(False)
-        values = [value.detach() for value in values]
-        ctx.mark_non_differentiable(*(v for v, flag in zip(values, flags, strict=True) if not flag))
-        return tuple(values)
-
-    @staticmethod
-    @_torch.entry_point
-    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
-        saved, node = ctx.saved_tensors, ctx.node
-        given = [gradient for gradient in grad_outputs if gradient is not None]
-        if not given and node.recomputer.ranks.size == 1:  # Other ranks may have gradients to add.
-            return (None,) * len(ctx.needs_input_grad)
-        with node.recomputer.ranks.together(), node.recomputer.pooled():
-            gradients = _backward(node, saved, grad_outputs)
-        if given and _torch.may_overwrite_saved(given[0]):
-            ctx.node = None  # It would hold the batches for as long as the result lives.
-        return None, *gradients
+@_torch.entry_point
+def _backward_on_all_ranks(node: _Node, _: Any, *tensors: Sequence[Any]) -> list[Any]:
+    with node.recomputer.ranks.together(), node.recomputer.pooled():
+        return _backward(node, *tensors)
 
 
 def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> list[Any]:

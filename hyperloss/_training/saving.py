@@ -17,8 +17,8 @@ from hyperloss._core.sets import in_parts
 from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._training import hyperparameters
 from hyperloss._training.hyperparameters import ForRows
+from hyperloss._training.run import Run
 from hyperloss._training.state import ABSENT, GATE, SKIPPED, State, copy_of
-from hyperloss._training.unrolling import Unrolling
 from hyperloss._training.update import has_formula
 from hyperloss.optim import Optimizer
 
@@ -28,14 +28,14 @@ _KEYS = "version optimizer hyperparameters clip_norm steps sets masks state para
 _SCHEDULE = "<schedule>"
 
 
-def state_dict(run: Unrolling) -> dict[str, Any]:
+def state_dict(run: Run) -> dict[str, Any]:
     local = run.whole_state()._replace(starts={})
     whole = local.replaced(run.members.gather(local.flat())).map(_copy)
     slots: dict[str, dict[str, Tensor]] = {}
     for (name, slot), value in whole.slots.items():
         slots.setdefault(name, {})[slot] = value
     masks = {name: kept.pop(GATE) for name, kept in slots.items() if GATE in kept}
-    for name in run.stepper.bases:
+    for name in run.setup.bases:
         if part_label(name, "mask") in whole.weights:
             masks[name] = whole.weights[part_label(name, "mask")]
     unmasked = {k: t for k, t in whole.weights.items() if k != part_label(weight_of(k), "mask")}
@@ -70,7 +70,7 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
-def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
+def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
     """After an error, `run` is to be thrown away."""
     _check_format(saved, type(run.optimizer).__name__)
     inventory = run.evaluator.latest.of(run.evaluator.module).inventory
@@ -94,11 +94,11 @@ def load_state_dict(run: Unrolling, saved: Mapping[str, Any]) -> None:
     run.members, run.steps = members, int(saved["steps"])
     # A base that is still the same stays the user's own tensor, which may be getting gradients.
     same = {
-        n: t for n, t in run.stepper.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
+        n: t for n, t in run.setup.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
     }
-    run.renew_stepper({name: same.get(name, base).to(base) for name, base in bases.items()})
+    run.renew_setup({name: same.get(name, base).to(base) for name, base in bases.items()})
     if not hyperparameters.has_schedule(optimizer):
-        run.stepper.by_parameter(optimizer, members.total)  # For its checks.
+        run.setup.by_parameter(optimizer, members.total)  # For its checks.
     run.open_window()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._core import sparse
 from hyperloss._core.inventory import Inventory
-from hyperloss._engine.devices import policy
+from hyperloss._engine import policy
 from hyperloss._torch.autocast import autocast_dtype
 from hyperloss._training import hyperparameters
 from hyperloss._training.state import GATE, POSITIONS, State

@@ -12,11 +12,10 @@ from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, in_parts, unflattened
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
-from hyperloss._engine.evaluator import Evaluator
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine import Evaluator, LossFn
 from hyperloss._training import hyperparameters
 from hyperloss._training.members import Members
-from hyperloss._training.unrolling import Options, Unrolling
+from hyperloss._training.run import Options, Run
 from hyperloss.optim import Optimizer
 
 
@@ -29,7 +28,7 @@ def start_run(
     options: Options,
     distributed: Distributed,
     factors: bool = True,
-) -> Unrolling:
+) -> Run:
     # A transform's tensors cannot be sent, so under one, each rank trains all the sets.
     ranks = Ranks(False if _torch.transformed() else distributed, evaluator.module)
     with ranks.together():
@@ -52,9 +51,7 @@ def start_run(
             fixed=None if follows_requires_grad(evaluator, inventory) else ()
         )
         start, named = members.scatter(start), members.scatter(named)
-        return Unrolling(
-            evaluator, inventory, start, loss_fn, optimizer, named, options, bases, members
-        )
+        return Run(evaluator, inventory, start, loss_fn, optimizer, named, options, bases, members)
 
 
 def _describe(start: dict[str, Tensor], masks: dict[str, Tensor]) -> Digest:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperloss._engine.call import Tensors
+from hyperloss._engine import Tensors
 
 # The slots that are not an optimiser's: a weight's mask, and where a sparse weight's entries lie.
 GATE, POSITIONS = "<gate>", "<positions>"
@@ -24,6 +24,16 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+class Key(NamedTuple):
+    """Of a tensor in a flat state."""
+
+    table: str  # The field of the `State`.
+    name: Any  # Its key there.
+
+
+_TABLES = "weights", "slots", "buffers", "starts"
+
+
 class State(NamedTuple):
     """Every tensor leads with the sets' axis."""
 
@@ -33,17 +43,22 @@ class State(NamedTuple):
     starts: Tensors  # In first-order training, the starting weights that want a gradient.
     steps: Mapping[str, int]  # For each weight, the steps that gave any member a gradient.
 
-    def flat(self) -> dict[tuple[int, Any], Tensor]:
-        return {(i, key): t for i, table in enumerate(self[:4]) for key, t in table.items()}
+    def flat(self) -> dict[Key, Tensor]:
+        return {
+            Key(table, name): t for table in _TABLES for name, t in getattr(self, table).items()
+        }
 
-    def replaced(self, flat: Mapping[tuple[int, Any], Tensor]) -> "State":
-        tables: list[Any] = [dict(table) for table in self[:4]]
-        for (i, key), tensor in flat.items():
-            tables[i][key] = tensor
-        return State(*tables, self.steps)  # type: ignore[call-arg]
+    def replaced(self, flat: Mapping[Key, Tensor]) -> "State":
+        tables = {table: dict(getattr(self, table)) for table in _TABLES}
+        for (table, name), tensor in flat.items():
+            tables[table][name] = tensor
+        return State(**tables, steps=self.steps)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "State":
-        return self.replaced({key: change(tensor) for key, tensor in self.flat().items()})
+        tables = {
+            table: {k: change(t) for k, t in getattr(self, table).items()} for table in _TABLES
+        }
+        return State(**tables, steps=self.steps)
 
     def detached(self) -> "State":
         return self._replace(starts={}).map(Tensor.detach)

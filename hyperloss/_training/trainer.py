@@ -15,15 +15,13 @@ from hyperloss._core.sets import SetsLike
 from hyperloss._core.stored import from_stored
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
-from hyperloss._engine.devices import policy
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.target import Target, distribution_of, evaluator_of
+from hyperloss._engine import LossFn, Seed, Target, distribution_of, evaluator_of, policy
 from hyperloss._training import hyperparameters, saving
 from hyperloss._training.current import CurrentRun
 from hyperloss._training.handout import Handout
+from hyperloss._training.run import Options, Run
 from hyperloss._training.starting import check_step_options, read_start, start_run
 from hyperloss._training.state import copy_of
-from hyperloss._training.unrolling import Options, Unrolling
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
@@ -101,22 +99,29 @@ class Trainer:
         self.optimizer, self.clip_norm = optimizer, clip_norm
 
     @property
-    def _run(self) -> Unrolling:
+    def _run(self) -> Run:
         return self._current.get()
 
-    @_torch.entry_point
+    @_torch.uncompiled
     def step(self, *batch: Any, **kwargs: Any) -> Any:
         """One optimiser step on `loss_fn(model, *batch)`. Mark a member's own data with `PerSet`.
 
         Returns the `[K]` losses from before the update, or `(losses, extra)` as `Target.loss` does.
         """
+        steady, seed = self._current.steady, Seed()
+        if steady is not None and (outcome := steady.step(batch, kwargs, seed)):
+            return outcome[0]
+        return self._step(batch, kwargs, seed)
+
+    @_torch.entry_point
+    def _step(self, batch: tuple[Any, ...], kwargs: dict[str, Any], seed: Seed) -> Any:
         if policy.is_capturing(next(iter(self._run.state.weights.values())).device):
             raise RuntimeError(
                 "A Trainer keeps its step count and its state in Python, so a CUDA graph of `step` "
                 'would repeat this one step. Use `Target(..., backend="cudagraphs")` instead.'
             )
         self._handout.absorb()
-        return self._current.step(batch, kwargs, self._handout.close())
+        return self._current.step(batch, kwargs, seed, self._handout.close())
 
     @property
     @_torch.entry_point
@@ -144,7 +149,7 @@ class Trainer:
         As in `run.optimizer = run.optimizer.replace(lr=0.01)`. The optimiser's state is kept,
         unless the new one is of another class.
         """
-        return self._run.optimizer
+        return self._current.peek().optimizer
 
     @optimizer.setter
     @_torch.uncompiled
@@ -152,7 +157,7 @@ class Trainer:
         run = self._run
         hyperparameters.check_optimizer(optimizer)
         if not hyperparameters.has_schedule(optimizer):
-            run.stepper.by_parameter(optimizer, len(self))  # For its checks.
+            run.setup.by_parameter(optimizer, len(self))  # For its checks.
         if type(optimizer) is not type(run.optimizer):
             run = run.fork()
             run.restart(run.state._replace(slots=run.state.masks(), steps={}))
@@ -162,7 +167,7 @@ class Trainer:
     @property
     def clip_norm(self) -> float | Tensor | None:
         """As it was given, for the present members. It may be assigned."""
-        return self._run.options.clip_norm
+        return self._current.peek().options.clip_norm
 
     @clip_norm.setter
     def clip_norm(self, clip_norm: float | Tensor | None) -> None:
@@ -175,10 +180,10 @@ class Trainer:
     @property
     def steps(self) -> int:
         """How many steps have been taken. A schedule gets this number."""
-        return self._run.steps
+        return self._current.steps()
 
     def __len__(self) -> int:
-        return self._run.members.total
+        return self._current.peek().members.total
 
     @_torch.entry_point
     def detach(self) -> None:

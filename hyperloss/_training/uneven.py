@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine.call import Tensors
+from hyperloss._engine import Tensors
 from hyperloss._training.state import ABSENT, SKIPPED, State, is_about_members
 
 

@@ -10,12 +10,10 @@ from hyperloss import _torch
 from hyperloss._core.masks import MasksLike
 from hyperloss._core.sets import SetsLike
 from hyperloss._distributed.ranks import Distributed
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.target import Target, evaluator_of
+from hyperloss._engine import LossFn, Seed, Target, evaluator_of
 from hyperloss._training.batches import read_batches
+from hyperloss._training.run import Options
 from hyperloss._training.starting import start_run
-from hyperloss._training.unrolling import Options
 from hyperloss._training.user_update import Transform
 from hyperloss.optim import Optimizer
 
@@ -65,11 +63,16 @@ def unroll(
     options = Options(first_order, checkpoint, snapshots, clip_norm, transform, expected)
     evaluator = evaluator_of(target, "unroll")
     run = start_run(evaluator, sets, loss_fn, optimizer, masks, options, distributed, factors)
-    run.stepper.memo.is_exposed = type(batches) not in (list, tuple)
     given = run.state.weights.keys() | run.state.buffers.keys()
     with run.members.ranks.together():
-        for batch in read_batches(batches, "batches"):
-            run.step(batch, Seed())
+        if type(batches) in (list, tuple):  # None of the user's code runs between the steps.
+            if run.setup.memo is not None:
+                run.setup.memo.is_exposed = False
+            known = list(read_batches(batches, "batches"))
+            run.train(known, [Seed() for _ in known])
+        else:
+            for batch in read_batches(batches, "batches"):
+                run.step(batch, Seed())
         return run.assembled(
             run.members.gather({n: t for n, t in run.sets().items() if n in given})
         )

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial, reduce
 from operator import call
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.numerics import safe_sqrt
-from hyperloss._engine.backward.one_node import row_by_row
-from hyperloss._engine.call import Rule, Tensors
-from hyperloss._engine.devices import policy
+from hyperloss._engine import Tensors, UpdateRule, policy, row_by_row
 from hyperloss._training import hyperparameters
 from hyperloss._training.state import ABSENT, GATE, GRADIENT, SKIPPED, State, copy_of
 from hyperloss._training.uneven import column
@@ -36,15 +34,22 @@ class Formula(NamedTuple):
     numbers: tuple[tuple[int, str], ...]  # The coefficients that are Python numbers, in order.
 
     def __call__(
-        self, weights: Tensors, gradients: Tensors, tensors: Tensors, numbers: list[Any]
+        self,
+        weights: Tensors,
+        gradients: Tensors,
+        tensors: Tensors,
+        numbers: list[Any],
+        set_axes: int = 1,
     ) -> Tensors:
         """The new weights by name, and their new state."""
         updated: Tensors = {}
-        for name, *rest in self.inputs(gradients, tensors, numbers):
+        for name, *rest in self.inputs(gradients, tensors, numbers, set_axes):
             updated |= self.update(name, weights[name], *rest)
         return updated
 
-    def inputs(self, gradients: Tensors, tensors: Tensors, numbers: list[Any]) -> list[Any]:
+    def inputs(
+        self, gradients: Tensors, tensors: Tensors, numbers: list[Any], set_axes: int = 1
+    ) -> list[Any]:
         """For each weight that has a gradient, its arguments for `update`."""
         coefficients: dict[int, dict[str, Any]] = {}
         for (group, key), value in (*zip(self.numbers, numbers, strict=True), *tensors.items()):
@@ -53,7 +58,7 @@ class Formula(NamedTuple):
         gates = {name: tensors.get((name, GATE)) for name in gradients}
         if _CLIP[0] in coefficients:
             gated = {n: g if (gate := gates[n]) is None else g * gate for n, g in gradients.items()}
-            gradients = clipped(gated, coefficients[_CLIP[0]][_CLIP[1]], set_axes=1)
+            gradients = clipped(gated, coefficients[_CLIP[0]][_CLIP[1]], set_axes)
             gates = dict.fromkeys(gates)
         found = []
         for name, group in self.weights:
@@ -84,7 +89,7 @@ def _shaped(value: Any, like: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     value = value.to(like)
-    return value if value.ndim > 1 else value.reshape(-1, *[1] * (like.ndim - 1))
+    return value if value.ndim != 1 else value.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def clipped(gradients: Tensors, max_norm: Any, set_axes: int) -> Tensors:
@@ -114,49 +119,91 @@ def has_formula(optimizer: Optimizer) -> bool:
     return type(optimizer).update is _BuiltIn.update
 
 
-def rule_for(
-    optimizers: Mapping[str, Any], clip_norm: float | Tensor | None, before: State
-) -> Rule:
-    """The next step of the weights that have `optimizers`."""
-    weights, slots = before.weights, before.slots
-    groups: dict[tuple[Any, ...], int] = {}
-    kinds, members = [], []
-    coefficients: dict[tuple[int, str], Any] = {} if clip_norm is None else {_CLIP: clip_norm}
-    state: Tensors = {}
-    previous = None
-    for name, optimizer in optimizers.items():
-        if optimizer is not previous:
-            previous, kept = optimizer, optimizer._slots()
-        weight = weights[name]
-        for slot in kept:
-            if (value := slots.get((name, slot))) is None:
-                value = torch.zeros_like(weight[:1].detach()).expand_as(weight)
-            state[name, slot] = value
-        if (name, GATE) in slots:
-            state[name, GATE] = slots[name, GATE]
-        step: Any = before.steps.get(name, 0) + 1
-        if (name, SKIPPED) in slots:
-            step = step - slots[name, SKIPPED].to(policy.widest_float(weight.device))
-        is_new = "velocity" in kept and _is_new(slots, name)
-        key = id(optimizer), name if (name, SKIPPED) in slots else step, _identity(is_new)
-        if key not in groups:
-            group = groups[key] = len(groups)
-            kinds.append((optimizer._options(), kept))
-            aligned, step, is_new = _aligned(optimizer, weight, step, is_new)
-            found = aligned._coefficients(step, is_new)
-            coefficients |= {(group, term): value for term, value in found.items()}
-        members.append((name, groups[key]))
+class Recipe:
+    """Makes the rules for a state's next steps, from one set of hyper-parameters.
 
-    dtype, numbers = torch.promote_types(weight.dtype.to_real(), torch.float32), {}
-    for label, value in coefficients.items():
-        if not isinstance(value, Tensor):
-            numbers[label] = float(value)
-        elif value.ndim:
-            state[label] = value.to(weight.device, dtype).expand(len(weight), *value.shape[1:])
-        else:
-            state[label] = value.to(weight.device, dtype)
-    formula = Formula(type(optimizer), tuple(kinds), tuple(members), tuple(numbers))
-    return Rule(cast(Any, formula), state, list(numbers.values()))
+    Args:
+        optimizers: For each weight to train.
+        is_later: Whether it is for steps after the next, in which every weight has been updated.
+    """
+
+    def __init__(
+        self, optimizers: Mapping[str, Any], clip_norm: Any, before: State, is_later: bool = False
+    ) -> None:
+        self._clip_norm, self._before = clip_norm, before
+        # For each group: its optimiser, one of its weights, its step and `_is_new`.
+        self._groups: list[tuple[Any, Tensor, Any, Any]] = []
+        self.is_predictable = True  # If not, only a step tells which members have started.
+        places: dict[tuple[Any, ...], int] = {}
+        kinds, members, previous = [], [], None
+        for name, optimizer in optimizers.items():
+            if optimizer is not previous:
+                previous, kept = optimizer, optimizer._slots()
+            step: Any = before.steps.get(name, 0) + 1
+            skipped = before.slots.get((name, SKIPPED))
+            is_new = "velocity" in kept and _is_new(before.slots, name)
+            if is_new is not False:
+                self.is_predictable &= not isinstance(optimizer.momentum, Tensor) and is_new is True
+            key = id(optimizer), step if skipped is None else name, _identity(is_new)
+            if key not in places:
+                places[key] = len(places)
+                if skipped is not None:
+                    step = step - skipped.to(policy.widest_float(skipped.device))
+                self._groups.append(
+                    (optimizer, before.weights[name], step, not is_later and is_new)
+                )
+                kinds.append((optimizer._options(), kept))
+            members.append((name, places[key]))
+        self._formula = type(optimizer), tuple(kinds), tuple(members)
+        self._like = weight = before.weights[name]
+        self._dtype = torch.promote_types(weight.dtype.to_real(), torch.float32)
+
+    def first(self) -> UpdateRule:
+        """For the next step."""
+        (tensors, numbers), slots, state = self._coefficients(0), self._before.slots, {}
+        formula: Any = Formula(*self._formula, tuple(numbers))
+        for name, group in formula.weights:
+            for slot in formula.groups[group][1]:
+                if (value := slots.get((name, slot))) is None:
+                    weight = self._before.weights[name].detach()
+                    value = torch.zeros_like(weight[:1]).expand_as(weight)
+                state[name, slot] = value
+            if (name, GATE) in slots:
+                state[name, GATE] = slots[name, GATE]
+        return UpdateRule(formula, state | tensors, [*numbers.values()], self._dtype)
+
+    def later(self, rule: UpdateRule, ahead: int) -> UpdateRule | None:
+        """`rule`, with the coefficients for the step that comes `ahead` steps after the next.
+
+        None if that step needs another formula, or tensors of other shapes.
+        """
+        tensors, numbers = self._coefficients(ahead)
+        formula: Any = rule.apply
+        if not self.is_predictable or formula != (*self._formula, tuple(numbers)):
+            return None
+        shapes = {key: t.shape for key, t in rule.tensors.items() if type(key[0]) is int}
+        if shapes != {key: tensor.shape for key, tensor in tensors.items()}:
+            return None
+        return UpdateRule(formula, rule.tensors | tensors, [*numbers.values()], self._dtype)
+
+    def _coefficients(self, ahead: int) -> tuple[Tensors, dict[Any, float]]:
+        """Those that are tensors, and those that are numbers."""
+        found = [] if self._clip_norm is None else [(_CLIP[0], {_CLIP[1]: self._clip_norm})]
+        for group, (optimizer, weight, step, is_new) in enumerate(self._groups):
+            aligned, step, is_new = _aligned(optimizer, weight, step + ahead, is_new)
+            found.append((group, aligned._coefficients(step, is_new)))
+        like, tensors, numbers = self._like, {}, {}
+        for group, coefficients in found:
+            for term, value in coefficients.items():
+                if type(value) is float or not isinstance(value, Tensor):
+                    numbers[group, term] = float(value)
+                    continue
+                if value.dtype != self._dtype or value.device != like.device:
+                    value = value.to(like.device, self._dtype)
+                if value.shape[:1] == (1,):
+                    value = value.expand(len(like), *value.shape[1:])
+                tensors[group, term] = value
+        return tensors, numbers
 
 
 def _aligned(optimizer: _BuiltIn, weight: Tensor, *others: Any) -> tuple[Any, ...]:
@@ -164,11 +211,10 @@ def _aligned(optimizer: _BuiltIn, weight: Tensor, *others: Any) -> tuple[Any, ..
 
     A `[K]` tensor must do so against one that has a value for each element.
     """
-    tensors = hyperparameters.tensors_of(optimizer) + [
-        value for value in others if isinstance(value, Tensor)
-    ]
+    tensors = hyperparameters.tensors_of(optimizer)
+    tensors += [value for value in others if type(value) not in (int, bool)]
     by_element = any([tensor.ndim > 1 for tensor in tensors])  # noqa: C419
-    if not (by_element or len({tensor.device for tensor in tensors}) > 1):
+    if not (by_element or (len(tensors) > 1 and len({tensor.device for tensor in tensors}) > 1)):
         return optimizer, *others
 
     def align(value: Any) -> Any:
@@ -227,7 +273,7 @@ def _shared(flags: Tensor, others: Iterable[Tensor | None]) -> Tensor | None:
     return next((other for other in others if other is not None and other.equal(flags)), flags)
 
 
-def apply(rule: Rule, weights: Tensors, gradients: Tensors) -> Tensors:
+def apply(rule: UpdateRule, weights: Tensors, gradients: Tensors) -> Tensors:
     """As `rule.apply`, with a backward in which a member that is left out does no harm."""
     formula: Any = rule.apply
     has_own_numbers = any(isinstance(group, int) for group, _ in rule.tensors)
@@ -247,7 +293,7 @@ def apply(rule: Rule, weights: Tensors, gradients: Tensors) -> Tensors:
 
 
 def apply_in_place(
-    rule: Rule, optimizers: Mapping[str, Any], before: State, gradients: Tensors
+    rule: UpdateRule, optimizers: Mapping[str, Any], before: State, gradients: Tensors
 ) -> Tensors:
     """As `rule.apply`, but into the tensors that it may overwrite, one weight at a time.
 

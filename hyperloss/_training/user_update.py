@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.errors import listing
-from hyperloss._engine.arguments import PerSet
-from hyperloss._engine.call import Tensors
+from hyperloss._engine import PerSet, Tensors
 from hyperloss._training import hyperparameters
 from hyperloss._training.state import GATE, GRADIENT, State
 from hyperloss._training.update import clipped

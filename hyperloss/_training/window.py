@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine import structure
-from hyperloss._engine.autograd_nodes import Boundary, behind, leaves_of
+from hyperloss._engine import Boundary, behind, leaves_of, memory, structure, without_extra
 from hyperloss._torch.references import is_held_in_python
 
 # A window has as many steps as there are copies of the weights in `_BYTES`, within these bounds.
@@ -91,8 +90,10 @@ class Window:
         link = self.link()
         return _Dropped.apply(self.length, tensors, link) if link is not None else tensors
 
-    def guarded_result(self, result: Any, differentiable: Sequence[bool]) -> Any:
+    def guarded_result(self, result: Any, differentiable: Sequence[bool], step: int) -> Any:
         """What a dropped step gave, with a flag for each of its tensors."""
+        if step % 8 == 0:  # The losses that a loop keeps would leave holes in the heap.
+            memory.release_holes(without_extra(result).device)
         if isinstance(result, Tensor):
             return self.guarded([result])[0]
         leaves, node = structure.flatten(result)

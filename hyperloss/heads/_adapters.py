@@ -14,7 +14,7 @@ from hyperloss._core.factors import GATES, Factors
 from hyperloss._core.inventory import Inventory, unwrapped
 from hyperloss._core.layers import CONVOLUTIONS, is_conv1d
 from hyperloss._core.sets import SetsLike
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss._export import read_by_name, read_index
 from hyperloss._io import storage
 from hyperloss.heads._peft_limits import check_adaptable

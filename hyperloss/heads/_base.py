@@ -22,8 +22,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection, select_names
 from hyperloss._core.sets import check_current
-from hyperloss._engine.devices import matmul, policy
-from hyperloss._engine.target import Target, check_target
+from hyperloss._engine import Target, check_target, matmul, policy
 from hyperloss._torch.autocast import autocast_dtype
 from hyperloss.heads._weights import warn_of_computed_weights
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss.heads._base import Head, Projection, anchor_of
 
 # The default ratio of the head's parameter count to P.

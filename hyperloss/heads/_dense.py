@@ -9,7 +9,7 @@ from torch import Tensor
 from hyperloss._core.errors import check_choice, check_positive
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss.heads._base import Head, Projection, anchor_of
 from hyperloss.heads._weights import fans
 

@@ -10,7 +10,7 @@ from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import output_axis
 from hyperloss._core.selection import Selection
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss._sharing import scaled
 from hyperloss.heads._base import Anchor, Projection, SharingHead, scale_of
 from hyperloss.heads._weights import fans, is_tied_to_a_table, weight_and_bias

@@ -9,7 +9,7 @@ from hyperloss._core.factored import as_tensor
 from hyperloss._core.factors import Factors
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss.heads._base import Anchor, Projection, SharingHead, scale_of
 from hyperloss.heads._weights import low_rank_weights
 

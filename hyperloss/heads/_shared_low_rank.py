@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import Selection
-from hyperloss._engine.target import Target
+from hyperloss._engine import Target
 from hyperloss._sharing import low_rank
 from hyperloss.heads._base import Projection, SharingHead, scale_of
 from hyperloss.heads._weights import low_rank_weights

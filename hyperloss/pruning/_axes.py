@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine import LossFn
 from hyperloss._training.batches import Batch
 from hyperloss.pruning._products import ProductWatcher
 

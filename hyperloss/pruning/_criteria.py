@@ -10,11 +10,7 @@ from torch import Tensor, nn
 
 from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import Mask
-from hyperloss._engine import structure
-from hyperloss._engine.backward.per_tile import differentiate
-from hyperloss._engine.devices import policy
-from hyperloss._engine.losses import LossFn, without_extra
-from hyperloss._engine.target import Target
+from hyperloss._engine import LossFn, Target, differentiate, policy, structure, without_extra
 from hyperloss.pruning._problem import Method, Problem
 
 Score = Callable[[Mask], Mask]

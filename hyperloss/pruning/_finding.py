@@ -15,14 +15,12 @@ from hyperloss._core.masks import Mask, maskable, unpruned_entries, with_origina
 from hyperloss._core.selection import Selection
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
-from hyperloss._engine.devices import policy
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.target import Backend
+from hyperloss._engine import Backend, LossFn, policy
 from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Stream, reusable
-from hyperloss._training.unrolling import check_training
+from hyperloss._training.run import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning import _fingerprints
 from hyperloss.pruning._axes import Axes, observed_axes

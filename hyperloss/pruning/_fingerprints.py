@@ -20,8 +20,7 @@ from hyperloss import _torch
 from hyperloss._core.inventory import copy_module
 from hyperloss._core.masks import maskable
 from hyperloss._distributed.digest import Digest
-from hyperloss._engine import structure
-from hyperloss._engine.devices import policy
+from hyperloss._engine import policy, structure
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch, Stream, moved
 from hyperloss.optim import Optimizer

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hyperloss._core.masks import Mask
 from hyperloss._core.numerics import at_least_float32
-from hyperloss._engine.sandbox.draws import Seed
+from hyperloss._engine import Seed
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
 from hyperloss._training.state import GATE, State

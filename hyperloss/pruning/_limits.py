@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from hyperloss._core.errors import check_count, check_positive
-from hyperloss._engine.devices import memory
-from hyperloss._engine.sizes import format_bytes
+from hyperloss._core.sizes import format_bytes
+from hyperloss._engine import memory
 
 MOST = 100_000  # Of rounds, steps, candidates and the like. No default is above 240.
 

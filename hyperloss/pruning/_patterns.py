@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hyperloss._core.errors import listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask
-from hyperloss._engine.devices import policy
+from hyperloss._engine import policy
 from hyperloss.pruning._axes import Axes, declared_axes, outputs_first
 from hyperloss.pruning._sparsities import Sparsity
 

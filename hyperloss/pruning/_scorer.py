@@ -10,14 +10,19 @@ from torch import nn
 from hyperloss._core.factors import gated_axis, spread
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, maskable
-from hyperloss._engine.backward.per_tile import differentiate, warn_of_no_gradients
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.target import Backend, Target, evaluator_of
+from hyperloss._engine import (
+    Backend,
+    LossFn,
+    Seed,
+    Target,
+    differentiate,
+    evaluator_of,
+    warn_of_no_gradients,
+)
 from hyperloss._io.progress import progress_bar
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
-from hyperloss._training.unrolling import Options, Unrolling
+from hyperloss._training.run import Options, Run
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._scores import Scores
 
@@ -33,7 +38,11 @@ _FEWEST_SHARED = 100_000
 
 
 class Scorer:
-    """Scores masks over the named parameters of one module."""
+    """Scores masks over the named parameters of one module.
+
+    Args:
+        is_repeatable: As in `Options`. A search needs it, to end the same if it is resumed.
+    """
 
     def __init__(
         self,
@@ -42,9 +51,10 @@ class Scorer:
         loss_fn: LossFn,
         backend: Backend,
         memory_limit: float | str | None,
+        is_repeatable: bool = True,
     ) -> None:
         self.inventory = maskable(module)
-        self.loss_fn = loss_fn
+        self.loss_fn, self._is_repeatable = loss_fn, is_repeatable
         parameters = self.inventory.parameters
         self.fixed = {name for name in masked if not parameters[name].requires_grad}
         chosen = {n: p for n, p in parameters.items() if p.requires_grad or n in self.fixed}
@@ -80,7 +90,7 @@ class Scorer:
         kept_only: bool = False,
         fixed: Collection[str] | None = None,
         shared: Collection[str] = (),
-    ) -> Unrolling:
+    ) -> Run:
         """From the module's weights, unless `[K, ...]` others are given.
 
         The `fixed` weights are not trained. By default they are the frozen ones. Of those that are
@@ -97,8 +107,9 @@ class Scorer:
             fixed=self.fixed if fixed is None else fixed,
             gating=gating,
             kept_only=kept_only,
+            is_repeatable=self._is_repeatable,
         )
-        return Unrolling(
+        return Run(
             self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options, bases
         )
 
@@ -128,7 +139,7 @@ class Scorer:
         fixed = self.fixed if len(batches) > 1 else self.weights.keys()
         shared = [] if weights else self._shared(masks, fixed)
 
-        def start(rows: slice) -> tuple[Mask, Unrolling]:
+        def start(rows: slice) -> tuple[Mask, Run]:
             copies = {name: mask[rows].detach() for name, mask in masks.items()}
             if gradients:
                 copies = {n: m.to(like[n]).requires_grad_() for n, m in copies.items()}
@@ -148,15 +159,12 @@ class Scorer:
 
         with torch.set_grad_enabled(bool(gradients)):
             trial = start(slice(0, 2))[1]
-            tiles = self._tiles(count, trial, batches[0], live, min(kept, snapshots or kept))
+            tiles = self._tiles(count, trial, batches, live, min(kept, snapshots or kept))
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
         with bar, torch.set_grad_enabled(bool(gradients)):
             for rows in tiles:
                 copies, run = start(rows)
-                for batch, seed in zip(batches[:-1], seeds, strict=False):
-                    run.step(batch, seed)
-                    bar.update()
-                loss = run.losses(batches[-1], seeds[-1])
+                loss = run.train(batches, seeds, ends_in_loss=True, progress=bar.update)
                 meta_gradients = differentiate(loss, copies if gradients else {})
                 if gradients and not meta_gradients:
                     warn_of_no_gradients("masked weights")
@@ -169,7 +177,6 @@ class Scorer:
                     else:
                         buffer[rows] = meta_gradients.get(name, 0)
                 losses.append(loss.detach())
-                bar.update()
         return Scores(torch.cat(losses), found if gradients else None)
 
     def _shared(self, masks: Mask, fixed: Collection[str]) -> list[str]:
@@ -183,20 +190,20 @@ class Scorer:
         return {name: w.expand(count, *w.shape) for name, w in self.weights.items()}
 
     def _tiles(
-        self, count: int, trial: Unrolling, batch: Batch, live: int, held: int
+        self, count: int, trial: Run, batches: list[Batch], live: int, held: int
     ) -> list[slice]:
         """Runs of candidates that suit the engine, and fit in memory.
 
         Each keeps the activations of `live` exact steps, and the states of `held` ones.
         """
-        plan, bases = trial.plan(batch), trial.stepper.bases
+        plan, bases = trial.plan(batches), trial.setup.bases
         whole = sum(weight.nbytes for name, weight in self.weights.items() if name not in bases)
         own = sum(rows[0].nbytes for rows in trial.state.weights.values())
         states = _COPIES * (held + 1) * own + _DENSE_COPIES * whole
         needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + states
         size = min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed)
         keeps_nothing = not torch.is_grad_enabled() or (plan.per_tile and not held)
-        if bases and keeps_nothing and not (trial.stepper.trained or plan.limit):
+        if bases and keeps_nothing and not (trial.setup.trained or plan.limit):
             size = _DEFAULT_BYTES // states  # In one call, the first layers run once for all.
         size = max(min(size, count), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]

@@ -12,13 +12,10 @@ from hyperloss._core.errors import check_choice, listing, warn
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed, Ranks
-from hyperloss._engine import structure
-from hyperloss._engine.arguments import PerSet
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.target import Backend
+from hyperloss._engine import Backend, LossFn, PerSet, structure
 from hyperloss._training.batches import Batch, describe_batches, moved, read_batches
 from hyperloss._training.hyperparameters import for_rows
-from hyperloss._training.unrolling import check_training
+from hyperloss._training.run import check_training
 from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning._limits import MOST, check_memory
 from hyperloss.pruning._scorer import Scorer, describe
@@ -93,7 +90,8 @@ def score_masks(
         check_training(loss_fn, optimizer, snapshots)
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
-        scorer, data = Scorer(module, named, loss_fn, backend, memory_limit), _read_all(batches)
+        scorer = Scorer(module, named, loss_fn, backend, memory_limit, is_repeatable=False)
+        data = _read_all(batches)
         device = inventory.parameters[next(iter(named))].device
         sizes = [named[n].numel() * inventory.parameters[n].element_size() for n in named]
         results = sum(sizes) * bool(gradients) + _BYTES_PER_LOSS * count

@@ -48,6 +48,8 @@ DECLINED = (
 # BatchNorm with momentum=None reads its counter in Python. So these run under vmap if each set has
 # buffers of its own, and natively if the sets share the module's.
 READ_A_BUFFER = {"BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))}
+# Of the cases that run natively, guards cover all but these and the Hugging Face models.
+NOT_GUARDED = {"SyncBatchNorm"}
 # In the replay, torch runs a derivative of these one set at a time, and warns of it.
 LACK_A_BATCHING_RULE = {"Mish", "Mish-True", *(f"MaxUnpool{rank}d" for rank in (1, 2, 3))}
 

@@ -9,6 +9,7 @@ from tests.conformance import checks, executors
 from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
 from tests.devices.emulation import CudaGraph, emulate_cuda_graphs
+from tests.helpers import general_target
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
 
@@ -20,7 +21,7 @@ OWN_RULES = ("Convolutions", "Recurrent layers")
 def test_rules(case, monkeypatch):
     monkeypatch.setenv("HYPERLOSS_CUDNN_RNN", "1")
     trial = Trial(case)
-    checks.check_contract(trial, hl.Target(trial.module), "vmap")
+    checks.check_contract(trial, general_target(trial.module), "vmap")
 
 
 # Unpooling, fractional pooling and the derivative of Mish have no batching rule.

@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 
+from hyperloss._engine.backends import aten
 from hyperloss._engine.devices import policy
-from hyperloss._engine.executors import compiled
 from tests.conformance import checks
 from tests.conformance.case import Trial
 from tests.conformance.catalogue import CASES
@@ -33,7 +33,7 @@ UNCOMPILED = {
 @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=str)
 def test_contract(case, monkeypatch):
     if not os.environ.get("HYPERLOSS_TEST_INDUCTOR"):
-        monkeypatch.setattr(compiled, "compile_graph", lambda graph, *_: graph)
+        monkeypatch.setattr(aten, "compile_graph", lambda graph, *_: graph)
     monkeypatch.setattr(policy, "compiles_convolutions", lambda device: True)
     trial = Trial(case)
     with warnings.catch_warnings(record=True) as caught:

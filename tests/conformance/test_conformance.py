@@ -12,7 +12,7 @@ from tests.conformance import checks, executors
 from tests.conformance.case import Trial, agree, takes_inner_steps, trial_of
 from tests.conformance.catalogue import CASES
 from tests.conformance.layers import NOT_LAYERS
-from tests.helpers import CAN_SCRIPT, WAYS, make_target, needs_native, snapshot
+from tests.helpers import CAN_SCRIPT, WAYS, general_target, make_target, needs_native, snapshot
 
 
 def marks(case, executor):
@@ -25,7 +25,7 @@ def marks(case, executor):
 
 
 def paths(case):
-    """The default on a CPU, the default without a C++ compiler, and what a GPU gets."""
+    """The default on a CPU, the default without a C++ compiler, and the general path."""
     first = executors.by_default(case)
     found = [first, "replay"] if first == "native" else [first]
     return dict.fromkeys([*found, "vmap" if case.batches else "set by set"])
@@ -38,8 +38,7 @@ def target_on(executor, case, module, request):
         request.getfixturevalue("without_native")
         return hl.Target(module)
     if executor == "set by set":
-        request.getfixturevalue("as_accelerator")
-        return hl.Target(module)
+        return general_target(module)
     return hl.Target(module, backend="vmap")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hyperloss as hl
-from hyperloss._engine.devices import matmul
+from hyperloss._engine.autograd import matmul
 from tests.conformance.case import Trial, agree, curvature, gradient
 from tests.conformance.catalogue import CASES
 from tests.helpers import general_target

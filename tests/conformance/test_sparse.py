@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.executors.native import sparsity
+from hyperloss._engine.ir import sparsity
 from hyperloss._training import sparse
 from tests.conformance.case import Trial, agree
 from tests.conformance.catalogue import CASES

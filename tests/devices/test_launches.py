@@ -11,11 +11,11 @@ from torch import nn
 import hyperloss as hl
 from benchmarks import models
 from hyperloss._distributed.digest import digest
-from hyperloss._engine.rules import recurrent
+from hyperloss._engine.vmap.rules import recurrent
 from hyperloss.pruning._patterns import Global
 from hyperloss.pruning._scorer import Scorer
 from tests.devices.emulation import Device, aten
-from tests.helpers import Lambda, close, mlp, mse, random_sets
+from tests.helpers import Lambda, close, general_target, mlp, mse, random_sets
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
 
@@ -135,7 +135,7 @@ def test_cudnn_layers_on_request(monkeypatch):
     for setting in ("0", "1"):
         monkeypatch.setenv("HYPERLOSS_CUDNN_RNN", setting)
         with mock.patch.object(recurrent, "_kernel", wraps=recurrent._kernel) as calls:
-            losses = hl.Target(module).loss(sets, lambda model: F.softplus(model(x)).sum())
+            losses = general_target(module).loss(sets, lambda model: F.softplus(model(x)).sum())
         first = torch.autograd.grad(losses.sum(), [*sets.values()], create_graph=True)
         second = torch.autograd.grad(sum(g.square().sum() for g in first), [*sets.values()])
         counts.append(calls.call_count), results.append([losses, first, second])

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu_report import __main__ as report
 from benchmarks.gpu_report import parts
-from hyperloss._engine.rules import attention
+from hyperloss._engine.vmap.rules import attention
 
 pytestmark = pytest.mark.cpu_only
 
@@ -46,7 +46,7 @@ def test_a_kernel_that_is_wrong_only_below_float64_fails(as_accelerator, monkeyp
     monkeypatch.setattr(attention, "_in_parts", wrong)
     found = parts.check("fused attention", "cpu", 1)
     failed = [way for way, outcome in found.items() if outcome.startswith("failed")]
-    assert failed == ["auto, float32", "autocast to float16", "autocast to bfloat16"]
+    assert failed == ["vmap, float32", "autocast to float16", "autocast to bfloat16"]
 
 
 def test_a_fatal_error_fails_its_case_and_skips_no_other(monkeypatch, tmp_path):

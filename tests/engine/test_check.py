@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.graph.watch import checksum_of
+from hyperloss._engine.changes import checksum_of
 from tests.helpers import Lambda, close, copies_of, mlp, needs_native, only, random_sets
 
 pytestmark = needs_native

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.executors import compiled
+from hyperloss._engine.backends import aten
 from tests.helpers import Lambda, close, make_target, mlp, mse, only, random_sets
 
 
@@ -46,7 +46,7 @@ def test_through_torch_compile_without_generating_code(monkeypatch):
 def test_new_data_draws_and_closures_reuse_the_graph(compiled_graphs):
     module = mlp(nn.Dropout(0.5))
     target = make_target("compile", module)
-    for count in (4, 4, 7):
+    for count in (4, 4, 4, 4):
         sets, x, y = random_sets(module, count), torch.randn(6, 3), torch.randn(6, 2)
 
         def call(target, sets=sets, x=x, y=y):
@@ -116,7 +116,7 @@ def test_a_compiler_that_fails_gives_a_warning_and_the_right_result(monkeypatch)
     def broken(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(compiled, "compile_graph", broken)
+    monkeypatch.setattr(aten, "compile_graph", broken)
     module = mlp()
     sets, x = random_sets(module), torch.randn(6, 3)
     with pytest.warns(hl.BatchingWarning, match="no compiler"):

@@ -10,7 +10,7 @@ import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from hyperloss import _torch
 from hyperloss._engine.devices import memory, policy
-from hyperloss._engine.rules import attention, recurrent
+from hyperloss._engine.vmap.rules import attention, recurrent
 from tests.helpers import (
     Lambda,
     close,

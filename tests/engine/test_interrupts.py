@@ -21,6 +21,7 @@ def torch_state():
         works = (x @ x).requires_grad, (x @ x).dtype, x.view(2)._is_view()
     return (
         works,
+        sys.gettrace(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.overrides._get_current_function_mode_stack(),
@@ -59,15 +60,17 @@ def interrupted(job, moment):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("backend", ["auto", "replay", "vmap", "loop"])
 @pytest.mark.parametrize(
-    ("is_warm", "trials"),
+    ("earlier", "trials"),  # After two earlier calls, the guards are made.
     [
-        (True, 40),
-        (False, 8),
-        pytest.param(True, 1500, marks=pytest.mark.slow),
-        pytest.param(False, 150, marks=pytest.mark.slow),
+        (4, 40),
+        (0, 8),
+        (2, 8),
+        pytest.param(4, 1500, marks=pytest.mark.slow),
+        pytest.param(0, 150, marks=pytest.mark.slow),
+        pytest.param(2, 150, marks=pytest.mark.slow),
     ],
 )
-def test_an_interrupt_at_any_moment(backend, is_warm, trials):
+def test_an_interrupt_at_any_moment(backend, earlier, trials):
     module, x, y = mlp(), torch.randn(5, 3), torch.randn(5, 2)
     sets, before, raised = random_sets(module), torch_state(), 0
     expected = torch.stack([mse(twin, x, y) for twin in copies_of(module, sets)])
@@ -77,10 +80,12 @@ def test_an_interrupt_at_any_moment(backend, is_warm, trials):
 
     for _ in range(2):
         target = hl.Target(module, backend=backend)
-        cold, _, warm = (interrupted(job, None) for _ in range(3))
-    events = warm if is_warm else cold
+        events = [interrupted(job, None) for _ in range(5)][earlier]
     for moment in random.Random(0).sample(range(1, events), min(trials, events - 1)):
-        target = target if is_warm else hl.Target(module, backend=backend)
+        if earlier < 4:
+            target = hl.Target(module, backend=backend)
+            for _ in range(earlier):
+                job()
         try:
             interrupted(job, moment)
         except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import functional_call
 
 import hyperloss as hl
-from hyperloss._engine.graph import hoist
+from hyperloss._engine.backends import hoist
 from tests.helpers import WAYS, Lambda, close, make_target, mlp, native_target, random_sets
 
 KEPT = [0, 2, 3]

@@ -7,8 +7,8 @@ from scipy import stats
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.rules import random as random_rules
 from hyperloss._engine.sandbox.draws import Draws
+from hyperloss._engine.vmap.rules import random as random_rules
 from tests.helpers import (
     Lambda,
     close,
@@ -165,6 +165,6 @@ def test_samplers_check_each_sets_parameters(sample, target_of):
 
 
 def test_the_device_index_0_is_not_the_default_device():
-    with mock.patch("hyperloss._engine.rules.random.torch") as patched:
+    with mock.patch("hyperloss._engine.vmap.rules.random.torch") as patched:
         random_rules._device({"device": 0})
     patched.device.assert_called_once_with(0)

@@ -7,7 +7,7 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss._core.errors import PACKAGE_DIR
-from hyperloss._engine.executors.native import build
+from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.outcomes import Declined
 from tests.helpers import Lambda, call, check_against_copies, close, mlp, mse, only, random_sets
 
@@ -83,11 +83,10 @@ def test_without_a_compiler_small_models_are_replayed(batch, runs, monkeypatch):
 
 
 @pytest.mark.cpu_only
-def test_an_accelerator_replays_only_on_request(as_accelerator):
-    target = hl.Target(mlp())
-    text = target.explain(random_sets(target.module), torch.randn(3))
-    assert "runs:     vmap" in text
-    assert 'backend="replay"' in text
+@pytest.mark.parametrize(("batch", "runs"), [(8, "replay"), (4000, "vmap")])
+def test_an_accelerator_replays_small_calls(batch, runs, as_accelerator):
+    target, x, y = hl.Target(mlp()), torch.randn(batch, 3), torch.randn(batch, 2)
+    assert f"runs:     {runs}" in target.explain(random_sets(target.module), mse, x, y)
 
 
 def test_an_input_that_is_changed_before_backward(as_accelerator):

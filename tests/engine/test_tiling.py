@@ -137,7 +137,7 @@ def test_plans_are_bounded_and_keep_no_data_alive():
     del x
     gc.collect()
     assert reference() is None
-    assert len(target._planner.plans) == 64
+    assert len(target._planner.tile_plans) == 64
 
 
 def test_shared_work_is_not_repeated_for_each_set():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hyperloss as hl
-from hyperloss._engine.executors.meter import Meter
+from hyperloss._engine.vmap.meter import Meter
 from tests.factored.forms import FORMS, derivatives, gates_for, is_factored
 from tests.helpers import close
 from tests.writes import WRITES

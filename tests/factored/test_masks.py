@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
 from benchmarks import measure
-from hyperloss._engine.executors.meter import Meter
+from hyperloss._engine.vmap.meter import Meter
 from hyperloss.pruning import _scorer
 from tests.factored.forms import spread
 from tests.heads.test_low_rank import gpt2

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperloss as hl
-from hyperloss._engine.executors.meter import Meter
+from hyperloss._engine.vmap.meter import Meter
 from tests.helpers import Lambda, close, mlp, mse, regression_batches
 
 

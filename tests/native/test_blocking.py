@@ -7,7 +7,7 @@ from torch import nn
 from torch.func import hessian, vmap
 
 import hyperloss as hl
-from hyperloss._engine.executors.native import lowering
+from hyperloss._engine.backends.cpu import lowering
 from tests.conformance.case import agree, curvature, gradient
 from tests.helpers import native_target, needs_native, random_sets
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.executors.native import build
+from hyperloss._engine.backends.cpu import build
 from tests.helpers import mse, needs_native
 
 pytestmark = needs_native

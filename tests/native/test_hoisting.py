@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.graph import hoist
+from hyperloss._engine.backends import hoist
 from tests.helpers import Lambda, close, mse, native_target, needs_native
 
 pytestmark = needs_native

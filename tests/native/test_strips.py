@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.executors.native import strips
+from hyperloss._engine.backends.cpu import strips
 from tests.helpers import Lambda, close, native_target, needs_native, random_sets
 
 pytestmark = needs_native

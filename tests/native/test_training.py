@@ -71,7 +71,7 @@ def test_scores(monkeypatch):
     expected = hl.pruning.score_masks(
         module, masks, mse, batches, hl.optim.SGD(0.1), backend="loop"
     )
-    monkeypatch.setitem(planner.EXECUTORS, "auto", Only("native").executors)
+    monkeypatch.setattr(planner.Planner, "kept_for", lambda *_: Only("native"))
     found = hl.pruning.score_masks(module, masks, mse, batches, hl.optim.SGD(0.1))
     close([found.losses, found.gradients], [expected.losses, expected.gradients])
 

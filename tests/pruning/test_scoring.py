@@ -10,7 +10,7 @@ from torch import nn
 import hyperloss as hl
 from benchmarks.measure import peak_bytes
 from hyperloss._engine import planner
-from hyperloss._engine.graph import cache
+from hyperloss._engine.trace import cache
 from hyperloss.pruning import score_masks
 from tests.helpers import close, dot, finite_difference, mlp, mse, regression_batches, snapshot
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.executors.native import instructions, sparsity
+from hyperloss._engine.backends.cpu import instructions
+from hyperloss._engine.ir import sparsity
 from hyperloss._training import sparse
 from tests.helpers import (
     Lambda,

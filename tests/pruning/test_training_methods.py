@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._training.unrolling import Unrolling
+from hyperloss._training.run import Run
 from hyperloss.pruning import _search, summarize
 from hyperloss.pruning._learners import Learners
 from tests.helpers import close, finite_difference, mse
@@ -71,13 +71,13 @@ def test_gmp(adam):
 def test_gmp_on_lists_of_entries(monkeypatch):
     module = nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 4))
     nn.init.normal_(module[2].weight, std=0.15)
-    batches, lengths, step = data(7), [], Unrolling.step
+    batches, lengths, step = data(7), [], Run.step
 
     def watched(self, *args, **options):
         lengths.append(self.state.weights["0.weight"].numel())
         return step(self, *args, **options)
 
-    monkeypatch.setattr(Unrolling, "step", watched)
+    monkeypatch.setattr(Run, "step", watched)
     loop = Loop(module, itertools.cycle(batches))
     for count in counts(12_288, 0.02, 20):
         loop.train(4)

@@ -21,7 +21,7 @@ PACKAGE = Path(hl.__file__).parent
 # Where the state changes. The engine's other files have tests of their own.
 WATCHED = tuple(
     str(PACKAGE / path)
-    for path in ("_training", "optim.py", "_core/in_place.py", "_engine/executors/native/kernel.py")
+    for path in ("_training", "optim.py", "_core/in_place.py", "_engine/backends/cpu/kernel.py")
 )
 # One in so many of the moments is tried, and then each of those around a change of the outcome.
 thoroughness = pytest.mark.parametrize("stride", [60, *slow(4)])
@@ -104,6 +104,34 @@ def test_a_step_happens_whole_or_not_at_all(monkeypatch, way, optimizer, grad, u
             return steps == 2
 
         sweep(attempt, count, stride)
+
+
+@pytest.mark.parametrize("stride", [4, *slow(1)])
+@pytest.mark.parametrize("backend", ["auto", "replay"])
+@torch.no_grad()
+def test_a_step_under_guards_happens_whole_or_not_at_all(backend, stride):
+    batch, module = regression_batches(1)[0], nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    target = hl.Target(module, backend=backend)
+
+    def after(steps):
+        run = hl.Trainer(target, hl.stack([module] * 2), mse, hl.optim.Adam(0.1))
+        for _ in range(steps):
+            run.step(*batch)
+        return run
+
+    expected, twin = {steps: tensors_of(after(steps)) for steps in (6, 5, 4, 3)}, after(3)
+    count = interrupted(lambda: twin.step(*batch), None)
+    assert count < 300, "The step was planned anew."
+
+    def attempt(moment):
+        run = after(3)
+        interrupted(lambda: run.step(*batch), moment)
+        steps = run.steps
+        run.step(*batch)
+        close(tensors_of(run), expected[steps + 1], rtol=0, atol=0)
+        return steps == 4
+
+    sweep(attempt, count, stride)
 
 
 @pytest.mark.parametrize("options", [{}, {"snapshots": 2}])

@@ -16,7 +16,7 @@ from hyperloss import _torch
 from hyperloss._core.derived import Indices, computed, marked
 from hyperloss._core.layers import CONVOLUTIONS
 from hyperloss._editing.freeze.entry import Entry
-from hyperloss._engine.devices.matmul import shared_linear
+from hyperloss._engine import shared_linear
 
 TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.structure import ATTRIBUTE
 from hyperloss._editing.resize.units import Units
-from hyperloss._engine.graph.graph import Value, values_in
+from hyperloss._engine import Value, values_in
 
 HEAD_COUNT = re.compile(r"heads|^(n|num)_?(\w+_)?head$")
 

@@ -12,7 +12,7 @@ from hyperloss._editing.resize.structure import AWAY
 from hyperloss._editing.resize.units import INPUT, Units
 from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._editing.resize.units.recording import Call
-from hyperloss._engine.graph.graph import Value, values_in
+from hyperloss._engine import Value, values_in
 
 
 def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:

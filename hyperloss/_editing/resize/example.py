@@ -13,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from hyperloss import _torch
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED
 from hyperloss._core.numerics import is_continuous
-from hyperloss._engine import structure
-from hyperloss._engine.devices import policy
+from hyperloss._engine import policy, structure
 
 
 @dataclass(frozen=True)

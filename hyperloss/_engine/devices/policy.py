@@ -23,11 +23,6 @@ def runs_native_code(device: torch.device) -> bool:
     return not is_accelerator(device)
 
 
-def replays_by_default(device: torch.device) -> bool:
-    """On an accelerator, the replay has not been run yet, so the user must ask for it."""
-    return not is_accelerator(device)
-
-
 def threads_per_set(count: int) -> int:
     """How many torch's operators can give to each set. The native executor gives one."""
     return max(torch.get_num_threads() // count, 1)

@@ -1,1 +1,1 @@
-"""What the user's code runs in: a private copy of the module, a write guard, random streams."""
+"""What the user's code runs in: a private copy of the module, write protection, random streams."""

@@ -93,7 +93,7 @@ class Blueprint:
             return False
         if list(chain(*self._keyed)) != self._keys:
             return False
-        if self._values:
+        if len(self.values.objects) > len(self._values):  # Some attribute is a container.
             leaves, node = structure.flatten(self._values)
             if node != self.values.node or not all(map(is_, leaves, self.values.leaves)):
                 return False

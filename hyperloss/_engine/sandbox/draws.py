@@ -87,11 +87,6 @@ class Draws:
         self.depth = len(_torch.transforms())
         self.operations = 0
 
-    def for_sets(self, sets: range) -> "Draws":
-        """New streams, for sets that are counted from the first of these."""
-        places = range(self.sets.start + sets.start, self.sets.start + sets.stop)
-        return Draws(self.seed, self.randomness, places, None, self.trial, self.total)
-
     def noise(
         self, sample: Callable[..., Tensor], shape: Sequence[int], device: torch.device
     ) -> Tensor:

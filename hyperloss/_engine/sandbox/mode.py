@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.operations import METADATA, tensors_in, writes_first_argument
-from hyperloss._engine.autograd_nodes import Boundary
+from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.devices import autocast
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.guard import EXACT_STRIDES, Guard
+from hyperloss._engine.sandbox.lender import Lender
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import PRODUCTS, Prefix
@@ -32,7 +32,7 @@ _RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
 _FACTORED_RULES: dict[Callable[..., Any], Rule] = {}
 
 # Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
-# the guard meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
+# write protection meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
 _TRANSPARENT = ("torch.nn.functional", "torch.nn.init")
 
 
@@ -64,28 +64,30 @@ def factored_rule(*operations: Callable[..., Any]) -> Callable[[Rule], Rule]:
 
 
 class Mode(TorchFunctionMode):
-    """Sends each torch operation of one tile past the guard, then to its rule if it has one.
+    """Sends each torch operation of one tile past write protection, then to its rule if any.
 
     Args:
-        guard: The tensors that the tile borrows.
+        lender: The tensors that the tile borrows.
         draws: Its random streams.
-        copy: Its private copy of the module.
+        copy: Its private copy of the module, if it has one.
         recording: Whether the operations go into a graph, which must hold for any values and be
             differentiable to any order.
     """
 
     def __init__(
-        self, guard: Guard, draws: Draws, copy: ModuleCopy, recording: bool = False
+        self, lender: Lender, draws: Draws, copy: ModuleCopy | None, recording: bool = False
     ) -> None:
         super().__init__()
-        self.guard = guard
+        self.lender = lender
         self.draws = draws
-        self.replaced, self.modules, self.stand_ins = copy.replaced, copy.copies, copy.stand_ins
+        self.replaced, self.modules = (copy.replaced, copy.copies) if copy else ({}, [])
+        self.stand_ins = copy.stand_ins if copy else stand_ins.StandIns(())
         self.recording = recording
         self.level = 0 if draws.anchor is None else _torch.current_level()
         # Whether the code leaves the backward pass alone, and can be run again with one result.
         self.pure = True
         self.second_order = False  # Whether its gradient is known to be differentiated again.
+        self.rules_applied = 0
         self.failure: BaseException | None = None
         self.folded: Any = None  # What the convolution rules last returned, and its other form.
         self.results: list[weakref.ref[Tensor]] = []  # Under vmap, all that the code has made.
@@ -127,10 +129,11 @@ class Mode(TorchFunctionMode):
             given = tensors_in((*args, *kwargs.values()))
             self.boundary.note(t.held.base if type(t) is Placeholder else t for t in given)
         try:
-            if self.guard.aliases.outdated:
-                self.guard.before_read(tensors_in((*args, *kwargs.values())))
-            self.guard.before_call(func, args, kwargs)
+            if self.lender.aliases.outdated:
+                self.lender.before_read(tensors_in((*args, *kwargs.values())))
+            self.lender.before_call(func, args, kwargs)
             run = func if replacement is None else partial(replacement, self, func)
+            self.rules_applied += replacement is not None
             if any_autocast() and Placeholder not in types and (replacement or self.general()):
                 run = partial(autocast.call, run, func)
             if self.prefix is not None and func in PRODUCTS and not kwargs:
@@ -151,7 +154,7 @@ class Mode(TorchFunctionMode):
     def _needs_strides(self, replacement: Rule | None, always: bool, result: Any) -> bool:
         """Under vmap, rules choose strides for speed, until the code is seen to depend on them."""
         if self.level:
-            return EXACT_STRIDES in self.guard.private and self.is_innermost()
+            return self.lender.precautions.exact_strides and self.is_innermost()
         if replacement is None or not self.is_innermost():
             return False
         # The other rules replace kernels whose results are contiguous, or like their input.
@@ -200,7 +203,7 @@ class Mode(TorchFunctionMode):
         """
         if self.varies(tensor) or not self.varies(value):
             return tensor.copy_(value)
-        self.guard.aliases.skipped_write(tensor)
+        self.lender.aliases.skipped_write(tensor)
         return value
 
     def _check_stray(self, tensor: Tensor) -> None:

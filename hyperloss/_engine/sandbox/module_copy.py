@@ -26,7 +26,7 @@ from hyperloss._engine import structure
 from hyperloss._engine.sandbox.attributes import Attributes, is_own_array
 from hyperloss._engine.sandbox.blueprint import Blueprint, Part
 from hyperloss._engine.sandbox.closures import cell_values, with_cells
-from hyperloss._engine.sandbox.guard import Guard
+from hyperloss._engine.sandbox.lender import Lender
 from hyperloss._engine.sandbox.named import Names
 from hyperloss._engine.sandbox.stand_ins import StandIns
 
@@ -39,12 +39,16 @@ class ModuleCopy:
     Args:
         blueprint: The module.
         tensors: The value to use for each of its parameters and buffers, by name.
-        guard: Lends it any other tensor among its attributes.
+        lender: Lends it any other tensor among its attributes.
         fn: The function that will be given the copy.
     """
 
     def __init__(
-        self, blueprint: Blueprint, tensors: dict[str, Tensor], guard: Guard, fn: Callable[..., Any]
+        self,
+        blueprint: Blueprint,
+        tensors: dict[str, Tensor],
+        lender: Lender,
+        fn: Callable[..., Any],
     ) -> None:
         inventory = blueprint.inventory
         self.slots, self.tensors = inventory.slots, tensors
@@ -74,7 +78,7 @@ class ModuleCopy:
 
         def attribute(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and id(leaf) not in twins:
-                twins[id(leaf)] = guard.lend(next(labels), leaf)
+                twins[id(leaf)] = lender.lend(next(labels), leaf)
             elif is_own_array(leaf) and id(leaf) not in twins and not names.keeps(leaf):
                 twins[id(leaf)] = copy.copy(leaf)
                 self.arrays.append((twins[id(leaf)], leaf))
@@ -92,7 +96,7 @@ class ModuleCopy:
             )
         self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
-        self.lent = list(guard.lent)
+        self.lent = list(lender.lent)
         self._layers = [(twins[key], part) for key, part in parts.items()]
         self.reused = False
         self.as_built: Blueprint | None = None
@@ -166,8 +170,8 @@ class _Caller(nn.Module):
 def take(
     blueprint: Blueprint,
     key: Hashable,
-    lend: Callable[[Guard], dict[str, Tensor]],
-    guard: Guard,
+    lend: Callable[[Lender], dict[str, Tensor]],
+    lender: Lender,
     fn: Callable[..., Any],
 ) -> ModuleCopy:
     """An installed copy. One that was put back under the same `key` is used again."""
@@ -176,13 +180,13 @@ def take(
         same = blueprint.names(fn).kept(blueprint.values).keys() == found.kept.keys()
         found = found if same else None
     if found is not None and found.as_built.is_current():
-        guard.lent += found.lent
+        lender.lent += found.lent
         found.stand_ins.reset()
         for array, original in found.arrays:
             array[... if isinstance(array, np.ndarray) else slice(None)] = original
         found.reused = True
         return found
-    made = ModuleCopy(blueprint, lend(guard), guard, fn).installed()
+    made = ModuleCopy(blueprint, lend(lender), lender, fn).installed()
     if found is None and made.is_reusable:
         made.as_built = Blueprint(Inventory(made.model))
     elif found is not None:  # The code changes its model, so there is no point in watching it.

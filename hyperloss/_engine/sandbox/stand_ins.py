@@ -24,7 +24,7 @@ QUESTIONS = frozenset({_GET_FLAG, _GET_GRAD, *_AS_A_LEAF, *_SET_FLAG})
 
 # These ask in order to decide what to differentiate, so they need the truth.
 _TOLD_THE_TRUTH = ("torch.", "hyperloss.", "torchdiffeq.", "torchsde.")
-_ACT_FOR_THE_MODEL = ("hyperloss._engine.rules.", "torch.nn.modules.module")
+_ACT_FOR_THE_MODEL = ("hyperloss._engine.vmap.rules.", "torch.nn.modules.module")
 _GO_BETWEENS = ("hyperloss._engine.sandbox.", "torch.overrides")
 
 

@@ -38,9 +38,12 @@ def span(shape: Sequence[int], strides: Strides) -> int:
 
 def unexpanded(tensor: Tensor) -> Tensor:
     """A view without the repeats along expanded axes."""
-    if 0 not in tensor.stride():
+    if 0 not in (strides := tensor.stride()):
         return tensor
-    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    sizes = [
+        size if step else min(size, 1) for size, step in zip(tensor.shape, strides, strict=True)
+    ]
+    return tensor.as_strided(sizes, strides)
 
 
 def laid_out(tensor: Tensor, strides: Strides) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._editing.resize import layers
-from hyperloss._engine.graph.graph import Node, Value, substitute, values_in
+from hyperloss._engine import Node, Value, substitute, values_in
 from hyperloss.pruning._groups.catalogue import Catalogue
 
 # A cost, the units along the axes that it grows with, and its layer.

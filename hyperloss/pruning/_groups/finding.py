@@ -14,11 +14,11 @@ from hyperloss._core.inventory import copy_module, unwrapped
 from hyperloss._core.masks import Mask
 from hyperloss._core.selection import Selection
 from hyperloss._editing.resize.example import Example
-from hyperloss._engine.losses import LossFn
+from hyperloss._engine import LossFn
 from hyperloss._io.progress import progress_bar
 from hyperloss._training.batches import Batch, Stream
 from hyperloss._training.hyperparameters import check_optimizer
-from hyperloss._training.unrolling import check_grad_is_available
+from hyperloss._training.run import check_grad_is_available
 from hyperloss.optim import Adam, Optimizer
 from hyperloss.pruning._groups import methods
 from hyperloss.pruning._groups.budget import TOLERANCE, Budget

@@ -12,10 +12,7 @@ from torch import Tensor
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, mark_entrywise
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._engine import structure
-from hyperloss._engine.arguments import PerSet
-from hyperloss._engine.losses import LossFn
-from hyperloss._engine.target import Target
+from hyperloss._engine import LossFn, PerSet, Target, structure
 from hyperloss._sharing import scaled
 from hyperloss._training.batches import Batch
 from hyperloss.pruning._groups.catalogue import Catalogue

@@ -18,7 +18,7 @@ from hyperloss._editing.resize.units.following import Follower
 from hyperloss._editing.resize.units.labels import Slot, Ties, by_index, varying
 from hyperloss._editing.resize.units.recording import record
 from hyperloss._editing.resize.units.rules import follow
-from hyperloss._engine.graph.graph import Value
+from hyperloss._engine import Value
 
 INPUT = "<input>"  # The name in the slot of the input's features.
 

@@ -21,7 +21,7 @@ from hyperloss._editing.resize.units.labels import (
     varying,
 )
 from hyperloss._editing.resize.units.recording import Recording
-from hyperloss._engine.graph.graph import Node, Value, values_in
+from hyperloss._engine import Node, Value, values_in
 
 
 class Product(NamedTuple):

@@ -15,7 +15,7 @@ from hyperloss._editing.resize.units.labels import (
     unit_axis,
     varying,
 )
-from hyperloss._engine.graph.graph import Value
+from hyperloss._engine import Value
 
 
 def matrix_product(

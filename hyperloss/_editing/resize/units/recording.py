@@ -12,8 +12,7 @@ from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import recurrence_spelled_out
 from hyperloss._editing.resize.example import Example, tensors_in
-from hyperloss._engine.graph.graph import Node, Value, values_in
-from hyperloss._engine.graph.tracer import Tracer
+from hyperloss._engine import Node, Tracer, Value, values_in
 
 _SCATTER = torch.ops.aten.as_strided_scatter.default
 

@@ -18,7 +18,7 @@ from hyperloss._editing.resize.units.labels import (
     unit_axis,
     varying,
 )
-from hyperloss._engine.graph.graph import Node, Value, values_in
+from hyperloss._engine import Node, Value, values_in
 
 _RESHAPES = ("view", "_unsafe_view")
 # Beside the views, these only move entries.

@@ -1,0 +1,226 @@
+"""One graph as instructions for the C++ library, and running them on K sets."""
+
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.in_place import Overwritable
+from hyperloss._core.sizes import format_bytes
+from hyperloss._engine.backends.cpu import build
+from hyperloss._engine.backends.cpu.instructions import encode, may_share_memory
+from hyperloss._engine.backends.cpu.lowering import Lowering
+from hyperloss._engine.backends.cpu.strips import in_strips
+from hyperloss._engine.devices import memory, policy, pool
+from hyperloss._engine.ir import expressions as ex
+from hyperloss._engine.ir.translation import Translation, decompositions, translate
+from hyperloss._engine.ir.views import CONSTANTS
+from hyperloss._engine.outcomes import Declined, KernelFailed, Unsupported
+from hyperloss._engine.trace.graph import Graph
+from hyperloss._engine.trace.simplify import decomposed
+
+_CPU = torch.device("cpu")
+# Work is counted in multiplications.
+_WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
+_WORK_OF_A_LAUNCH = 2**32  # For each thread: about 0.2 s, which is how long Ctrl-C may wait.
+# What the general path costs beyond that: for a call, and for each element that it writes.
+_WORK_OF_A_CALL, _WORK_OF_AN_ELEMENT = 2**26, 32
+# Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
+_LARGEST_MATRIX = 2**20
+_LARGE_SHARED_MATRIX = 2**16
+_SHARE = struct.Struct("3q").pack
+_LARGEST_OWN_ARENA = 2**17  # Bytes.
+_IS_CONTIGUOUS, _IS_NEG, _ADDRESS = Tensor.is_contiguous, Tensor.is_neg, Tensor.data_ptr
+
+
+class Kernel:
+    """Raises `Unsupported` for a graph that it cannot run, or that torch would run faster.
+
+    Args:
+        count: How many sets it is first meant for.
+        limit: The user's bound on the memory of the arenas.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        limit: int | None,
+        graph: Graph,
+        examples: Sequence[Tensor],
+        per_set: Sequence[bool],
+    ) -> None:
+        graph = decomposed(graph, examples, decompositions())
+        translation = translate(graph, per_set)
+        order = ex.in_order(x for x in translation.outputs if x is not None)
+        self._work = sum(ex.work(x) for x in order if x.per_set)
+        elements = sum(x.size for x in order if x.per_set and ex.work(x))
+        by_torch = (self._work + _WORK_OF_AN_ELEMENT * elements) / policy.threads_per_set(count)
+        if by_torch + _WORK_OF_A_CALL < self._work:
+            raise Unsupported("there are too few sets to keep the threads busy")
+        for x in order:
+            if x.kind == "product":
+                _check_product(x)
+        library = build.library(translation.dtype)
+        if isinstance(library, Declined):
+            raise Unsupported(library.reason)
+
+        self._routine = _Routine(graph, translation, per_set, library)
+        self.instructions, self.arena_bytes = self._routine.instructions, self._routine.arena_bytes
+        if limit is not None and self.arena_bytes * min(count, torch.get_num_threads()) > limit:
+            raise Unsupported("a set for each thread would pass memory_limit")
+        failures = ex.in_order(translation.failures)
+        self._checks_are_cheap = sum(ex.work(x) for x in failures if x.per_set) < self._work / 8
+        no_outputs = replace(graph, outputs=[]), translation._replace(outputs=[])
+        self._checks = cache(partial(_Routine, *no_outputs, per_set, library))
+        memory.reuse_between_tiles()
+
+    def __call__(
+        self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None
+    ) -> list[Any]:
+        threads = min(count * self._work // _WORK_FOR_A_THREAD, count) or 1
+        if threads > 1:
+            threads = min(threads, torch.get_num_threads())
+        if overwritable and self._routine.may_fail_midway:
+            # The sets before the one that fails would have been updated. So all are checked first.
+            if self._checks_are_cheap:
+                self._checks().run(inputs, count, threads, count, None)
+            else:
+                overwritable = None
+        at_once = threads * (_WORK_OF_A_LAUNCH // (self._work + 1) + 1)
+        return self._routine.run(inputs, count, threads, at_once, overwritable)
+
+    def describe(self, count: int) -> dict[str, str]:
+        threads = min(torch.get_num_threads(), count)
+        where = f"up to {threads} threads" if threads > 1 else "one thread"
+        return {
+            "runs": f"native, in {len(self.instructions)} instructions on {where}",
+            "memory": f"{format_bytes(self.arena_bytes)} a thread",
+        }
+
+
+class _Routine:
+    """The encoded instructions for one translation."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        translation: Translation,
+        per_set: Sequence[bool],
+        library: build.Library,
+    ) -> None:
+        lowering = Lowering(graph, translation, library)
+        self.instructions, setup, self._arena_size = lowering.out.listing.finish(in_strips)
+        self.arena_bytes = self._arena_size * translation.dtype.itemsize
+        self.may_fail_midway = any(i.kernel == "assertion" for i in self.instructions[setup:])
+        self._run_sets, self._dtype = library.run_sets, translation.dtype
+        self._code = encode(self.instructions, library.kernels)
+        constants = torch.tensor(lowering.out.constants, dtype=torch.float64, device=_CPU)
+        self._constants, self._used = constants.to(self._dtype), lowering.used
+        self._absent = [i for i, value in enumerate(graph.outputs) if value is None]
+        self._outputs = [
+            (i, value.shape, _dense_strides(value.shape), value.dtype, value.nbytes)
+            for i, value in enumerate(graph.outputs)
+            if value is not None
+        ]
+        strides = [nbytes for *_, nbytes in self._outputs]
+        strides += [per_set[i] * graph.inputs[i].nbytes for i in self._used]
+        own_arena = self.arena_bytes if self.arena_bytes <= _LARGEST_OWN_ARENA else -1
+        code = self._code.buffer_info()[0], setup, len(self.instructions)
+        header = [*code, self._constants.data_ptr(), own_arena, len(strides)]
+        self._header, self._strides = array("q", header).tobytes(), array("q", strides).tobytes()
+        self._reusable: dict[Any, dict[int, int]] = {}
+
+    def _reused(self, pairs: tuple[tuple[int, int], ...]) -> dict[int, int]:
+        """Those of the pairs of an output and an input that may have the same memory."""
+        if (found := self._reusable.get(pairs)) is None:
+            places = {i: CONSTANTS + 1 + place for place, (i, *_) in enumerate(self._outputs)}
+            first = CONSTANTS + 1 + len(places)
+            found = self._reusable[pairs] = {
+                o: i
+                for o, i in pairs
+                if o in places
+                and (
+                    i not in self._used
+                    or may_share_memory(self.instructions, places[o], first + self._used.index(i))
+                )
+            }
+        return found
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        count: int,
+        threads: int,
+        at_once: int,
+        overwritable: Overwritable | None,
+    ) -> list[Any]:
+        """Python gets control back after every `at_once` sets, unless it overwrites its inputs."""
+        reused = self._reused(overwritable.pairs) if overwritable else {}
+        outputs = [
+            inputs[reused[i]]
+            if i in reused
+            else _torch.empty_on_cpu((count, *shape), strides, dtype)
+            if count * nbytes < pool.SMALLEST
+            else pool.empty((count, *shape), dtype)
+            for i, shape, strides, dtype, nbytes in self._outputs
+        ]
+        used, strides = [*map(inputs.__getitem__, self._used)], self._strides
+        if not all(map(_IS_CONTIGUOUS, used)) or any(map(_IS_NEG, used)):
+            used, strides = self._with_contiguous_sets(used)
+        # The library has small arenas of its own. Each large one is allocated on its own, since
+        # the allocator maps a very large block afresh each time.
+        arenas = []
+        if self.arena_bytes > _LARGEST_OWN_ARENA:
+            arenas = [pool.empty([self._arena_size], self._dtype) for _ in range(threads)]
+        # As the `Run` in interpreter.cpp.
+        addresses = array("q", map(_ADDRESS, (*outputs, *used, *arenas)))
+        rest = self._header + strides + addresses.tobytes()
+        for position in self._absent:
+            outputs.insert(position, None)  # type: ignore[arg-type]
+        if reused and overwritable:
+            if not overwritable.launch(self._run_sets, _SHARE(0, count, threads) + rest, outputs):
+                raise KernelFailed
+            return outputs
+        for start in range(0, count, at_once):
+            if not self._run_sets(_SHARE(start, min(start + at_once, count), threads) + rest):
+                raise KernelFailed
+        return outputs
+
+    def _with_contiguous_sets(self, used: list[Tensor]) -> tuple[list[Tensor], bytes]:
+        """The stride from one set to the next may be anything, so `expand` costs no copy."""
+        strides = array("q", self._strides)
+        for i, tensor in enumerate(used):
+            place, tensor = len(self._outputs) + i, tensor.resolve_neg()
+            if strides[place] and tensor.stride()[1:] == _dense_strides(tensor.shape)[2:]:
+                used[i], strides[place] = tensor, tensor.stride(0) * tensor.itemsize
+            else:
+                used[i] = tensor.contiguous()
+        return used, strides.tobytes()
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Of a contiguous tensor with one more axis in front."""
+    return tuple(math.prod(max(size, 1) for size in shape[i:]) for i in range(len(shape) + 1))
+
+
+def _check_product(product: ex.Expression) -> None:
+    left, right = product.args
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    if sorted((rows, depth, columns))[1] ** 2 > _LARGEST_MATRIX:
+        raise Unsupported("its matrices are too large to gain from it")
+    for shared, size, uses in ((left, rows * depth, columns), (right, depth * columns, rows)):
+        if (
+            product.per_set
+            and not shared.per_set
+            and size >= _LARGE_SHARED_MATRIX
+            and size > 2**12 * uses
+        ):
+            raise Unsupported("a large shared matrix or batch is better multiplied once")

@@ -1,0 +1,63 @@
+"""From the sets, as the user gives them, straight to a guarded plan."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hyperloss import _torch
+from hyperloss._core.sets import Sets, SetsLike
+from hyperloss._engine.call import Call
+from hyperloss._engine.devices import policy
+from hyperloss._engine.outcomes import Outcome
+from hyperloss._engine.plan import GuardedPlan
+
+
+class Shortcut:
+    """Runs calls whose sets, and torch's settings, are like those of an earlier call."""
+
+    def __init__(self, call: Call, sets: SetsLike, checked: Sets) -> None:
+        self.is_loss, self._type, self._settings = call.is_loss, type(sets), _torch.Settings()
+        self._plan: GuardedPlan = call.observed.plan
+        self._keys, tensors = _items(sets)
+        self._check = _torch.tensor_guard(tensors)
+        places = {id(tensor): i for i, tensor in enumerate(tensors)}
+        order = {name: places[id(tensor)] for name, tensor in checked.tensors.items()}
+        self._order, self._buffers = [*order.values()], {n: order[n] for n in checked.buffers}
+        self._count, self._may_capture = call.count, policy.is_accelerator(call.device)
+
+    def run(self, sets: Any, *call: Any) -> Outcome | None:
+        """None if the call must be planned. `call` is as for `GuardedPlan.run`."""
+        if type(sets) is not self._type or not self._settings.hold():
+            return None
+        keys, tensors = _items(sets)
+        # `stack` may have left a note on a tensor, which the function must be checked against.
+        if keys != self._keys or not self._check(*tensors) or any(map(vars, tensors)):
+            return None
+        if self._may_capture and policy.is_capturing(tensors[0].device):
+            return None
+        if not self._buffers:
+            return self._plan.run([*map(tensors.__getitem__, self._order)], *call)
+        buffers: Any = {name: tensors[i] for name, i in self._buffers.items()}
+        copies = {i: tensors[i].clone() for i in self._buffers.values()}  # See `stacked_tensors`.
+        outcome = self._plan.run([copies.get(i, tensors[i]) for i in self._order], *call)
+        if outcome is not None and outcome[1]:
+            Sets(self._count, {}, buffers).write_back(outcome[1])
+        return outcome
+
+
+def shortcut_for(call: Call, sets: SetsLike, checked: Sets) -> Shortcut | None:
+    """If guards have vouched for the call, and its sets were used just as they were given."""
+    if call.observed.plan is None:
+        return None
+    tensors = _items(sets)[1]
+    is_as_given = sorted(map(id, tensors)) == sorted(map(id, checked.tensors.values()))
+    is_distinct = len(set(map(id, tensors))) == len(tensors)
+    if is_as_given and is_distinct and not any(map(vars, tensors)):
+        return Shortcut(call, sets, checked)
+    return None
+
+
+def _items(sets: Any) -> tuple[Any, list[Tensor]]:
+    if isinstance(sets, dict):
+        return [*sets], [*sets.values()]
+    return None, [sets]

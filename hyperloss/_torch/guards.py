@@ -1,0 +1,54 @@
+"""The quick checks that `torch.compile` guards its own code with. They import no compiler."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hyperloss._torch.modes import default_device
+
+_C: Any = torch._C
+_guards = _C._dynamo.guards
+_function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
+_transformed = _C._are_functorch_transforms_active
+
+dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version  # Changes with any item.
+empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu  # (shape, strides, dtype).
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """The dict behind `vars(cls)`, which is only a view."""
+    return gc.get_referents(vars(cls))[0]
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A check that as many other tensors are like these, and that none of them is given twice.
+
+    It compares their class, shape, strides, dtype, device, layout and `requires_grad`.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class Settings:
+    """This thread's settings in torch, at a moment when no mode or transform is active.
+
+    They are the grad mode, inference mode, autocast, the number of threads, and the default dtype
+    and device.
+    """
+
+    def __init__(self) -> None:
+        self._check, self._device = _guards.GlobalStateGuard().check, default_device()
+        self._modes, self._inference = _function_modes(), torch.is_inference_mode_enabled()
+
+    def hold(self) -> bool:
+        """Whether they are still the same, with still no mode or transform."""
+        return (
+            self._check()
+            and _function_modes() == self._modes
+            and not (_dispatch_modes() or _transformed() or forward_ad._current_level >= 0)
+            and torch.is_inference_mode_enabled() is self._inference
+            and (not self._modes or default_device() == self._device)
+        )
