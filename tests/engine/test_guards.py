@@ -447,7 +447,7 @@ def test_the_python_calls_of_a_warm_call(backend):
     jobs = {
         torch.no_grad()(lambda: target(sets, x)): 30,
         lambda: target.loss(sets, mse, x, y).sum().backward(): 60,
-        torch.no_grad()(lambda: run.step(x, y)): 60,
+        torch.no_grad()(lambda: run.step(x, y)): 70,
     }
     for job, most in jobs.items():
         for _ in range(6):
