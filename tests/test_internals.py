@@ -231,6 +231,52 @@ def test_named_arguments_have_their_defaults():
     assert found == {"self": "a", "other": "b", "alpha": 1}
 
 
+def test_the_checks_that_guards_are_made_of():
+    class Plain:
+        pass
+
+    table, x = _torch.class_dict(Plain), torch.ones(2, 3)
+    before, check, settings = (
+        _torch.dict_version(table),
+        _torch.tensor_guard([x, x + 1]),
+        _torch.Settings(),
+    )
+    Plain.added = 1
+    assert _torch.dict_version(table) != before
+    assert check(x + 2, x)
+    others = x, x.T, x.T.contiguous().T, x.half(), x.clone().requires_grad_(), x.to_sparse(), None
+    assert not any(check(x, other) for other in others)
+    assert settings.hold()
+    for other in (
+        torch.no_grad(),
+        torch.inference_mode(),
+        torch.autocast("cpu"),
+        torch.device("meta"),
+    ):
+        with other:
+            assert not settings.hold()
+    empty = _torch.empty_on_cpu((2, 3), (3, 1), torch.int32)
+    assert (empty.shape, empty.dtype, empty.is_contiguous()) == ((2, 3), torch.int32, True)
+
+
+def test_operators_and_their_twins_in_place():
+    aten = torch.ops.aten
+    assert _torch.in_place_twin(aten.add.Tensor) is aten.add_.Tensor
+    assert _torch.out_of_place_twin(aten.mul_.Scalar) is aten.mul.Scalar
+    assert (
+        _torch.in_place_twin(aten.cumsum.default)
+        is _torch.out_of_place_twin(aten.copy_.default)
+        is None
+    )
+
+
+def test_a_forward_hook_without_a_handle():
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(lambda layer, args, y: 2 * y)
+    _torch.add_forward_hook(layer, lambda layer, args, kwargs, y: y + 1, first=True)
+    assert layer(1) == 4
+
+
 def test_operators_below_autograd():
     x = torch.ones(2, 2, requires_grad=True)
     with torch.autocast("cpu"):

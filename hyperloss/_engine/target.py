@@ -53,12 +53,12 @@ class Target(Holder):
             `predicate(name, parameter)`, or a list of these. None is every parameter.
         randomness: Whether dropout and other draws are "different" for each set, the "same" for
             all, or an "error".
-        backend: "auto" runs small and medium models on the CPU in C++, and others under vmap. It
-            goes set by set where the code cannot be batched. "vmap" always uses vmap, and raises
-            `BatchingError` there instead. "loop" always goes set by set. "compile" is as "auto",
-            with `torch.compile` in place of vmap, which takes seconds to minutes at first.
-            "replay" records the code once and replays its batched operators, on any device.
-            "cudagraphs" also captures them in CUDA graphs, if the module is on a CUDA device.
+        backend: "auto" runs small and medium models on the CPU in C++. Otherwise it replays small
+            calls, runs others under vmap, and goes set by set where the code cannot be batched.
+            "vmap" always uses vmap, and raises `BatchingError` there instead. "loop" always goes
+            set by set. "compile" is as "auto", with `torch.compile` in place of vmap, which takes
+            seconds to minutes at first. "replay" records the code once and replays its batched
+            operators, at any size. "cudagraphs" also captures them in CUDA graphs, on CUDA.
         memory_limit: A bound on activation memory, in bytes or as a string such as "2GB".
         distributed: True, or a process group, makes `loss` split the sets over the ranks. All must
             then make the same calls with the same values, and each gets the whole result.

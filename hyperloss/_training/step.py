@@ -173,7 +173,8 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
         plan = call.observed.plan
 
     # Once a weight has moved, a step without gradients may just have taken another branch.
-    has_moved = stepped.gradients or stepped.updated or state.steps or stepped.batches > 1
+    gave_only_losses = stepped.batches > 1 and step.following and step.following.ends_in_loss
+    has_moved = stepped.gradients or stepped.updated or state.steps or gave_only_losses
     if setup.trained and step.needs_values and not has_moved:
         warn_of_no_gradients("trained parameters")
     if step.observe and stepped.gradients:

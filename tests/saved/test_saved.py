@@ -1,4 +1,6 @@
 import io
+import pickletools
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,26 @@ def test_objects_that_have_been_used_can_be_saved_again():
     torch.save(made, file)
     file.seek(0)
     torch.testing.assert_close(objects.use(torch.load(file, weights_only=False)), results)
+
+
+def test_new_files_name_only_public_classes_of_the_engine():
+    made, file = objects.make(), io.BytesIO()
+    objects.use(made)
+    torch.save(
+        [made, hl.Trainer(made["target"], made["sets"], made["loss_fn"], made["optimizer"])], file
+    )
+    with zipfile.ZipFile(file) as archive:
+        operations = pickletools.genops(archive.read("archive/data.pkl"))
+        paths = {argument for operation, argument, _ in operations if operation.name == "GLOBAL"}
+    assert {
+        path for path in paths if path.startswith(("hyperloss._engine", "hyperloss._training"))
+    } == {
+        "hyperloss._engine.arguments PerSet",
+        "hyperloss._engine.losses Supervised",
+        "hyperloss._engine.target Target",
+        "hyperloss._training.history History",
+        "hyperloss._training.trainer _rebuilt",
+    }
 
 
 def test_a_pickled_trainer_goes_on():

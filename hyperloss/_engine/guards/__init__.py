@@ -71,6 +71,7 @@ class GuardCache:
             try:
                 if guards := builder.finish(match, tapes.precautions.copy):
                     self._guards.appendleft(guards)
+                    match = match._replace(result=guards.result)
                 elif is_first or left:
                     continue
             except Unsupported as reason:

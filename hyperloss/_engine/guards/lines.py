@@ -23,7 +23,7 @@ _MACHINERY = (
         nn/utils/_named_member_accessor.py
         autograd/__init__.py autograd/grad_mode.py autograd/forward_ad.py autograd/functional.py
         autograd/function.py autograd/graph.py amp/autocast_mode.py _functorch/ _C/
-        utils/_pytree.py utils/_contextlib.py utils/checkpoint.py""".split()  # noqa: SIM905
+        utils/_contextlib.py utils/checkpoint.py""".split()  # noqa: SIM905
     ),
     os.path.join(PACKAGE_DIR, "_torch", ""),
     "<frozen abc>",
@@ -54,7 +54,9 @@ def _is_helper(frame: FrameType) -> bool:
     """Whether it is code of the standard library, or of torch's private modules."""
     file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
     is_standard = module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
-    is_library = is_standard or module.startswith(("torch._", "torch.compiler", "namedtuple_"))
+    is_library = is_standard or module.startswith(
+        ("torch._", "torch.compiler", "torch.utils._pytree", "namedtuple_")
+    )
     return is_library and (is_installed(file) or file == "<string>")
 
 

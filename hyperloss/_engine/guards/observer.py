@@ -144,7 +144,11 @@ class GuardBuilder:
         inputs = source.compiled(
             ", ".join(f"[{', '.join(v)}]" for v in (per_set, shared, self._read))
         )
-        guards = Guards(inputs, match.record, match.result, frozenset(call.observed.stored))
+        leaves, node, buffers = match.result
+        blank = torch.empty(0, device="meta")  # The result may hold one of the user's tensors.
+        leaves = [blank if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        result = check.Result(leaves, node, dict.fromkeys(buffers, blank))
+        guards = Guards(inputs, match.record, result, frozenset(call.observed.stored))
         if guards.match(call) is None:
             raise Unsupported("its work on shared tensors gives something else each time")
         return guards

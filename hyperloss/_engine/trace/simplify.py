@@ -55,7 +55,7 @@ def decomposed(
 
 
 def _for_any_strides(node: Node) -> Node:
-    """An executor picks its own strides, for which a view may not exist. A reshape always does."""
+    """A backend picks its own strides, for which a view may not exist. A reshape always does."""
     if node.op in _torch.VIEWS:
         return node._replace(op=aten.reshape.default)
     if node.op is aten.slice_scatter.default and len(node.args) > 4 and node.args[4] == sys.maxsize:

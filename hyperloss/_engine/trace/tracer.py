@@ -135,7 +135,7 @@ _PROBLEMS = {
 
 
 def _why_untraceable(op: Any) -> str | None:
-    if op is aten.as_strided.default:  # An executor picks its own strides.
+    if op is aten.as_strided.default:  # A backend picks its own strides.
         return "it calls as_strided"
     return next((_PROBLEMS[tag] for tag in op.tags if tag in _PROBLEMS), None)
 
