@@ -239,7 +239,7 @@ def test_the_checks_that_guards_are_made_of():
     before, check, settings = (
         _torch.dict_version(table),
         _torch.tensor_guard([x, x + 1]),
-        _torch.Settings(),
+        _torch.SettingsGuard(),
     )
     Plain.added = 1
     assert _torch.dict_version(table) != before

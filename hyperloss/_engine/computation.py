@@ -85,7 +85,7 @@ def _step(
     return [*found[: len(graph.outputs)], *map(made.get, (*weights, *rule_keys))]
 
 
-class Loop(NamedTuple):
+class StepLoop(NamedTuple):
     """The shape of several steps in a row.
 
     Its inputs are the draws of all steps, the other inputs of the first step, and then the
@@ -98,7 +98,7 @@ class Loop(NamedTuple):
     ends_in_loss: bool  # Whether the last step only gives its loss.
 
 
-def of_loop(loss: Computation, step: Computation, loop: Loop) -> Computation:
+def of_loop(loss: Computation, step: Computation, loop: StepLoop) -> Computation:
     """It gives the outputs of its last step."""
     flags = step.per_set[step.draws :]
     per_set = step.per_set[: step.draws] * loop.length + flags
@@ -108,7 +108,7 @@ def of_loop(loss: Computation, step: Computation, loop: Loop) -> Computation:
     return last._replace(fn=fn, draws=step.draws * loop.length, per_set=per_set, carried=())
 
 
-def _loop(step: Computation, last: Computation, loop: Loop, *tensors: Tensor) -> Sequence[Any]:
+def _loop(step: Computation, last: Computation, loop: StepLoop, *tensors: Tensor) -> Sequence[Any]:
     remaining = iter(tensors)
     draws = [[next(remaining) for _ in range(step.draws)] for _ in range(loop.length)]
     inputs = [next(remaining) for _ in step.per_set[step.draws :]]

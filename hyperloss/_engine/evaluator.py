@@ -92,7 +92,7 @@ class Evaluator(NamedTuple):
                 checked, call = self._checked_call(sets, fn, args, kwargs, fields)
                 outcome = sharding.evaluate(call, self.planner, ranks)
         if checked.buffers:
-            checked.write_back(outcome[1])
+            checked.write_back(outcome.buffers)
         return outcome
 
     def _checked_call(

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from hyperloss import _torch
 
-# A call's result, and the new `[K, ...]` values of the buffers that it writes.
-Outcome = tuple[Any, dict[str, Tensor]]
+
+class Outcome(NamedTuple):
+    result: Any
+    buffers: dict[str, Tensor]  # The new `[K, ...]` values of those that the call writes.
 
 
 class Declined(NamedTuple):

@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from hyperloss._engine import structure, tensordicts
 from hyperloss._engine.autograd import walking
 from hyperloss._engine.devices import policy
+from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.sandbox.closures import cell_values
 
 
@@ -59,7 +60,7 @@ def merge(tiles: Sequence[Tile]) -> Tile:
     return Tile(sum(sizes), leaves, first.node, buffers)
 
 
-def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
+def join(tiles: Sequence[Tile]) -> Outcome:
     """The result for all sets, and their new buffers."""
     whole = merge(tiles)
     built: list[Any] = []
@@ -67,7 +68,7 @@ def join(tiles: Sequence[Tile]) -> tuple[Any, dict[str, Tensor]]:
     tensordicts.add_axis(built, whole.size)
     for distribution in _distributions(built):
         distribution._batch_shape = torch.Size([whole.size, *distribution.batch_shape])
-    return result, whole.buffers
+    return Outcome(result, whole.buffers)
 
 
 def as_tile(result: Any, size: int) -> Tile:

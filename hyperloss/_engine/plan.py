@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from hyperloss._core.in_place import InPlace, Overwritable
 from hyperloss._engine import computation, outputs
-from hyperloss._engine.backends import Backend, apply
+from hyperloss._engine.backends import KernelBuilder, apply
 from hyperloss._engine.backends.apply import Population
 from hyperloss._engine.backends.program import Program, outputs_and_gradients
 from hyperloss._engine.call import LONGEST_LOOP, Call, Stepped, Update, UpdateRule
-from hyperloss._engine.computation import Computation, Loop
+from hyperloss._engine.computation import Computation, StepLoop
 from hyperloss._engine.devices import policy
 from hyperloss._engine.guards import Guards
 from hyperloss._engine.outcomes import KernelFailed, Outcome
@@ -32,7 +32,7 @@ _LOOP_BYTES = 2**23  # Of one set's activations, over all steps.
 class Programs:
     """What one backend has built for one computation."""
 
-    def __init__(self, computation: Computation, backend: Backend) -> None:
+    def __init__(self, computation: Computation, backend: KernelBuilder) -> None:
         self.computation, self._build = computation, backend.build
         self._forward: Program | None = None
         self._overwritable: tuple[Any, Any] = None, ()
@@ -126,11 +126,12 @@ class Plan(NamedTuple):
                 outputs.Tile(1, leaves, structure, {}), found, self.sets.size
             )
         if update is None:
-            return result, buffers
+            return Outcome(result, buffers)
         pairs = zip(self.programs.computation.keys, found[end:], strict=True)
         made = {key: tensor for key, tensor in pairs if tensor is not None}
         gradients, updated = (None, made) if update.rule else (made, None)
-        return Stepped(result, gradients, updated, {}, self.recorded_flags, self.batches), buffers
+        stepped = Stepped(result, gradients, updated, {}, self.recorded_flags, self.batches)
+        return Outcome(stepped, buffers)
 
     def describe(self) -> dict[str, str]:
         backward = "no activations are saved; backward recomputes the forward pass"
@@ -189,7 +190,7 @@ class Launch(NamedTuple):
         return self.plan.describe()
 
 
-def plan_call(call: Call, match: Match, backend: Backend) -> Launch:
+def plan_call(call: Call, match: Match, backend: KernelBuilder) -> Launch:
     """Like `plan_loop`, it builds what the record does not have yet, or raises `Unsupported`."""
     update, inputs = call.update, match.inputs
     if update is None:
@@ -236,7 +237,7 @@ def recomputes(call: Call, match: Match, length: int) -> bool:
 
 
 def plan_loop(
-    call: Call, match: Match, guards: Guards, length: int, backend: Backend
+    call: Call, match: Match, guards: Guards, length: int, backend: KernelBuilder
 ) -> Launch | None:
     """For the call's step and those of its lookahead, `length` in all. None if they differ."""
     update, sets = call.update, len(call.stacked) - len(call.arguments.per_set)
@@ -261,7 +262,9 @@ def plan_loop(
     inputs = [*steps[0], *(step[i] for step in steps[1:] for i in changing)]
     labels, names = list(call.stacked), match.result.buffers
     outputs = enumerate(names, len(match.record.differentiable) - len(names))
-    loop = Loop(length, changing, tuple([(i, labels.index(n)) for i, n in outputs]), ends_in_loss)
+    loop = StepLoop(
+        length, changing, tuple([(i, labels.index(n)) for i, n in outputs]), ends_in_loss
+    )
 
     def make() -> Computation:
         step = computation.of_step(call, match, update)
@@ -305,7 +308,7 @@ def _step_key(update: Update) -> Hashable:
     return update.trained, update.exact, rule and rule.apply, tensors
 
 
-def _programs(match: Match, backend: Backend, key: Hashable, make: Any) -> Programs:
+def _programs(match: Match, backend: KernelBuilder, key: Hashable, make: Any) -> Programs:
     known, key = match.record.programs, (backend.name, key)
     if (found := known.get(key)) is None:
         found = known[key] = Programs(make(), backend)
@@ -315,7 +318,7 @@ def _programs(match: Match, backend: Backend, key: Hashable, make: Any) -> Progr
 def _plan(
     call: Call,
     match: Match,
-    backend: Backend,
+    backend: KernelBuilder,
     programs: Programs,
     inputs: list[Tensor],
     grad_enabled: bool,

@@ -18,7 +18,7 @@ from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, warn
 from hyperloss._core.forking import fork_safe_lock
 from hyperloss._core.sizes import format_bytes
-from hyperloss._engine.backends import ORDER, Backend, aten, cpu
+from hyperloss._engine.backends import ORDER, KernelBuilder, aten, cpu
 from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.backends.hoist import hoisted
 from hyperloss._engine.call import Call
@@ -210,7 +210,7 @@ class Attempt:
 
     def _plan_on(self, name: str) -> Launch:
         call, planner = self.call, self._planner
-        backend = Backend(name, planner.backend, planner.limit, call.count, call.device)
+        backend = KernelBuilder(name, planner.backend, planner.limit, call.count, call.device)
         backend.check_call(call)
         match = self._matched(backend)
         assert self._kind is not None
@@ -231,7 +231,7 @@ class Attempt:
             call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update)
         return launch
 
-    def _matched(self, backend: Backend) -> Match:
+    def _matched(self, backend: KernelBuilder) -> Match:
         """The record that the call's code follows, and the call's inputs for it."""
         call, kinds = self.call, self._planner.kinds
         if self._kind is None:
@@ -252,7 +252,7 @@ class Attempt:
             raise Unsupported(self._match.reason)
         return self._match
 
-    def _check(self, kind: _Kind, backend: Backend) -> Match | Declined:
+    def _check(self, kind: _Kind, backend: KernelBuilder) -> Match | Declined:
         """Run the code against its tapes, or record it. Now and then, try to make guards."""
         if kind.tapes.count and kind.guards.is_due(self.call):
             match, self._guards = kind.guards.check(self.call, kind.tapes, runs=1)
@@ -269,7 +269,9 @@ class Attempt:
             self._guards = self._watching(check)[1]
         return self._guards
 
-    def _loop(self, kind: _Kind, match: Match, length: int, backend: Backend) -> Launch | None:
+    def _loop(
+        self, kind: _Kind, match: Match, length: int, backend: KernelBuilder
+    ) -> Launch | None:
         """A launch of several training steps, if the call looks ahead and they are alike."""
         if (update := self.call.update) is not None and update.lookahead is not None:
             kind.steps += length

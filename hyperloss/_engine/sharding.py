@@ -68,7 +68,7 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
         call.boundary.note(link.whole for link in inputs)
     joined = _join(ranks, call.count, [_Link(t, t, True) for t in tensors], inputs)
     whole = outputs.with_tensors(local, joined, call.count)
-    return whole, ranks.gather(changed, call.count) if changed else {}
+    return Outcome(whole, ranks.gather(changed, call.count) if changed else {})
 
 
 def check_alike(result: outputs.Tile, ranks: Ranks) -> None:

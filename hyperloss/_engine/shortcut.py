@@ -16,7 +16,7 @@ class Shortcut:
     """Runs calls whose sets, and torch's settings, are like those of an earlier call."""
 
     def __init__(self, call: Call, sets: SetsLike, checked: Sets) -> None:
-        self.is_loss, self._type, self._settings = call.is_loss, type(sets), _torch.Settings()
+        self.is_loss, self._type, self._settings = call.is_loss, type(sets), _torch.SettingsGuard()
         self._plan: GuardedPlan = call.observed.plan
         self._keys, tensors = _items(sets)
         self._check = _torch.tensor_guard(tensors)
@@ -40,8 +40,8 @@ class Shortcut:
         buffers: Any = {name: tensors[i] for name, i in self._buffers.items()}
         copies = {i: tensors[i].clone() for i in self._buffers.values()}  # See `stacked_tensors`.
         outcome = self._plan.run([copies.get(i, tensors[i]) for i in self._order], *call)
-        if outcome is not None and outcome[1]:
-            Sets(self._count, {}, buffers).write_back(outcome[1])
+        if outcome is not None and outcome.buffers:
+            Sets(self._count, {}, buffers).write_back(outcome.buffers)
         return outcome
 
 

@@ -119,11 +119,10 @@ class Target(Holder):
             if shortcut.is_loss is is_loss and (
                 outcome := shortcut.run(sets, module, fn, args, kwargs, seed)
             ):
-                return outcome[0]
+                return outcome.result
         distributed = self._distributed if is_loss else False
-        return self._evaluator().evaluate(sets, fn, args, kwargs, is_loss, distributed, seed=seed)[
-            0
-        ]
+        evaluator = self._evaluator()
+        return evaluator.evaluate(sets, fn, args, kwargs, is_loss, distributed, seed=seed).result
 
     @_torch.entry_point
     def explain(self, sets: SetsLike, /, *args: Any, **kwargs: Any) -> str:

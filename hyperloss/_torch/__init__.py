@@ -56,7 +56,13 @@ from hyperloss._torch.functorch import (
     wrapper_of,
     wraps_tensors,
 )
-from hyperloss._torch.guards import Settings, class_dict, dict_version, empty_on_cpu, tensor_guard
+from hyperloss._torch.guards import (
+    SettingsGuard,
+    class_dict,
+    dict_version,
+    empty_on_cpu,
+    tensor_guard,
+)
 from hyperloss._torch.modes import (
     SETTERS,
     OperatorMode,

@@ -32,7 +32,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-class Settings:
+class SettingsGuard:
     """This thread's settings in torch, at a moment when no mode or transform is active.
 
     They are the grad mode, inference mode, autocast, the number of threads, and the default dtype

@@ -301,7 +301,7 @@ class Run:
         call = loss_call(self.setup.weights(self.state), self.state, step)
         grad_enabled, self.overwritable = torch.is_grad_enabled(), set()
         with torch.enable_grad():  # The loss may take derivatives of its own.
-            losses = without_extra(self.evaluator.planner.run(call)[0])
+            losses = without_extra(self.evaluator.planner.run(call).result)
         return losses if grad_enabled else losses.detach()
 
     def plan(self, batches: Sequence[Batch]) -> TilePlan:

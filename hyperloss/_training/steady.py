@@ -25,7 +25,7 @@ class SteadySteps:
     def __init__(self, run: Run, plan: GuardedPlan) -> None:
         assert plan.update is not None and plan.update.rule is not None
         state, rule = run.state, plan.update.rule
-        self._run, self._settings = run, _torch.Settings()
+        self._run, self._settings = run, _torch.SettingsGuard()
         self._tensors = state.weights | state.buffers | state.slots
         self._sets = [*state.weights, *state.buffers, *((n, POSITIONS) for n in state.positions())]
         # Nothing may hold the state from before the last step.
@@ -80,7 +80,7 @@ class SteadySteps:
         """A step that was interrupted counts if it has overwritten the state."""
         count, updated, unfinished = self._progress
         if unfinished is not None and (outcome := unfinished.outcome()):
-            return count + 1, outcome[0].updated | outcome[1]
+            return count + 1, outcome.result.updated | outcome.buffers
         return count, updated
 
 

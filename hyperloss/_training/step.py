@@ -349,7 +349,7 @@ def _by_users_code(
     )
     # The user's `update` gives a parameter's whole state, and may have removed some of it.
     slots = {k: t for k, t in state.slots.items() if k[0] not in gradients or k[1] == GATE}
-    return updated_state(state._replace(slots=slots), step.setup.evaluator.planner.run(call)[0])
+    return updated_state(state._replace(slots=slots), step.setup.evaluator.planner.run(call).result)
 
 
 def _under_transform(state: State, step: Step) -> tuple[Stepped, Tensors]:

@@ -372,6 +372,11 @@ UNGUARDED = {
         "`import`",
         "n = 3",
     ),
+    "format under another name": (
+        scaled_by("int(text(config))", CONFIG + "; config.own = 2; text = '{0.own}'.format"),
+        "`text`",
+        "config.own = 3",
+    ),
     "long list": (scaled_by("gains[500]", "gains = [2] * 999"), "256 items", "gains[500] = 3"),
 }
 
@@ -445,8 +450,8 @@ def test_the_python_calls_of_a_warm_call(backend):
     target, sets = hl.Target(module, backend=backend), random_sets(module)
     run = hl.Trainer(target, sets, mse, hl.optim.Adam(torch.full((3,), 0.1)))
     jobs = {
-        torch.no_grad()(lambda: target(sets, x)): 30,
-        lambda: target.loss(sets, mse, x, y).sum().backward(): 60,
+        torch.no_grad()(lambda: target(sets, x)): 35,
+        lambda: target.loss(sets, mse, x, y).sum().backward(): 65,
         torch.no_grad()(lambda: run.step(x, y)): 70,
     }
     for job, most in jobs.items():
@@ -528,6 +533,19 @@ def test_a_debugger_sees_every_call():
         assert "debugger" in notebook.explain()
     finally:
         sys.settrace(before)
+
+
+def test_shared_work_is_not_repeated_for_guards_that_fail_after_it():
+    runs = []
+    notebook = Notebook(scaled_by("2 if x.cumsum(0).max().item() > 99 else 3"))
+    notebook.warm_up()
+    assert not notebook.runs_python()
+    for _ in range(24):
+        notebook.run("x = torch.randn(4, 3)")
+        with torch.profiler.profile() as profile:
+            notebook.losses()
+        runs.append(sum(event.name == "aten::cumsum" for event in profile.events()))
+    assert runs[0] == 2 and runs.count(2) <= 8 and set(runs) == {1, 2}
 
 
 def test_guards_that_keep_missing_are_seldom_made_again(monkeypatch):

@@ -71,9 +71,8 @@ class _Node(torch.autograd.Function):
         if not _torch.keeps_graph():  # It would hold the sets and the batch while the results live.
             ctx.given = None, count, False
         if len(tensors) > count and not (any(given[1:]) or torch.is_grad_enabled()):
-            return None, *_scale_rows(
-                tensors[count:], grad_outputs[0]
-            )  # Autograd sums shared ones.
+            # Autograd sums the rows for a shared input.
+            return None, *_scale_rows(tensors[count:], grad_outputs[0])
         return None, *backward(ctx, tensors[:count], grad_outputs)
 
 

@@ -31,7 +31,7 @@ ORDER: dict[str, tuple[str, ...]] = {
 _ANY_GRAPH = Limits(accepts=lambda node: True, operators=50_000, bytes=math.inf)
 
 
-class Backend(NamedTuple):
+class KernelBuilder(NamedTuple):
     """One backend, for one call. Each of its methods raises `Unsupported` to decline."""
 
     name: str  # "native", "replay" or "compile".

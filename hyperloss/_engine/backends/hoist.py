@@ -17,7 +17,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._engine.autograd.inner_graph import InnerGraph, Rows, behind_one_node
 from hyperloss._engine.backends import apply
-from hyperloss._engine.backends.program import Builder, Program
+from hyperloss._engine.backends.program import Build, Program
 from hyperloss._engine.call import Call
 from hyperloss._engine.changes import Watched
 from hyperloss._engine.outcomes import KernelFailed, Unsupported
@@ -44,7 +44,7 @@ class _Cut(NamedTuple):
 
 
 def hoisted(
-    call: Call, match: Match, build: Builder, accepts: Callable[[Node], bool], limit: int | None
+    call: Call, match: Match, build: Build, accepts: Callable[[Node], bool], limit: int | None
 ) -> Match:
     """A match for the rest of a step, or `match` itself if cutting it would not pay."""
     update, record = call.update, match.record
@@ -75,7 +75,7 @@ def hoisted(
     return Match(cut.rest, inputs + results, match.result)
 
 
-def _run(cut: _Cut, sources: list[Tensor], sets: apply.Population, build: Builder) -> list[Tensor]:
+def _run(cut: _Cut, sources: list[Tensor], sets: apply.Population, build: Build) -> list[Tensor]:
     if not any(cut.per_set):
         return [result.contiguous() for result in cut.fixed(*sources)]
     if "fixed" not in cut.rest.programs:

@@ -27,7 +27,7 @@ class Kernel(Protocol):
         """Its lines of `Target.explain`, by heading."""
 
 
-Builder = Callable[[Graph, Sequence[Tensor], Sequence[bool], bool], Kernel]  # `Backend.build`.
+Build = Callable[[Graph, Sequence[Tensor], Sequence[bool], bool], Kernel]  # `KernelBuilder.build`.
 
 
 class Program:
@@ -47,7 +47,7 @@ class Program:
         fn: Function,
         per_set: Sequence[bool],
         examples: Sequence[Tensor],
-        build: Builder,
+        build: Build,
         summed: Sequence[int] = (),
         required: bool = False,
     ) -> None:

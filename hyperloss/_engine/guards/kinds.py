@@ -23,6 +23,7 @@ BASES: tuple[Any, ...] = (
     *(collections.OrderedDict, collections.defaultdict, dict, tuple, list, collections.deque),
     *(set, frozenset, types.SimpleNamespace, types.ModuleType, property, str, int, float, object),
 )
+C_FUNCTIONS = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 # These hand on a value that is held elsewhere, or compute one from their arguments.
 _STATELESS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),

@@ -24,7 +24,7 @@ from hyperloss._engine.trace.record import is_opaque
 from hyperloss._engine.trace.tape import Record
 from hyperloss._torch.autocast import any_autocast
 
-Tensors = list[Tensor]
+_HITS_FOR_A_WASTE = 8
 
 
 @dataclass(eq=False)
@@ -33,11 +33,18 @@ class Guards:
 
     # `inputs(module, fn, args, kwargs)` is None, or three lists: the `PerSet` arguments, the
     # record's shared inputs, and the user's tensors from which those were computed.
-    inputs: Callable[..., tuple[Tensors, Tensors, Tensors] | None]
+    inputs: Callable[..., tuple[list[Tensor], ...] | None]
     record: Record
     result: check.Result
     stored: frozenset[Place]  # The attributes that the code sets on its copy of the module.
     hits: int = 0
+    wasted: int = 0
+
+    def note_waste(self) -> None:
+        """A check has failed after work on shared tensors, which the tape check must do again."""
+        self.wasted += 1
+        if self.hits < _HITS_FOR_A_WASTE * self.wasted:
+            self.inputs = lambda *_: None
 
     def match(self, call: Call) -> Match | None:
         given = None if any_autocast() else call.arguments.given
@@ -67,9 +74,11 @@ class GuardBuilder:
         self._grad_enabled = torch.is_grad_enabled()
         self._read: dict[str, None] = {}  # The user's tensors that shared calls take.
         self._walk: Walk | None = None
+        self._on_waste: list[Callable[[], None]] = []  # It gets its item once the guards exist.
         if expected and self._problem is None:
             try:
                 self._walk = self._walked()
+                self._walk.source.on_failure = f"{self._walk.source.constant(self._on_waste)}[0]()"
             except Unsupported as reason:
                 self._problem = str(reason)
 
@@ -149,6 +158,7 @@ class GuardBuilder:
         leaves = [blank if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         result = check.Result(leaves, node, dict.fromkeys(buffers, blank))
         guards = Guards(inputs, match.record, result, frozenset(call.observed.stored))
+        self._on_waste.append(guards.note_waste)
         if guards.match(call) is None:
             raise Unsupported("its work on shared tensors gives something else each time")
         return guards

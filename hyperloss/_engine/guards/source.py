@@ -20,6 +20,7 @@ class Source:
         self.known: dict[int, tuple[str, Any]] = {}
         self._constants: dict[str, Any] = {"same": same}
         self._numbers = count()
+        self.on_failure = "None"  # What a check from here on returns if it fails.
 
     def constant(self, value: Any) -> str:
         self._constants[name := f"c{next(self._numbers)}"] = value
@@ -39,7 +40,7 @@ class Source:
         return names
 
     def fail_if(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return None")
+        self.lines.append(f"if {condition}: return {self.on_failure}")
 
     def expect(self, expression: str, constant: Any) -> None:
         if constant is None or type(constant) is bool:

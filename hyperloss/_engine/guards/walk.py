@@ -93,15 +93,16 @@ class Walk:
         source, cls = self.source, type(value)
         self.seen.append((label, value))
         if kinds.is_constant(value):
-            return source.expect(expression, value) if expression else None
+            if expression:
+                source.expect(expression, value)
+            return
         if id(value) in source.known:
             name = source.known[id(value)][0]
-            is_settled = expression is None and source.is_constant(name)
-            return (
-                None
-                if is_settled
-                else source.fail_if(f"{expression or source.constant(value)} is not {name}")
-            )
+            if expression or not source.is_constant(name):
+                source.fail_if(f"{expression or source.constant(value)} is not {name}")
+            return
+        if cls in kinds.C_FUNCTIONS and value.__name__ in kinds.BY_ANY_NAME and not self._any_name:
+            raise Unsupported(f"`{label}` reads attributes by computed names")
         is_function = cls is FunctionType and "<" not in value.__qualname__
         is_fixed = is_function or issubclass(cls, type | ModuleType) or kinds.is_pure(value)
         if is_fixed or expression is None:
@@ -195,7 +196,7 @@ class Walk:
         if not kinds.is_python_class(cls):
             raise Unsupported(f"it uses the class `{cls.__name__}`, which is written in C")
         self._follow(None, type(cls), label)
-        if not _is_machinery_class(cls) and not cls.__module__.startswith("torch."):
+        if not cls.__module__.startswith("torch."):
             self.source.fail_if(f"{name}.__mro__ is not {self.source.constant(cls.__mro__)}")
         for base in cls.__bases__:
             self._follow(None, base, label)
@@ -265,25 +266,20 @@ class Walk:
         if base in (defaultdict, deque):
             extra = "maxlen" if base is deque else "default_factory"
             self._follow(f"{name}.{extra}", getattr(value, extra), label)
-        items, each = (
-            [*base.__iter__(value)],
-            name if type(value) is base else f"{owner}.__iter__({name})",
-        )
+        # The methods of a subclass would be the user's Python.
+        is_exact, items = type(value) is base, [*base.__iter__(value)]
+        each = name if is_exact else f"{owner}.__iter__({name})"
         self.seen.append((label, len(items)))
         if issubclass(base, dict) and all(type(key) is str for key in items):
             self.seen.append((label, tuple(items)))
-            source.fail_if(
-                f"[*{each}] != {source.constant(items)}"
-                if items or type(value) is not base
-                else name
-            )
+            is_empty = is_exact and not items
+            source.fail_if(name if is_empty else f"[*{each}] != {source.constant(items)}")
         else:
             for variable, item in zip(source.unpack(each, len(items)), items, strict=True):
                 self._follow(variable, item, label)
         if issubclass(base, dict) and items:
-            variables = source.unpack(
-                f"{name}.values()" if type(value) is base else f"{owner}.values({name})", len(items)
-            )
+            values = f"{name}.values()" if is_exact else f"{owner}.values({name})"
+            variables = source.unpack(values, len(items))
             for variable, (key, item) in zip(variables, base.items(value), strict=True):
                 self._follow(variable, item, key if type(key) is str else label)
 

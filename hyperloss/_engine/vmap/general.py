@@ -185,7 +185,8 @@ def _step(call: Call, plan: TilePlan, update: Update, tracked: bool) -> Outcome:
     gradients = per_tile.differentiate(without_extra(result), handles, create_graph)
     flags = [t.requires_grad for t in structure.flatten(result)[0] if isinstance(t, Tensor)]
     result = result if create_graph else outputs.detached(result)
-    return Stepped(result, gradients, reached=call.reached(), differentiable=flags), buffers
+    stepped = Stepped(result, gradients, reached=call.reached(), differentiable=flags)
+    return Outcome(stepped, buffers)
 
 
 def _run_tiles(call: Call, plan: TilePlan, stacked: Mapping[str, Tensor]) -> list[Tile]:

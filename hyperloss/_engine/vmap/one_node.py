@@ -53,7 +53,7 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     leaves, node = structure.flatten(result)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
     if not places:
-        return result, buffers
+        return Outcome(result, buffers)
     results = [leaves[i] for i in places]
     ends, keys = boundary.ends(results), {id(tensor): key for key, tensor in inner.items()}
     inputs = [outer[keys[id(end)]] if id(end) in keys else end for end in ends]
@@ -64,14 +64,14 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
     def run_rows(given: Sequence[Tensor], rows: slice) -> list[Tensor]:
         whole = later.stacked | {key: t for key, t in zip(labels, given, strict=True) if key}
         part = later.part(rows, {key: t[rows] for key, t in whole.items()}, later.arguments.leaves)
-        found = structure.flatten(evaluate(part)[0])[0]
+        found = structure.flatten(evaluate(part).result)[0]
         return [found[i] for i in places]
 
     again = partial(_again, run_rows, rerun, results)
     graph = InnerGraph(results, ends, [True] * len(results), [*map(bool, labels)], again)
     for i, tensor in zip(places, behind_one_node(graph, inputs), strict=True):
         leaves[i] = tensor
-    return structure.unflatten(node, leaves), buffers
+    return Outcome(structure.unflatten(node, leaves), buffers)
 
 
 def row_by_row(fn: Callable[[Tensors], Tensors], stacked: Tensors) -> Tensors:
