@@ -25,12 +25,12 @@ from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning import _fingerprints
 from hyperloss.pruning._axes import Axes, observed_axes
 from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_release
+from hyperloss.pruning._criteria import UserCriterion, by_user, plain_copy
 from hyperloss.pruning._generators import generators_restored
 from hyperloss.pruning._groups.finding import find_group_masks
 from hyperloss.pruning._limits import check_effort, check_memory, check_size
 from hyperloss.pruning._methods import METHODS, check_weights, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
-from hyperloss.pruning._private_copy import UserCriterion, by_user, plain_copy
 from hyperloss.pruning._problem import Problem, solve
 from hyperloss.pruning._prunable import read_selection
 from hyperloss.pruning._scorer import Scorer, describe, forward_on

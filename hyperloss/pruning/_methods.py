@@ -12,7 +12,6 @@ from hyperloss.optim import SGD, Optimizer
 from hyperloss.pruning import _criteria
 from hyperloss.pruning._criteria import ByCriterion, Score
 from hyperloss.pruning._gradual import GradualMagnitude, IterativeMagnitude, Movement
-from hyperloss.pruning._private_copy import by_user
 from hyperloss.pruning._problem import Method, Problem
 from hyperloss.pruning._search import Search
 from hyperloss.pruning._wanda import wanda
@@ -70,7 +69,7 @@ def check_weights(method: Any, weights: Mapping[str, Tensor]) -> None:
 
 def recipe_for(method: Any, loader: Any) -> Recipe:
     if callable(method):
-        return Recipe(_by(partial(by_user, method, loader)), uses_loss=False)
+        return Recipe(_by(partial(_criteria.by_user, method, loader)), uses_loss=False)
     if method == "fisher":
         raise ValueError('"fisher" is for pattern="groups". For single weights, use "snip".')
     if not isinstance(method, str) or method not in METHODS:

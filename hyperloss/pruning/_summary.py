@@ -1,13 +1,12 @@
-"""How much of each layer a mask keeps."""
+"""How much of each layer a mask keeps, and the tables and bar charts that show it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from hyperloss._core.masks import check_plain
-from hyperloss.pruning._display import as_table, share_bars
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,16 +29,10 @@ class Summary:
     def __repr__(self) -> str:
         counts = [(name, kept, self.total[name]) for name, kept in self.kept.items()]
         counts.append(("all", sum(self.kept.values()), sum(self.total.values())))
-        rows = [("parameter", "kept", "total", "sparsity", "")] + [
-            (
-                name,
-                f"{kept:,}",
-                f"{total:,}",
-                f"{_sparsity(kept, total):.2%}",
-                "" if kept else "emptied",
-            )
-            for name, kept, total in counts
-        ]
+        rows = [("parameter", "kept", "total", "sparsity", "")]
+        for name, kept, total in counts:
+            note = "" if kept else "emptied"
+            rows.append((name, f"{kept:,}", f"{total:,}", f"{_sparsity(kept, total):.2%}", note))
         return as_table(rows)
 
     def plot(self, ax: Any = None) -> Any:
@@ -63,3 +56,31 @@ def summarize(mask: Mapping[str, Tensor]) -> Summary:
     check_plain(mask)
     kept = {name: int(value.count_nonzero()) for name, value in mask.items()}
     return Summary(kept, {name: value.numel() for name, value in mask.items()})
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    ]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def share_bars(counts: Sequence[tuple[str, int, int]], title: str, ax: Any) -> Any:
+    """A bar for each (name, kept, total), on these matplotlib axes or on new ones."""
+    if ax is None:
+        try:
+            import matplotlib.pyplot as plt
+        except ImportError as error:
+            raise ImportError("This needs the `plot` extra: `pip install matplotlib`.") from error
+        ax = plt.subplots(figsize=(7, 1.2 + 0.3 * len(counts)), layout="constrained")[1]
+    shares = [100 * kept / total if total else 100 for _, kept, total in counts]
+    bars = ax.barh(range(len(counts)), shares, tick_label=[name for name, _, _ in counts])
+    ax.bar_label(bars, [f"{kept:,} of {total:,}" for _, kept, total in counts], padding=3)
+    ax.set(xlabel="kept (%)", xlim=(0, 1.35 * max([*shares, 1e-3])))
+    ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(100, ax.get_xlim()[1])])
+    ax.set_title(title)
+    ax.yaxis.set_inverted(True)
+    return ax

@@ -1,7 +1,7 @@
 """Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from hyperloss._core.errors import listing
 from hyperloss._core.masks import Mask
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._training.batches import Batch
-from hyperloss.pruning._private_copy import for_each_mask
+from hyperloss.pruning._criteria import Score, for_each_mask
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._products import ProductWatcher
 from hyperloss.pruning._scorer import forward_on
@@ -19,7 +19,7 @@ from hyperloss.pruning._scorer import forward_on
 _CALIBRATION_BATCHES = 128  # At an effort of 1.
 
 
-def wanda(problem: Problem) -> Callable[[Mask], Mask]:
+def wanda(problem: Problem) -> Score:
     batches = problem.stream.sample(math.ceil(problem.effort * _CALIBRATION_BATCHES))
     run = forward_on if problem.scorer.loss_fn is None else problem.scorer.loss_fn
 

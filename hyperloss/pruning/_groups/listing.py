@@ -12,9 +12,9 @@ from hyperloss._core.selection import Selection
 from hyperloss._editing.resize.draft import read_mask
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.masked import zeros_along
-from hyperloss.pruning._display import as_table, share_bars
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.costs import Cost, check_countable
+from hyperloss.pruning._summary import as_table, share_bars
 
 
 class Group(NamedTuple):

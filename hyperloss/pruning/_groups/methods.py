@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hyperloss._training.batches import Batch, Stream
 from hyperloss.optim import Optimizer
-from hyperloss.pruning._groups import criteria
 from hyperloss.pruning._groups.budget import Budget
+from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.gates import Gates
 from hyperloss.pruning._problem import check_finite
 
@@ -55,7 +55,7 @@ class Job:
 def by_magnitude(job: Job, goal: float) -> Choice:
     """The cost of a member plays no part in its rank."""
     budget, keep = job.budget, job.everything()
-    scores, groups = criteria.magnitudes(budget.catalogue), budget.catalogue.group_of[:-1]
+    scores, groups = _magnitudes(budget.catalogue), budget.catalogue.group_of[:-1]
     slopes = budget.cost.slopes(budget.catalogue.counts(keep))
     job.bar.update(job.rounds)
     return budget.choose(scores * slopes[groups], keep, goal), None
@@ -69,7 +69,7 @@ def by_fisher(job: Job, goal: float) -> Choice:
         batches = job.batches(_FISHER_BATCHES / job.rounds)
         scores = torch.zeros(len(keep), device="cpu")
         for batch in batches:
-            scores += criteria.fisher(gates, values, gates.example_gradients(values, batch))
+            scores += _fisher(gates, values, gates.example_gradients(values, batch))
         keep = job.budget.choose(scores, keep, job.on_the_way(goal, done))
         job.bar.update()
     return keep, None
@@ -116,7 +116,7 @@ class _Search:
         for number, batch in enumerate(self.job.batches(count)):
             values = self.values * flags
             gradients = gates.example_gradients(values, batch)
-            self.scores.lerp_(criteria.fisher(gates, values, gradients), 1 - _FISHER_DECAY)
+            self.scores.lerp_(_fisher(gates, values, gradients), 1 - _FISHER_DECAY)
             check_finite({"the gates": self.scores})
             stepped = self._stepped(self.values, gradients.mean(0), self.state)
             self.values = self.values.lerp(
@@ -155,3 +155,25 @@ class _Search:
 
 def by_search(job: Job, goal: float) -> Choice:
     return _Search(job).run(goal)
+
+
+def _magnitudes(catalogue: Catalogue) -> Tensor:
+    """The sum of the squares of a member's weights, over the mean of those of its group."""
+    total = torch.zeros(catalogue.size + 1, device="cpu")
+    parameters = catalogue.units.inventory.parameters
+    for slot, members in catalogue.slot_members().items():
+        if (weight := parameters[slot.name]).ndim > 1:
+            squares = weight.movedim(slot.axis, 0).flatten(1).float().square().sum(1)
+            total.index_add_(0, members, squares.cpu().to(total.dtype))
+    parts = total[:-1].split(catalogue.sizes)
+    return torch.cat([part / part.mean() if part.any() else part for part in parts])
+
+
+def _fisher(gates: Gates, values: Tensor, gradients: Tensor) -> Tensor:
+    """For each member, the mean square of the gradient in a factor on all its gates.
+
+    Args:
+        gradients: In the gates, at these `values`, with a row for each example.
+    """
+    by_member = gradients.new_zeros(len(gradients), gates.catalogue.size + 1)
+    return by_member.index_add_(1, gates.members, gradients * values)[:, :-1].square().mean(0)
