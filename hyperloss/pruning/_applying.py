@@ -1,6 +1,6 @@
 """Putting a mask on a module, through `torch.nn.utils.prune`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
         for owner, attribute, kept, parameter in places:
             kept = spread(kept.detach(), parameter).expand_as(parameter)
             original_name = attribute.removesuffix("_orig")
-            if hook := dict(_pruned(owner)).get(original_name):
+            if hook := pruning_hooks(owner).get(original_name):
                 hook.__class__ = _Masked  # It may be one of torch's own methods.
                 with torch.no_grad():
                     owner.get_buffer(f"{original_name}_mask").mul_(kept)
@@ -73,7 +73,7 @@ def make_permanent(module: nn.Module) -> nn.Module:
     _refresh(module, ())  # For its check.
     with uninterrupted():
         for owner in owners:
-            for attribute in pruned_attributes(owner):
+            for attribute in pruning_hooks(owner):
                 with _torch.renaming(owner, f"{attribute}_orig", attribute):
                     prune.remove(owner, attribute)
             for hooks in (vars(owner).get(table, {}) for table in _torch.HOOK_TABLES):
@@ -121,14 +121,10 @@ class _Masked(prune.CustomFromMask):
             marked(self.latest, Computed)
 
 
-def _pruned(owner: nn.Module) -> Iterator[tuple[str, prune.BasePruningMethod]]:
-    for hook in _torch.pre_hooks(owner).values():
-        if isinstance(hook, prune.BasePruningMethod):
-            yield _torch.pruned_attribute(hook), hook
-
-
-def pruned_attributes(owner: nn.Module) -> list[str]:
-    return [attribute for attribute, _ in _pruned(owner)]
+def pruning_hooks(owner: nn.Module) -> dict[str, prune.BasePruningMethod]:
+    """By the name of the attribute that each computes."""
+    hooks = _torch.pre_hooks(owner).values()
+    return {_torch.pruned_attribute(h): h for h in hooks if isinstance(h, prune.BasePruningMethod)}
 
 
 def _refresh(module: nn.Module, args: Any) -> None:
@@ -138,5 +134,5 @@ def _refresh(module: nn.Module, args: Any) -> None:
     directly, as `MultiheadAttention` does with `out_proj.weight`, would never train.
     """
     for owner in module.modules():
-        for _, hook in _pruned(owner):
+        for hook in pruning_hooks(owner).values():
             hook(owner, ())

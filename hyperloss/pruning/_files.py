@@ -16,7 +16,7 @@ from hyperloss._core.masks import (
 )
 from hyperloss._core.sets import resolve_names
 from hyperloss._io import packing, storage
-from hyperloss.pruning._applying import pruned_attributes
+from hyperloss.pruning._applying import pruning_hooks
 
 _MASK_VERSION = 3  # Version 1 is not packed, and version 2 does not say which masks are entry-wise.
 _MODEL_VERSION = 1
@@ -120,7 +120,7 @@ def _plain_state(module: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
     if others := [n for n, t in state.items() if getattr(t, "layout", None) != torch.strided]:
         raise TypeError(f"Only dense tensors can be saved, but the module has {listing(others)}.")
     owners = module.named_modules(remove_duplicate=False)
-    plain = [f"{path}.{a}".lstrip(".") for path, owner in owners for a in pruned_attributes(owner)]
+    plain = [f"{path}.{a}".lstrip(".") for path, owner in owners for a in pruning_hooks(owner)]
     originals = {f"{name}_orig": name for name in plain}
     masks = {n: state.pop(f"{originals[n]}_mask") for n in list(state) if n in originals}
     # Each place that holds a tied weight has a mask of its own.

@@ -22,10 +22,10 @@ from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Stream, reusable
 from hyperloss._training.run import check_training
 from hyperloss.optim import SGD, Optimizer
-from hyperloss.pruning import _fingerprints
 from hyperloss.pruning._axes import Axes, observed_axes
 from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_release
 from hyperloss.pruning._criteria import UserCriterion, by_user, plain_copy
+from hyperloss.pruning._fingerprints import FingerprintedStream, of_loss, of_start, same_draws
 from hyperloss.pruning._generators import generators_restored
 from hyperloss.pruning._groups.finding import find_group_masks
 from hyperloss.pruning._limits import check_effort, check_memory, check_size
@@ -182,7 +182,10 @@ def find_mask(
         check_size("rounds", rounds, 1)
         check_size("steps", steps, 0)
         check_size("trial_steps", trial_steps, 0)
-        _check_effort(effort, recipe.takes_effort)
+        check_effort(effort)
+        if effort != 1 and not recipe.takes_effort:
+            takers = listing(name for name, other in METHODS.items() if other.takes_effort)
+            raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
         hyperparameters.check_optimizer(optimizer)
         loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
         if recipe.uses_loss:
@@ -218,21 +221,15 @@ def find_mask(
         check_size("population", population, 1)
         population = population if method == "search" else 1
         cycles = _read_cycles(cycles, method, needs_some=population > 1 or steps > 0)
-        _check_candidates(
-            weights, len(sparsities) * population, steps * (method in ("search", "prospr")), ranks
-        )
+        lookahead = steps if method in ("search", "prospr") else 0
+        _check_candidates(weights, len(sparsities) * population, lookahead, ranks)
 
-        kind = Stream if checkpoint_path is None else _fingerprints.FingerprintedStream
+        kind = Stream if checkpoint_path is None else FingerprintedStream
         stream = kind(loader, device, ranks)
         scorer = Scorer(module, names, loss_fn, backend, memory_limit)
-        problem = Problem(
-            scorer,
-            stream,
-            structure,
-            allowed := unpruned_entries(inventory, names),
-            sparsities,
-            *(optimizer, steps, rounds, effort, cycles, population, trial_steps, ranks),
-        )
+        allowed = unpruned_entries(inventory, names)
+        work = optimizer, steps, rounds, effort, cycles, population, trial_steps
+        problem = Problem(scorer, stream, structure, allowed, sparsities, *work, ranks)
         label = method if isinstance(method, str) else getattr(method, "__name__", "a function")
         shares = [list(s.values()) if isinstance(s, dict) else s for s in sparsities]
         settings: dict[str, Any] = {"method": label, "sparsity": shares, "pattern": pattern}
@@ -245,24 +242,19 @@ def find_mask(
             found = digest(settings | {"effort": float(effort)} | describe(inventory, optimizer))
             if version == 2:
                 return found
-            if not callable(method):
-                return found | _fingerprints.of_start(scorer, optimizer, {})
-            with _fingerprints.same_draws(scorer):  # Its scores stand for the function.
-                scores = by_user(method, loader, problem)({n: m[None] for n, m in allowed.items()})
-            return (
-                found
-                | {"method": ["a function"]}
-                | _fingerprints.of_start(scorer, optimizer, scores)
-            )
+            scores: Mask = {}
+            if callable(method):  # Its scores stand for the function.
+                found["method"] = ["a function"]
+                with same_draws(scorer):
+                    score = by_user(method, loader, problem)
+                    scores = score({name: kept[None] for name, kept in allowed.items()})
+            return found | of_start(scorer, optimizer, scores)
 
         ranks.agree("find_mask", lambda: job(2) | digest({"cycles": cycles}))
         with _seeded(seed, device), torch.enable_grad():
             saved = None
-            if (
-                isinstance(stream, _fingerprints.FingerprintedStream)
-                and checkpoint_path is not None
-            ):
-                probe = partial(_fingerprints.of_loss, scorer, with_gradient=recipe.uses_loss)
+            if checkpoint_path is not None and isinstance(stream, FingerprintedStream):
+                probe = partial(of_loss, scorer, with_gradient=recipe.uses_loss)
                 saved = Checkpoint(checkpoint_path, job, probe, stream, ranks)
             finder = recipe.make(problem)
             with progress_bar(label, finder.rounds, progress and ranks.rank == 0) as bar:
@@ -280,13 +272,6 @@ def _check_candidates(weights: Mask, count: int, steps: int, ranks: Ranks) -> No
     what = f"{count:,} candidates" + f" that look {steps:,} steps ahead" * bool(steps)
     copies = 3 * (len(ranks.share(count, 0)) - 1) + steps  # With scores or gradients, and masks.
     check_memory(what, size * copies, next(iter(weights.values())).device)
-
-
-def _check_effort(effort: float, is_taken: bool) -> None:
-    check_effort(effort)
-    if effort != 1 and not is_taken:
-        takers = listing(name for name, recipe in METHODS.items() if recipe.takes_effort)
-        raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
 
 
 def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:

@@ -56,15 +56,13 @@ class GradualMagnitude(Training):
         self.remask(self.prune(scores, front_loaded(done / self.rounds)))
 
 
-class IterativeMagnitude(Training):
+class IterativeMagnitude(GradualMagnitude):
     """Trains, prunes the smallest weights, and rewinds the others (Frankle and Carbin 2019)."""
 
     steps_per_round = 400
 
-    def advance(self, done: int) -> None:
-        self.learners.train(self.steps)
-        scores = {name: weight.abs() for name, weight in self.learners.weights.items()}
-        self.masks = self.prune(scores, front_loaded(done / self.rounds))
+    def remask(self, masks: Mask, returning: Mask | None = None) -> None:
+        self.masks = masks
         self.learners = Learners(self.problem, self.masks, self.optimizer)
 
 
@@ -81,12 +79,8 @@ class Movement(Training):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         weights = self.learners.weights
-        self.extra = {
-            kind: {
-                name: torch.zeros_like(at_least_float32(weight)) for name, weight in weights.items()
-            }
-            for kind in ("scores", "squares")
-        }
+        for kind in ("scores", "squares"):
+            self.extra[kind] = {n: torch.zeros_like(at_least_float32(weights[n])) for n in weights}
         self.extra["latent"] = weights
 
     def advance(self, done: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,11 @@ def _kept(sparsity: float, size: int) -> int:
     return round((1 - sparsity) * size)
 
 
+def _keep_share(scores: Tensor, sparsity: float, least: int = 1) -> Tensor:
+    """As `keep_top`, with the share to prune in place of the count."""
+    return keep_top(scores, max(_kept(sparsity, scores.shape[-1]), least))
+
+
 class Pattern:
     """Each layer keeps its share of its weights, and at least one.
 
@@ -62,9 +67,7 @@ class Pattern:
         axes: Those of each weight, for the patterns that tell inputs from outputs.
     """
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], inventory: Inventory | None, axes: dict[str, Axes]
-    ) -> None:
+    def __init__(self, weights: Mask, inventory: Inventory | None, axes: dict[str, Axes]) -> None:
         self.shapes = {name: weight.shape for name, weight in weights.items()}
         self.inventory, self.axes = inventory, axes
 
@@ -81,7 +84,7 @@ class Pattern:
         return mask
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        return keep_top(score.flatten(), max(_kept(sparsity, score.numel()), 1)).view(score.shape)
+        return _keep_share(score.flatten(), sparsity).view(score.shape)
 
 
 class Global(Pattern):
@@ -115,10 +118,8 @@ class Row(Pattern):
     """Each output unit or channel keeps the same share of its inputs, and at least one."""
 
     def _choose(self, name: str, score: Tensor, sparsity: float) -> Tensor:
-        axes, mask = (
-            self.axes[name],
-            torch.empty(score.shape, dtype=torch.bool, device=score.device),
-        )
+        axes = self.axes[name]
+        mask = torch.empty(score.shape, dtype=torch.bool, device=score.device)
         units, inputs = axes.by_unit(score), len(axes.inputs)
         kept = self._of_units(units.reshape(*units.shape[: units.ndim - inputs + 1], -1), sparsity)
         axes.by_unit(mask).copy_(kept.reshape(units.shape))
@@ -126,21 +127,13 @@ class Row(Pattern):
 
     def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
         """From scores of shape `[groups, *units, inputs, kernel]`."""
-        rows = scores.flatten(-2)
-        return keep_top(rows, max(_kept(sparsity, rows.shape[-1]), 1))
+        return _keep_share(scores.flatten(-2), sparsity)
 
 
 class NOfM(Row):
     """Of each M neighbouring inputs to a unit, N are kept. Weights that do not fit are left out."""
 
-    def __init__(
-        self,
-        n: int,
-        m: int,
-        weights: Mapping[str, Tensor],
-        inventory: Inventory | None,
-        axes: dict[str, Axes],
-    ) -> None:
+    def __init__(self, n: int, m: int, weights: Mask, axes: dict[str, Axes]) -> None:
         inputs = {name: axes[name].count_inputs(weight) for name, weight in weights.items()}
         if odd := [f"{name!r} has {count} inputs" for name, count in inputs.items() if count % m]:
             why = f"{', '.join(odd)}, which do not divide into groups of {m}."
@@ -148,7 +141,7 @@ class NOfM(Row):
                 raise ValueError(f'pattern="{n}:{m}" fits no weight that may be pruned: {why}')
             warn(f'pattern="{n}:{m}" leaves some weights dense: {why}', UserWarning)
         fitting = {name: weight for name, weight in weights.items() if not inputs[name] % m}
-        super().__init__(fitting, inventory, axes)
+        super().__init__(fitting, None, axes)
         self.n, self.m = n, m
 
     def check(self, sparsity: Sparsity) -> None:
@@ -161,7 +154,7 @@ class NOfM(Row):
 
     def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
         groups = scores.mT.unflatten(-1, (-1, self.m))
-        return keep_top(groups, max(_kept(sparsity, self.m), self.n)).flatten(-2).mT
+        return _keep_share(groups, sparsity, least=self.n).flatten(-2).mT
 
 
 class Units(Row):
@@ -172,9 +165,7 @@ class Units(Row):
         # A unit is out of the running only if all its weights are.
         out = rows == -torch.inf
         totals = rows.masked_fill(out, 0).sum(-1).masked_fill(out.all(-1), -torch.inf)
-        return keep_top(totals, max(_kept(sparsity, totals.shape[-1]), 1))[..., None].expand_as(
-            rows
-        )
+        return _keep_share(totals, sparsity)[..., None].expand_as(rows)
 
     def complete(self, mask: Mask) -> Mask:
         """Also prune each pruned unit's bias, so that the unit outputs zero."""
@@ -203,7 +194,7 @@ def fixed_sparsity(pattern: str) -> float | None:
 
 def make_pattern(
     pattern: str,
-    weights: Mapping[str, Tensor],
+    weights: Mask,
     inventory: Inventory | None,
     observe: Callable[[list[str]], dict[str, Axes]] | None = None,
 ) -> Pattern:
@@ -232,26 +223,24 @@ def make_pattern(
     if observe and (unknown := [name for name in weights if name not in axes]):
         axes |= observe(unknown)
     if unknown := [name for name in weights if name not in axes]:
-        fix = "Give `find_mask` a loader, so that it can watch them in use."
-        fix = (
-            "On the first batch, they enter no matrix product, or several kinds."
-            if observe
-            else fix
-        )
-        fix = fix if inventory else "Pass `module`."
+        if inventory is None:
+            fix = "Pass `module`."
+        elif observe:
+            fix = "On the first batch, they enter no matrix product, or several kinds."
+        else:
+            fix = "Give `find_mask` a loader, so that it can watch them in use."
         raise ValueError(
             f"pattern={pattern!r} must know which axis counts the inputs of {listing(unknown)}. "
             f'{fix} You can also leave them dense, as with `exclude`, or use pattern="layer".'
         )
     if sizes:
-        return NOfM(*sizes, weights, inventory, axes)
+        return NOfM(*sizes, weights, axes)
     return _BY_NAME[pattern](weights, inventory, axes)
 
 
 def _group_sizes(pattern: object) -> tuple[int, int] | None:
-    if not (
-        isinstance(pattern, str) and (match := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", pattern))
-    ):
+    match = isinstance(pattern, str) and re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", pattern)
+    if not match:
         return None
     n, m = int(match[1]), int(match[2])
     if not 0 < n <= m:

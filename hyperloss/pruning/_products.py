@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.layers import recurrence_spelled_out
@@ -46,7 +47,8 @@ class ProductWatcher(_torch.OperatorMode):
         device = next(iter(self.weights.values())).device
         # Autocast would multiply by a copy of the weight, and so would the fused attention layers.
         no_autocast = torch.autocast(device.type, enabled=False)
-        with torch.no_grad(), no_autocast, _Unfused(), recurrence_spelled_out(module), self:
+        unfused = BaseTorchFunctionMode()  # They take their fused path only if no mode is active.
+        with torch.no_grad(), no_autocast, unfused, recurrence_spelled_out(module), self:
             yield
 
     def name_of(self, tensor: Tensor) -> str | None:
@@ -70,10 +72,3 @@ class ProductWatcher(_torch.OperatorMode):
         elif name := self.name_of(args[1]):
             self.convolution(name, args, output)
         return output
-
-
-class _Unfused(torch.overrides.TorchFunctionMode):
-    """Torch's attention layers take their fused path only if no such mode is active."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))

@@ -1,7 +1,6 @@
 """Which weights `find_mask` prunes."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,7 +61,7 @@ def read_selection(
         allowed -= {*excluded, *(protected - named)}
         if not (names := [name for name in matrices if name in allowed]):
             raise ValueError(_nothing_to_prune(inventory, protected.difference(excluded)))
-        share = read_sparsity(item, names, partial(matching, inventory))
+        share = read_sparsity(item, names, inventory)
         shares = share if isinstance(share, dict) else dict.fromkeys(names, share)
         for name in tied:
             if shares.get(name) and name not in resumed:

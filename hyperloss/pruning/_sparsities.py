@@ -5,6 +5,8 @@ from numbers import Real
 from typing import Any
 
 from hyperloss._core.errors import suggestion, warn
+from hyperloss._core.inventory import Inventory
+from hyperloss._core.selection import matches, matching
 from hyperloss.pruning._limits import check_size
 
 Sparsity = float | dict[str, float]
@@ -33,12 +35,8 @@ def as_list(sparsity: Any) -> tuple[list[Any], bool]:
     return list(given), True
 
 
-def read_sparsity(given: Any, names: Sequence[str], match: Callable[[str], list[str]]) -> Sparsity:
-    """A checked number, or for a dict, the share of each of `names` that a key matches.
-
-    Args:
-        match: Gives the names that a key stands for.
-    """
+def read_sparsity(given: Any, names: Sequence[str], inventory: Inventory | None) -> Sparsity:
+    """A checked number, or for a dict, the share of each of `names` that a key matches."""
     if not isinstance(given, Mapping):
         return _read_share(given, "sparsity")
     if not given:
@@ -48,7 +46,8 @@ def read_sparsity(given: Any, names: Sequence[str], match: Callable[[str], list[
         if not isinstance(key, str):
             raise TypeError(f"sparsity must have names or globs as keys, but has {key!r}.")
         share = _read_share(value, f"sparsity[{key!r}]")
-        if not (matched := [name for name in match(key) if name in names]):
+        found = matching(inventory, key) if inventory else [n for n in names if matches(n, key)]
+        if not (matched := [name for name in found if name in names]):
             raise ValueError(
                 f"sparsity has {key!r}, which matches no weight that may be pruned. "
                 + suggestion(key, names)

@@ -1,14 +1,12 @@
 """`top_mask`: from any scores to a mask."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss._core.masks import maskable, unpruned_entries, with_original_names
-from hyperloss._core.selection import matches, matching
 from hyperloss._core.sets import resolve_names
 from hyperloss.pruning._patterns import as_float, check_ranked, fixed_sparsity, make_pattern
 from hyperloss.pruning._sparsities import as_list, read_sparsity
@@ -51,31 +49,23 @@ def top_mask(
     if inventory:
         check_shapes(named, inventory.parameters, "scores")
         allowed = unpruned_entries(inventory, named)
-        named = {
-            n: s.to(allowed[n].device).masked_fill(~allowed[n], -torch.inf)
-            for n, s in named.items()
-        }
-
-    def match(key: str) -> list[str]:
-        return [n for n in named if matches(n, key)]
+        for name, kept in allowed.items():
+            named[name] = named[name].to(kept.device).masked_fill(~kept, -torch.inf)
 
     given, several = as_list(fixed_sparsity(pattern) if sparsity is None else sparsity)
     masks = []
     for item in given:
-        share = read_sparsity(
-            item, list(named), partial(matching, inventory) if inventory else match
-        )
+        share = read_sparsity(item, list(named), inventory)
         chosen = {name: named[name] for name in share} if isinstance(share, dict) else named
         structure = make_pattern(pattern, chosen, inventory)
         structure.check(share)
-        mask = {
-            name: kept & allowed[name] for name, kept in structure.choose(chosen, share).items()
-        }
-        for name, kept in mask.items():
-            check_ranked(repr(name), chosen[name], allowed[name], kept)
-        masks.append(
-            with_original_names(structure.complete(mask), inventory) if inventory else mask
-        )
+        mask = structure.choose(chosen, share)
+        for name in mask:
+            mask[name] = mask[name] & allowed[name]
+            check_ranked(repr(name), chosen[name], allowed[name], mask[name])
+        if inventory:
+            mask = with_original_names(structure.complete(mask), inventory)
+        masks.append(mask)
     return masks if several else masks[0]
 
 
