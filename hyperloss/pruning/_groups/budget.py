@@ -31,8 +31,8 @@ class Budget:
         widths = catalogue.widths()
         chains: dict[Any, list[int]] = {}
         for group, (name, size) in enumerate(zip(catalogue.names, catalogue.sizes, strict=True)):
-            role = _without_block_number(name), size
-            chains.setdefault(role if uniform else group, []).append(group)
+            without_block_number = re.sub(r"(^|\.)\d+(?=\.)", r"\1*", name, count=1)
+            chains.setdefault((without_block_number, size) if uniform else group, []).append(group)
         self.chains, self.allowed = list(chains.values()), []
         for chain in self.chains:
             size, step = catalogue.sizes[chain[0]], multiple // math.gcd(multiple, widths[chain[0]])
@@ -49,44 +49,35 @@ class Budget:
     def choose(self, scores: Tensor, eligible: Tensor, goal: float) -> Tensor:
         """Flags the `eligible` members that stay, at a cost of at most `goal`."""
         check_finite({"the groups": scores})
-        ranked = [
-            part.sort(descending=True, stable=True)
-            for part in scores.double()
-            .masked_fill(~eligible, -torch.inf)
-            .split(self.catalogue.sizes)
-        ]
+        parts = scores.double().masked_fill(~eligible, -torch.inf).split(self.catalogue.sizes)
+        ranked = [part.sort(descending=True, stable=True) for part in parts]
         now = self.catalogue.counts(eligible)
         slopes = self.cost.slopes(now.clamp(min=1))
         # For each chain, what each step up is worth for its cost. These fall from step to step.
         worths = []
         for chain, allowed in zip(self.chains, self.allowed, strict=True):
-            sizes = torch.tensor(
-                [size for size in allowed if size <= now[chain].min()], device="cpu"
-            )
+            sizes = torch.tensor([n for n in allowed if n <= now[chain].min()], device="cpu")
             total = torch.stack([ranked[group].values for group in chain]).sum(0)
             sums = torch.cat([slopes.new_zeros(1), total.cumsum(0)])[sizes]
             worth = sums.diff() / (sizes.diff() * slopes[chain].sum())
             worths.append(worth.nan_to_num(torch.inf, torch.inf).cummin(0).values)
-        owners = torch.cat(
-            [torch.full([len(w)], number, device="cpu") for number, w in enumerate(worths)]
-        )
+        owners = torch.repeat_interleave(torch.tensor([len(w) for w in worths], device="cpu"))
         order = owners[torch.cat(worths).sort(descending=True, stable=True).indices]
 
         def steps(count: int) -> list[int]:
             return order[:count].bincount(minlength=len(worths)).tolist()
 
-        def cost(taken: list[int]) -> float:
-            return self.cost(self._counts(taken))
-
-        count = bisect.bisect_right(range(len(order) + 1), goal, key=lambda n: cost(steps(n)))
+        count = bisect.bisect_right(
+            range(len(order) + 1), goal, key=lambda n: self._cost_of(steps(n))
+        )
         taken, full = steps(count := max(count - 1, 0)), set()
         for number in order[count:].tolist():  # Cheaper steps may still fit.
             if number not in full:
                 taken[number] += 1
-                if cost(taken) > goal:
+                if self._cost_of(taken) > goal:
                     taken[number] -= 1
                     full.add(number)
-        if cost(taken) < (1 - TOLERANCE) * goal:
+        if self._cost_of(taken) < (1 - TOLERANCE) * goal:
             taken = self._traded(taken, worths, goal)
         counts = self._counts(taken)
         keep = torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
@@ -98,9 +89,8 @@ class Budget:
         names, sizes = list(map(repr, self.catalogue.names)), self.catalogue.sizes
         if not eligible.all() or not scores.any():
             names, sizes = ["all groups"], [len(scores)]
-        for name, *parts in zip(
-            names, *(t.split(sizes) for t in (scores, eligible, keep)), strict=True
-        ):
+        pieces = [tensor.split(sizes) for tensor in (scores, eligible, keep)]
+        for name, *parts in zip(names, *pieces, strict=True):
             check_ranked(name, *parts)
 
     def _traded(self, taken: list[int], worths: list[Tensor], goal: float) -> list[int]:
@@ -110,18 +100,21 @@ class Budget:
             other = [steps + (chain == up) for chain, steps in enumerate(taken)]
             able = {chain for chain, steps in enumerate(taken) if steps and chain != up}
             lost = 0.0
-            while able and (before := self.cost(self._counts(other))) > goal:
+            while able and (before := self._cost_of(other)) > goal:
                 down = min(able, key=lambda chain: float(worths[chain][other[chain] - 1]))
                 other[down] -= 1
-                if (after := self.cost(self._counts(other))) < least:
+                if (after := self._cost_of(other)) < least:
                     other[down] += 1
                 else:
                     lost += float(worths[down][other[down]]) * (before - after)
                 if after < least or not other[down]:
                     able.remove(down)
-            if self.cost(self._counts(other)) <= goal:
+            if self._cost_of(other) <= goal:
                 options.append((lost, other))
         return min(options)[1] if options else taken
+
+    def _cost_of(self, taken: list[int]) -> float:
+        return self.cost(self._counts(taken))
 
     def _counts(self, taken: list[int]) -> Tensor:
         sizes = [allowed[steps] for allowed, steps in zip(self.allowed, taken, strict=True)]
@@ -142,26 +135,17 @@ class Budget:
                 self.allowed[number] = [*smaller, whole]
 
     def _is_stated(self, model: Any, chain: list[int], size: int) -> bool:
+        """Whether the config can state the model's shapes, with this chain cut down to `size`."""
         keep = [
             torch.arange(whole, device="cpu") < (size if group in chain else whole)
             for group, whole in enumerate(self.catalogue.sizes)
         ]
-        shapes = _shapes(self.catalogue, torch.cat(keep), model)
+        stays, units = self.catalogue.stays(torch.cat(keep)), self.catalogue.units
+        shapes = {}
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            shape, name = list(tensor.shape), units.inventory.names.get(id(tensor))
+            for slot, along in units.slots.items():
+                if slot.name == name:
+                    shape[slot.axis] = int(stays[along].sum())
+            shapes[key] = tuple(shape)
         return pretrained.config_changes(model, shapes) is not None
-
-
-def _shapes(catalogue: Catalogue, keep: Tensor, model: Any) -> dict[str, tuple[int, ...]]:
-    """Those of the state dict of a part of the module, once only these members are left."""
-    stays, units = torch.cat([keep, keep.new_ones(1)]), catalogue.units
-    shapes = {}
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        shape, name = list(tensor.shape), units.inventory.names.get(id(tensor))
-        for slot, members in units.slots.items():
-            if slot.name == name:
-                shape[slot.axis] = int(stays[catalogue.members(members)].sum())
-        shapes[key] = tuple(shape)
-    return shapes
-
-
-def _without_block_number(name: str) -> str:
-    return re.sub(r"(^|\.)\d+(?=\.)", r"\1*", name, count=1)

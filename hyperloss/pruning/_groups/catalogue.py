@@ -58,36 +58,31 @@ class Catalogue:
             able &= ~fixed
         able &= self._flags([units.slots[slot] for slot in units.readers])
         families = self._that_can_shrink(units.families(able, self._merged))
-        removable = self._that_can_go(families)
-        for family, can_go in zip(families, removable, strict=True):
-            if len(family) == 1 and not can_go:
+        found = []
+        for family, can_go in zip(families, self._that_can_go(families), strict=True):
+            if can_go or len(family) > 1:
+                found.append((family, can_go))
+            else:
                 self._leave_out(units.flags([family]), "they can only go all together")
-        found = [
-            (f, can_go)
-            for f, can_go in zip(families, removable, strict=True)
-            if can_go or len(f) > 1
-        ]
         found.sort(key=lambda pair: self._writers.index(self._first_writer(pair[0])))
 
         self.sizes, self.removable = [len(f) for f, _ in found], [can_go for _, can_go in found]
         self.slots = [self._first_writer(family) for family, _ in found]
+        self.names = [slot.layer for slot in self.slots]
         self.size = sum(self.sizes)
         numbers = torch.full([units.count], self.size, device="cpu")
-        numbers[torch.cat([numbers[:0], *(family for family, _ in found)])] = torch.arange(
-            self.size, device="cpu"
-        )
+        in_order = torch.cat([numbers[:0], *(family for family, _ in found)])
+        numbers[in_order] = torch.arange(self.size, device="cpu")
         self._numbers = numbers[self._merged]
-        self.group_of = torch.arange(len(found) + 1, device="cpu").repeat_interleave(
-            torch.tensor([*self.sizes, 1], device="cpu")
-        )
-
-    @property
-    def names(self) -> list[str]:
-        return [slot.layer for slot in self.slots]
+        self.group_of = torch.repeat_interleave(torch.tensor([*self.sizes, 1], device="cpu"))
 
     def members(self, units: Tensor) -> Tensor:
         """The member that each of these units belongs to."""
         return self._numbers[units]
+
+    def stays(self, keep: Tensor) -> Tensor:
+        """For each unit, whether it stays if these members are kept."""
+        return torch.cat([keep, keep.new_ones(1)])[self._numbers]
 
     def counts(self, keep: Tensor) -> Tensor:
         """How many members each group keeps."""
@@ -113,8 +108,7 @@ class Catalogue:
 
     def edit(self, keep: Tensor) -> Edit:
         """The checked edit that removes the members which `keep` does not flag."""
-        stays = torch.cat([keep, keep.new_ones(1)])[self._numbers]
-        return self.checker.complete(Edit(self.units, stays), exact=True)
+        return self.checker.complete(Edit(self.units, self.stays(keep)), exact=True)
 
     def _flags(self, units: Sequence[Tensor]) -> Tensor:
         return self.units.flags(self._merged[some] for some in units)
@@ -144,9 +138,8 @@ class Catalogue:
         for number, (family, role) in enumerate(zip(families, roles, strict=True)):
             turn, least = roles.index(role) + roles[:number].count(role), max(len(family) // 3, 1)
             count = min(least + turn % max(len(family) - 1 - least, 1), len(family) - 1)
-            parts.append(
-                family[torch.randperm(len(family), generator=generator, device="cpu")[:count]]
-            )
+            order = torch.randperm(len(family), generator=generator, device="cpu")
+            parts.append(family[order[:count]])
         failures = failing(parts, self._attempt)
         for index, error in failures.items():
             self._leave_out(self.units.flags([families[index]]), error[0].lower() + error[1:-1])

@@ -25,13 +25,9 @@ class Cost:
     """A sum of terms, each of which is in proportion to the widths of at most two axes."""
 
     def __init__(self, catalogue: Catalogue, kind: str) -> None:
-        self.kind, self.sizes = (
-            kind,
-            torch.tensor(catalogue.sizes, dtype=torch.double, device="cpu"),
-        )
-        whole = torch.cat(
-            [torch.zeros_like(self.sizes), torch.ones(1, dtype=torch.double, device="cpu")]
-        )
+        self.kind = kind
+        self.sizes = torch.tensor(catalogue.sizes, dtype=torch.double, device="cpu")
+        whole = torch.cat([torch.zeros_like(self.sizes), self.sizes.new_ones(1)])
         factors, shares, self._layers = [], [], []
         for factor, axes, layer in _flops(catalogue) if kind == "flops" else _parameters(catalogue):
             counts = [catalogue.group_of[catalogue.members(units)] for units in axes]
@@ -56,9 +52,8 @@ class Cost:
     def largest_at(self, counts: Tensor) -> str:
         """The layer that costs most at these sizes."""
         totals: Counter[str] = Counter()
-        for layer, cost in zip(
-            self._layers, self._widths(counts).prod(1) * self._factors, strict=True
-        ):
+        costs = self._widths(counts).prod(1) * self._factors
+        for layer, cost in zip(self._layers, costs, strict=True):
             totals[layer] += round(float(cost))
         return totals.most_common(1)[0][0]
 

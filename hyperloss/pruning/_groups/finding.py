@@ -1,10 +1,10 @@
 """`find_mask` with `pattern="groups"`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,17 +28,11 @@ from hyperloss.pruning._groups.gates import Gates, mask_of
 from hyperloss.pruning._limits import check_size
 from hyperloss.pruning._scorer import forward_on
 
-
-class _Recipe(NamedTuple):
-    choose: Callable[[methods.Job, float], methods.Choice]
-    rounds: int = 1
-    uses_loss: bool = True
-
-
+# Each with its default number of rounds.
 _METHODS = {
-    "search": _Recipe(methods.by_search, 32),
-    "fisher": _Recipe(methods.by_fisher),
-    "magnitude": _Recipe(methods.by_magnitude, uses_loss=False),
+    "search": (methods.by_search, 32),
+    "fisher": (methods.by_fisher, 1),
+    "magnitude": (methods.by_magnitude, 1),
 }
 
 
@@ -65,21 +59,17 @@ def find_group_masks(
     """The arguments are those of `find_mask`. `engine` holds those for `Target`."""
     check_choice('With pattern="groups", method', method, _METHODS)
     check_choice("cost", cost, ("flops", "parameters"))
-    recipe = _METHODS[method]
-    rounds = recipe.rounds if rounds is None else rounds
+    choose, default_rounds = _METHODS[method]
+    rounds = default_rounds if rounds is None else rounds
     population = 4 if population is None else population
     trial_steps = 8 if trial_steps is None else trial_steps
-    counts = {
-        "multiple": multiple,
-        "rounds": rounds,
-        "population": population,
-        "trial_steps": trial_steps,
-    }
-    for name, count in counts.items():
-        check_size(name, count, 1)
-    if recipe.uses_loss and not callable(loss_fn):
-        raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
-    if recipe.uses_loss:
+    check_size("multiple", multiple, 1)
+    check_size("rounds", rounds, 1)
+    check_size("population", population, 1)
+    check_size("trial_steps", trial_steps, 1)
+    if method != "magnitude":
+        if not callable(loss_fn):
+            raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
         check_grad_is_available()
     if optimizer is not None:
         _check_numbers(optimizer)
@@ -101,14 +91,16 @@ def find_group_masks(
     budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
     goals = [_goal(budget, share) for share in sparsities]
     gates, masks = Gates(catalogue, run, engine), []
-    optimizer = _default_optimizer(gates) if optimizer is None else optimizer
+    if optimizer is None:
+        # Adam moves every gate by about its rate, so this gives a step the same norm in any model.
+        optimizer = Adam(min(1.5 / math.sqrt(len(gates.members)), 0.08))
     with progress_bar(method, rounds * len(goals), progress) as bar:
         job = methods.Job(
             budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
         )
         for goal in goals:
             try:
-                keep, values = recipe.choose(job, goal)
+                keep, values = choose(job, goal)
             except RuntimeError as error:
                 if idle := catalogue.units.idle():
                     error.add_note(
@@ -121,19 +113,12 @@ def find_group_masks(
     return masks
 
 
-def _default_optimizer(gates: Gates) -> Optimizer:
-    """Adam moves every gate by about its rate, so this gives a step the same norm in any model."""
-    return Adam(min(1.5 / math.sqrt(len(gates.members)), 0.08))
-
-
 def _check_numbers(optimizer: Optimizer) -> None:
     check_optimizer(optimizer)
     if unusual := [
         name
         for name, value in vars(optimizer).items()
-        if callable(value)
-        or isinstance(value, Mapping)
-        or (torch.is_tensor(value) and value.ndim > 0)
+        if callable(value) or isinstance(value, Mapping) or (torch.is_tensor(value) and value.ndim)
     ]:
         raise ValueError(
             f"The optimizer trains all gates alike, so its {listing(unusual)} must be a number."

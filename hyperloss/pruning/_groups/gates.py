@@ -66,9 +66,8 @@ class Gates:
         counts = [int(part.sum()) for part in present.split(sizes)]
         device = next(iter(self._weights.values())).device
         sets: Mask = {}
-        for slot, own in zip(
-            self._slots, gates[:, present].to(device).split(counts, 1), strict=True
-        ):
+        by_slot = gates[:, present].to(device).split(counts, 1)
+        for slot, own in zip(self._slots, by_slot, strict=True):
             weight = sets.get(slot.name, self._weights[slot.name])
             sets[slot.name] = scaled(weight, _along(own, slot, self._weights[slot.name].ndim))
         return self._target.loss(sets, self._loss_fn, *batch).cpu()

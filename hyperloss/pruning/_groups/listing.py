@@ -121,36 +121,27 @@ def list_groups(
     units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool, device="cpu")
     for slot in units.readers:
         members = catalogue.members(units.slots[slot])
-        keep[
-            members[~zeros_along(units, slot, named[slot.name])] if slot.name in named else members
-        ] = True
+        if slot.name in named:
+            members = members[~zeros_along(units, slot, named[slot.name])]
+        keep[members] = True
     kept = catalogue.group_of[keep].bincount(minlength=len(catalogue.sizes) + 1)[:-1]
     costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
-    each = [
-        [round(cost.dense - cost(cost.sizes - one)) for one in torch.eye(len(kept), device="cpu")]
-        for cost in costs
-    ]
-    columns = (
-        catalogue.names,
-        _kinds(catalogue),
-        catalogue.sizes,
-        kept.tolist(),
-        catalogue.widths(),
-    )
-    groups = [Group(*row) for row in zip(*columns, *each, catalogue.removable, strict=True)]
-    flops, parameters = ((round(cost(kept)), round(cost.dense)) for cost in costs)
-    return Groups(groups, flops, parameters, catalogue.left_out)
-
-
-def _kinds(catalogue: Catalogue) -> list[str]:
-    units = catalogue.units
-    widths = (w for product in units.products if product.weight is None for w in product.widths)
-    in_attention = {
-        int(g) for w in widths for g in catalogue.group_of[catalogue.members(w)].unique()
-    }
-    kinds = []
+    in_attention = _groups_in_attention(catalogue)
+    groups = []
     for group, (slot, width) in enumerate(zip(catalogue.slots, catalogue.widths(), strict=True)):
         is_kernel = units.inventory.tensors[slot.name].ndim > 2
         is_head = group in in_attention and width > 1
-        kinds.append("heads" if is_head else "channels" if is_kernel else "units")
-    return kinds
+        kind = "heads" if is_head else "channels" if is_kernel else "units"
+        one_fewer = torch.tensor(catalogue.sizes, device="cpu")
+        one_fewer[group] -= 1
+        flops, parameters = (round(cost.dense - cost(one_fewer)) for cost in costs)
+        numbers = catalogue.sizes[group], int(kept[group]), width, flops, parameters
+        groups.append(Group(slot.layer, kind, *numbers, catalogue.removable[group]))
+    all_flops, all_parameters = ((round(cost(kept)), round(cost.dense)) for cost in costs)
+    return Groups(groups, all_flops, all_parameters, catalogue.left_out)
+
+
+def _groups_in_attention(catalogue: Catalogue) -> set[int]:
+    """Those that enter a product of two activations."""
+    widths = (w for p in catalogue.units.products if p.weight is None for w in p.widths)
+    return {int(g) for w in widths for g in catalogue.group_of[catalogue.members(w)].unique()}

@@ -119,9 +119,8 @@ class _Search:
             self.scores.lerp_(_fisher(gates, values, gradients), 1 - _FISHER_DECAY)
             check_finite({"the gates": self.scores})
             stepped = self._stepped(self.values, gradients.mean(0), self.state)
-            self.values = self.values.lerp(
-                stepped, 1 - settle * number / math.ceil(self.job.effort * count)
-            )
+            rate = 1 - settle * number / math.ceil(self.job.effort * count)
+            self.values = self.values.lerp(stepped, rate)
 
     def _stepped(self, values: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         self.steps += 1
