@@ -67,9 +67,8 @@ def save_adapter(
         in_attention = isinstance(modules[parent], nn.MultiheadAttention)
         targets.add(parent if in_attention else layer)
         key = "base_model.model." + (f"{parent}.base_layer.out_proj" if in_attention else layer)
-        suffix = (
-            "lora_embedding_{}" if isinstance(modules[layer], nn.Embedding) else "lora_{}.weight"
-        )
+        is_table = isinstance(modules[layer], nn.Embedding)
+        suffix = "lora_embedding_{}" if is_table else "lora_{}.weight"
         tensors[f"{key}.{suffix.format('A')}"] = _padded(a, 0, rank)
         tensors[f"{key}.{suffix.format('B')}"] = _padded(b, 1, rank)
     root = type(inventory.root)
@@ -111,9 +110,8 @@ def _change_to(weight: Tensor, sets: Tensor, index: int) -> Factors | None:
     if factors is None:
         return Factors.of(weight, []) if sets[index].equal(weight) else None
     factors = factors.map(lambda part: part[index])
-    rest = Factors.of(factors.base, [])._replace(
-        **{n: getattr(factors, n) for n in (*GATES, "scale")}
-    )
+    gates_and_scale = {name: getattr(factors, name) for name in (*GATES, "scale")}
+    rest = Factors.of(factors.base, [])._replace(**gates_and_scale)
     # A weighted mean of adapters has the module's weight but for rounding.
     return factors if rest.dense().allclose(weight, 4 * torch.finfo(weight.dtype).eps, 0) else None
 

@@ -56,9 +56,8 @@ class Chunked(Head):
         self.chunk_size = min(int(chunk_size), size)
         chunks = math.ceil(size / self.chunk_size)
         if hidden is None:
-            fitting = int(_SHARE * size - self.chunk_size) // (
-                self.chunk_size + chunks + 2 * in_features + 2
-            )
+            per_unit = self.chunk_size + chunks + 2 * in_features + 2
+            fitting = int(_SHARE * size - self.chunk_size) // per_unit
             hidden = min(max(fitting, _NARROWEST), _WIDEST)
         check_count("hidden", hidden, 1)
 

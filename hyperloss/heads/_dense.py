@@ -59,11 +59,9 @@ class Dense(Head):
 
     @torch.no_grad()
     def _hyperfan(self, inventory: Inventory, gain: float, fan_in: bool) -> None:
-        anchor = self.anchor
+        anchor, names = self.anchor, self.layout.shapes
         pieces = anchor.start.split(anchor.sizes), self.projection.weight.split(anchor.sizes)
-        for name, scale, start, rows in zip(
-            self.layout.shapes, anchor.scales, *pieces, strict=True
-        ):
+        for name, scale, start, rows in zip(names, anchor.scales, *pieces, strict=True):
             if (layer := fans(inventory, name)) is None:
                 continue
             if inventory.parameters[name].ndim > 1:

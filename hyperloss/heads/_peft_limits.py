@@ -49,9 +49,7 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
             "adapters, unless you call `torch.backends.mha.set_fastpath_enabled(False)` both "
             "before saving and wherever the adapter is used"
         )
-    if isinstance(layer, nn.MultiheadAttention) or isinstance(
-        modules[parent], nn.MultiheadAttention
-    ):
+    if any(isinstance(module, nn.MultiheadAttention) for module in (layer, modules[parent])):
         return None  # There, PEFT does change the weights.
     if not (isinstance(layer, (nn.Linear, nn.Embedding, *CONVOLUTIONS)) or is_conv1d(layer)):
         return f"PEFT cannot adapt a {type(layer).__name__}, which has this weight or is tied to it"
@@ -59,9 +57,10 @@ def _problem(path: str, modules: dict[str, nn.Module]) -> str | None:
         return "PEFT's adapter of a grouped convolution has another form"
     if not _is_linear(layer):
         return f"the forward or the hooks of {path!r} do more than a plain layer does"
+    parent_is_torchs = type(modules[parent]).__module__.startswith("torch.")
     for depth, ancestor in enumerate(ancestors):
         # A layer that is reached through a variable or an index may be any in a container.
-        in_container = depth < len(steps) - 1 and not _has_own_code(modules[parent])
+        in_container = depth < len(steps) - 1 and parent_is_torchs
         read, passed_on = _uses(cast(type, type(ancestor)))
         if key in read or (None in read and (in_container or key.isdigit() or key in passed_on)):
             return f"{type(ancestor).__name__} reads the weight of {path!r} directly"
@@ -72,12 +71,9 @@ def _takes_fast_path(layer: nn.Module) -> bool:
     if type(layer).forward is not nn.TransformerEncoderLayer.forward:
         return False
     attention: Any = layer.self_attn
-    fits = (
-        attention.batch_first and attention.in_proj_bias is not None and not attention.num_heads % 2
-    )
-    return bool(
-        fits and layer.activation_relu_or_gelu and torch.backends.mha.get_fastpath_enabled()
-    )
+    if not attention.batch_first or attention.in_proj_bias is None or attention.num_heads % 2:
+        return False
+    return bool(layer.activation_relu_or_gelu and torch.backends.mha.get_fastpath_enabled())
 
 
 @torch.no_grad()
@@ -103,10 +99,6 @@ def _is_linear(layer: Any) -> bool:
         return torch.allclose(layer(x), expected, 1e-4, 1e-4)
     except Exception:  # It takes other arguments.
         return False
-
-
-def _has_own_code(module: nn.Module) -> bool:
-    return not type(module).__module__.startswith("torch.")
 
 
 @lru_cache(maxsize=64)

@@ -70,9 +70,8 @@ class SharedLowRank(SharingHead):
         kinds: dict[tuple[str, torch.Size], list[str]] = {}
         for name in low_rank_weights(inventory, self.layout, "SharedLowRank"):
             pattern = "".join(letter for letter in name if not letter.isdigit())
-            kinds.setdefault((pattern, inventory.parameters[name].flatten(1).shape), []).append(
-                name
-            )
+            shape = inventory.parameters[name].flatten(1).shape
+            kinds.setdefault((pattern, shape), []).append(name)
         self._layers = {
             name: _Layer(kind, depth, min(self.rank, *shape))
             for kind, ((_, shape), names) in enumerate(kinds.items())

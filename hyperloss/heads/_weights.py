@@ -29,12 +29,12 @@ def _has_matrix(layer: nn.Module) -> bool:
 
 def warn_of_computed_weights(inventory: Inventory, layout: Layout, head: str) -> None:
     """Pruning and parametrizations leave a layer no `weight` parameter for a head to change."""
-    computed = [
-        name
-        for name in layout.shapes
-        if re.search(r"(^|\.)weight(_orig|_v|\.original\d*)$", name)
-        and _has_matrix(inventory.root.get_submodule(_layer_of(name)))
-    ]
+    computed = []
+    for name in layout.shapes:
+        if re.search(r"(^|\.)weight(_orig|_v|\.original\d*)$", name):
+            layer = name.partition("parametrizations.")[0].rpartition(".")[0]
+            if _has_matrix(inventory.root.get_submodule(layer)):
+                computed.append(name)
     if computed:
         warn(
             f"{head} leaves {listing(computed)} unchanged, because their layers compute the weight "
@@ -42,10 +42,6 @@ def warn_of_computed_weights(inventory: Inventory, layout: Layout, head: str) ->
             "`torch.nn.utils.prune.remove`, or leave them out with `select`.",
             UserWarning,
         )
-
-
-def _layer_of(name: str) -> str:
-    return name.partition("parametrizations.")[0].rpartition(".")[0]
 
 
 def fans(inventory: Inventory, name: str) -> Fans | None:
