@@ -23,7 +23,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.errors import suggestion
-from hyperloss._core.numerics import safe_sqrt
+from hyperloss._core.numerics import is_differentiated, safe_sqrt
 from hyperloss._torch.optim import fused_adam, fused_adamw
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
@@ -289,7 +289,7 @@ class Adam(_BuiltIn):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        gradient = _direction(weight, gradient, gate, c, options)
+        gradient = _direction(_kept(weight, gate, c), gradient, gate, c, options)
         if "shrink" in c:
             weight = _plus(weight, c["shrink"], weight)
         mean = state["mean"] = _plus(c["beta1"] * state["mean"], c["1 - beta1"], gradient)
@@ -360,7 +360,7 @@ class RMSprop(_BuiltIn):
         c: _Coefficients,
         options: frozenset[str],
     ) -> Tensor:
-        gradient = _direction(weight, gradient, gate, c, options)
+        gradient = _direction(_kept(weight, gate, c), gradient, gate, c, options)
         variance = state["square"] = _plus(
             c["alpha"] * state["square"], c["1 - alpha"], gradient.square()
         )
@@ -379,6 +379,15 @@ def _direction(
     gradient = gradient if gate is None else gradient * gate
     gradient = -gradient if "maximize" in options else gradient
     return _plus(gradient, c["decay"], weight) if "decay" in c else gradient
+
+
+def _kept(weight: Tensor, gate: Tensor | None, c: _Coefficients) -> Tensor:
+    """The weight to decay in an adaptive step, with its pruned entries as constant zeros.
+
+    At zero, such a step has a slope of `lr / eps`, by which their derivative would grow each time.
+    """
+    is_needed = gate is not None and "decay" in c and is_differentiated()
+    return weight * (gate != 0) if is_needed else weight
 
 
 def _momentum_coefficients(momentum: _Value, dampening: _Value, is_new: _Value) -> _Coefficients:

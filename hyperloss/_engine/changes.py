@@ -97,7 +97,8 @@ def checksum_of(tensor: Tensor) -> Tensor:
         bits = bits.resolve_conj().resolve_neg()
         bits = torch.view_as_real(bits) if bits.is_complex() else bits
     bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
-    bits = bits.permute(outermost_first(bits.stride())).contiguous().view(-1)
+    # Unlike `view`, this gives a single element a stride of 1.
+    bits = bits.permute(outermost_first(bits.stride())).contiguous().as_strided([bits.numel()], [1])
     words = bits.view(torch.int32) if bits.itemsize == 8 else bits.int()
     rows, rest = words.tensor_split([len(words) // _WIDTH * _WIDTH])
     # Products wrap around, which would lose a change in the highest bits, such as a sign.

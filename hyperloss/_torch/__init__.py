@@ -115,8 +115,10 @@ from hyperloss._torch.operators import (
     is_composite,
     is_custom_operator,
     is_mutating,
+    is_zero_tensor,
     named_arguments,
     onednn_linear,
     out_of_place_twin,
     written_arguments,
 )
+from hyperloss._torch.patches import replaced_operators, unreplaced

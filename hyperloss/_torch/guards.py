@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from hyperloss._torch.modes import default_device
+from hyperloss._torch.patches import namespace_versions
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
@@ -35,18 +36,20 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 class SettingsGuard:
     """This thread's settings in torch, at a moment when no mode or transform is active.
 
-    They are the grad mode, inference mode, autocast, the number of threads, and the default dtype
-    and device.
+    They are the grad mode, inference mode, autocast, the number of threads, the default dtype
+    and device, and the functions that torch's operators are named for.
     """
 
     def __init__(self) -> None:
         self._check, self._device = _guards.GlobalStateGuard().check, default_device()
         self._modes, self._inference = _function_modes(), torch.is_inference_mode_enabled()
+        self._versions = namespace_versions()
 
     def hold(self) -> bool:
         """Whether they are still the same, with still no mode or transform."""
         return (
             self._check()
+            and namespace_versions() == self._versions
             and _function_modes() == self._modes
             and not (_dispatch_modes() or _transformed() or forward_ad._current_level >= 0)
             and torch.is_inference_mode_enabled() is self._inference

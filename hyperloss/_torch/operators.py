@@ -26,6 +26,11 @@ MAKE_DUAL = torch._make_dual
 DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is autograd's zero without memory. No mode sees the operators on one."""
+    return tensor._is_zerotensor()
+
+
 def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` on oneDNN's kernels, which torch does not use for float32. No autograd."""
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")

@@ -345,11 +345,11 @@ class Run:
         rest = slice(done + 1, min(done + LONGEST_LOOP, total))
         if rest.start >= rest.stop or self.members.rows is not None:
             return None
-        first, optimizer = self.steps + 1, self.optimizer
+        if hyperparameters.has_schedule(self.optimizer):
+            return None  # It may also set what the loss reads, so it must not be called early.
         return Following(
             batches=batches[rest],
             seeds=seeds[rest],
-            optimizer=lambda i: hyperparameters.at_step(optimizer, first + i),
             total=total,
             ends_in_loss=ends_in_loss and rest.stop == len(batches),
             may_grow=not self.options.is_repeatable,

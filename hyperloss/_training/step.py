@@ -77,7 +77,6 @@ class Following(NamedTuple):
 
     batches: Sequence[Batch]
     seeds: Sequence[Seed]
-    optimizer: Callable[[int], Optimizer]  # For the step with `batches[i]`.
     total: int
     ends_in_loss: bool
     may_grow: bool
@@ -241,9 +240,9 @@ def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
 
         def later_rule(i: int) -> UpdateRule | None:
             with nullcontext() if grad_enabled else torch.no_grad():  # The call has gradients on.
-                return later.rule(following.optimizer(i), i)
+                return later.rule(step.optimizer, i)
 
-        batches, seeds, _, total, ends_in_loss, may_grow = following
+        batches, seeds, total, ends_in_loss, may_grow = following
         ahead = Lookahead(batches, seeds, later_rule, total, ends_in_loss, may_grow)
     training = Update(
         trained=step.setup.trained,

@@ -82,17 +82,30 @@ def test_plain_loops(name, steps, backend, launches):
 
 
 @torch.no_grad()
-def test_a_loop_follows_a_schedule_and_carries_buffers(launches, hot):
+def test_a_loop_carries_buffers(launches, hot):
     module, batches = mlp(nn.BatchNorm1d(4)), regression_batches(4)
     sets = hl.stack(copies_of(module, random_sets(module)))
-    found = hl.unroll(hl.Target(module), sets, mse, batches, hl.optim.SGD(lambda i: 0.1 / (1 + i)))
+    found = hl.unroll(hl.Target(module), sets, mse, batches, hl.optim.SGD(0.1))
+    with torch.enable_grad():
+        close(found, trained_copies(module, sets, batches, OPTIMIZERS["SGD"][1]))
+    assert launches == [4]
 
-    def schedule(step, optimizer):
+
+def test_a_schedule_may_set_what_the_loss_reads(hot):
+    module, batches, scale = mlp(), regression_batches(4), torch.ones(())
+    target, sets = hl.Target(module), random_sets(module)
+
+    def schedule(step):
+        scale.fill_(1 / (1 + step))
+        return 0.1
+
+    def same_rate(step, optimizer):
         optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
 
-    with torch.enable_grad():
-        close(found, trained_copies(module, sets, batches, OPTIMIZERS["SGD"][1], schedule))
-    assert launches == [4]
+    expected = trained_copies(module, sets, batches, OPTIMIZERS["SGD"][1], same_rate)
+    for _ in range(3):
+        optimizer = hl.optim.SGD(schedule)
+        close(hl.unroll(target, sets, lambda *a: scale * mse(*a), batches, optimizer), expected)
 
 
 @pytest.mark.parametrize("first_order", [False, True])

@@ -5,6 +5,7 @@ same way, so there are derivatives of any order.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 from operator import not_
@@ -20,6 +21,7 @@ from hyperloss._engine.autograd.node import attach, by_autograd
 from hyperloss._engine.backends.program import Program
 from hyperloss._engine.changes import Watched, check_unchanged, protect
 from hyperloss._engine.devices import policy
+from hyperloss._engine.outcomes import Unsupported
 
 
 class Population(NamedTuple):
@@ -144,14 +146,13 @@ class Differentiable:
         program = self._program(sets, inputs)
         if program.summed.keys().isdisjoint(given):
             sets = sets._replace(active=active_sets(gradients, sets.active))
-        if _torch.transformed() or not all(map(_torch.is_strided, gradients)):
-            found = by_autograd(
-                partial(_set_by_set, program, sets, given), inputs, needs, gradients
-            )
-            pairs = compress(zip(found, program.per_set[-len(needs) :], strict=True), needs)
-            return [without_left_out(g, sets.active) if flag else g for g, flag in pairs]
-        derived = derivative(program, sets, inputs, needs, given, required=True)
-        return apply(derived, sets, [*inputs, *gradients])
+        if not _torch.transformed() and all(map(_torch.is_strided, gradients)):
+            with suppress(Unsupported):  # Autograd's formulas for it cannot be traced.
+                derived = derivative(program, sets, inputs, needs, given, required=True)
+                return apply(derived, sets, [*inputs, *gradients])
+        found = by_autograd(partial(_set_by_set, program, sets, given), inputs, needs, gradients)
+        pairs = compress(zip(found, program.per_set[-len(needs) :], strict=True), needs)
+        return [without_left_out(g, sets.active) if flag else g for g, flag in pairs]
 
 
 def apply(program: Program, sets: Population, inputs: Sequence[Tensor]) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """Following the names that the code used from object to object, and writing a check of each."""
 
+import abc
 import builtins
 import os
 import weakref
@@ -196,6 +197,9 @@ class Walk:
         if not kinds.is_python_class(cls):
             raise Unsupported(f"it uses the class `{cls.__name__}`, which is written in C")
         self._follow(None, type(cls), label)
+        if isinstance(cls, abc.ABCMeta):  # Its `register` changes what `isinstance` says.
+            token = self.source.constant(abc.get_cache_token)
+            self.source.fail_if(f"{token}() != {abc.get_cache_token()}")
         if not cls.__module__.startswith("torch."):
             self.source.fail_if(f"{name}.__mro__ is not {self.source.constant(cls.__mro__)}")
         for base in cls.__bases__:

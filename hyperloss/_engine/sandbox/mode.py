@@ -112,7 +112,8 @@ class Mode(TorchFunctionMode):
                     answer = cls.__torch_function__(func, types, args, kwargs)
                 if answer is not NotImplemented:
                     return answer
-        replacement, always = _RULES.get(func, (None, False))
+        named, func = func, _torch.unreplaced(func) if type(func) is FunctionType else func
+        replacement, always = _RULES.get(func) or _RULES.get(named, (None, False))
         if replacement is not None and not (always or self.general()):
             replacement = None
         if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:

@@ -44,6 +44,8 @@ def why_not_recordable(call: Call) -> str | None:
         return "it has TorchScript modules, or factored weights"
     if _torch.operators_are_watched() or _torch.functions_are_watched():
         return "a torch function mode or dispatch mode is active, which must see it run"
+    if replaced := _torch.replaced_operators():  # A tape would not show torch's own calls of it.
+        return f"the program has replaced `{min(replaced)}`"
     if not all(map(_torch.is_strided, call.stacked.values())):
         return "a per-set tensor is sparse or a subclass"
     return None

@@ -118,6 +118,9 @@ class Tracer(_torch.OperatorMode):
             tensor = self._detached_from[id(tensor)]
             while not tensor.requires_grad and id(tensor) in self._detached_from:
                 tensor = self._detached_from[id(tensor)]
+        if id(tensor) not in self.values and _torch.is_zero_tensor(tensor):
+            options = {"dtype": tensor.dtype, "device": tensor.device}
+            self.add(_torch.ZERO_TENSOR, [list(tensor.shape)], options, tensor)
         if id(tensor) not in self.values:
             self.problem = self.problem or "it gets a tensor by a route that cannot be followed"
             return Value(tensor)
