@@ -45,8 +45,10 @@ def in_the_modules_mode(edit: _Edit) -> _Edit:
 
 
 def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:
+    if optimizer is None:
+        return []
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    for item in [] if optimizer is None else optimizers:
+    for item in optimizers:
         if not isinstance(item, Optimizer):
             kind = type(item)
             raise TypeError(
@@ -55,7 +57,7 @@ def read_optimizers(optimizer: Optimizers) -> list[Optimizer]:
             )
         if isinstance(item, torch.optim.LBFGS):
             raise ValueError("LBFGS keeps all parameters in one vector. Make a new one afterwards.")
-    return [] if optimizer is None else optimizers
+    return optimizers
 
 
 def holders_outside(inventory: Inventory, names: Iterable[str]) -> list[nn.Module]:
@@ -101,9 +103,8 @@ def commit(changes: Sequence[Change], optimizers: Sequence[Optimizer]) -> None:
         if tensor.requires_grad:
             # An earlier graph may keep alive an AccumulateGrad node that expects the old shape.
             # autograd replaces that node only when the dtype changes.
-            tensor.data = value.new_empty(
-                0, dtype=torch.half if value.element_size() > 2 else torch.float
-            )
+            other_dtype = torch.half if value.element_size() > 2 else torch.float
+            tensor.data = value.new_empty(0, dtype=other_dtype)
         tensor.data = value.detach().contiguous()
         tensor.grad = gradient
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from hyperloss import _torch
 from hyperloss._core.derived import Indices, marked
@@ -125,9 +126,7 @@ class _Division:
     ) -> None:
         self.places = _places(inventory, name, outside)
         for owner, attribute in self.places:
-            if isinstance(owner, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(
-                owner
-            ):
+            if isinstance(owner, torch.jit.ScriptModule) or is_parametrized(owner):
                 raise ValueError(
                     f"{name!r} belongs to a scripted or parametrized module, whose class cannot be "
                     "changed. Freeze it before scripting, or freeze the parametrization's original."
@@ -143,9 +142,8 @@ class _Division:
         def carry(values: Tensor) -> Tensor:
             if old is not None:
                 zeros = values.new_zeros(getattr(owner, attribute + FROZEN).shape)
-                values = old.join(
-                    zeros, values, getattr(owner, attribute + ORDER).to(values.device)
-                )
+                order = getattr(owner, attribute + ORDER).to(values.device)
+                values = old.join(zeros, values, order)
             return divide(values)[1]
 
         def divide(values: Tensor) -> tuple[Tensor, Tensor]:

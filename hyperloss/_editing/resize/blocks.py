@@ -1,12 +1,11 @@
 """Which modules give way to a `Constant` when a residual branch loses all its units."""
 
-import inspect
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from hyperloss._editing.resize.layers import key
+from hyperloss._editing.resize.layers import argument_count, key
 from hyperloss._editing.resize.replacements import ResizedAttention
 from hyperloss._editing.resize.structure import AWAY
 from hyperloss._editing.resize.units import INPUT, Units
@@ -43,7 +42,7 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
         shapes = {_shape(units, call, gone, dependent) for call in calls}
         if isinstance(layer, ResizedAttention):  # It runs without heads, and its parent needs it.
             done.update(layer.modules())
-        elif _has_more_arguments(layer) and not _attends(units, path):
+        elif argument_count(layer) > 1 and not _attends(units, path):
             continue  # They may matter in another call. So its forward stays, and its layers go.
         elif len(shapes) == 1 and (shape := shapes.pop()):
             done.update(layer.modules())
@@ -56,10 +55,6 @@ def _first_of_each_type(module: nn.Module) -> set[int]:
     configs = (vars(layer).get("config") for layer in module.modules())
     lists = [getattr(config, "layer_types", None) or [] for config in configs]
     return {0} | {types.index(kind) for types in lists for kind in types}
-
-
-def _has_more_arguments(layer: nn.Module) -> bool:
-    return len(inspect.signature(layer.forward).parameters) > 1
 
 
 def _attends(units: Units, path: str) -> bool:

@@ -23,11 +23,13 @@ from hyperloss._editing.resize.structure import removed_layers
 
 Part = TypeVar("Part")
 _MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
+# What a forward may raise when one of its sizes is wrong.
+_SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
 
 
 class _Failure(NamedTuple):
     progress: int  # How many outputs of layers were right before it.
-    error: ValueError
+    message: str
 
 
 class _Differs(Exception):
@@ -56,7 +58,12 @@ class Checker:
             if isinstance(layer, layers.MIXING):
                 vars(layer)["forward"] = partial(_affine, layer)
         expected: dict[str, list[Tensor]] = {}
-        outputs = self.example.watch(before, _keeping(before, expected))
+
+        def keep(name: str, arguments: Any, output: Tensor) -> None:
+            expected.setdefault(name, []).append(output.clone())
+
+        outputs = self.example.watch(before, _weighted(before), keep)
+        outputs = outputs if exact or edit.grows else []
         options = attributes.candidates(edit.units, edit.new_size)
         gone = tuple(f"{path}." for path in removed_layers(edit.records))
 
@@ -65,9 +72,10 @@ class Checker:
             return edit.records | {key: value for key, value in items if not key.startswith(gone)}
 
         def attempt(chosen: set[Attribute]) -> _Failure | None:
-            after = copy_module(before)
+            after, seen = copy_module(before), list[str]()
             edit.apply(after, self.example, records(chosen))
-            return self._compare(after, edit, expected, outputs if exact or edit.grows else [])
+            message = self._difference(after, edit, expected, outputs, seen)
+            return None if message is None else _Failure(len(seen), message)
 
         chosen = {a for a in options if a.counts_heads() or a in self._following}
         failure = attempt(chosen)
@@ -77,22 +85,23 @@ class Checker:
                     chosen, failure = guess, outcome
                     break
             else:
-                raise failure.error
+                raise ValueError(failure.message)
         self._following |= chosen
         edit.records = records(chosen)
         return edit
 
-    def _compare(
+    def _difference(
         self,
         after: nn.Module,
         edit: Edit,
         expected: Mapping[str, list[Tensor]],
         outputs: Sequence[Tensor],
-    ) -> _Failure | None:
-        seen: list[str] = []
+        seen: list[str],
+    ) -> str | None:
+        """Why `after` fails the test, or None. Adds each layer whose output is right to `seen`."""
 
-        def compare(name: str, layer: nn.Module, args: Any, new: Tensor) -> None:
-            axis, number = layers.channel_axis(layer), seen.count(name)
+        def compare(name: str, arguments: Any, new: Tensor) -> None:
+            axis, number = layers.channel_axis(after.get_submodule(name)), seen.count(name)
             if number >= len(expected.get(name, ())):
                 raise _Differs(name)
             old, new = expected[name][number].movedim(axis, 0), new.movedim(axis, 0)
@@ -109,48 +118,34 @@ class Checker:
 
         example, reason = edit.example_after(self.example), edit.units.why_fixed(edit.copies != 1)
         try:
-            results = example.watch(after, {n: partial(compare, n) for n in _weighted(after)})
+            results = example.watch(after, _weighted(after), compare)
         except _Differs as layer:
             cause = reason or "something before it computes across units, or relies on their order"
-            return _failure(seen, f"The resize would change what reaches '{layer}': {cause}.")
-        except (
-            RuntimeError,
-            ValueError,
-            IndexError,
-            AssertionError,
-            TypeError,
-            AttributeError,
-        ) as e:
-            cause = (str(e).strip() or repr(e)).splitlines()[0]
-            return _failure(
-                seen,
+            return f"The resize would change what reaches '{layer}': {cause}."
+        except _SIZE_ERRORS as error:
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            return (
                 f"The resized module would not run ({cause}). "
                 "Its forward may have a size written into it, as in `x.view(-1, 400)`, or take "
                 "it from another layer, as in `x.shape[-1] // self.n_head`. Or it may need as "
-                "many units in each piece of a `chunk`.",
+                "many units in each piece of a `chunk`."
             )
         other = example.in_mode(not example.training)
         if self.runs_in_other_mode and layers_run(after, other) is None:
             mode = "train" if other.training else "eval"
-            return _failure(
-                seen,
+            return (
                 f"The resized module would not run in {mode} mode, "
-                "where its forward uses other layers or has a size written into it.",
+                "where its forward uses other layers or has a size written into it."
             )
         for old, new in zip(outputs, results, strict=False):
             if edit.grows and new.shape == old.shape and not agree(new, old):
-                return _failure(
-                    seen,
+                return (
                     "The new units would change the module's output: they are summed into it, as "
-                    "by a dot product, with no later layer whose weights could start at zero.",
+                    "by a dot product, with no later layer whose weights could start at zero."
                 )
             if not edit.grows and not agree(new, old):
-                return _failure(seen, "Removing the units would change the module's output.")
+                return "Removing the units would change the module's output."
         return None
-
-
-def _failure(seen: list[str], message: str) -> _Failure:
-    return _Failure(len(seen), ValueError(message))
 
 
 def _guesses(chosen: set[Attribute], options: list[Attribute]) -> Iterator[set[Attribute]]:
@@ -188,9 +183,7 @@ def layers_run(module: nn.Module, example: Example) -> set[str] | None:
     """The names of the weighted layers that run, or None if the module raises."""
     names: set[str] = set()
     try:
-        example.watch(
-            module, {n: partial(lambda n, *_: names.add(n), n) for n in _weighted(module)}
-        )
+        example.watch(module, _weighted(module), lambda name, *_: names.add(name))
     except Exception as error:  # In train mode, it may want labels that the example lacks.
         _torch.raise_hidden_interrupt(error)
         return None
@@ -199,13 +192,6 @@ def layers_run(module: nn.Module, example: Example) -> set[str] | None:
 
 def _weighted(module: nn.Module) -> list[str]:
     return [name for name, layer in module.named_modules() if layers.is_weighted(layer)]
-
-
-def _keeping(module: nn.Module, kept: dict[str, list[Tensor]]) -> dict[str, Callable[..., None]]:
-    def keep(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
-        kept.setdefault(name, []).append(output.clone())
-
-    return {name: partial(keep, name) for name in _weighted(module)}
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -152,11 +151,11 @@ class Edit:
 def _outputs_of(module: nn.Module, example: Example, paths: list[str]) -> dict[str, Tensor]:
     outputs: dict[str, Tensor] = {}
 
-    def keep(path: str, layer: nn.Module, args: Any, output: Any) -> None:
+    def keep(path: str, arguments: Any, output: Any) -> None:
         outputs[path] = (output[0] if isinstance(output, tuple) else output).clone()
 
     if paths:
-        example.watch(module, {path: partial(keep, path) for path in paths})
+        example.watch(module, paths, keep)
     return outputs
 
 

@@ -1,9 +1,10 @@
 """The example input, and running a module on it."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,13 +87,17 @@ class Example:
         return list(filter(is_continuous, tensors_in(result)))
 
     def watch(
-        self, module: nn.Module, hooks: Mapping[str, Callable[..., None]], with_kwargs: bool = False
+        self, module: nn.Module, names: Iterable[str], hook: Callable[[str, Any, Any], None]
     ) -> list[Tensor]:
-        """`run`, with forward hooks on the submodules of these names."""
+        """`run`, with a call of `hook(name, arguments, output)` after each of these submodules."""
+
+        def after(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            hook(name, (*args, *kwargs.values()), output)
+
         with ExitStack() as stack:
-            for name, hook in hooks.items():
-                layer = module.get_submodule(name)
-                stack.enter_context(layer.register_forward_hook(hook, with_kwargs=with_kwargs))
+            for name in names:
+                register = module.get_submodule(name).register_forward_hook
+                stack.enter_context(register(partial(after, name), with_kwargs=True))
             return self.run(module)
 
 
@@ -110,13 +115,11 @@ class _Plain(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "dropout" in getattr(func, "__name__", ""):
             return args[0]
+        kwargs = dict(kwargs or {})
         if func is torch.nn.functional.scaled_dot_product_attention:
-            args, kwargs = (
-                (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args,
-                dict(kwargs or {}),
-            )
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             kwargs.pop("dropout_p", None)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _widened(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """Which attributes of each kind of layer count its units."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,10 @@ def key(path: str, attribute: str) -> str:
 
 def is_weighted(layer: nn.Module) -> bool:
     return isinstance(layer, (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)) or is_conv1d(layer)
+
+
+def argument_count(layer: nn.Module) -> int:
+    return len(inspect.signature(layer.forward).parameters)
 
 
 def channel_axis(layer: Any) -> int:

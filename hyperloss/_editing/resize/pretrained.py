@@ -100,11 +100,9 @@ def _check_loaded(model: Any, report: Mapping[str, Any], config: Any, folder: Pa
     """Only weights that the saved model did not have, such as a new task's head, may be new."""
     prefix = f"{model.base_model_prefix}."
     name = (config.architectures or [""])[0]
-    cls = (
-        type(model)
-        if name == type(model).__name__
-        else getattr(sys.modules["transformers"], name, None)
-    )
+    cls: Any = type(model)
+    if name != cls.__name__:
+        cls = getattr(sys.modules["transformers"], name, None)
     had = {key.removeprefix(prefix) for key in shapes_of(_skeleton(cls, config, {}))}
     resized = {key.removeprefix(prefix) for key in getattr(config, _KEY, {}).get("shapes", ())}
     lost = [key for key in report["missing_keys"] if key.removeprefix(prefix) in had | resized]
@@ -130,10 +128,8 @@ def _resizing(cls: Any, saved: Mapping[str, Any], folder: PathLike) -> Any:
         marks = [
             f"^{re.escape(n)}$" for p, m in removed for n, t in m.named_buffers(p) if not t.ndim
         ]
-        model._keys_to_ignore_on_load_missing = {
-            *(model._keys_to_ignore_on_load_missing or ()),
-            *marks,
-        }
+        ignored = model._keys_to_ignore_on_load_missing or ()
+        model._keys_to_ignore_on_load_missing = {*ignored, *marks}
 
     def resize(model: Any) -> None:
         if cls.__name__ == saved["class"]:
@@ -169,8 +165,7 @@ def models_in(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def update_config(model: Any) -> None:
     """The model gets a new config, since other models may share the old one."""
-    records = records_in(state := model.state_dict())
-    shapes = {key: tuple(value.shape) for key, value in state.items() if key not in records}
+    records, shapes = records_in(model.state_dict()), shapes_of(model)
     copies: dict[int, Any] = {}
     config = copy.deepcopy(model.config, copies)
     vars(config).pop(_KEY, None)
@@ -222,11 +217,8 @@ def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
 
 def shapes_of(model: nn.Module | None) -> dict[str, tuple[int, ...]]:
     state = {} if model is None else model.state_dict()
-    return {
-        key: tuple(value.shape)
-        for key, value in state.items()
-        if key not in records_in({key: value})
-    }
+    records = records_in(state)
+    return {key: tuple(value.shape) for key, value in state.items() if key not in records}
 
 
 def _skeleton(cls: Any, config: Any, changes: Mapping[str, int]) -> nn.Module | None:

@@ -87,11 +87,8 @@ def _replace_attention(module: nn.Module) -> None:
         if ResizedAttention.can_replace(layer):
             keys = [w.shape[1] for w in (layer.k_proj_weight, layer.v_proj_weight) if w is not None]
             is_as_made = set(layer.out_proj.weight.shape) == {layer.embed_dim}
-            if (
-                not is_as_made
-                or keys not in ([], [layer.kdim, layer.vdim])
-                or layer in beside_constants
-            ):
+            keys_fit = keys in ([], [layer.kdim, layer.vdim])
+            if not (is_as_made and keys_fit) or layer in beside_constants:
                 ResizedAttention.replace(layer)
         if isinstance(layer, ResizedAttention):
             layer.relabel()

@@ -77,9 +77,8 @@ class Units:
                 yield from ((labels, why) for labels in ends if labels is not None)
             elif isinstance(layer, layers.NORMS) and (size := layers.width(layer)):
                 axis = -1 if isinstance(layer, nn.LayerNorm | nn.RMSNorm) else 1
-                own_labels = found.slots[Slot(layers.key(name, layers.SIZES), 0)] = found.ties.new(
-                    size
-                )
+                own_labels = found.ties.new(size)
+                found.slots[Slot(layers.key(name, layers.SIZES), 0)] = own_labels
                 along_axis = [x for x in ends if x is not None and x.shape[axis] == size]
                 if all(len(varying(labels)) < 2 for labels in along_axis):
                     tables = [by_index(labels, axis, size) for labels in along_axis]

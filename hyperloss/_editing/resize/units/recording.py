@@ -1,5 +1,6 @@
 """Recording a module's forward as a graph of operators, with the submodule that ran each."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -83,24 +84,16 @@ def record(module: nn.Module, example: Example) -> Recording:
     names = {recorder.add_input(t): name for name, t in Inventory(module).tensors.items()}
     inputs = [recorder.add_input(leaf) for leaf in tensors_in(example.leaves)]
     features = None if example.features is None else recorder.value_of(example.features)
-    hooks = []
-    for name, layer in module.named_modules():
-        if not isinstance(layer, torch.jit.ScriptModule):
-            enter = partial(recorder.enter, name)
-            hooks.append(layer.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.append(layer.register_forward_hook(recorder.leave))
-    try:
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                enter = partial(recorder.enter, name)
+                hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(recorder.leave))
         # The math backend spells attention out as products, which are the same on every device.
-        with (
-            torch.no_grad(),
-            sdpa_kernel(SDPBackend.MATH),
-            recurrence_spelled_out(module),
-            recorder,
-        ):
+        as_products = sdpa_kernel(SDPBackend.MATH)
+        with torch.no_grad(), as_products, recurrence_spelled_out(module), recorder:
             results = example.run(module)
-    finally:
-        for hook in hooks:
-            hook.remove()
     outputs = [recorder.value_of(result) for result in results]
     nodes = recorder.graph.nodes
     return Recording(nodes, recorder.scopes, recorder.calls, names, inputs, features, outputs)
