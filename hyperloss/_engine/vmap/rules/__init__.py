@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperloss import _torch
 from hyperloss._engine.vmap.rules import (  # noqa: F401
     activation,
     attention,
     autograd,
-    checkpoint,
     convolution,
-    dropout,
     embedding,
     factored,
     inplace,
@@ -43,11 +42,17 @@ def adapt(modules: Iterable[nn.Module]) -> None:
 
 
 def call(modules: Iterable[nn.Module], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`fn(*args, **kwargs)`, once the `modules` that it uses are adapted."""
+    """`fn(*args, **kwargs)`, once the `modules` that it uses are adapted.
+
+    Activation checkpointing would rerun part of the model during backward, outside the vmap that
+    its tensors belong to and without the set's random stream. It changes no value, so it is
+    bypassed. `memory_limit` trades time for memory instead: it recomputes whole tiles.
+    """
     adapt(modules)
     grad_enabled = torch.is_grad_enabled()
     try:
-        with checkpoint.bypassed(), script.unoptimized():
+        # From its second call on, TorchScript's optimising executor gives wrong second derivatives.
+        with _torch.checkpoints_bypassed(), _torch.scripts_unoptimized():
             return fn(*args, **kwargs)
     finally:  # The engine may stop the code between two of its own `set_grad_enabled` calls.
         if torch.is_grad_enabled() != grad_enabled:

@@ -24,7 +24,8 @@ from hyperloss._engine.autograd.node import differentiable_twice
 from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.dropout import drop
+from hyperloss._engine.vmap.rules.common import Op
+from hyperloss._engine.vmap.rules.random import drop
 from hyperloss._torch.autocast import autocast_to, lowered
 
 _MOST_RECORDED_WEIGHTS = 2**22
@@ -84,7 +85,7 @@ def _zero_padding(first: nn.Module, _: Any, args: Any, kwargs: Any, output: Tens
 @rule(F.scaled_dot_product_attention, always=True)
 def attention(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -108,15 +109,12 @@ def attention(
 
 def _can_fuse(tensors: list[Tensor]) -> bool:
     query, key, value, *mask = tensors
-    alike = (
-        query.ndim == key.ndim == value.ndim
-        and query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
-    )
+    alike = all(t.ndim == query.ndim and t.shape[:-3] == query.shape[:-3] for t in (key, value))
     is_plain = all(_torch.is_ordinary(_torch.physical(tensor)) for tensor in tensors)
     return alike and query.ndim <= 4 and is_plain and all(2 <= m.ndim <= query.ndim for m in mask)
 
 
-def _fused(mode: Mode, op: Callable[..., Tensor], tensors: list[Tensor], options: Any) -> Tensor:
+def _fused(mode: Mode, op: Op, tensors: list[Tensor], options: Any) -> Tensor:
     inputs = [lowered(tensor)[(None,) * (4 - tensor.ndim)] for tensor in tensors]
     count, batch = len(mode.draws.sets), len(inputs[0])
     varies = any(map(mode.varies, tensors))
@@ -133,7 +131,7 @@ def _fused(mode: Mode, op: Callable[..., Tensor], tensors: list[Tensor], options
     return output[(0,) * (4 - tensors[0].ndim)]
 
 
-def _in_parts(op: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+def _in_parts(op: Op, inputs: list[Tensor]) -> Tensor:
     """`op(*inputs)`, in as many calls as the size of the batch requires on this device."""
     batch, most = len(inputs[0]), policy.most_in_attention_batch(inputs[0].device)
     if batch <= most:
@@ -164,15 +162,13 @@ def _written_out(
         bias = _as_bias(bias, math_dtype)
     if is_causal:
         shape = (query.shape[-2], key.shape[-2])
-        causal = _as_bias(
-            torch.ones(shape, dtype=torch.bool, device=query.device).tril(), math_dtype
-        )
+        earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
+        causal = _as_bias(earlier, math_dtype)
         bias = causal if bias is None else bias + causal
     # A fully masked query gets zeros, as in torch, and not the NaN of an empty softmax.
-    empty_rows = (
-        None if attn_mask is None or bias is None else bias.isneginf().all(-1, keepdim=True)
-    )
-    if empty_rows is not None and bias is not None:
+    empty_rows = None
+    if attn_mask is not None and bias is not None:
+        empty_rows = bias.isneginf().all(-1, keepdim=True)
         bias = bias.masked_fill(empty_rows, 0)
 
     with autocast_to(query.device, None):

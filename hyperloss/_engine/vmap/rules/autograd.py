@@ -1,6 +1,5 @@
 """Code that looks at, or takes part in, the backward pass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,31 +9,28 @@ from hyperloss import _torch
 from hyperloss._core.operations import tensors_in
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.values import caller
+from hyperloss._engine.vmap.rules.common import Op, calling_module
 
 _TENSOR: Any = Tensor
 
 
 @rule(_TENSOR.requires_grad.__get__)
-def requires_grad(mode: Mode, op: Callable[..., bool], tensor: Tensor) -> bool:
+def requires_grad(mode: Mode, op: Op, tensor: Tensor) -> bool:
     """Under vmap `requires_grad` is False, which would silently skip code that depends on it."""
     return _torch.requires_grad(tensor)
 
 
 @rule(Tensor.requires_grad_)
-def set_requires_grad(
-    mode: Mode, op: Callable[..., Tensor], tensor: Tensor, requires_grad: bool = True
-) -> Tensor:
+def set_requires_grad(mode: Mode, op: Op, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     # Hugging Face models set the flag only for activation checkpointing, which is bypassed here.
-    if _torch.requires_grad(tensor) == requires_grad or caller()[0].startswith("transformers."):
+    is_unchanged = _torch.requires_grad(tensor) == requires_grad
+    if is_unchanged or calling_module().startswith("transformers."):
         return tensor
     return op(tensor, requires_grad)
 
 
 @rule(Tensor.register_hook, Tensor.retain_grad, _TENSOR.grad_fn.__get__, always=True)
-def watch_gradient(
-    mode: Mode, op: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def watch_gradient(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A hook must see the gradient of a single set, at its true scale."""
     if op != _TENSOR.grad_fn.__get__ and mode.stand_ins.any_untracked([tensor]):
         mode.lender.require_tracking()
@@ -49,7 +45,7 @@ def watch_gradient(
 
 
 @rule(torch.autograd.grad, always=True)
-def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def grad(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Any:
     """The code may take a gradient in its parameters even if the sets want none."""
     if mode.stand_ins.any_untracked(tensors_in([*args, *kwargs.values()])):
         mode.lender.require_tracking()
@@ -57,7 +53,7 @@ def grad(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(Tensor.backward, torch.autograd.backward, always=True)
-def backward(mode: Mode, op: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def backward(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
         "The model or loss_fn calls `backward()`, which would add to the gradients of the module "
         "and of whatever made the sets, once for each time that it is run. Call it on the result "

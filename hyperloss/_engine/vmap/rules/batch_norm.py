@@ -7,6 +7,7 @@ backward kernel computes that for any grad_output and any weight, so two more ca
 of the second derivative.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,8 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._engine.autograd.node import by_autograd
+from hyperloss._engine.autograd.node import attach, by_autograd
 from hyperloss._engine.autograd.normalization import gradients_by_formula
-from hyperloss._engine.autograd.walking import mark_own
 from hyperloss._engine.devices import policy
 
 
@@ -27,27 +27,20 @@ def normalize(
     weight = images.new_ones(images.shape[1]) if weight is None else weight.contiguous()
     bias = images.new_zeros(images.shape[1]) if bias is None else bias.contiguous()
     with _torch.below_transforms():
-        return _Forward.apply(images, weight, bias, eps)
+        with torch.no_grad():
+            # With momentum 1, the kernel writes this batch's statistics into the running buffers.
+            running = torch.zeros_like(weight), torch.zeros_like(weight)
+            output, *saved = torch.native_batch_norm(images, weight, bias, *running, True, 1.0, eps)
+        inputs = images, weight, bias
+        (output,) = attach([output], inputs, _backward, [images, weight, *saved], is_pure=True)
+    return output, *running
 
 
-class _Forward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
-        mark_own(ctx)
-        # With momentum 1, the kernel writes this batch's statistics into the running buffers.
-        running = torch.zeros_like(weight), torch.zeros_like(weight)
-        output, *statistics = torch.native_batch_norm(x, weight, bias, *running, True, 1.0, eps)
-        ctx.save_for_backward(x, weight, *statistics)
-        ctx.mark_non_differentiable(*running)
-        return output, *running
-
-    @staticmethod
-    @_torch.uncompiled
-    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
-        grad_output, (x, weight, *statistics) = grad_outputs[0], ctx.saved_tensors
-        if not _torch.is_ordinary(grad_output):
-            return *gradients_by_formula(statistics[1], None, [grad_output, x, weight]), None
-        return *_Backward.apply(grad_output, x, weight, *statistics), None
+def _backward(node: Any, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Any:
+    (grad_output,), (x, weight, mean, invstd) = grad_outputs, saved
+    if not _torch.is_ordinary(grad_output):
+        return gradients_by_formula(invstd, None, [grad_output, x, weight])
+    return _Backward.apply(grad_output, x, weight, mean, invstd)
 
 
 class _Backward(torch.autograd.Function):

@@ -5,7 +5,7 @@ axis for pooling and back for the next convolution, with a copy each time. Here 
 channels from layer to layer, in the memory format that `policy.image_format` gives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from hyperloss import _torch
 from hyperloss._engine.autograd.convolution import convolution
 from hyperloss._engine.devices import policy
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._torch.autocast import lowered
 
 _TRANSPOSED = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
@@ -65,7 +66,7 @@ def unfold(mode: Mode, images: Tensor, count: int, unrectified: Tensor | None = 
 @rule(torch.conv2d)
 def conv2d(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -102,7 +103,7 @@ def conv2d(
 @rule(torch.conv1d, torch.conv3d, *_TRANSPOSED)
 def other_convolutions(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,

@@ -4,13 +4,12 @@ vmap looks up per-set ids in the concatenation of all the sets' tables. That app
 to the first set only, and lets an out-of-range id read a row of a neighbouring set.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -18,7 +17,7 @@ _SUM, _MEAN, _MAX = range(3)
 @rule(torch.embedding, always=True)
 def embedding(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
@@ -44,12 +43,7 @@ def embedding(
 
 @rule(torch.embedding_renorm_)
 def renormalize(
-    mode: Mode,
-    op: Callable[..., Tensor],
-    input: Tensor,
-    indices: Tensor,
-    max_norm: float,
-    norm_type: float,
+    mode: Mode, op: Op, input: Tensor, indices: Tensor, max_norm: float, norm_type: float
 ) -> Tensor:
     norms = torch.linalg.vector_norm(input, norm_type, dim=1)
     shrunk = (_occurrences(indices, len(input)) > 0) & (norms > max_norm)
@@ -59,7 +53,7 @@ def renormalize(
 @rule(torch.embedding_bag, always=True)
 def embedding_bag(
     mode: Mode,
-    op: Callable[..., tuple[Tensor, ...]],
+    op: Op,
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,

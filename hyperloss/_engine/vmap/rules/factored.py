@@ -1,6 +1,5 @@
 """Layers with a factored weight: one product with the base, and gates on the activations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,9 @@ from hyperloss._core.factors import Factors
 from hyperloss._engine.sandbox.mode import Mode, factored_rule
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.vmap.rules import convolution, embedding
+from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._engine.vmap.rules.linear import linear as dense_linear
 from hyperloss._torch.autocast import autocast_to
-
-Op = Callable[..., Any]
 
 
 def _held(weight: Any, ndim: int | None = None) -> Factors | None:

@@ -1,6 +1,5 @@
 """In-place operations that vmap supports only out of place, or only on a batched tensor."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.values import calling_frame
+from hyperloss._engine.vmap.rules.common import Op, calling_frame
 
 _NAMES = ("addcdiv", "addcmul", "clamp", "clip", "index_copy", "lerp", "scatter", "tril", "triu")
 _OUT_OF_PLACE = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _NAMES}
@@ -19,7 +18,7 @@ _BLANKS = ("zeros", "ones", "empty", "full")
 
 @rule(*(getattr(torch, name + suffix) for name in _BLANKS for suffix in ("", "_like")))
 @rule(*(getattr(Tensor, f"new_{name}") for name in _BLANKS), torch.eye, torch.clone, Tensor.clone)
-def make(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def make(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     """A new tensor is shared by the sets, unless the code is known to fill it with their values."""
     result = op(*args, **kwargs)
     if not mode.level or mode.varies(result) or not _torch.is_strided(_torch.physical(result)):
@@ -35,9 +34,7 @@ def make(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Te
 
 
 @rule(*_OUT_OF_PLACE)
-def write(
-    mode: Mode, op: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def write(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not _torch.is_batched(tensor):
         return op(tensor, *args, **kwargs)
     # The clone is for backward, which may need the values that are overwritten.
@@ -45,9 +42,7 @@ def write(
 
 
 @rule(*_ACCUMULATING)
-def accumulate(
-    mode: Mode, op: Callable[..., Tensor], tensor: Tensor, other: Any, *args: Any, **kwargs: Any
-) -> Tensor:
+def accumulate(mode: Mode, op: Op, tensor: Tensor, other: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Handles `total += f(w)`, where `total` is still shared by all sets and `f(w)` is not."""
     becomes_per_set = isinstance(other, Tensor) and mode.varies(other) and not mode.varies(tensor)
     # Under `no_grad`, an in-place write keeps the autograd history that a new tensor would lack.
@@ -60,7 +55,7 @@ def accumulate(
 
 @rule(Tensor.fill_diagonal_)
 def fill_diagonal(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, fill_value: float, wrap: bool = False
+    mode: Mode, op: Op, input: Tensor, fill_value: float, wrap: bool = False
 ) -> Tensor:
     """torch does this with `as_strided`, which cannot be recorded."""
     if input.ndim != 2 or wrap:
@@ -70,9 +65,7 @@ def fill_diagonal(
 
 
 @rule(torch.select_scatter, Tensor.select_scatter)
-def select_scatter(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, src: Tensor, dim: int, index: int
-) -> Tensor:
+def select_scatter(mode: Mode, op: Op, input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     """vmap's rule multiplies the gradient of `src` by the length of the axis."""
     if src.shape != input.select(dim, index).shape:
         raise RuntimeError("select_scatter expects `src` to have the shape of the slice.")
@@ -81,9 +74,7 @@ def select_scatter(
 
 
 @rule(torch.index_fill, Tensor.index_fill, Tensor.index_fill_)
-def index_fill(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, value: Any
-) -> Tensor:
+def index_fill(mode: Mode, op: Op, input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """vmap's rule lets a set's negative index, or its tensor as `value`, reach another set."""
     if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
         return op(input, dim, index, value)  # Raises.

@@ -1,6 +1,5 @@
 """Linear and bilinear layers, and other products with an addend."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,15 +10,12 @@ from hyperloss import _torch
 from hyperloss._core.numerics import is_continuous
 from hyperloss._engine.autograd.matmul import product
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op, functions_and_methods
 from hyperloss._torch.autocast import autocast_to, lowered
-
-_WITH_ADDEND = ("addmm", "addmv", "addbmm", "baddbmm")
 
 
 @rule(F.linear)
-def linear(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor:
+def linear(mode: Mode, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """One batched product that includes the bias, which vmap would add in a second pass."""
     input, weight, bias = lowered(input), lowered(weight), lowered(bias)
     weights = mode.stacked(weight)
@@ -67,12 +63,7 @@ def _by_columns(
 
 @rule(F.bilinear)
 def bilinear(
-    mode: Mode,
-    op: Callable[..., Tensor],
-    input1: Tensor,
-    input2: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    mode: Mode, op: Op, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     if input1.shape[:-1] != input2.shape[:-1]:  # einsum would broadcast; let torch raise.
         return op(input1, input2, weight, bias)
@@ -81,11 +72,9 @@ def bilinear(
     return output if bias is None else output + bias
 
 
-@rule(*(getattr(space, name) for space in (torch, Tensor) for name in _WITH_ADDEND))
-@rule(*(getattr(Tensor, f"{name}_") for name in _WITH_ADDEND))
-def add_product(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+@rule(*functions_and_methods("addmm addmv addbmm baddbmm"))
+@rule(Tensor.addmm_, Tensor.addmv_, Tensor.addbmm_, Tensor.baddbmm_)
+def add_product(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For integers, torch truncates `alpha` and `beta`. vmap would compute in floats instead."""
     if not isinstance(input, Tensor) or is_continuous(input):
         return op(input, *args, **kwargs)

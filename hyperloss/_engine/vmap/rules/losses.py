@@ -1,6 +1,5 @@
 """Loss functions. Those that have no batching rule are written out from their definitions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from hyperloss import _torch
 from hyperloss._engine.autograd.node import differentiable_twice
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 
-Op = Callable[..., Tensor]
 _NONE, _MEAN, _SUM = range(3)
 _PIECE_BYTES = 2**22
 # Older versions of torch lack it.
@@ -185,25 +184,21 @@ def ctc(
 ) -> Tensor:
     """Folds the sets into the batch of sequences."""
     stacked = mode.stacked(log_probs)
+    given = targets, input_lengths, target_lengths
     if stacked is None or log_probs.ndim != 3:
-        return op(
-            log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
-        )
+        return op(log_probs, *given, blank, reduction, zero_infinity)
     count = len(stacked)
-    given = (targets, input_lengths, target_lengths)
-    *others, lengths = (
-        v if isinstance(v, Tensor) else torch.tensor(v, device="cpu") for v in given
-    )
-    rest = [mode.for_each(value, count).flatten(0, 1) for value in (*others, lengths)]
+    tensors = [v if isinstance(v, Tensor) else torch.tensor(v, device="cpu") for v in given]
+    rest = [mode.for_each(value, count).flatten(0, 1) for value in tensors]
     folded = op(rearrange(stacked, "k t n c -> t (k n) c"), *rest, blank, _NONE, zero_infinity)
     losses = mode.unstacked(folded.view(count, -1))
-    return _reduce(
-        losses / lengths.to(losses).clamp(min=1) if reduction == _MEAN else losses, reduction
-    )
+    if reduction == _MEAN:
+        losses = losses / tensors[-1].to(losses).clamp(min=1)
+    return _reduce(losses, reduction)
 
 
 @rule(torch.nn.functional.one_hot)
-def one_hot(mode: Mode, op: Callable[..., Tensor], tensor: Tensor, num_classes: int = -1) -> Tensor:
+def one_hot(mode: Mode, op: Op, tensor: Tensor, num_classes: int = -1) -> Tensor:
     """vmap's rule gives a row of zeros for a class that is out of range. A scatter raises."""
     if num_classes < 1 or tensor.dtype != torch.long:
         return op(tensor, num_classes)

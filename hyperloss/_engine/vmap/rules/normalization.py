@@ -3,12 +3,12 @@
 With a batched scale, vmap's rules for the backward of these operations treat the saved mean and
 variance as constants. First derivatives are right, and higher ones silently are not. So the scale
 and shift are applied separately. Even without vmap, the kernels' third derivative is wrong. Under
-ordinary autograd, `backward/normalization` corrects it. In a recording, and under a `torch.func`
+ordinary autograd, `autograd/normalization` corrects it. In a recording, and under a `torch.func`
 transform that differentiates, the statistics are computed with ordinary operations instead.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from hyperloss._core.operations import tensors_in
 from hyperloss._engine.autograd.normalization import correct_third_derivatives
 from hyperloss._engine.sandbox.mode import Mode, rule
 from hyperloss._engine.vmap.rules import batch_norm
+from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._engine.vmap.rules.convolution import fold, fold_parameter, unfold
 
 aten = torch.ops.aten  # An exported module calls these forms.
@@ -49,7 +50,7 @@ def _after_script(module: nn.Module, args: Any, kwargs: Any, result: Any) -> Non
 @rule(torch.layer_norm, aten.layer_norm.default, always=True)
 def layer_norm(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -77,7 +78,7 @@ def layer_norm(
 @rule(torch.group_norm, aten.group_norm.default)
 def group_norm(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
@@ -103,7 +104,7 @@ def group_norm(
 @rule(torch.nn.functional.batch_norm)
 def batch_norm_function(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -130,7 +131,7 @@ def batch_norm_function(
 @rule(*_BATCH_NORMS, torch.instance_norm, aten.instance_norm.default, always=True)
 def norm_channels(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -159,20 +160,13 @@ def norm_channels(
     if not training:
         mean, variance = (_per_channel(tensor, input) for tensor in running)
         scale = _channel_affine(inverse_sqrt(variance + eps)[None], weight, None)[0]
-        shift = None if bias is None else _per_channel(bias, input)
-        return _affine(input - mean, scale, shift).to(input.dtype)
+        return _affine(input - mean, scale, _per_channel(bias, input)).to(input.dtype)
 
     use_kernel = _can_use_kernel(mode) and all(tensor.dtype == input.dtype for tensor in running)
     # The kernel keeps its statistics in float32 for narrower types, which would need casts.
-    full_precision = input.element_size() >= 4 and all(
-        t is None or t.dtype == input.dtype for t in (weight, bias)
-    )
-    if (
-        use_kernel
-        and full_precision
-        and op in _BATCH_NORMS
-        and (images := fold(mode, input)) is not None
-    ):
+    same_dtype = all(t is None or t.dtype == input.dtype for t in (weight, bias))
+    can_fold = use_kernel and op in _BATCH_NORMS and same_dtype and input.element_size() >= 4
+    if can_fold and (images := fold(mode, input)) is not None:
         count = images.shape[1] // input.shape[1]
         output, statistics = _batch_norm_folded(mode, images, count, weight, bias, eps)
     elif use_kernel:
@@ -191,16 +185,14 @@ def norm_channels(
 
 @rule(torch.native_layer_norm, aten.native_layer_norm.default, always=True)
 def native_layer_norm(
-    mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
+    mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
     statistics = op(input, *args, **kwargs)[1:]
     return layer_norm(mode, torch.layer_norm, input, *args, **kwargs), *statistics
 
 
 @rule(torch.native_group_norm, aten.native_group_norm.default)
-def native_group_norm(
-    mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any
-) -> tuple[Tensor, ...]:
+def native_group_norm(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     given = _torch.named_arguments(aten.native_group_norm.default, args, kwargs)
     statistics = op(**given | {"weight": None, "bias": None})[1:]
     wanted = (given[name] for name in ("input", "group", "weight", "bias", "eps"))
@@ -208,9 +200,7 @@ def native_group_norm(
 
 
 @rule(torch.native_batch_norm, aten.native_batch_norm.default, always=True)
-def native_batch_norm(
-    mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any
-) -> tuple[Tensor, ...]:
+def native_batch_norm(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     given = _torch.named_arguments(aten.native_batch_norm.default, args, kwargs)
     unwritten = {"running_mean": None, "running_var": None} if given["training"] else {}
     statistics = op(**given | unwritten)[1:]
@@ -220,7 +210,7 @@ def native_batch_norm(
 # The next three functions return the output, and the per-channel mean and unbiased variance.
 
 
-def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Tensor, list[Tensor]]:
+def _by_kernel(op: Op, input: Tensor, eps: float) -> tuple[Tensor, list[Tensor]]:
     # With momentum 1, the kernel writes this batch's statistics into the running buffers.
     running = [input.new_zeros(input.shape[1]) for _ in range(2)]
     output = op(input, None, None, *running, True, 1.0, eps, torch.backends.cudnn.enabled)
@@ -229,15 +219,14 @@ def _by_kernel(op: Callable[..., Tensor], input: Tensor, eps: float) -> tuple[Te
 
 
 def _by_formula(
-    op: Callable[..., Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    op: Op, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
     axes = [*([0] if op in _BATCH_NORMS else []), *range(2, input.ndim)]
-    affine = (None if tensor is None else _per_channel(tensor, input) for tensor in (weight, bias))
+    affine = _per_channel(weight, input), _per_channel(bias, input)
     output, mean, variance = _normalize(input, axes, eps, *affine)
     count = input.numel() // mean.numel()
-    return output, [
-        s.detach().flatten(1).mean(0) for s in (mean, variance + variance / (count - 1))
-    ]
+    unbiased = variance + variance / (count - 1)
+    return output, [s.detach().flatten(1).mean(0) for s in (mean, unbiased)]
 
 
 def _batch_norm_folded(
@@ -297,11 +286,9 @@ def _affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return output.to(dtype)
 
 
-def _per_channel(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor.reshape(like.shape[1], *[1] * (like.ndim - 2))
+def _per_channel(tensor: Tensor | None, like: Tensor) -> Any:
+    return None if tensor is None else tensor.reshape(like.shape[1], *[1] * (like.ndim - 2))
 
 
 def _channel_affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return _affine(
-        output, *(None if t is None else _per_channel(t, output) for t in (weight, bias))
-    )
+    return _affine(output, _per_channel(weight, output), _per_channel(bias, output))

@@ -1,6 +1,5 @@
 """Pooling. It treats all channels alike, so the sets can be folded into the channels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._engine.vmap.rules.convolution import fold, last_folded, unfold
 
 # These have no batching rule. Each maps to the number of its spatial axes.
@@ -22,9 +22,7 @@ _UNSUPPORTED = {
 
 
 @rule(torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
-def pool2d(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def pool2d(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     images = fold(mode, input)
     if images is None:
         return op(input, *args, **kwargs)
@@ -42,14 +40,14 @@ def pool2d(
 
 
 @rule(torch.adaptive_avg_pool1d)
-def pool1d(mode: Mode, op: Callable[..., Tensor], input: Tensor, output_size: Any) -> Tensor:
+def pool1d(mode: Mode, op: Op, input: Tensor, output_size: Any) -> Tensor:
     """Over a transposed input, torch's global average restrides in place, which does not batch."""
     is_global = output_size in (1, (1,), [1]) and input.ndim in (2, 3)
     return input.mean(-1, keepdim=True) if is_global else op(input, output_size)
 
 
 @rule(*_UNSUPPORTED)
-def pool_by_channel(mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any) -> Any:
+def pool_by_channel(mode: Mode, op: Op, input: Tensor, *args: Any) -> Any:
     stacked = mode.stacked(input)
     if stacked is None or input.ndim != _UNSUPPORTED[op] + 2:
         return op(input, *args)

@@ -4,7 +4,6 @@ torch lets the tensors that have axes choose the dtype. Under vmap, a set's scal
 and the batching rules of these operations do not make up for that.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -13,24 +12,17 @@ from torch import Tensor
 
 from hyperloss._core.numerics import is_continuous
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op, functions_and_methods
 
-
-def _functions_and_methods(names: str) -> list[Any]:
-    spaces = torch, Tensor
-    return [
-        getattr(space, name) for space in spaces for name in names.split() if hasattr(space, name)
-    ]
-
-
-_IN_COMMON_DTYPE = _functions_and_methods(
+_IN_COMMON_DTYPE = functions_and_methods(
     "eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ not_equal less less_equal greater "
     "greater_equal where lerp addcmul addcdiv"
 )
-_IN_FLOATS = _functions_and_methods("div divide true_divide __truediv__ atan2 arctan2 xlogy")
+_IN_FLOATS = functions_and_methods("div divide true_divide __truediv__ atan2 arctan2 xlogy")
 
 
 @rule(*_IN_COMMON_DTYPE, *_IN_FLOATS)
-def promote(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def promote(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Any:
     tensors = [
         t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.dtype != torch.bool
     ]
@@ -50,14 +42,9 @@ def promote(mode: Mode, op: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
 
-@rule(*_functions_and_methods("clamp clip"))
+@rule(*functions_and_methods("clamp clip"))
 def clamp(
-    mode: Mode,
-    op: Callable[..., Tensor],
-    input: Tensor,
-    min: Any = None,
-    max: Any = None,
-    **out: Any,
+    mode: Mode, op: Op, input: Tensor, min: Any = None, max: Any = None, **out: Any
 ) -> Tensor:
     """Between two tensors, torch's backward also raises if only they differ between sets."""
     if isinstance(min, Tensor) and isinstance(max, Tensor) and not mode.varies(input):

@@ -1,4 +1,4 @@
-"""Sampling operations, with values from the sets' own random streams.
+"""Sampling operations and dropout, with values from the sets' own random streams.
 
 A sampler with no rule here raises under vmap, so the call runs set by set on torch's global
 generator.
@@ -16,8 +16,12 @@ from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, Rule, rule
+from hyperloss._engine.vmap.rules.common import Op
 
-Op = Callable[..., Tensor]
+# Alpha dropout sets dropped units to -_SELU_LIMIT, the limit of SELU.
+_SELU_LIMIT = 1.7580993408473766
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_FILLS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
 
 
 def _sampler(*operations: Op) -> Callable[[Rule], Rule]:
@@ -77,31 +81,13 @@ def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) ->
     return noise.requires_grad_() if requires_grad else noise
 
 
-_FILLS = (
-    "bernoulli",
-    "cauchy",
-    "exponential",
-    "geometric",
-    "log_normal",
-    "normal",
-    "random",
-    "uniform",
-)
-
-
-@_sampler(*(getattr(Tensor, f"{name}_") for name in _FILLS))
+@_sampler(*(getattr(Tensor, name) for name in _FILLS.split()))
 def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     probabilities = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if op is Tensor.bernoulli_ and probabilities:
         noise = bernoulli(mode, torch.bernoulli, probabilities[0].expand(tensor.shape))
         return mode.overwrite(tensor, noise.to(tensor.dtype))
-    dtype, device = tensor.dtype, tensor.device
-
-    def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        empty = torch.empty(shape, dtype=dtype, device=device)
-        return op(empty, *args, generator=generator, **kwargs)
-
-    return mode.overwrite(tensor, mode.draws.noise(sample, tensor.shape, device))
+    return mode.overwrite(tensor, from_tensor(mode, op, tensor, *args, **kwargs))
 
 
 @_sampler(torch.randint)
@@ -123,10 +109,7 @@ def normal(
 ) -> Tensor:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     if not tensors:
-        requires_grad = kwargs.pop("requires_grad", False)
-        sample = partial(op, mean, std, **kwargs)
-        noise = mode.draws.noise(sample, size, _device(kwargs))
-        return noise.requires_grad_() if requires_grad else noise
+        return from_shape(mode, partial(op, mean, std), size=size, **kwargs)
     if isinstance(std, Tensor):
         _require(mode, std >= 0, "normal expects all elements of std >= 0.0")
     elif not std >= 0:
@@ -211,3 +194,32 @@ def rrelu(
     source = input.clone() if op is torch.rrelu_ else input
     output = torch.where(source > 0, source, source * slope)
     return mode.overwrite(input, output) if op is torch.rrelu_ else output
+
+
+def drop(mode: Mode, input: Tensor, p: float) -> Tensor:
+    """Ordinary dropout, for the rules of operations that have it built in."""
+    return dropout(mode, torch.dropout, input, p, True)
+
+
+@rule(*(getattr(torch, kind + end) for kind in _DROPOUTS for end in ("", "_")), always=True)
+def dropout(mode: Mode, op: Op, input: Tensor, p: float, train: bool) -> Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(f"The dropout probability must be between 0 and 1, but got {p}.")
+    if not train or p == 0 or input.numel() == 0:
+        return input
+    name = op.__name__
+    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
+    # A recorded graph keeps `sample`, so `sample` must not close over a tensor.
+    dtype, device = input.dtype, input.device
+
+    def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        empty = torch.empty(shape, dtype=dtype, device=device)
+        return torch.bernoulli(empty, 1 - p, generator=generator)
+
+    mask: Any = 0 if p == 1 else mode.draws.noise(sample, shape, device)
+    if "alpha" in name and p < 1:
+        gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
+        output = input * (mask * gain) + (mask + p - 1) * (_SELU_LIMIT * gain)
+    else:
+        output = input * (mask / (1 - p) if p < 1 else 0)
+    return mode.overwrite(input, output) if name.endswith("_") else output

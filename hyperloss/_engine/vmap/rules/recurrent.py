@@ -17,7 +17,8 @@ from hyperloss._engine.autograd.node import differentiable_twice
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.dropout import drop
+from hyperloss._engine.vmap.rules.common import Op
+from hyperloss._engine.vmap.rules.random import drop
 from hyperloss._torch.autocast import autocast_dtype, lowered
 from hyperloss._torch.backends import without_cudnn_and_onednn
 
@@ -72,24 +73,15 @@ def _lstm(projected: Tensor, state: Hidden, w_hh: Tensor, b_hh: Tensor | None) -
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
-_CELLS: dict[Any, Step] = {
-    torch.rnn_tanh_cell: _tanh,
-    torch.rnn_relu_cell: _relu,
-    torch.gru_cell: _gru,
-    torch.lstm_cell: _lstm,
-}
-_LAYERS: dict[Any, Step] = {
-    torch.rnn_tanh: _tanh,
-    torch.rnn_relu: _relu,
-    torch.gru: _gru,
-    torch.lstm: _lstm,
-}
+_STEPS: dict[str, Step] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
+_CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
+_LAYERS = {getattr(torch, name): step for name, step in _STEPS.items()}
 
 
 @rule(*_CELLS)
 def cell(
     mode: Mode,
-    op: Any,
+    op: Op,
     input: Tensor,
     hx: Tensor | Sequence[Tensor],
     w_ih: Tensor,
@@ -108,7 +100,7 @@ def cell(
 
 
 @rule(*_LAYERS, always=True)
-def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def layers(mode: Mode, op: Op, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     packed = not isinstance(args[2], bool)
     if packed:
         batch_sizes, hx, parameters, has_biases, num_layers, p, train, bidirectional = args
@@ -123,7 +115,8 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
             return found
 
     if packed:
-        rows, sizes = input, _as_list(batch_sizes)
+        with _torch.untransformed():
+            rows, sizes = input, _torch.physical(batch_sizes).tolist()
     else:
         steps = input.transpose(0, 1) if batch_first else input
         rows, sizes = steps.flatten(0, 1), [steps.shape[1]] * len(steps)
@@ -150,7 +143,7 @@ def layers(mode: Mode, op: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]
 
 
 def _by_torch(
-    mode: Mode, op: Any, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
+    mode: Mode, op: Op, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
 ) -> tuple[Tensor, ...] | None:
     """The results of torch's own layers, unless writing them out is faster."""
     state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
@@ -173,12 +166,8 @@ def _by_torch(
         return tuple(mode.unstacked(t.unflatten(i, (count, -1)).movedim(i, 0)) for t, i in pairs)
 
     sizes = count, input.shape[1 - batch_axis], state[0].shape[1:].numel()
-    has_projection = state[0].shape != state[-1].shape
-    if (
-        op is not torch.lstm
-        or has_projection
-        or not policy.lstm_is_faster_set_by_set(input, *sizes)
-    ):
+    is_plain_lstm = op is torch.lstm and state[0].shape == state[-1].shape  # No projection.
+    if not (is_plain_lstm and policy.lstm_is_faster_set_by_set(input, *sizes)):
         return None
     columns = [
         [tensor] * count if (rows := mode.stacked(tensor)) is None else rows.unbind()
@@ -189,7 +178,7 @@ def _by_torch(
 
 
 def _kernel(
-    op: Any, input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor], options: Any
+    op: Op, input: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor], options: Any
 ) -> Sequence[Tensor]:
     count, (has_biases, num_layers, _, _, *rest) = len(state), options
     # cuDNN has a backward only in train mode. Without dropout, the two modes give the same.
@@ -209,7 +198,7 @@ def _kernel(
 
 @rule(_torch.PACK_SEQUENCE)
 def pack(
-    mode: Mode, op: Any, input: Tensor, lengths: Tensor, batch_first: bool
+    mode: Mode, op: Op, input: Tensor, lengths: Tensor, batch_first: bool
 ) -> tuple[Tensor, Tensor]:
     """Packs the positions instead of the data, then gathers. torch still checks the lengths."""
     if mode.varies(lengths):
@@ -226,7 +215,7 @@ def pack(
 @rule(_torch.PAD_SEQUENCE)
 def pad(
     mode: Mode,
-    op: Any,
+    op: Op,
     data: Tensor,
     batch_sizes: Tensor,
     batch_first: bool,
@@ -293,11 +282,6 @@ def _group(parameters: Sequence[Tensor], count: int, has_biases: bool) -> list[_
     return [
         _Weights(*g) if has_biases else _Weights(g[0], g[1], None, None, *g[2:]) for g in groups
     ]
-
-
-def _as_list(sizes: Tensor) -> list[int]:
-    with _torch.untransformed():
-        return _torch.physical(sizes).tolist()
 
 
 def _as_state(hx: Tensor | Sequence[Tensor]) -> Hidden:

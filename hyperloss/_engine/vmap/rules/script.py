@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 
 from torch import nn
 
-from hyperloss import _torch
 from hyperloss._engine.fallback import Unbatchable
 
 # Without their rules, these operators can be silently wrong under vmap. The others raise.
@@ -21,8 +19,3 @@ def check_batchable(scripts: Iterable[nn.Module]) -> None:
                 f"it calls {found[1]} inside TorchScript, where vmap cannot be corrected",
                 "Use the module as it was before scripting.",
             )
-
-
-def unoptimized() -> AbstractContextManager[None]:
-    """From its second call on, the optimising executor gives wrong second derivatives."""
-    return _torch.scripts_unoptimized()

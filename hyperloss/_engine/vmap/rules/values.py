@@ -5,9 +5,6 @@ the same value for all the sets of a tile, using that value is exact. The user's
 not treated so, because whether a model batches should not depend on the values that it sees.
 """
 
-import sys
-from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +15,7 @@ from hyperloss._core.operations import tensors_in
 from hyperloss._engine import structure
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op, calling_frame, calling_module
 
 CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LIBRARIES = ("torch.", "transformers.")
@@ -30,31 +28,17 @@ _MASK_SHORTCUTS = {
 }
 
 
-def calling_frame() -> FrameType:
-    """That of the code which called the operation that a rule is handling."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hyperloss."):
-        frame = frame.f_back
-    return frame
-
-
-def caller() -> tuple[str, str]:
-    """The module and function of `calling_frame`."""
-    frame = calling_frame()
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
-
-
 def called_by_library() -> bool:
-    return caller()[0].startswith(_LIBRARIES)
+    return calling_module().startswith(_LIBRARIES)
 
 
 @rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.item)
-def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    function = caller()[1]
+def read_value(mode: Mode, op: Op, tensor: Tensor) -> Any:
     if not called_by_library() or tensor.numel() != 1:
         return op(tensor)
     batched = _torch.is_batched(tensor)
-    if op is Tensor.__bool__ and function in _MASK_SHORTCUTS and (batched or mode.recording):
+    is_shortcut = op is Tensor.__bool__ and calling_frame().f_code.co_name in _MASK_SHORTCUTS
+    if is_shortcut and (batched or mode.recording):
         return False
     if batched:
         with _torch.untransformed():
@@ -65,7 +49,7 @@ def read_value(mode: Mode, op: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 
 @rule(*CONSTRUCTORS)
-def from_list(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def from_list(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.tensor([a, b])` would read the values of `a` and `b`. This stacks them instead."""
     owner = args[:1] if op is Tensor.new_tensor else ()
     data = args[len(owner)] if len(args) > len(owner) else kwargs.get("data", kwargs.get("obj"))
@@ -90,7 +74,7 @@ def from_list(mode: Mode, op: Callable[..., Tensor], *args: Any, **kwargs: Any) 
 @rule(torch.isclose, Tensor.isclose)
 def isclose(
     mode: Mode,
-    op: Callable[..., Tensor],
+    op: Op,
     input: Tensor,
     other: Tensor,
     rtol: float = 1e-5,

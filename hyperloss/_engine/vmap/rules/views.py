@@ -4,7 +4,6 @@
 reshape, in case the code goes on to write to one side of it.
 """
 
-from collections.abc import Callable
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._engine.vmap.rules.values import called_by_library
 
 _MAY_COPY: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
@@ -22,9 +22,7 @@ _MAKE_CONTIGUOUS = (Tensor.contiguous, Tensor.ravel, torch.ravel)
 
 @rule(*_MAY_COPY, *_MAY_COPY.values(), *_MAKE_CONTIGUOUS, Tensor.flatten)
 @rule(torch.reshape, torch.flatten)
-def reshape(
-    mode: Mode, op: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def reshape(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     reinterprets = "dtype" in kwargs or (args and isinstance(args[0], torch.dtype))
     if reinterprets or input.layout != torch.strided or not mode.varies(input):
         return op(input, *args, **kwargs)
@@ -40,9 +38,7 @@ def reshape(
 
 
 @rule(Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.storage_offset)
-def read_strides(
-    mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def read_strides(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Libraries ask only to choose between ways that give one result."""
     if mode.varies(input) and not called_by_library():
         mode.lender.require_exact_strides()
@@ -50,7 +46,7 @@ def read_strides(
 
 
 @rule(Tensor.as_strided, torch.as_strided, always=True)
-def as_strided(mode: Mode, op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def as_strided(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """An offset counts from the start of the memory, so a set's parameter needs its own."""
     if mode.varies(input):
         mode.lender.require_exact_strides()

@@ -1,6 +1,5 @@
 """Weight normalisation and spectral normalisation, in both of torch's APIs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from hyperloss import _torch
 from hyperloss._engine.sandbox.mode import Mode, rule
+from hyperloss._engine.vmap.rules.common import Op
 
 
 def adapt(module: nn.Module) -> None:
@@ -28,9 +28,7 @@ def adapt(module: nn.Module) -> None:
 
 
 @rule(_torch.WEIGHT_NORM, always=True)
-def weight_norm(
-    mode: Mode, op: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0
-) -> Tensor:
+def weight_norm(mode: Mode, op: Op, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The second derivative of torch's kernel is wrong, with or without vmap."""
     # As in torch, -1 means the norm of the whole tensor, and not the last axis.
     others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
@@ -39,14 +37,12 @@ def weight_norm(
 
 
 @rule(F.normalize)
-def normalize(
-    mode: Mode, op: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **kwargs: Any
-) -> Tensor:
+def normalize(mode: Mode, op: Op, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     """The power iteration of spectral norm passes `out=`, which vmap does not take."""
     result = op(*args, **kwargs)
     return result if out is None else out.copy_(result.detach())
 
 
 @rule(torch.vdot)
-def vdot(mode: Mode, op: Callable[..., Tensor], input: Tensor, other: Tensor) -> Tensor:
+def vdot(mode: Mode, op: Op, input: Tensor, other: Tensor) -> Tensor:
     return torch.dot(input.conj(), other)
