@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 from weakref import WeakSet
 
@@ -16,7 +15,8 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous
 from hyperloss._core.selection import Selection
-from hyperloss._engine import LossFn, Planner, Target, evaluator_of, without_extra
+from hyperloss._engine import LossFn, Planner, Target, attach, evaluator_of, without_extra
+from hyperloss._training.saving import check_version
 
 _VERSION = 1
 _ALIVE: WeakSet["History"] = WeakSet()
@@ -150,7 +150,7 @@ class History:
             keeps_writes=True,
         )
         with torch.enable_grad():
-            sets = {name: _Stale.apply(inventory.parameters[name], v) for name, v in stale.items()}
+            sets = {n: _standing_for(inventory.parameters[n], v) for n, v in stale.items()}
             result, written = run(sets)
             losses = without_extra(result)
             if rewritten := written.keys() & stale.keys():
@@ -173,11 +173,7 @@ class History:
         """Replace the sets with those of `state`. If it has more than `size`, keep the newest."""
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not the state dict of a History: it has no 'version'.")
-        if int(state["version"]) > _VERSION:
-            raise ValueError(
-                f"The state dict has format version {int(state['version'])}, but this release "
-                f"reads up to version {_VERSION}. Upgrade hyperloss."
-            )
+        check_version(int(state["version"]), _VERSION)
         sets = {
             key.removeprefix("sets."): value for key, value in state.items() if key != "version"
         }
@@ -240,9 +236,7 @@ class History:
 
     def _read_delays(self, delay: Any) -> list[int]:
         given = delay.tolist() if hasattr(delay, "tolist") else delay
-        delays: Any = (
-            [given] if isinstance(given, Integral) or not isinstance(given, Sequence) else given
-        )
+        delays = given if isinstance(given, Sequence) else [given]
         if not delays:
             raise ValueError("delay is empty, but at least one is needed.")
         for value in delays:
@@ -271,14 +265,6 @@ def units_changed(tensors: Iterable[Tensor]) -> None:
                 history._resized = name
 
 
-class _Stale(torch.autograd.Function):
-    """Returns the earlier values in forward, and passes their gradients to the live parameter."""
-
-    @staticmethod
-    def forward(ctx: Any, live: Tensor, earlier: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return earlier.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None]:
-        return None if grad_outputs[0] is None else grad_outputs[0].sum(0), None
+def _standing_for(live: Tensor, earlier: Tensor) -> Tensor:
+    """K earlier values of a parameter, whose gradients go to the live one."""
+    return attach([earlier.detach()], [live], lambda node, saved, grads: [grads[0].sum(0)])[0]

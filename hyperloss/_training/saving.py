@@ -105,11 +105,8 @@ def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
 def _check_format(saved: object, optimizer: str) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the state dict of a Trainer, but got {type(saved).__name__}.")
-    if isinstance(saved.get("version"), Real) and saved["version"] > _VERSION:
-        raise ValueError(
-            f"The state dict has format version {saved['version']}, but this release reads up to "
-            f"version {_VERSION}. Upgrade hyperloss."
-        )
+    if isinstance(saved.get("version"), Real):
+        check_version(saved["version"], _VERSION)
     if missing := [key for key in _KEYS if key not in saved]:
         raise ValueError(f"This is not the state dict of a Trainer: it has no {listing(missing)}.")
     if saved["optimizer"] != optimizer:
@@ -124,6 +121,14 @@ def _check_format(saved: object, optimizer: str) -> None:
     for key, table in tables.items():
         is_table = isinstance(table, Mapping) and all(isinstance(t, Tensor) for t in table.values())
         _check(is_table, f"{key!r} holds something other than tensors")
+
+
+def check_version(version: float, newest: int) -> None:
+    if version > newest:
+        raise ValueError(
+            f"The state dict has format version {version}, but this release reads up to "
+            f"version {newest}. Upgrade hyperloss."
+        )
 
 
 def _check(is_sound: object, fault: str) -> None:
