@@ -220,7 +220,7 @@ def concatenated(forms: Sequence[Factors]) -> Factors | None:
         return None
     kinds = {(form.scale, form.rows is None, form.columns is None) for form in forms}
     parts: dict[str, Any] = {
-        "is_rewritten": len(kinds) > 1 or any(form.is_rewritten for form in forms),
+        "is_rewritten": len(kinds) > 1 or any(form.is_rewritten for form in forms)
     }
     for name in GATES:
         if name == "rows" and any(form.scale != first.scale for form in forms):

@@ -170,9 +170,8 @@ def narrow(x: Expression, axis: int, start: int, length: int, step: int = 1) -> 
 def cat(parts: Sequence[Expression], axis: int) -> Expression:
     if len(parts) == 1:
         return parts[0]
-    return make(
-        "cat", parts, resized(parts[0].shape, axis, sum(p.shape[axis] for p in parts)), axis
-    )
+    length = sum(part.shape[axis] for part in parts)
+    return make("cat", parts, resized(parts[0].shape, axis, length), axis)
 
 
 def broadcast(*operands: Operand) -> list[Expression]:
@@ -193,12 +192,8 @@ def pointwise(kernel: str, *operands: Operand) -> Expression:
             args.sort(key=lambda arg: arg.serial)
     shape = args[0].shape
     if all(arg.kind == "axes" for arg in args):  # What all operands repeat is computed once.
-        small = tuple(
-            [
-                size if any(x.option[i] is not None for x in args) else 1
-                for i, size in enumerate(shape)
-            ]
-        )
+        varies = [any(x.option[i] is not None for x in args) for i in range(len(shape))]
+        small = tuple([size if varies[i] else 1 for i, size in enumerate(shape)])
         if small != shape:
             return full(shape, pointwise(kernel, *(axes(x.args[0], x.option, small) for x in args)))
     return make("pointwise", args, shape, kernel)
@@ -219,6 +214,11 @@ def reduce(kernel: str, x: Expression, over: Iterable[int]) -> Expression:
         halves = (narrow(x, over[0], start, 1) for start in (0, 1))
         return pointwise("add" if kernel == "sum" else "maximum", *halves)
     return make("reduce", [x], shape, (kernel, over)) if over else x
+
+
+def reduce_all(kernel: str, x: Expression) -> Expression:
+    """As `reduce`, over all axes, to a scalar."""
+    return reshape(reduce(kernel, x, range(len(x.shape))), [])
 
 
 def product(left: Expression, right: Expression) -> Expression:

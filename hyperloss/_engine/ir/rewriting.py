@@ -77,12 +77,8 @@ def _add_to_product(x: Expression, is_private: IsPrivate) -> Expression | None:
     """`(a * b + c * d) + e` becomes `a * b + (c * d + e)`, which is two fused multiply-adds."""
     for total, last in _pairs(x, "add"):
         fusable = [is_pointwise(arg, "mul") and is_private(arg) for arg in total.args]
-        if (
-            is_pointwise(total, "add")
-            and is_private(total)
-            and all(fusable)
-            and _is_broadcast(last)
-        ):
+        is_private_sum = is_pointwise(total, "add") and is_private(total)
+        if is_private_sum and all(fusable) and _is_broadcast(last):
             return total.args[0] + (total.args[1] + last)
     return None
 
@@ -104,10 +100,8 @@ def _pool_before_relu(x: Expression, is_private: IsPrivate) -> Expression | None
         return (largest := _before_relu(x, "max")) and pointwise("relu", largest)
     if is_pointwise(x, "relu_backward"):
         moved, (inner, relu) = ex.before_reshape(x.args[0]), x.args
-    elif x.kind == "windows" and is_pointwise(
-        outer := ex.before_reshape(x.args[0]), "relu_backward"
-    ):
-        moved, (inner, relu) = x, outer.args
+    elif x.kind == "windows" and is_pointwise(ex.before_reshape(x.args[0]), "relu_backward"):
+        moved, (inner, relu) = x, ex.before_reshape(x.args[0]).args
     else:
         return None
     if moved.kind != "windows" or moved.option[1] != ("gather" if moved is x else "scatter"):

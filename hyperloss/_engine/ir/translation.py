@@ -175,8 +175,7 @@ class _Translator(dict[Value, Expression]):
         return integers.truncated(x)
 
     def _require(self, condition: Expression) -> None:
-        broken = ex.reduce("max", pointwise("eq", condition, 0), range(len(condition.shape)))
-        self.failures.append(ex.reshape(broken, []))
+        self.failures.append(ex.reduce_all("max", pointwise("eq", condition, 0)))
 
 
 def _needs_other_kernel(node: Node) -> bool:
@@ -195,9 +194,7 @@ def _constant(tensor: Tensor) -> Expression:
         return ex.full(shape, 0)
     for axis in range(tensor.ndim):
         first = tensor.narrow(axis, 0, 1)
-        if shape[axis] > 1 and (
-            not tensor.stride(axis) or torch.equal(first.expand_as(tensor), tensor)
-        ):
+        if shape[axis] > 1 and (not tensor.stride(axis) or first.expand_as(tensor).equal(tensor)):
             tensor = first
     values = tensor.flatten().tolist()
     if len(values) == 1:

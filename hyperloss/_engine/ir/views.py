@@ -45,9 +45,8 @@ class View(NamedTuple):
         return View(self.buffer, self.offset + shift, tuple(shape), tuple(strides), self.step)
 
     def permuted(self, sources: Sequence[int | None], shape: Sequence[int]) -> "View":
-        return self.with_axes(
-            shape, [0 if axis is None else self.strides[axis] for axis in sources]
-        )
+        strides = [0 if axis is None else self.strides[axis] for axis in sources]
+        return self.with_axes(shape, strides)
 
     def transposed(self) -> "View":
         (*stack, rows, columns), (*strides, row, column) = self.shape, self.strides
@@ -55,11 +54,8 @@ class View(NamedTuple):
 
     def narrowed(self, axis: int, start: int, length: int, step: int = 1) -> "View":
         stride = self.strides[axis]
-        shape, strides = (
-            resized(self.shape, axis, length),
-            resized(self.strides, axis, stride * step),
-        )
-        return self.with_axes(shape, strides, start * stride)
+        strides = resized(self.strides, axis, stride * step)
+        return self.with_axes(resized(self.shape, axis, length), strides, start * stride)
 
     def window(self, axis: int, length: int) -> "View":
         """The part along `axis` that belongs to the present block of samples."""

@@ -175,7 +175,7 @@ def _diagonal_scatter(
 operator("diagonal_backward")(
     lambda grad, shape, *args: _diagonal_scatter(ex.full(shape, 0), grad, *args)
 )
-operator("trace")(lambda x: ex.reshape(ex.reduce("sum", _diagonal(x), [0]), []))
+operator("trace")(lambda x: ex.reduce_all("sum", _diagonal(x)))
 
 
 def _rearranged(name: str, x: Expression, *args: Any) -> Expression:

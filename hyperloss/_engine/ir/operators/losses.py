@@ -3,25 +3,15 @@
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.expressions import Expression, pointwise
 from hyperloss._engine.ir.operators.arithmetic import clamp
-from hyperloss._engine.ir.operators.table import (
-    Checked,
-    operator,
-    positions,
-    squeezed,
-    where,
-)
+from hyperloss._engine.ir.operators.table import Checked, operator, positions, squeezed, where
 
 NONE, MEAN = 0, 1  # ATen's codes for a reduction. The third is the sum.
 
 
-def _total(x: Expression) -> Expression:
-    return ex.reshape(ex.reduce("sum", x, range(len(x.shape))), [])
-
-
 def _reduced(losses: Expression, reduction: int) -> Expression:
-    return (
-        losses if reduction == NONE else _total(losses) / (losses.size if reduction == MEAN else 1)
-    )
+    if reduction == NONE:
+        return losses
+    return ex.reduce_all("sum", losses) / (losses.size if reduction == MEAN else 1)
 
 
 @operator("mse_loss")
@@ -91,12 +81,11 @@ def _nll(
 ) -> Checked:
     classes = _Classes(x, target, weight, ignored)
     losses = where(classes.counted, ex.gather(x, classes.index, classes.axis) * -classes.weights, 0)
-    total_weight = _total(classes.weights)
+    total_weight = ex.reduce_all("sum", classes.weights)
     if reduction == NONE:
         return Checked([squeezed(losses, [classes.axis]), total_weight], classes.valid)
-    return Checked(
-        [_total(losses) / (total_weight if reduction == MEAN else 1), total_weight], classes.valid
-    )
+    loss = ex.reduce_all("sum", losses) / (total_weight if reduction == MEAN else 1)
+    return Checked([loss, total_weight], classes.valid)
 
 
 @operator("nll_loss_backward nll_loss2d_backward")

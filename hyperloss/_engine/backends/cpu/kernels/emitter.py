@@ -7,15 +7,7 @@ from hyperloss._engine.backends.cpu.build import Library
 from hyperloss._engine.backends.cpu.instructions import Listing
 from hyperloss._engine.backends.cpu.layouts import Layouts
 from hyperloss._engine.ir.expressions import Expression
-from hyperloss._engine.ir.views import (
-    CONSTANTS,
-    Buffer,
-    Level,
-    View,
-    dense,
-    longest_last,
-    merged,
-)
+from hyperloss._engine.ir.views import CONSTANTS, Buffer, Level, View, dense, longest_last, merged
 
 _PER_SET = dense(Buffer(Level.SET, 1), ())
 

@@ -2,11 +2,7 @@
 
 from hyperloss._engine.backends.cpu.kernels.emitter import Emitter
 from hyperloss._engine.ir import expressions as ex
-from hyperloss._engine.ir.views import (
-    View,
-    longest_last,
-    merged,
-)
+from hyperloss._engine.ir.views import View, longest_last, merged
 
 
 def indexed(out: Emitter, kernel: str, views: list[View], indexed: int, axis: int) -> None:

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 
 from hyperloss._engine.backends.cpu.kernels.emitter import Emitter
-from hyperloss._engine.ir.views import (
-    Level,
-    View,
-    longest_last,
-    merged,
-)
+from hyperloss._engine.ir.views import Level, View, longest_last, merged
 
 
 def pointwise(

@@ -6,13 +6,7 @@ from hyperloss._engine.backends.cpu.kernels.emitter import Emitter
 from hyperloss._engine.backends.cpu.kernels.pointwise import pointwise
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.expressions import Expression
-from hyperloss._engine.ir.views import (
-    Buffer,
-    View,
-    dense,
-    longest_last,
-    merged,
-)
+from hyperloss._engine.ir.views import Buffer, View, dense, longest_last, merged
 
 
 def reduce(out: Emitter, x: Expression, views: list[View]) -> View:
@@ -39,19 +33,15 @@ def reduce(out: Emitter, x: Expression, views: list[View]) -> View:
             group.pop()  # For now, that axis and the innermost make one long row.
         over -= set(group)
         shape = tuple([1 if axis in group else size for axis, size in enumerate(view.shape)])
-        result = (
-            dense(Buffer(level, math.prod(shape)), shape, order)
-            if over
-            else out.result(x, views, order)
-        )
+        if over:
+            result = dense(Buffer(level, math.prod(shape)), shape, order)
+        else:
+            result = out.result(x, views, order)
         length = math.prod(view.shape) // math.prod(shape)
         reduced = length, (0, *(view.strides[group[-1]] for view in views))
         kept = merged([result, *views], order)
-        runs = (
-            [*longest_last(kept), reduced]
-            if reduced[1][1] == 1
-            else [*kept[:-1], reduced, kept[-1]]
-        )
+        is_innermost = reduced[1][1] == 1
+        runs = [*longest_last(kept), reduced] if is_innermost else [*kept[:-1], reduced, kept[-1]]
         out.listing.add("sum_of_products" if len(views) > 1 else kernel, [result, *views], runs)
         views = [result]
     return views[0]
