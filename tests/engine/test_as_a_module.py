@@ -168,7 +168,7 @@ def test_nothing_piles_up_as_batch_sizes_change(name, monkeypatch):
             step(size)
         gc.collect()
         counts.append(len(gc.get_objects()))
-    assert counts[1] - counts[0] < 35
+    assert counts[1] - counts[0] < len(sizes)
 
 
 def test_a_module_that_holds_a_target_can_be_a_target():

@@ -1,5 +1,6 @@
 """A hot call runs none of the user's Python, and yet nothing that the code reads is ever stale."""
 
+import abc
 import argparse
 import copy
 import dataclasses
@@ -8,6 +9,7 @@ import functools
 import gc
 import logging
 import math
+import subprocess
 import sys
 import time
 import types
@@ -37,7 +39,7 @@ net, x = Net(), torch.randn(4, 3)
 """
 NAMES = {
     **{m.__name__: m for m in (argparse, dataclasses, enum, functools, logging, math, time, types)},
-    **{"torch": torch, "nn": nn, "F": F, "np": np, "hl": hl, "sys": sys},
+    **{"torch": torch, "nn": nn, "F": F, "np": np, "hl": hl, "sys": sys, "abc": abc},
     **{"namedtuple": namedtuple, "OrderedDict": OrderedDict},
 }
 
@@ -117,6 +119,10 @@ CHANGES = {
     "tensor's grad": (
         scaled_by("2 if gain.grad is None else 3", "gain = torch.ones(2, requires_grad=True)"),
         "gain.grad = torch.ones(2)",
+    ),
+    "registered with an ABC": (
+        scaled_by("2 if isinstance(config, Kind) else 3", f"{CONFIG}\nclass Kind(abc.ABC): pass"),
+        "Kind.register(Config)",
     ),
     "argument": (PLAIN, "x = torch.randn(4, 3)"),
     "argument's shape": (PLAIN, "x = torch.randn(5, 3)"),
@@ -477,6 +483,41 @@ def test_torchs_settings_are_followed():
     assert counter.get_total_flops() > 0
     batched = torch.func.vmap(lambda x: target(sets, x))(x.expand(2, 5, 3))
     close(batched[1], target(sets, x), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(F, "relu"), (F, "layer_norm"), (F, "scaled_dot_product_attention"), (torch, "layer_norm")],
+)
+def test_an_operator_that_torch_itself_calls_may_be_replaced(owner, name, monkeypatch):
+    module = mlp(nn.TransformerEncoderLayer(4, 2, 4, dropout=0), nn.ReLU())
+    target, sets, x = hl.Target(module), random_sets(module), torch.randn(5, 3)
+    for _ in range(8):
+        before = target(sets, x)
+    assert "checks:   guards" in target.explain(sets, x)
+    original = getattr(owner, name)
+    monkeypatch.setattr(
+        owner, name, functools.wraps(original)(lambda *a, **k: 2 * original(*a, **k))
+    )
+    expected = torch.stack([twin(x) for twin in copies_of(module, sets)])
+    assert not torch.allclose(expected, before)
+    close(target(sets, x), expected)
+    assert f"{name}`" in target.explain(sets, x)
+    monkeypatch.undo()
+    close(target(sets, x), before)
+    assert "checks:   guards" in target.explain(sets, x)
+
+
+def test_an_operator_may_be_replaced_before_the_import():
+    program = """if True:
+        import torch, torch.nn.functional as F
+        original = F.layer_norm
+        F.layer_norm = lambda *args, **kwargs: 2 * original(*args, **kwargs)
+        import hyperloss as hl
+        module, x = torch.nn.LayerNorm(3), torch.randn(3)
+        torch.testing.assert_close(hl.Target(module)(hl.stack([module] * 2), x)[1], module(x))
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_bad_input_to_a_hot_plan_gets_the_usual_error():

@@ -6,10 +6,21 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
+from hyperloss import _torch
 from hyperloss._core.errors import PACKAGE_DIR
 from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.outcomes import Declined
-from tests.helpers import Lambda, call, check_against_copies, close, mlp, mse, only, random_sets
+from tests.helpers import (
+    Lambda,
+    call,
+    check_against_copies,
+    close,
+    copies_of,
+    mlp,
+    mse,
+    only,
+    random_sets,
+)
 
 
 def test_tiles_and_any_number_of_sets():
@@ -108,3 +119,49 @@ def test_derivatives_of_complex_outputs():
 
     assert torch.autograd.gradcheck(outputs, sets, fast_mode=True)
     assert torch.autograd.gradgradcheck(outputs, sets, fast_mode=True)
+
+
+def against_copies(loss, backend, *batch):
+    """The losses, and the gradient of a function of their gradient."""
+    module = mlp()
+    sets, found = random_sets(module), []
+    copies = copies_of(module, sets)
+    for losses, weights in (
+        (hl.Target(module, backend=backend).loss(sets, loss, *batch), [*sets.values()]),
+        (
+            torch.stack([loss(c, *batch) for c in copies]),
+            [p for c in copies for p in c.parameters()],
+        ),
+    ):
+        first = torch.autograd.grad(
+            losses.sum(), weights, create_graph=True, materialize_grads=True
+        )
+        total = sum((g * g + w).sum() for g, w in zip(first, weights, strict=True))
+        found.append([losses, sum(g.square().sum() for g in torch.autograd.grad(total, weights))])
+    close(*found)
+
+
+@pytest.mark.parametrize("backend", ["auto", "replay"])
+def test_a_second_derivative_that_autograd_knows_to_be_zero(backend):
+    against_copies(lambda m: m[0].weight.abs().sum() + m[0].bias.sin().sum(), backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", "replay"])
+def test_a_derivative_that_cannot_be_traced_runs_set_by_set(backend, monkeypatch):
+    monkeypatch.setattr(_torch, "is_zero_tensor", lambda tensor: False)
+    against_copies(lambda m: m[0].weight.abs().sum() + m[0].bias.sin().sum(), backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", "replay"])
+def test_one_label_that_is_expanded(backend):
+    x, labels = torch.randn(5, 3), torch.tensor(1).expand(5)
+    against_copies(hl.supervised(nn.CrossEntropyLoss()), backend, x, labels)
+
+
+@pytest.mark.parametrize("backend", ["auto", "replay", "vmap"])
+def test_an_addend_is_ignored_if_beta_is_zero(backend):
+    def loss(model, addend):
+        weight = model[0].weight
+        return torch.addmm(addend, weight, weight.T, beta=0).sin().sum()
+
+    against_copies(loss, backend, torch.full((4, 4), torch.nan))

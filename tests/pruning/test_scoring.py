@@ -139,6 +139,16 @@ def test_learning_rates_follow_their_candidates_across_tiles():
     close(found.losses[-1:], alone.losses)
 
 
+@pytest.mark.parametrize("kind", [hl.optim.Adam, hl.optim.RMSprop])
+def test_weight_decay_does_not_blow_up_the_gradient_of_a_pruned_entry(kind):
+    module, batches, masks = mlp(), regression_batches(9), {"0.weight": torch.rand(3, 4, 3) < 0.5}
+    found, without = (
+        score_masks(module, masks, mse, batches, kind(1e-3, weight_decay=decay)).gradients
+        for decay in (1e-2, 0)
+    )
+    close(found, without, rtol=0, atol=0.05)
+
+
 def test_a_diverged_candidate_is_reported_and_never_best():
     module, batches = mlp(), regression_batches(3)
     masks = {"2.weight": torch.tensor([torch.nan, 1, 1e300, 0.5]).view(4, 1, 1)}

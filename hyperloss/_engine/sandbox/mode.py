@@ -112,8 +112,9 @@ class Mode(TorchFunctionMode):
                     answer = cls.__torch_function__(func, types, args, kwargs)
                 if answer is not NotImplemented:
                     return answer
-        named, func = func, _torch.unreplaced(func) if type(func) is FunctionType else func
-        replacement, always = _RULES.get(func) or _RULES.get(named, (None, False))
+        named = func  # The rule is under this name if the wrapper is older than the rule.
+        func = _torch.unreplaced(func) if type(func) is FunctionType else func
+        replacement, always = _RULES.get(func if func in _RULES else named, (None, False))
         if replacement is not None and not (always or self.general()):
             replacement = None
         if replacement is None and type(func) is FunctionType and func.__module__ in _TRANSPARENT:

@@ -75,8 +75,12 @@ def bilinear(
 @rule(*functions_and_methods("addmm addmv addbmm baddbmm"))
 @rule(Tensor.addmm_, Tensor.addmv_, Tensor.addbmm_, Tensor.baddbmm_)
 def add_product(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For integers, torch truncates `alpha` and `beta`. vmap would compute in floats instead."""
-    if not isinstance(input, Tensor) or is_continuous(input):
+    """Unlike vmap, torch ignores `input` if `beta` is 0, and truncates the factors for integers."""
+    if not isinstance(input, Tensor):
+        return op(input, *args, **kwargs)
+    if is_continuous(input):
+        if kwargs.get("beta") == 0:  # It often comes from `torch.empty`, and may hold NaN.
+            input = input.zero_() if op.__name__.endswith("_") else input.nan_to_num(0, 0, 0)
         return op(input, *args, **kwargs)
     kwargs |= {name: int(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
     if op in (torch.addbmm, Tensor.addbmm) and len(args) == 2:  # vmap would also widen its sum.
