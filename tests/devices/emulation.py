@@ -67,6 +67,7 @@ class Device(_torch.OperatorMode):
             mock.patch.object(Tensor, "cpu", leaving, create=True),
             mock.patch.object(Tensor, "tolist", lambda t: tolist(leaving(t)), create=True),
             mock.patch.object(_torch, "operators_are_watched", _other_modes),
+            mock.patch.object(_torch, "replaced_operators", dict),  # The two above do not count.
             self,
         ):
             yield self

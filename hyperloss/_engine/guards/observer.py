@@ -1,5 +1,6 @@
 """Making guards from one check of the user's code against its tape."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -158,7 +159,8 @@ class GuardBuilder:
         leaves = [blank if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         result = check.Result(leaves, node, dict.fromkeys(buffers, blank))
         guards = Guards(inputs, match.record, result, frozenset(call.observed.stored))
-        self._on_waste.append(guards.note_waste)
+        # A cycle would leave the record's CUDA graphs to the garbage collector.
+        self._on_waste.append(partial(Guards.note_waste, weakref.proxy(guards)))
         if guards.match(call) is None:
             raise Unsupported("its work on shared tensors gives something else each time")
         return guards
