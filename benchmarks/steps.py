@@ -26,8 +26,8 @@ class BoundModel:
     def __init__(self, step: "Step", weights: Weights) -> None:
         self.step, self.weights = step, weights
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.step.forward(self.weights, x)
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.step.forward(self.weights, *inputs)
 
     def parameters(self) -> Iterable[Tensor]:
         return self.weights.values()
@@ -84,9 +84,9 @@ class Step(ABC):
     def loss(self, weights: Weights, *batch: Tensor) -> Tensor:
         return self.loss_fn(BoundModel(self, weights), *batch)
 
-    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+    def forward(self, weights: Weights, *inputs: Tensor) -> Tensor:
         # No job ties weights, and the search for ties is a good part of a small call.
-        return functional_call(self.module, weights, (x,), tie_weights=False)
+        return functional_call(self.module, weights, inputs, tie_weights=False)
 
     def unflatten(self, flat: Tensor) -> Weights:
         pieces = flat.split([w.numel() for w in self.weights.values()])
@@ -97,7 +97,7 @@ def compiled_vmap(function: LossFn, in_dims: int | tuple[int | None, ...] = 0) -
     return torch.compile(vmap(function, in_dims), dynamic=False)
 
 
-def _with_gradients(losses: Tensor, leaves: Weights) -> list[Tensor]:
+def with_gradients(losses: Tensor, leaves: Weights) -> list[Tensor]:
     gradients = torch.autograd.grad(losses.sum(), [*leaves.values()], materialize_grads=True)
     return [losses.detach(), *gradients]
 
@@ -135,7 +135,7 @@ class LossAndGradient(Step):
     """The K losses, and the gradient of their sum in the sets."""
 
     def hyperloss(self, target: hl.Target) -> list[Tensor]:
-        return _with_gradients(target.loss(self.sets, self.loss_fn, *self.batch), self.sets)
+        return with_gradients(target.loss(self.sets, self.loss_fn, *self.batch), self.sets)
 
     def vmapped(self) -> dict[str, Contender]:
         constants = _detached(self.sets)
@@ -149,10 +149,10 @@ class LossAndGradient(Step):
 
     def compiled(self, loss: LossFn | None = None) -> Contender:
         losses = compiled_vmap(loss or self.loss, (0, *self.in_dims))
-        return lambda: _with_gradients(losses(self.sets, *self.tensors), self.sets)
+        return lambda: with_gradients(losses(self.sets, *self.tensors), self.sets)
 
     def vmap_backward(self, loss: LossFn) -> list[Tensor]:
-        return _with_gradients(vmap(loss, (0, *self.in_dims))(self.sets, *self.tensors), self.sets)
+        return with_gradients(vmap(loss, (0, *self.in_dims))(self.sets, *self.tensors), self.sets)
 
 
 class LargeLossAndGradient(LossAndGradient):
@@ -165,7 +165,7 @@ class LargeLossAndGradient(LossAndGradient):
                 weights = {name: w.detach()[k].requires_grad_() for name, w in self.sets.items()}
                 pairs = zip(self.tensors, self.in_dims, strict=True)
                 batch = [tensor if dim is None else tensor[k] for tensor, dim in pairs]
-                rows.append(_with_gradients(self.loss(weights, *batch), weights))
+                rows.append(with_gradients(self.loss(weights, *batch), weights))
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
         return {"loop": loop}
@@ -247,7 +247,7 @@ class Poisson(LossAndGradient):
 
         first = gradient(vmap(self.forward)(self.sets, points)).unbind(-1)
         laplacian = sum(gradient(values)[..., axis] for axis, values in enumerate(first))
-        return _with_gradients((laplacian - sources[:, None]).square().mean(1), self.sets)
+        return with_gradients((laplacian - sources[:, None]).square().mean(1), self.sets)
 
     def axes(self) -> Tensor:
         points = self.tensors[0]
@@ -276,12 +276,12 @@ class MetaLearning(Step):
         batches, optimizer = [self.batch] * self.steps, hl.optim.SGD(self.lr)
         sets = hl.unroll(target, self.expanded(), self.loss_fn, batches, optimizer)
         losses = target.loss(sets, self.loss_fn, *map(hl.PerSet, self.query))
-        return _with_gradients(losses, self.start)
+        return with_gradients(losses, self.start)
 
     def vmapped(self) -> dict[str, Contender]:
         def with_backward(task_loss: LossFn) -> list[Tensor]:
             losses = vmap(task_loss, (None, 0, 0))(self.start, self.support, self.query)
-            return _with_gradients(losses, self.start)
+            return with_gradients(losses, self.start)
 
         return {
             "vmap(grad), backward": partial(with_backward, self.task_loss),
@@ -291,7 +291,7 @@ class MetaLearning(Step):
 
     def compiled(self) -> Contender:
         losses = compiled_vmap(self.task_loss, (None, 0, 0))
-        return lambda: _with_gradients(losses(self.start, self.support, self.query), self.start)
+        return lambda: with_gradients(losses(self.start, self.support, self.query), self.start)
 
     def looped(self) -> dict[str, Contender]:
         def loop() -> list[Tensor]:
@@ -302,7 +302,7 @@ class MetaLearning(Step):
                     gradients = _gradients_with_graph(self.loss(weights, *support), weights)
                     weights = self.updated(weights, gradients)
                 loss = self.loss(weights, *(part[k] for part in self.query))
-                loss, *gradients = _with_gradients(loss, self.start)
+                loss, *gradients = with_gradients(loss, self.start)
                 losses.append(loss)
                 for total, gradient in zip(totals, gradients, strict=True):
                     total += gradient
@@ -333,7 +333,7 @@ class MetaLearning(Step):
         sets, losses = self.expanded(), vmap(self.loss)
         for _ in range(self.steps):
             sets = self.updated(sets, _gradients_with_graph(losses(sets, *self.support), sets))
-        return _with_gradients(losses(sets, *self.query), self.start)
+        return with_gradients(losses(sets, *self.query), self.start)
 
 
 class MaskScoring(Step):
@@ -386,7 +386,7 @@ class MaskScoring(Step):
 
         def vmap_backward() -> list[Tensor]:
             masks = self.mask_leaves()
-            return _with_gradients(vmap(self.mask_loss)(masks), masks)
+            return with_gradients(vmap(self.mask_loss)(masks), masks)
 
         return {
             "vmap(grad(grad))": vmap_grad,
@@ -396,7 +396,7 @@ class MaskScoring(Step):
 
     def compiled(self) -> Contender:
         losses = compiled_vmap(self.mask_loss)
-        return lambda: _with_gradients(losses(masks := self.mask_leaves()), masks)
+        return lambda: with_gradients(losses(masks := self.mask_leaves()), masks)
 
     def mask_leaves(self) -> Weights:
         return {name: mask.float().requires_grad_() for name, mask in self.masks.items()}
@@ -426,7 +426,7 @@ class MaskScoring(Step):
         sets = sets | self.masked(masks)
         for batch in self.batches[:-1]:
             sets = self.updated(sets, _gradients_with_graph(losses(sets, *batch), sets), masks)
-        return _with_gradients(losses(sets, *self.batches[-1]), masks)
+        return with_gradients(losses(sets, *self.batches[-1]), masks)
 
 
 class EnsembleTraining(Step):

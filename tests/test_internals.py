@@ -87,7 +87,7 @@ def test_checkpoint_is_bypassed_only_inside(reentrant):
         assert torch.equal(x.grad, x.cos())
         return len(seen)
 
-    with _torch.checkpoints_bypassed():
+    with _torch.bypassing():
         assert calls() == 1
     assert calls() == 2
 
@@ -99,7 +99,7 @@ def test_a_subclass_of_checkpoint_function_keeps_its_forward():
             return 100 * CheckpointFunction.forward(ctx, *args)
 
     x = torch.ones(1, requires_grad=True)
-    with _torch.checkpoints_bypassed():
+    with _torch.bypassing():
         inside = Scaled.apply(torch.neg, False, x)
     assert inside == Scaled.apply(torch.neg, False, x) == -100
 

@@ -1,6 +1,6 @@
 """One call to the engine: a function of one module, K sets, and perhaps an optimiser step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -125,6 +125,9 @@ class Call:
     stacked: dict[str, Tensor]  # Every tensor that has a K axis, by label. See `stacked_tensors`.
     bases: dict[str, Tensor]  # What the sets share of each factored weight.
     sparse: tuple[str, ...]  # The weights that are lists of entries.
+    # Buffers that each set has just as the module does, which are read from the module instead.
+    # Each has its position among the tensors of the sets.
+    constant: dict[str, int]
     count: int  # K.
     total: int  # K, counting the sets of all ranks.
     device: torch.device
@@ -177,7 +180,11 @@ class Call:
 
     def factored(self) -> list[str]:
         """The weights that have a base, and parts that differ between the sets."""
-        return [name for name in dict.fromkeys(map(weight_of, self.stacked)) if name in self.bases]
+        names = dict.fromkeys(map(weight_of, self.stacked)) if self.bases else ()
+        return [name for name in names if name in self.bases]
+
+    def factored_bases(self) -> list[Tensor]:
+        return [self.bases[name] for name in self.factored()]
 
     def draws(self, sets: range, anchor: Tensor | None = None, trial: bool = False) -> Draws:
         places = range(self.first + sets.start, self.first + sets.stop)
@@ -230,7 +237,7 @@ class Call:
     def lend_state(self, per_set: Mapping[str, Tensor], lender: Lender) -> dict[str, Tensor]:
         """The parameters and buffers for a copy of the module."""
         state = {
-            name: self._assemble(name, per_set, lender)
+            name: self._lend_factored(name, per_set, lender)
             if name in self.bases
             else lender.lend(name, per_set.get(name, value), name if name in per_set else "module")
             for name, value in self.inventory.tensors.items()
@@ -241,9 +248,15 @@ class Call:
                     state[name] = lender.tracked(state[name])
         return state
 
-    def _assemble(self, name: str, per_set: Mapping[str, Tensor], lender: Lender) -> Tensor:
+    def _lend_factored(self, name: str, per_set: Mapping[str, Tensor], lender: Lender) -> Tensor:
+        if name in per_set:  # A recording has assembled it.
+            return per_set[name]
+        return self.assemble(name, self.bases[name], per_set, lender)
+
+    def assemble(
+        self, name: str, base: Tensor, per_set: Mapping[str, Tensor], lender: Lender
+    ) -> Tensor:
         """A factored weight stays in parts, unless the code is known to need it whole."""
-        base = self.bases[name]
         weight = assembled(name, base, per_set)
         if isinstance(weight, Tensor):
             return weight
@@ -294,7 +307,7 @@ class Call:
             if isinstance(value, Tensor) and value.shape == state[name].shape:
                 final[name] = value
                 lender.written.add(name)
-            elif name in self.stacked:
+            elif name in self.stacked or name in self.constant:
                 raise ValueError(
                     f"The model replaces buffer {name!r} with a value of another shape, so it "
                     "cannot be updated in place. Leave it out of the sets."
@@ -310,10 +323,12 @@ class Call:
         return {name: final[name].detach() for name in kept if name in lender.private}
 
 
-def stacked_tensors(sets: Sets, arguments: Arguments) -> tuple[Tensors, Tensors]:
+def stacked_tensors(
+    sets: Sets, constant: Collection[str], arguments: Arguments
+) -> tuple[Tensors, Tensors]:
     """A call's `stacked` and `bases`. The sets come first, and the `PerSet` arguments last."""
-    stacked, bases = in_parts(sets.tensors)
-    for name in sets.buffers:
+    stacked, bases = in_parts({k: t for k, t in sets.tensors.items() if k not in constant})
+    for name in sets.buffers.keys() & stacked.keys():
         # The caller's buffers are overwritten when the call ends, and backward may need the
         # values that they began with.
         stacked[name] = sets.tensors[name].clone()

@@ -92,11 +92,7 @@ def checksum_of(tensor: Tensor) -> Tensor:
     if _torch.current_level():
         with _torch.below_transforms():
             return checksum_of(tensor)
-    bits = tensor.detach() if tensor.ndim else tensor.detach()[None]
-    if bits.is_complex() or bits.is_neg():
-        bits = bits.resolve_conj().resolve_neg()
-        bits = torch.view_as_real(bits) if bits.is_complex() else bits
-    bits = unexpanded(bits.view(_INTEGERS[bits.itemsize]))
+    bits = unexpanded(as_bits(tensor.detach() if tensor.ndim else tensor.detach()[None]))
     # Unlike `view`, this gives a single element a stride of 1.
     bits = bits.permute(outermost_first(bits.stride())).contiguous().as_strided([bits.numel()], [1])
     words = bits.view(torch.int32) if bits.itemsize == 8 else bits.int()
@@ -104,6 +100,14 @@ def checksum_of(tensor: Tensor) -> Tensor:
     # Products wrap around, which would lose a change in the highest bits, such as a sign.
     mixed = (rows >> 19).bitwise_xor_(rows).view(-1, _WIDTH)
     return torch.cat([mixed.mul_(_multipliers(words.device)).sum(1, dtype=torch.int32), rest])
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """Integers, among which NaN equals itself and the two zeros differ."""
+    if tensor.is_complex() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 @cache

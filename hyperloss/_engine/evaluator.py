@@ -15,6 +15,7 @@ from hyperloss._engine import sharding
 from hyperloss._engine.arguments import Arguments
 from hyperloss._engine.autograd.walking import behind, leaves_of
 from hyperloss._engine.call import Call, stacked_tensors
+from hyperloss._engine.constants import constant_buffers
 from hyperloss._engine.losses import check_function
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Planner
@@ -49,7 +50,8 @@ class Evaluator(NamedTuple):
     ) -> Call:
         """`fields` are further ones of the `Call`."""
         blueprint = blueprint or self.latest.of(self.module)
-        stacked, bases = stacked_tensors(sets, arguments)
+        constant = constant_buffers(sets, blueprint.inventory)
+        stacked, bases = stacked_tensors(sets, constant, arguments)
         fields.setdefault("total", sets.count)
         return Call(
             blueprint=blueprint,
@@ -59,6 +61,7 @@ class Evaluator(NamedTuple):
             stacked=stacked,
             bases=bases,
             sparse=tuple(sets.positions),
+            constant=constant,
             count=sets.count,
             device=blueprint.inventory.parameters[next(iter(self.layout.shapes))].device,
             randomness=self.randomness,

@@ -1,8 +1,13 @@
 """Explaining why some code cannot be batched, where it is, and how to fix it."""
 
+import linecache
 import os
+import sys
 import traceback
 from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
+from types import CodeType, FrameType
 
 from hyperloss._core.errors import PACKAGE_DIR, TORCH_DIR
 
@@ -85,24 +90,34 @@ class Obstacle:
         )
         if isinstance(error, Unbatchable):
             cause, fix = error.cause, error.fix
-        return cls(_location(error), cause, fix)
+        return cls(location(error) or "The model", cause, fix)
 
     def __str__(self) -> str:
         return f"{self.where} cannot be batched, because {self.cause}. {self.fix}"
 
 
+@cache
 def _is_library_file(filename: str) -> bool:
     standard = filename.startswith(os.path.dirname(os.__file__)) and "-packages" not in filename
     return standard or filename.startswith((PACKAGE_DIR, TORCH_DIR))
 
 
-def _location(error: BaseException) -> str:
-    """The innermost line outside torch and Python; failing that, the innermost of a torch layer."""
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if not _is_library_file(f.filename)]
-    layers = [f for f in frames if f.name == "forward" and f.filename.startswith(TORCH_DIR)]
-    if not outside and not layers:
-        return "The model"
-    frame = (outside or layers)[-1]
-    source = f" (`{frame.line}`)" if frame.line else ""
-    return f"{frame.filename}:{frame.lineno}{source}"
+def location(error: BaseException) -> str | None:
+    return _innermost([*traceback.walk_tb(error.__traceback__)][::-1])
+
+
+def current_location(outermost: CodeType) -> str | None:
+    """As `location`, for the code that is running now, within a call of `outermost`."""
+    frames = traceback.walk_stack(sys._getframe())
+    return _innermost([*takewhile(lambda pair: pair[0].f_code is not outermost, frames)])
+
+
+def _innermost(frames: list[tuple[FrameType, int]]) -> str | None:
+    """The first line outside torch and Python; failing that, the first of a torch layer."""
+    places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+    outside = [place for place in places if not _is_library_file(place[0])]
+    layers = [place for place in places if place[2] == "forward" and place[0].startswith(TORCH_DIR)]
+    for file, line, _ in outside or layers:
+        source = linecache.getline(file, line).strip()
+        return f"{file}:{line}" + (f" (`{source}`)" if source else "")
+    return None

@@ -16,13 +16,32 @@ class Declined(NamedTuple):
     """Why a call cannot be recorded or built. The reason completes "because ..."."""
 
     reason: str
+    is_too_long: bool = False  # Whether it is only that recording would take a long time.
 
 
 class Unsupported(BaseException):
     """Stops a recording, a lowering or the making of guards. Its text completes "because ...".
 
     It may pass through the user's code, whose `except Exception` must not catch it.
+
+    Args:
+        text: The cause, and perhaps a second sentence with the remedy.
+        subject: The operator or dtype that it is about.
     """
+
+    def __init__(self, text: str | None, subject: Any = None) -> None:
+        super().__init__(text)
+        self.subject = subject
+
+    def at(self, line: str | None) -> str:
+        """The text, with the user's line after the cause."""
+        cause, stop, remedy = str(self).partition(". ")
+        return f"{cause}, at {line}{stop}{remedy}" if line else str(self)
+
+
+def no_kernel(op: Any, condition: str = "") -> Unsupported:
+    remedy = "Write that with other operators, or apply it to the result of the call"
+    return Unsupported(f"it has no kernel for {op}{condition}. {remedy}", op)
 
 
 def unsupported(error: Exception) -> Unsupported:

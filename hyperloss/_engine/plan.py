@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from hyperloss._engine.backends.apply import Population
 from hyperloss._engine.backends.program import Program, outputs_and_gradients
 from hyperloss._engine.call import LONGEST_LOOP, Call, Stepped, Update, UpdateRule
 from hyperloss._engine.computation import Computation, StepLoop
+from hyperloss._engine.constants import repeats
 from hyperloss._engine.devices import policy
 from hyperloss._engine.guards import Guards
 from hyperloss._engine.outcomes import KernelFailed, Outcome
@@ -148,6 +150,8 @@ class GuardedPlan(NamedTuple):
     guards: Guards
     plan: Plan
     update: Update | None
+    bases: list[Tensor]  # These two are the call's, which a later one must have too.
+    constant: dict[str, int]
 
     def run(
         self,
@@ -161,11 +165,14 @@ class GuardedPlan(NamedTuple):
         in_place: InPlace | None = None,
     ) -> Outcome | None:
         """None if the call must be planned. The caller vouches for `sets` and torch's settings."""
-        guards, plan, update = self
+        guards, plan, update, bases, constant = self
         if (found := guards.inputs(module, fn, args, kwargs)) is None:
             return None
+        for name, i in reversed(constant.items()) if constant else ():
+            if not repeats(sets.pop(i), module.get_buffer(name)):
+                return None
         guards.hits += 1
-        inputs = [*sets, *found[0], *found[1]]
+        inputs = [*sets, *found[0], *bases, *found[1]]
         if rule is not None:
             inputs = step_inputs(inputs, rule, plan.sets.device)
         try:
@@ -195,7 +202,7 @@ def plan_call(call: Call, match: Match, backend: KernelBuilder) -> Launch:
     update, inputs = call.update, match.inputs
     if update is None:
         grad_enabled = torch.is_grad_enabled() and any(match.record.differentiable)
-        programs = _programs(match, backend, None, partial(computation.of_call, call, match))
+        programs = _programs(match, backend, None, partial(computation.of_call, call))
         plan = _plan(call, match, backend, programs, inputs, grad_enabled)
         return Launch(plan, inputs, (call.seed,), None)
     if not call.layout.shapes.keys().isdisjoint(match.result.buffers):
@@ -203,7 +210,7 @@ def plan_call(call: Call, match: Match, backend: KernelBuilder) -> Launch:
             rule=None
         )  # It must start from what the code wrote to its weights.
     inputs = step_inputs(_tracked(call, inputs, update), update.rule, call.device)
-    make = partial(computation.of_step, call, match, update)
+    make = partial(computation.of_step, call, update=update)
     programs = _programs(match, backend, _step_key(update), make)
     private = frozenset(range(0 if update.transient else len(match.inputs), len(inputs)))
     plan = _plan(call, match, backend, programs, inputs, update.grad_enabled, private)
@@ -250,7 +257,8 @@ def plan_loop(
         if len(batch) != len(previous or ()) or not all(map(is_, batch, previous or ())):
             if (found := guards.inputs(module, call.fn, batch, {})) is None:
                 return None
-            inputs, previous = [*match.inputs[:sets], *found[0], *found[1]], batch
+            inputs = [*match.inputs[:sets], *found[0], *call.factored_bases(), *found[1]]
+            previous = batch
         if (rule := update.rule if ends_in_loss and i == length - 2 else ahead.rule(i)) is None:
             return None
         own = step_inputs(_tracked(call, inputs, update), rule, call.device)
@@ -266,7 +274,7 @@ def plan_loop(
         length, changing, tuple([(i, labels.index(n)) for i, n in outputs]), ends_in_loss
     )
 
-    def make() -> Computation:
+    def make(match: Match) -> Computation:
         step = computation.of_step(call, match, update)
         return computation.of_loop(computation.of_call(call, match), step, loop)
 
@@ -311,7 +319,9 @@ def _step_key(update: Update) -> Hashable:
 def _programs(match: Match, backend: KernelBuilder, key: Hashable, make: Any) -> Programs:
     known, key = match.record.programs, (backend.name, key)
     if (found := known.get(key)) is None:
-        found = known[key] = Programs(make(), backend)
+        graph = replace(match.record.graph, formulas=backend.formulas())
+        made = make(match._replace(record=replace(match.record, graph=graph)))
+        found = known[key] = Programs(made, backend)
     return found
 
 

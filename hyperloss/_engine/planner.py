@@ -31,6 +31,7 @@ from hyperloss._engine.outcomes import (
     Unsupported,
     unsupported,
 )
+from hyperloss._engine.payback import Payback
 from hyperloss._engine.plan import (
     GuardedPlan,
     Launch,
@@ -41,7 +42,7 @@ from hyperloss._engine.plan import (
 )
 from hyperloss._engine.sandbox.lender import NeedsPrecautions
 from hyperloss._engine.sandbox.outside import Generator, OutsideState, RunInTurn, reach_of
-from hyperloss._engine.signature import plan_key, record_key
+from hyperloss._engine.signature import function_key, plan_key, record_key
 from hyperloss._engine.trace import cache
 from hyperloss._engine.trace.cache import Match
 from hyperloss._engine.trace.tape import Tapes
@@ -51,7 +52,7 @@ from hyperloss._engine.vmap.tile_plan import TilePlan, make_plan, plan_in_turn
 
 T = TypeVar("T")
 
-_MOST_KINDS = 64  # Of call, for which tile plans and records are kept.
+_MOST_KINDS = 256  # Of call, for which tile plans and records are kept.
 _MOST_SHORTCUTS = 16  # A call that has none is tried against each.
 _STEPS_UNTIL_HOT = 100  # From then on, a loop is worth a longer wait for its program.
 _LOCK = fork_safe_lock()
@@ -63,9 +64,11 @@ class _Kind:
     """All that is known of the recorded calls that have one `record_key`."""
 
     tapes: Tapes
+    payback: Payback  # The kinds that differ only in their shapes share one.
     guards: GuardCache = field(default_factory=GuardCache)
     declined: dict[str, str] = field(default_factory=dict)  # By backend, with its reason.
     runs_loops: bool = True
+    too_long: Declined | None = None  # If its recording has been put off.
     steps: int = 0  # Those that came with a lookahead.
 
 
@@ -75,7 +78,7 @@ class Planner:
     def __init__(self, backend: str, limit: int | None) -> None:
         self.backend, self.limit = backend, limit
         self.backends = ORDER[backend]
-        self.tile_plans, self.kinds = _Recent(), _Recent()
+        self.tile_plans, self.kinds, self.paybacks = _Recent(), _Recent(), _Recent()
         self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
         self._warned: set[str] = set()
@@ -184,6 +187,7 @@ class Attempt:
         self._kind: _Kind | None = None
         self._match: Match | Declined | None = None
         self._guards: Guards | None = None
+        self._is_asked = False  # Whether it is for `explain`, which puts no recording off.
         self._is_typical = True  # Whether the reasons hold for later calls of this kind too.
         reach = partial(reach_of, call.blueprint, call.fn, call.arguments.leaves, libraries=False)
         self._outside = OutsideState(planner.generators, reach, call.count != call.total)
@@ -227,19 +231,23 @@ class Attempt:
             launch = plan_call(call, match, backend)
         except Exception as error:
             raise unsupported(error) from error
-        if is_settled and self._guards is not None:
-            call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update)
+        except Unsupported as reason:
+            raise Unsupported(reason.at(match.record.lines.get(reason.subject))) from None
+        if is_settled and self._guards and call.constant.keys().isdisjoint(match.result.buffers):
+            fixed = call.factored_bases(), call.constant
+            call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update, *fixed)
         return launch
 
     def _matched(self, backend: KernelBuilder) -> Match:
         """The record that the call's code follows, and the call's inputs for it."""
-        call, kinds = self.call, self._planner.kinds
-        if self._kind is None:
+        call = self.call
+        if self._kind is None and self._match is None:
             if reason := cache.why_not_recordable(call):
                 raise Unsupported(reason)
-            key = record_key(call)
-            tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
-            self._kind = kinds.get(key) or kinds.put(key, _Kind(tapes))
+            self._kind = self._found_kind()
+        if self._kind is None:
+            self._match = Declined("its shapes keep changing, and these have been rare so far")
+            raise Unsupported(self._match.reason)
         if reason := self._kind.declined.get(backend.name):
             raise Unsupported(reason)
         if self._match is None:
@@ -252,6 +260,19 @@ class Attempt:
             raise Unsupported(self._match.reason)
         return self._match
 
+    def _found_kind(self) -> _Kind | None:
+        """None for a new one that is not yet worth recording."""
+        call, planner, key = self.call, self._planner, record_key(self.call)
+        if (kind := planner.kinds.get(key)) is None:
+            paybacks, function = planner.paybacks, function_key(call)
+            payback = paybacks.get(function) or paybacks.put(function, Payback())
+            if self._is_asked or planner.backend != "auto" or payback.allows_shape(key):
+                tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
+                return planner.kinds.put(key, _Kind(tapes, payback))
+        elif kind.tapes.count and len(kind.declined) < len(planner.backends):
+            kind.payback.note_use()
+        return kind
+
     def _check(self, kind: _Kind, backend: KernelBuilder) -> Match | Declined:
         """Run the code against its tapes, or record it. Now and then, try to make guards."""
         if kind.tapes.count and kind.guards.is_due(self.call):
@@ -259,7 +280,14 @@ class Attempt:
             if match is not None:
                 return match
         look = partial(self._outside.look, self.call.blueprint)
-        return cache.find(self.call, kind.tapes, backend.limits(), look)
+        if kind.too_long and not (self._is_asked or kind.payback.allows_long_code(id(kind))):
+            self._is_typical = False
+            return kind.too_long
+        is_hot = self._is_asked or kind.too_long is not None
+        found = cache.find(self.call, kind.tapes, backend.limits(is_hot), look)
+        if isinstance(found, Declined) and found.is_too_long and not is_hot:
+            kind.too_long, self._is_typical = found, False
+        return found
 
     def _guards_now(self) -> Guards | None:
         """For a caller that does not want to wait for later calls to make them."""
@@ -287,6 +315,7 @@ class Attempt:
             return None
 
     def describe(self) -> dict[str, str]:
+        self._is_asked = True
         lines = (planned := self.plan()).describe()
         if isinstance(planned, Launch) and self._kind is not None:
             lines["checks"] = "guards, so a warm call runs none of your Python"
@@ -307,7 +336,7 @@ class Attempt:
     def tile_plan(self) -> TilePlan:
         """What trials on one and two sets show: their memory, and whether they run under vmap."""
         if self.known_plan is None:
-            self._plan_key = plan_key(self.call)
+            self._plan_key = plan_key(self.call, self._planner.limit is None)
             plan = self._planner.tile_plans.get(self._plan_key)
             if plan is None:
                 self._outside.look(self.call.blueprint)
@@ -347,7 +376,7 @@ class Attempt:
         if why.is_random:
             call.draws(range(0)).check_allowed()
         self.reasons |= dict.fromkeys(planner.backends, why.cause)
-        self._plan_key = plan_key(call)
+        self._plan_key = plan_key(call, planner.limit is None)
         self._adopt(plan_in_turn(call, why, warns=planner.backend != "loop" and call.count > 1))
 
     def revise(self, **changes: Any) -> None:

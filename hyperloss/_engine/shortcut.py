@@ -22,7 +22,8 @@ class Shortcut:
         self._check = _torch.tensor_guard(tensors)
         places = {id(tensor): i for i, tensor in enumerate(tensors)}
         order = {name: places[id(tensor)] for name, tensor in checked.tensors.items()}
-        self._order, self._buffers = [*order.values()], {n: order[n] for n in checked.buffers}
+        buffers = [name for name in checked.buffers if name not in call.constant]
+        self._order, self._buffers = [*order.values()], {n: order[n] for n in buffers}
         self._count, self._may_capture = call.count, policy.is_accelerator(call.device)
 
     def run(self, sets: Any, *call: Any) -> Outcome | None:
@@ -47,7 +48,7 @@ class Shortcut:
 
 def shortcut_for(call: Call, sets: SetsLike, checked: Sets) -> Shortcut | None:
     """If guards have vouched for the call, and its sets were used just as they were given."""
-    if call.observed.plan is None:
+    if call.observed.plan is None or call.bases:
         return None
     tensors = _items(sets)[1]
     is_as_given = sorted(map(id, tensors)) == sorted(map(id, checked.tensors.values()))

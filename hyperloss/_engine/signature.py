@@ -4,7 +4,8 @@ A key holds shapes, types and code objects, and never a tensor or a function. So
 plan keeps none of the user's data alive, and a lambda that is made anew at each step still hits.
 """
 
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,21 +17,36 @@ from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import Supervised
 from hyperloss._engine.sandbox.closures import cell_values
+from hyperloss._engine.trace.tape import specification
 from hyperloss._torch.autocast import autocast_dtype
 
 
-def plan_key(call: Call) -> tuple[Any, ...]:
-    """Everything that shapes the work of one set. K is no part of it."""
-    arguments, stacked = call.arguments, call.stacked
+def function_key(call: Call) -> tuple[Any, ...]:
+    """What calls have in common if they only differ in their data."""
+    return call.is_loss, call.update is None, torch.is_grad_enabled(), _of(call.fn, 3, False, len)
+
+
+def plan_key(call: Call, is_rough: bool) -> tuple[Any, ...]:
+    """Everything that shapes the work of one set. K is no part of it.
+
+    If it `is_rough`, lengths up to the same power of two count as one, and need no new trials.
+    """
+    arguments, shape = call.arguments, _rough_shape if is_rough else tuple
+    shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
     return (
         call.is_loss,
         call.update is not None and call.update.exact,
-        _of(call.fn),
-        tuple([(k, _of_tensor(v, 1)[:3], call.requires_grad(k)) for k, v in stacked.items()]),
+        _of(call.fn, shape=shape),
+        tuple(
+            [
+                (k, _of_tensor(v, shape, 1)[:3], call.requires_grad(k))
+                for k, v in call.stacked.items()
+            ]
+        ),
         tuple([(name, _of_tensor(base)) for name, base in call.bases.items()]),
         arguments.node,
         arguments.keywords,
-        tuple([_of(leaf) for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]),
+        tuple([_of(leaf, shape=shape) for leaf in shared]),
         tuple([_of_tensor(tensor) for tensor in call.inventory.tensors.values()]),
         call.blueprint.modes,
         torch.is_grad_enabled(),
@@ -63,6 +79,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
                 for k, t in call.stacked.items()
             ]
         ),
+        tuple([(name, specification(base)) for name, base in call.bases.items()]),
         tuple([leaf.shape for leaf in shared if type(leaf) is Tensor and not leaf.is_nested]),
         tuple([(p.dtype, p.requires_grad, p.stride()) for p in selected]),
         call.blueprint.modes,
@@ -75,14 +92,19 @@ def record_key(call: Call) -> tuple[Any, ...]:
     )
 
 
-def _of_tensor(tensor: Tensor, skip: int = 0) -> tuple[Any, ...]:
-    shape = None if tensor.is_nested else tensor.shape[skip:]
-    return shape, tensor.dtype, tensor.device, tensor.requires_grad
+@lru_cache(maxsize=1024)
+def _rough_shape(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple([size if size < 2 else 2 ** (size - 1).bit_length() for size in sizes])
 
 
-def _of(value: Any, depth: int = 3, numbers: bool = True) -> Any:
+def _of_tensor(tensor: Tensor, shape: Any = tuple, skip: int = 0) -> tuple[Any, ...]:
+    sizes = None if tensor.is_nested else shape(tensor.shape[skip:])
+    return sizes, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _of(value: Any, depth: int = 3, numbers: bool = True, shape: Any = tuple) -> Any:
     if isinstance(value, Tensor):
-        return _of_tensor(value)
+        return _of_tensor(value, shape)
     if isinstance(value, bool) or (numbers and isinstance(value, int)):
         return value  # These may be switches or sizes. Floats rarely are.
     if depth == 0:
@@ -101,5 +123,5 @@ def _of(value: Any, depth: int = 3, numbers: bool = True) -> Any:
     elif isinstance(value, MethodType):
         parts = [value.__func__]
     elif isinstance(value, Supervised):
-        return _of(value.criterion, depth - 1, numbers)
-    return head, *[_of(part, depth - 1, numbers) for part in parts]
+        return _of(value.criterion, depth - 1, numbers, shape)
+    return head, *[_of(part, depth - 1, numbers, shape) for part in parts]

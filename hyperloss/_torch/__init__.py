@@ -24,7 +24,7 @@ from hyperloss._torch.autograd import (
     view_base,
     will_execute,
 )
-from hyperloss._torch.checkpoint import checkpoints_bypassed, ends_recomputation
+from hyperloss._torch.bypass import bypassing, ends_recomputation
 from hyperloss._torch.dynamo import uncompiled
 from hyperloss._torch.entry import entry_point, raise_hidden_interrupt
 from hyperloss._torch.functorch import (
@@ -98,12 +98,13 @@ from hyperloss._torch.modules import (
 from hyperloss._torch.operators import (
     ASSERT,
     ASSERT_WITH_MESSAGE,
-    DIFFERENTIABLE_SAMPLERS,
+    GAMMA_SAMPLERS,
     MAKE_DUAL,
     NN,
     PACK_SEQUENCE,
     PAD_SEQUENCE,
     READ_SCALAR,
+    SAMPLE_DIRICHLET,
     SHAPE_QUERIES,
     TO_COPY,
     VIEWS,
@@ -119,6 +120,7 @@ from hyperloss._torch.operators import (
     named_arguments,
     onednn_linear,
     out_of_place_twin,
+    sparse_entries,
     written_arguments,
 )
 from hyperloss._torch.patches import replaced_operators, unreplaced

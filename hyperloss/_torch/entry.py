@@ -16,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-from hyperloss._torch import checkpoint
+from hyperloss._torch import bypass
 from hyperloss._torch.dynamo import uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -142,5 +142,5 @@ _SETTINGS: dict[Callable[[], Any], Callable[[Any], Any]] = {
     _C._get_graph_executor_optimize: _C._set_graph_executor_optimize,
     partial(_C._autograd._top_saved_tensors_default_hooks, True): _set_saved_tensors_hooks,
     _C._autograd._saved_tensors_hooks_get_disabled_error_message: _allow_saved_tensors_hooks,
-    partial(getattr, checkpoint.thread, "bypass"): partial(setattr, checkpoint.thread, "bypass"),
+    partial(getattr, bypass.thread, "bypass"): partial(setattr, bypass.thread, "bypass"),
 }

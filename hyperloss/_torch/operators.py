@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.distributions.dirichlet import _Dirichlet_backward
 
 NN: Any = torch._C._nn
 PACK_SEQUENCE = torch._pack_padded_sequence
@@ -23,12 +24,24 @@ SHAPE_QUERIES = (
     torch.ops.aten._has_same_storage_numel.default,
 )
 MAKE_DUAL = torch._make_dual
-DIFFERENTIABLE_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
+SAMPLE_DIRICHLET = torch._sample_dirichlet
+# Each with its backward, which takes the draws, their concentration and their gradient.
+GAMMA_SAMPLERS: dict[Any, Callable[..., Tensor]] = {
+    torch._standard_gamma: lambda draws, alpha, grad: (
+        grad * torch._standard_gamma_grad(alpha, draws)
+    ),
+    SAMPLE_DIRICHLET: _Dirichlet_backward,
+}
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether it is autograd's zero without memory. No mode sees the operators on one."""
     return tensor._is_zerotensor()
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, as they are stored."""
+    return tensor._indices(), tensor._values()
 
 
 def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:

@@ -15,10 +15,7 @@ from tests.helpers import make_target
 pytestmark = pytest.mark.slow
 
 UNCOMPILED = {
-    # They read values in Python, mostly to check arguments.
-    *("GRU-packed", "LSTM-packed", "RNN-packed", "GaussianNLLLoss", "log_prob"),
-    *("Normal.rsample", "MultivariateNormal", "Uniform.rsample"),
-    *("Bernoulli.sample", "Categorical.sample"),
+    *("GRU-packed", "LSTM-packed", "RNN-packed"),  # They read their lengths from memory.
     # BatchNorm with momentum=None reads its counter in train mode, and that differs between sets.
     *("BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))),
     # A tape cannot stand for these.

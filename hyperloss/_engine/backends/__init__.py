@@ -6,7 +6,7 @@ its derivatives, and `apply` runs one under autograd.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from torch import Tensor
 from hyperloss._engine.backends import aten, cpu
 from hyperloss._engine.backends.program import Kernel
 from hyperloss._engine.call import Call
+from hyperloss._engine.ir.formulas import FORMULAS
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.trace.graph import Graph
-from hyperloss._engine.trace.record import Limits
+from hyperloss._engine.trace.record import MOST_OPERATORS, Limits
 from hyperloss._engine.trace.tape import Record
 
 # For each of the user's choices, the backends to try before the general path.
@@ -28,7 +29,8 @@ ORDER: dict[str, tuple[str, ...]] = {
     "replay": ("replay",),
     "cudagraphs": ("replay",),
 }
-_ANY_GRAPH = Limits(accepts=lambda node: True, operators=50_000, bytes=math.inf)
+_ANY_GRAPH = Limits(accepts=lambda node: True, operators=MOST_OPERATORS, bytes=math.inf)
+_LARGEST_BASE = 2**19  # Elements.
 
 
 class KernelBuilder(NamedTuple):
@@ -40,12 +42,20 @@ class KernelBuilder(NamedTuple):
     num_sets: int
     device: torch.device
 
-    def limits(self) -> Limits:
-        """What is worth recording."""
-        return (cpu.LIMITS if self.choice == "auto" else _ANY_GRAPH).under(self.limit)
+    def limits(self, is_hot: bool) -> Limits:
+        """What is worth recording. A call that `is_hot` may take longer over it."""
+        limits = (cpu.LIMITS if self.choice == "auto" else _ANY_GRAPH).under(self.limit)
+        return limits._replace(operators=MOST_OPERATORS) if is_hot else limits
+
+    def formulas(self) -> dict[Any, Any]:
+        """What it traces in place of some operators."""
+        return FORMULAS if self.name == "native" else {}
 
     def check_call(self, call: Call) -> None:
         """Before the code is recorded."""
+        sizes = map(Tensor.numel, call.bases.values())
+        if self.choice == "auto" and max(sizes, default=0) > _LARGEST_BASE:
+            raise Unsupported("its factored weights are large, and better multiplied once")
         if self.name == "native":
             cpu.check_call(call)
         elif self.choice == "auto":

@@ -54,7 +54,7 @@ def check_replaying_pays(call: Call, record: Record, recomputes: bool) -> None:
         raise Unsupported("running each set again in backward would cost more than it gains")
     # The general path has faster forms of some layers, and of products with shared weights.
     has_rule = any(node.op in _FASTER_BY_RULE for node in record.graph.nodes)
-    shares_weights = len(call.layout.shapes) < len(call.inventory.parameters)
+    shares_weights = len(call.layout.shapes) - len(call.bases) < len(call.inventory.parameters)
     sizes = record.bytes_per_operator, *(value.nbytes for value in record.graph.inputs)
     is_medium = max(sizes) <= _MEDIUM_BYTES and policy.tiles_fit_the_cache(call.device)
     if has_rule or shares_weights or not is_medium:

@@ -54,9 +54,10 @@ class Guards:
             return None
         self.hits += 1
         call.observed.stored |= self.stored
+        bases = call.factored_bases()
         if call.boundary is not None:
-            call.boundary.note([*found[1], *found[2]])
-        return Match(self.record, [*call.stacked.values(), *found[1]], self.result)
+            call.boundary.note([*bases, *found[1], *found[2]])
+        return Match(self.record, [*call.stacked.values(), *bases, *found[1]], self.result)
 
 
 class GuardBuilder:
@@ -142,7 +143,7 @@ class GuardBuilder:
 
         source, lifted = walk.source, len(match.inputs) - len(match.record.lifted)
         per_set = [self._text(call.arguments.leaves[i]) for i in call.arguments.per_set]
-        shared = [*map(self._text, match.inputs[len(call.stacked) : lifted])]
+        shared = [*map(self._text, match.inputs[len(call.stacked) + len(call.factored()) : lifted])]
         shared += map(source.constant, match.inputs[lifted:])  # The numbers are guarded.
         if written:
             tensors = (call.shared_tensors() | call.stacked).items()

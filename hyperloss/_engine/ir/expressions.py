@@ -190,13 +190,20 @@ def pointwise(kernel: str, *operands: Operand) -> Expression:
             if is_number(args[0], _NEUTRAL[kernel]):
                 return args[1]
             args.sort(key=lambda arg: arg.serial)
-    shape = args[0].shape
-    if all(arg.kind == "axes" for arg in args):  # What all operands repeat is computed once.
-        varies = [any(x.option[i] is not None for x in args) for i in range(len(shape))]
-        small = tuple([size if varies[i] else 1 for i, size in enumerate(shape)])
-        if small != shape:
-            return full(shape, pointwise(kernel, *(axes(x.args[0], x.option, small) for x in args)))
-    return make("pointwise", args, shape, kernel)
+    if (small := _once(args))[0].shape != args[0].shape:
+        return full(args[0].shape, pointwise(kernel, *small))
+    return make("pointwise", args, args[0].shape, kernel)
+
+
+def _once(args: list[Expression], kept: int | None = None) -> list[Expression]:
+    """With size 1 along each axis, but for `kept`, along which all of them are broadcast."""
+    for x in args:
+        if x.kind != "axes":
+            return args
+    for axis in range(len(args[0].shape)):
+        if axis != kept and all(x.kind == "axes" and x.option[axis] is None for x in args):
+            args = [_without_repeats(x, axis) for x in args]
+    return args
 
 
 def is_pointwise(x: Expression, kernel: str) -> bool:
@@ -294,14 +301,21 @@ def gather(source: Expression, index: Expression, axis: int) -> Expression:
     """As `torch.gather`, with sizes that agree on every other axis."""
     if is_argmax(index) and index.option[0] == axis and index.args[0].shape == source.shape:
         return over_windows("gather", [source, index], axis, index.option[2])
-    return make("gather", [source, index], index.shape, axis)
+    small = _once([source, index], axis)
+    return full(index.shape, make("gather", small, small[1].shape, axis))
 
 
 def scatter(
     kernel: str, into: Expression, index: Expression, source: Expression, axis: int
 ) -> Expression:
-    """As `torch.scatter` or `scatter_add`, likewise. The option is `(axis, kernel)`."""
-    return make("scatter", [into, index, source], into.shape, (axis, kernel))
+    """As `torch.scatter`, or with a sum or maximum, likewise. The option is `(axis, kernel)`."""
+    small = _once([into, index, source], axis)
+    return full(into.shape, make("scatter", small, small[0].shape, (axis, kernel)))
+
+
+def ranking(kernel: str, x: Expression, axis: int, count: int, is_sorted: bool) -> Expression:
+    """The positions of the first values in an order. The option is `(axis, kernel, is_sorted)`."""
+    return make("ranking", [x], resized(x.shape, axis, count), (axis, kernel, is_sorted))
 
 
 def work(expression: Expression) -> int:
@@ -320,4 +334,6 @@ def work(expression: Expression) -> int:
         return 4 * (expression.args[1].shape[1] + images.shape[1]) * images.size // images.shape[1]
     if expression.kind in VIEWS or not expression.args:
         return 0
-    return 4 * max(expression.size, expression.args[-1].size)
+    return (128 if expression.kind == "ranking" else 4) * max(
+        expression.size, expression.args[-1].size
+    )

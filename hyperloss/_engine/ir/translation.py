@@ -11,9 +11,10 @@ from hyperloss import _torch
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir import integers
 from hyperloss._engine.ir.expressions import Expression, pointwise
+from hyperloss._engine.ir.formulas import FORMULAS
 from hyperloss._engine.ir.operators.table import TABLE, Checked, overload
 from hyperloss._engine.ir.rewriting import rewritten
-from hyperloss._engine.outcomes import Unsupported
+from hyperloss._engine.outcomes import Unsupported, no_kernel
 from hyperloss._engine.trace.graph import Graph, Node, Value, values_in
 
 
@@ -30,7 +31,8 @@ _FACTORIES = _UNINITIALIZED | _overloads(
 )
 _NOT_FOR_INTEGERS = _overloads(
     "bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor pow.Tensor_Tensor "
-    "pow.Scalar fmod.Tensor fmod.Scalar convolution avg_pool2d avg_pool3d"
+    "pow.Scalar fmod.Tensor fmod.Scalar convolution avg_pool2d avg_pool3d "
+    "scatter_reduce.two"
 )
 _MASKED = _overloads("index.Tensor index_put _index_put_impl")  # These may take a mask as an index.
 _CAT = overload("cat")
@@ -54,9 +56,9 @@ def decompositions() -> dict[Any, Any]:
 def may_translate(node: Node) -> bool:
     """Whether an operator as it was recorded has a chance, once its graph has been simplified."""
     op = node.op
-    return (
-        op in _KNOWN or op in decompositions() or _torch.is_mutating(op) or not any(node.operands())
-    )
+    if op in _KNOWN or op in FORMULAS or _torch.is_mutating(op) or not any(node.operands()):
+        return True
+    return op in decompositions()
 
 
 def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
@@ -105,7 +107,7 @@ class _Translator(dict[Value, Expression]):
 
         name = self._origins.get(op, op)
         if op not in TABLE or _needs_other_kernel(node):
-            raise Unsupported(f"it has no kernel for {name}")
+            raise no_kernel(name)
         results = list(values_in(node.result))
         if not op.is_view and any(0 in v.shape for v in results + operands * (op is not _CAT)):
             raise Unsupported("it has no kernel for empty tensors")
@@ -117,14 +119,14 @@ class _Translator(dict[Value, Expression]):
         try:
             found = TABLE[op](*args, **kwargs)
         except NotImplementedError:
-            raise Unsupported(f"it has no kernel for {name} with these arguments") from None
+            raise no_kernel(name, " with these arguments") from None
         if isinstance(found, Checked):
             self._require(found.condition)
             found = found.result
         node.store(found, self)
         for value in results:
             if self[value].shape != value.shape:
-                raise Unsupported(f"it has no kernel for {name} at this shape")
+                raise no_kernel(name, " at this shape")
             self._check_type(value, op.is_view)
             if not (op.is_view or value.dtype.is_floating_point):
                 self[value] = self._cast(self[value], value.dtype, operands)
@@ -157,16 +159,18 @@ class _Translator(dict[Value, Expression]):
         if dtype in (torch.float32, torch.float64):
             self.dtype = self.dtype or dtype
             if dtype != self.dtype:
-                raise Unsupported("it mixes float32 and float64")
+                raise Unsupported("it mixes float32 and float64. Use one of them throughout", dtype)
         elif dtype not in (torch.bool, *_INTEGERS):
-            raise Unsupported(f"it has no kernels for {dtype}")
+            raise Unsupported(f"it has no kernels for {dtype}. Use float32 or int64", dtype)
 
     def _cast(self, x: Expression, dtype: torch.dtype, operands: list[Value]) -> Expression:
         """`x` is the result of an operator on `operands`."""
         if dtype == torch.bool:
             compares = x.kind == "pointwise" and x.option in ("eq", "ne", "lt", "le")
             return x if compares else pointwise("ne", x, 0)
-        if ex.is_argmax(ex.before_reshape(x)):
+        if ex.is_argmax(ex.before_reshape(x)) or (
+            x.kind == "ranking" and x.args[0].size < integers.LIMIT
+        ):
             return x
         self._require(integers.is_small(x))
         if any(value.dtype in _INTEGERS for value in operands):  # A count of bools only grows.

@@ -11,10 +11,17 @@ from hyperloss import _torch
 from hyperloss._engine.call import Call
 from hyperloss._engine.changes import checksum_of
 from hyperloss._engine.devices import policy
+from hyperloss._engine.fallback import location
 from hyperloss._engine.outcomes import Declined, Unsupported
 from hyperloss._engine.sandbox.lender import NeedsPrecautions
 from hyperloss._engine.trace.check import Observer, Result, Trail, check
-from hyperloss._engine.trace.record import KEEPS_A_TENSOR, Limits, RetraceWithSharedOps, record
+from hyperloss._engine.trace.record import (
+    KEEPS_A_TENSOR,
+    Limits,
+    RetraceWithSharedOps,
+    TooLong,
+    record,
+)
 from hyperloss._engine.trace.tape import Record, Tapes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,8 +47,8 @@ def why_not_recordable(call: Call) -> str | None:
         return "it runs under a torch.func transform"
     if policy.is_capturing(call.device):
         return "a CUDA graph is being captured around it"
-    if call.bases or call.blueprint.scripts:
-        return "it has TorchScript modules, or factored weights"
+    if call.blueprint.scripts:
+        return "it has TorchScript modules"
     if _torch.operators_are_watched() or _torch.functions_are_watched():
         return "a torch function mode or dispatch mode is active, which must see it run"
     if replaced := _torch.replaced_operators():  # A tape would not show torch's own calls of it.
@@ -90,8 +97,8 @@ def find(
         try:
             _record(call, tapes, _changing_numbers(trail), limits)
         except Unsupported as reason:
-            declined = Declined(str(reason))
-            if declined.reason != KEEPS_A_TENSOR:
+            declined = Declined(reason.at(location(reason)), isinstance(reason, TooLong))
+            if str(reason) != KEEPS_A_TENSOR:
                 return declined
         except Exception as error:  # The general path raises it again, if it is the user's.
             _torch.raise_hidden_interrupt(error)
@@ -101,14 +108,15 @@ def find(
             seen = _values(call, trail)
             if (again := check(call, tapes)) and _values(call, again) == seen:
                 return match
-            tapes.start_over(tapes.precautions, tapes.with_shared_ops)
+            tapes.start_over()
             return _CHANGES
     return declined
 
 
 def _values(call: Call, trail: Trail) -> list[Any]:
     """What must come out the same if the code is run twice. The module's tensors are protected."""
-    given = [tensor for tensor in trail.shared if id(tensor) not in call.inventory.names]
+    made = trail.shared[len(call.factored()) :]
+    given = [tensor for tensor in made if id(tensor) not in call.inventory.names]
     return [id(trail.records), repr(trail.numbers), *(checksum_of(t).tolist() for t in given)]
 
 
@@ -122,14 +130,13 @@ def _record(call: Call, tapes: Tapes, lift: set[int], limits: Limits) -> None:
                 raise Unsupported(
                     "it writes to a tensor that is not a buffer or argument"
                 ) from None
-            tapes.start_over(more, tapes.with_shared_ops)
-        except RetraceWithSharedOps:
-            tapes.start_over(tapes.precautions, with_shared_ops=True)
+            tapes.start_over(precautions=more)
+        except RetraceWithSharedOps as needed:
+            tapes.start_over(**needed.changes)
         except Unsupported:
             if not tapes.prefers_shared_ops:
                 raise
-            tapes.prefers_shared_ops = False
-            tapes.start_over(tapes.precautions, with_shared_ops=False)
+            tapes.start_over(prefers_shared_ops=False, with_shared_ops=False)
 
 
 def _changing_numbers(trail: Trail | None) -> set[int]:

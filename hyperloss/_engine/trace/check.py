@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.factors import part_label
 from hyperloss._core.operations import tensors_in
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.call import Call
@@ -30,6 +31,7 @@ from hyperloss._engine.sandbox.lender import (
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.trace import tape
+from hyperloss._engine.trace.fixed_shapes import spelled_out
 from hyperloss._engine.trace.tape import Entry, Reader, Record, Tapes
 from hyperloss._engine.vmap import rules
 
@@ -93,6 +95,13 @@ def borrowed_tensors(
     found = {label: t for label, t in shared.items() if label in private}
     counters = {label: clone(t) for label, t in found.items() if is_counter(t)}
     return {label: t for label, t in found.items() if label not in counters}, counters
+
+
+def bases_of(call: Call, private: frozenset[str]) -> dict[str, Tensor]:
+    """What the sets share of each weight that they have in parts, by label."""
+    if not private.isdisjoint(call.bases.keys() - call.factored()):
+        raise Unsupported("it writes to a weight that all sets share")
+    return {part_label(name, "base"): call.bases[name] for name in call.factored()}
 
 
 def are_apart(tensors: dict[str, Tensor], private: frozenset[str]) -> bool:
@@ -186,7 +195,8 @@ class Checker(Reader):
         observer = self._observer
         borrowed, counters = borrowed_tensors(call, precautions.copy, self.clone)
         self._boundary = call.boundary
-        start = self._advance(describe_start(borrowed))
+        bases = bases_of(call, precautions.copy) if call.bases else {}
+        start = self._advance(describe_start(bases | borrowed))
         for label, tensor in start.result.items():
             if label not in call.layout.shapes:  # A parameter gets its attributes anew later.
                 vars(tensor).clear()
@@ -204,9 +214,9 @@ class Checker(Reader):
             module_copy.put_back(call.blueprint, start, copy)
         self._lender = self._mode = None  # type: ignore[assignment]  # No cycle keeps data alive.
         if call.boundary is not None:
-            call.boundary.note([*borrowed.values(), *self.shared])
+            call.boundary.note([*bases.values(), *borrowed.values(), *self.shared])
         copies = [*map(self.clone, borrowed.values())]  # Backward may need these values.
-        return Trail(end.records, copies + self.inputs, self.numbers, result)
+        return Trail(end.records, [*bases.values(), *copies, *self.inputs], self.numbers, result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in tape.UNTAPED:
@@ -224,9 +234,12 @@ class Checker(Reader):
 
     def _run_shared(self, func: Any, types: Any, args: Any, kwargs: Any, numbers: int) -> Any:
         given = tensors_in([*args, *kwargs.values()])
-        if any(self.varies(tensor) or tensor.is_meta for tensor in given):
-            self._leave()
+        varies = any(self.varies(tensor) or tensor.is_meta for tensor in given)
         self.forget_shared(numbers)
+        if varies:
+            other_way = spelled_out(func, args, kwargs, self.varies) or self._leave()
+            with self:
+                return other_way()
         if self._mode is None:
             self._mode = mode_for_shared_work(self._lender, self._copy)
             self._mode.boundary = self._boundary

@@ -68,6 +68,8 @@ class Graph:
     outputs: list[Value | None] = field(default_factory=list)
     # For an operator that came out of a decomposition, the one that was decomposed.
     origins: dict[Any, Any] = field(default_factory=dict)
+    # What to run in place of some operators. A backend may have its own.
+    formulas: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
 
     def allocated(self) -> list[Value]:
         """The results that are not views."""
@@ -84,21 +86,17 @@ class Graph:
 
     def __call__(self, *inputs: Tensor) -> list[Any]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))
-        grad_enabled = torch.is_grad_enabled()
+        grad_enabled, formulas = torch.is_grad_enabled(), {}
+        if _torch.operators_are_watched() and not _torch.transformed():  # It is being traced.
+            formulas = {**(FORMULAS if grad_enabled else {}), **self.formulas}
         for node in self.nodes:
-            args, kwargs = node.arguments(known)
+            (args, kwargs), op = node.arguments(known), formulas.get(node.op, node.op)
             if grad_enabled and not node.grad_enabled:
                 with torch.no_grad():
-                    node.store(node.op(*args, **kwargs), known)
+                    node.store(op(*args, **kwargs), known)
             else:
-                op = _differentiable(node.op) if grad_enabled else node.op
                 node.store(op(*args, **kwargs), known)
         return [None if value is None else known[value] for value in self.outputs]
-
-
-def _differentiable(op: Any) -> Callable[..., Any]:
-    is_traced = op in FORMULAS and _torch.operators_are_watched() and not _torch.transformed()
-    return FORMULAS[op] if is_traced else op
 
 
 def substitute(value: Any, cls: type, replace: Callable[[Any], Any]) -> Any:

@@ -10,22 +10,29 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.numerics import is_continuous
 from hyperloss._core.operations import tensors_in
+from hyperloss._core.sizes import format_bytes
 from hyperloss._engine.autograd import walking
 from hyperloss._engine.call import Call
-from hyperloss._engine.outcomes import Unsupported
+from hyperloss._engine.fallback import current_location
+from hyperloss._engine.outcomes import Unsupported, no_kernel
 from hyperloss._engine.sandbox.draws import Draws, Request, Seed
 from hyperloss._engine.sandbox.lender import Lender, Precautions
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
+from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.trace import check, tape
+from hyperloss._engine.trace.fixed_shapes import spelled_out
 from hyperloss._engine.trace.graph import Node, Value, values_in
 from hyperloss._engine.trace.tape import Entry, Reader, Record, Tapes
-from hyperloss._engine.trace.tracer import Tracer
+from hyperloss._engine.trace.tracer import READS_A_VALUE, Tracer
 from hyperloss._engine.vmap.rules.values import CONSTRUCTORS, called_by_library
 from hyperloss._torch.autocast import uncached_autocast
 
-KEEPS_A_TENSOR = "it keeps a tensor beyond the call"
+MOST_OPERATORS = 100_000
+KEEPS_A_TENSOR = "it keeps a tensor beyond the call. Return it as `(loss, extra)` instead"
+_USE_WHERE = "Choose between values with `torch.where`"
 
 # Methods that give a Python value without reading a tensor's values.
 _METADATA = frozenset(
@@ -44,13 +51,23 @@ class Limits(NamedTuple):
     accepts: Callable[[Node], bool]
     operators: int
     bytes: float
+    bound: str = ""  # Where the bytes come from, for `explain`.
 
     def under(self, memory_limit: int | None) -> "Limits":
-        return self._replace(bytes=min(self.bytes, memory_limit / 2)) if memory_limit else self
+        if memory_limit is None or memory_limit / 2 >= self.bytes:
+            return self
+        return self._replace(bytes=memory_limit / 2, bound=", which is half of `memory_limit`")
 
 
 class RetraceWithSharedOps(BaseException):
-    """The code must be recorded again, with its calls on shared tensors on the tape too."""
+    """The code must be recorded again, with more of its calls on shared tensors on the tape."""
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes  # To the `Tapes`.
+
+
+class TooLong(Unsupported):
+    """The code runs more operators than the limits allow."""
 
 
 def record(call: Call, tapes: Tapes, lift: Collection[int], limits: Limits) -> None:
@@ -59,7 +76,7 @@ def record(call: Call, tapes: Tapes, lift: Collection[int], limits: Limits) -> N
     Args:
         lift: The positions of the Python numbers that should become inputs, where they can.
     """
-    recorder = _Recorder(tapes.with_shared_ops, lift, limits)
+    recorder = _Recorder(tapes, lift, limits)
     with _torch.saving_unseen(), _torch.replaying_views(), uncached_autocast():
         made = recorder.run(call, tapes.precautions)
     steps, results = recorder.steps, recorder.results
@@ -131,11 +148,14 @@ class _RecordedDraws(Draws):
 
 
 class _Recorder(Reader):
-    def __init__(self, with_shared_ops: bool, lift: Collection[int], limits: Limits) -> None:
+    def __init__(self, tapes: Tapes, lift: Collection[int], limits: Limits) -> None:
         super().__init__()
         self.steps: list[tuple[Hashable, Any]] = []
         self.results: list[weakref.ref[Tensor]] = []
-        self._with_shared_ops, self._lift = with_shared_ops, lift
+        self._tapes, self._lift = tapes, lift
+        self._makers: dict[int, Any] = {}  # By memory, the function off the tape that gave it.
+        self._per_set: set[Value] = set()  # What is known to differ between sets.
+        self._lines: dict[Any, str] = {}
         self._limits, self._bytes_left = limits, limits.bytes
         self._tracer = _CallTracer()
         self._shared_values: list[Value] = []
@@ -154,11 +174,14 @@ class _Recorder(Reader):
             label: rows[0].detach().clone().requires_grad_(call.requires_grad(label))
             for label, rows in call.stacked.items()
         }
+        bases = check.bases_of(call, private)
+        given |= {label: t.detach().requires_grad_(t.requires_grad) for label, t in bases.items()}
         given |= {
             label: t.detach().clone().requires_grad_(t.requires_grad)
             for label, t in borrowed.items()
         }
         inputs = [tracer.add_input(tensor) for tensor in given.values()]
+        self._per_set.update(inputs[: len(call.stacked)])
         if call.hoists:
             trained = call.update.trained if call.update else ()
             self._stepped = {v for label, v in zip(given, inputs, strict=True) if label in trained}
@@ -171,15 +194,17 @@ class _Recorder(Reader):
                 per_set = {
                     label: t.clone() if label in private else t for label, t in per_set.items()
                 }
+                for name, label in zip(call.factored(), bases, strict=True):
+                    per_set[name] = call.assemble(name, per_set.pop(label), per_set, lender)
                 tracer.in_call = False
                 with tracer.paused():
                     start = {label: self._describe_result(t) for label, t in per_set.items()}
-                self.steps.append((check.describe_start(borrowed), start))
+                self.steps.append((check.describe_start(bases | borrowed), start))
                 per_set |= counters
                 state = call.lend_state(per_set, lender)
                 with tracer.paused():
                     copy = ModuleCopy(call.blueprint, state, lender, call.fn).installed()
-                if not all(_torch.is_ordinary(tensor) for tensor, _ in copy.stand_ins.pairs):
+                if not all(_is_plain(tensor) for tensor, _ in copy.stand_ins.pairs):
                     raise Unsupported("a parameter is sparse or a subclass")
                 tracer.lender = lender
                 mode = Mode(lender, draws, copy, recording=True)
@@ -201,13 +226,18 @@ class _Recorder(Reader):
         flags = [tensor.requires_grad for tensor in outputs]
         written = [value for label, value in zip(given, inputs, strict=True) if label in private]
         changing = [*written, *self._lifted.values()]
-        return Record(tracer.graph, draws.requests, flags, constants, lifted, changing)
+        return Record(tracer.graph, draws.requests, flags, constants, lifted, changing, self._lines)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self._tracer
         if func in tape.UNTAPED:
             return func(*args, **kwargs)
         self._check_problems()
+        with _torch.ignoring_function_modes():
+            other_way = spelled_out(func, args, kwargs, self.varies)
+        if other_way is not None:
+            with self:
+                return other_way()
         numbers, nodes, draws = len(self.numbers), len(tracer.graph.nodes), len(self._draws.values)
         with _torch.ignoring_function_modes():
             description = self.describe_call(func, args, kwargs)
@@ -217,7 +247,7 @@ class _Recorder(Reader):
             self._add_shared_inputs()
             constants = len(tracer.graph.constants)
             if varies or func is _torch.MAKE_DUAL:
-                self._check_call(func, varies)
+                self._check_call(func, given, varies)
                 args = self._lifting(args) if len(self.numbers) > numbers else args
 
         tracer.in_call = True
@@ -232,15 +262,15 @@ class _Recorder(Reader):
             tracer.in_call = False
 
         with _torch.ignoring_function_modes(), tracer.paused():
-            makes_tensors = any(id(t) not in self.numbered for t in tensors_in([result]))
+            made = [t for t in tensors_in([result]) if id(t) not in self.numbered]
             if is_opaque(func):
                 tracer.problem = f"it calls {func.__name__}, which cannot be recorded"
             elif len(tracer.graph.constants) > constants and _lists_tensors(func, args, kwargs):
                 # torch reads their values straight from memory, and the tracer sees a constant.
                 tracer.problem = "it passes a list of tensors where torch expects numbers"
-            wanted = (
-                self._with_shared_ops and makes_tensors and not (self._unknown or tracer.problem)
-            )
+            is_arithmetic = self._tapes.with_shared_ops and any(map(is_continuous, made))
+            wanted = is_arithmetic or (made and func in self._tapes.always_taped)
+            wanted = wanted and not (self._unknown or tracer.problem)
             if varies or wanted or len(self._draws.values) > draws:
                 if shapes != [tensor.shape for tensor in given]:
                     raise Unsupported("it changes the shape of a tensor in place")
@@ -251,6 +281,8 @@ class _Recorder(Reader):
             else:
                 tracer.problem = None
                 self._discard(numbers, nodes)
+                new = {*map(_torch.memory_key, made)} - {*map(_torch.memory_key, given)}
+                self._makers |= dict.fromkeys(new, func)
             self._check_writes()  # First, since a retrace with shared ops may remove a problem.
             self._check_problems()
         return result
@@ -297,6 +329,8 @@ class _Recorder(Reader):
             return tape.Seen(self.numbered[id(result)])
         if wrapper := _torch.wrapper_of(result):
             made: Any = tape.Wrapped(self._describe_result(_torch.unwrapped(result)), wrapper)
+        elif type(result) is Placeholder:
+            made = torch.empty(result.shape, dtype=result.dtype, device="meta")
         elif _torch.is_ordinary(result):
             made = torch.empty_strided(
                 result.shape, result.stride(), dtype=result.dtype, device="meta"
@@ -309,16 +343,19 @@ class _Recorder(Reader):
 
     # The rest finds what a tape cannot stand for.
 
-    def _check_call(self, func: Any, varies: bool) -> None:
+    def _check_call(self, func: Any, given: list[Tensor], varies: bool) -> None:
         name = getattr(func, "__name__", "")
         if func is torch.autograd.grad or func is _torch.MAKE_DUAL:
-            if not ((varies and _torch.transforms()) or self._with_shared_ops):
-                raise RetraceWithSharedOps
+            if not ((varies and _torch.transforms()) or self._tapes.with_shared_ops):
+                raise RetraceWithSharedOps(with_shared_ops=True)
             self._differentiates |= not _torch.transforms()
         if torch.get_default_dtype() != self._default_dtype:
             raise Unsupported("it changes the default dtype")
         if func is Tensor.__bool__ and not called_by_library():
-            raise Unsupported("it branches on a value that differs between sets")
+            # For a shared value, the graph asserts that the code would take the same branch again.
+            value = self._tracer.value_of(_torch.physical(given[0]))
+            if value in self._per_set or self._tapes.prefers_shared_ops:
+                raise Unsupported(f"it branches on a value that differs between sets. {_USE_WHERE}")
         sets_data = name == "__set__" and func.__self__.__name__ != "requires_grad"
         if sets_data or name == "detach_" or is_opaque(func):
             raise Unsupported(f"it calls {name}, which cannot be recorded")
@@ -330,25 +367,34 @@ class _Recorder(Reader):
             return
         is_property = name == "__get__" and type(result) in (bool, torch.device, torch.layout)
         if not (is_property or name in _METADATA or func is Tensor.__bool__):
-            raise Unsupported("it reads the value of a tensor in Python")
+            raise Unsupported(READS_A_VALUE)
 
     def _check_operators(self, given: list[Tensor], first: int) -> None:
         """Those that the last call ran, which took the `given` tensors."""
         tracer = self._tracer
         nodes = tracer.graph.nodes[first:]
+        self._per_set.update(self._draws.values[-1:])
         for node in nodes:
+            results = [*values_in(node.result)]
+            if not self._per_set.isdisjoint(node.operands()):
+                self._per_set.update(results)
+            for subject in {node.op, *(value.dtype for value in results)} - self._lines.keys():
+                self._lines[subject] = current_location(record.__code__) or ""
             is_hoisted = self._stepped is not None and self._stepped.isdisjoint(node.operands())
             if self._stepped is not None and not is_hoisted:
-                self._stepped.update(values_in(node.result))
+                self._stepped.update(results)
             if not (is_hoisted or self._limits.accepts(node)):
-                raise Unsupported(f"it has no kernel for {node.op}")
+                raise no_kernel(node.op)
             if _has_dynamic_shape(node.op, node.args):
-                raise Unsupported("the shape of a result depends on values")
+                raise Unsupported(f"the shape of a result depends on values. {_USE_WHERE}")
             if not node.op.is_view:
-                made = sum(value.nbytes for value in values_in(node.result))
+                made = sum(value.nbytes for value in results)
                 self._bytes_left -= made * (_HOISTED_SHARE if is_hoisted else 1)
-        if len(tracer.graph.nodes) > self._limits.operators or self._bytes_left < 0:
-            raise Unsupported("one set is too large to record, or to fit `memory_limit`")
+        if len(tracer.graph.nodes) > self._limits.operators:
+            raise TooLong(f"one set runs more than {self._limits.operators:,} operators")
+        if self._bytes_left < 0:
+            size, bound = format_bytes(int(self._limits.bytes)), self._limits.bound
+            raise Unsupported(f"one set's activations pass {size}{bound}. Use a smaller batch")
         used = {value for node in nodes for value in node.operands()}
         for tensor in given if nodes else ():
             is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.ndim == 1
@@ -365,20 +411,25 @@ class _Recorder(Reader):
 
     def _check_writes(self) -> None:
         while self._written:
-            if check.shares_memory(self._written.pop(), self.shared):
-                if not self._with_shared_ops:
-                    raise RetraceWithSharedOps
-                raise Unsupported("it writes to a tensor from outside the call")
+            written, taped = self._written.pop(), self._tapes.always_taped
+            if check.shares_memory(written, self.shared):
+                maker = self._makers.get(_torch.memory_key(written))
+                if maker is not None and maker not in taped:
+                    raise RetraceWithSharedOps(always_taped=taped | {maker})
+                raise Unsupported("it writes to a tensor from outside the call. Write to a copy")
 
     def _check_backward(self, outputs: list[Tensor], mode: Mode) -> None:
         inputs = [tensor for tensor in self.shared if tensor.requires_grad]
-        nodes = walking.behind(
-            *map(_torch.physical, [*outputs, *self.varying]), until=[t.grad_fn for t in inputs]
-        )
+        made = [_torch.physical(t) for t in (*outputs, *self.varying) if type(t) is not Placeholder]
+        nodes = walking.behind(*made, until=[t.grad_fn for t in inputs])
         if not mode.pure or walking.has_custom_backward(nodes):
             raise Unsupported("it has hooks or a backward of its own, which may read any state")
         if self._differentiates and len(inputs) > 1 and not all(t.is_leaf for t in inputs):
             raise Unsupported("its call of autograd may reach tensors from before the call")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Placeholder or _torch.is_ordinary(tensor)
 
 
 def is_opaque(func: Any) -> bool:

@@ -49,9 +49,9 @@ _CONSTANTS = frozenset(
 class Record:
     """What one set computes, for code that has followed one tape to its end.
 
-    The graph takes the random draws, the call's per-set tensors, the shared tensors in the order in
-    which the tape meets them, and then the lifted numbers. It gives the tensors of the result, and
-    then the new buffers.
+    The graph takes the random draws, the call's per-set tensors, the bases of its factored weights,
+    the shared tensors in the order in which the tape meets them, and then the lifted numbers. It
+    gives the tensors of the result, and then the new buffers.
     """
 
     graph: Graph
@@ -62,6 +62,7 @@ class Record:
     constants: dict[int, float]
     lifted: dict[int, torch.dtype]
     changing: list[Value]  # The inputs that the code writes to, and the lifted numbers.
+    lines: dict[Any, str]  # Where the user's code first meets each operator and dtype.
     hoisted: Sequence[bool] = ()  # For the last inputs, if `hoist` added any: which are per set.
     programs: dict[Hashable, Any] = field(default_factory=dict)  # What backends have built.
 
@@ -113,16 +114,16 @@ class Tapes:
     """All that is known of one kind of call."""
 
     precautions: Precautions = NO_PRECAUTIONS
-    # Whether calls on shared tensors are on the tape too. Autograd inside the code needs to see
-    # them, and so does a later write to their results.
+    # Whether arithmetic on shared tensors is on the tape too, as autograd inside the code needs.
     with_shared_ops: bool = False
-    prefers_shared_ops: bool = False  # Whether that is only so that they can be hoisted.
+    prefers_shared_ops: bool = False  # Whether that is only so that it can be hoisted.
+    # These functions are always on the tape, because the code writes to what they give.
+    always_taped: frozenset[Any] = frozenset()
     root: Entry = field(default_factory=Entry)
     count: int = 0  # Of records.
 
-    def start_over(self, precautions: Precautions, with_shared_ops: bool) -> None:
-        self.precautions, self.with_shared_ops = precautions, with_shared_ops
-        self.root, self.count = Entry(), 0
+    def start_over(self, **changes: Any) -> None:
+        vars(self).update(changes, root=Entry(), count=0)
 
 
 class Reader(TorchFunctionMode):

@@ -18,6 +18,8 @@ from hyperloss._engine.trace.graph import Graph, Node, Value, substitute, values
 
 aten = torch.ops.aten
 
+READS_A_VALUE = "it reads the value of a tensor in Python. Keep it a tensor"
+
 # What to put in the graph in place of an operator. The first four change only a tensor's shape.
 _REPLACED = {
     aten.squeeze_.dim: aten.squeeze.dim,
@@ -132,7 +134,7 @@ class Tracer(_torch.OperatorMode):
 
 
 _PROBLEMS = {
-    torch.Tag.data_dependent_output: "it reads the value of a tensor in Python",
+    torch.Tag.data_dependent_output: READS_A_VALUE,
     torch.Tag.inplace_view: "it changes the shape of a tensor in place",
 }
 

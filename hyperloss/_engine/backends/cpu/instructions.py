@@ -14,7 +14,7 @@ from hyperloss._engine.outcomes import Unsupported
 _OPERANDS = 5  # As in instruction.h.
 _WORDS = 8 + 6 * _OPERANDS
 _ALIGNMENT = 16  # Elements: a cache line or two.
-_MOST_INSTRUCTIONS = 50_000
+_MOST_INSTRUCTIONS = 500_000
 STRIPS = 1  # The option of a loop whose instructions are all elementwise, and line up.
 
 

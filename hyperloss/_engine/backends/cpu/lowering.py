@@ -8,7 +8,7 @@ from hyperloss._engine.backends.cpu.build import Library
 from hyperloss._engine.backends.cpu.fusion import fused
 from hyperloss._engine.backends.cpu.kernels import convolutions, products, sparse, windows
 from hyperloss._engine.backends.cpu.kernels.emitter import Emitter
-from hyperloss._engine.backends.cpu.kernels.movement import indexed
+from hyperloss._engine.backends.cpu.kernels.movement import indexed, ranking
 from hyperloss._engine.backends.cpu.kernels.pointwise import pointwise
 from hyperloss._engine.backends.cpu.kernels.reductions import reduce
 from hyperloss._engine.ir import expressions as ex
@@ -136,6 +136,10 @@ class Lowering:
             case "gather":
                 result = self.out.result(x, views, range(len(shape)))
                 indexed(self.out, "gather", [result, *views], 1, option)
+                return result
+            case "ranking":
+                result = self.out.result(x, views, views[0].order())
+                ranking(self.out, result, views[0], *option)
                 return result
             case _:
                 result = self.out.result(x, views, range(len(shape)))

@@ -22,7 +22,7 @@ from hyperloss._engine.ir.operators.table import (
 _SAME_NAME = """
     abs sign relu sqrt rsqrt exp expm1 log log1p log2 log10 tanh sigmoid silu erf erfc sin cos tan
     floor ceil trunc round asin acos atan sinh cosh asinh acosh atanh atan2 maximum minimum
-    tanh_backward sigmoid_backward silu_backward
+    lgamma digamma tanh_backward sigmoid_backward silu_backward
 """
 for _name in _SAME_NAME.split():
     operator(_name)(partial(pointwise, _name))
@@ -94,6 +94,19 @@ def clamp(x: Expression, min: Operand | None = None, max: Operand | None = None)
 
 
 operator("clamp_max clamp_max.Tensor")(lambda x, max: clamp(x, None, max))
+
+
+@operator("polygamma")
+def _polygamma(order: int, x: Expression) -> Expression:
+    if order > 1:
+        raise NotImplementedError
+    return pointwise("trigamma" if order else "digamma", x)
+
+
+@operator("logaddexp")
+def _log_add_exp(a: Expression, b: Expression) -> Expression:
+    gap = where(pointwise("eq", a, b), 0, pointwise("abs", a - b))  # Both may be infinite.
+    return pointwise("maximum", a, b) + pointwise("log1p", pointwise("exp", -gap))
 
 
 @operator("lerp.Scalar lerp.Tensor")

@@ -216,6 +216,52 @@ operator("scatter.src scatter.value")(partial(_scatter, "scatter"))
 operator("scatter_add")(partial(_scatter, "scatter_add"))
 
 
+@operator("scatter_reduce.two")
+def _scatter_reduce(
+    x: Expression,
+    dim: int,
+    index: Expression,
+    source: Expression,
+    reduce: str,
+    include_self: bool = True,
+) -> Expression:
+    if reduce == "prod":
+        raise NotImplementedError
+    if reduce == "amin":
+        return -_scatter_reduce(-x, dim, index, -source, "amax", include_self)
+    kernel, nothing = ("scatter_max", -math.inf) if reduce == "amax" else ("scatter_add", 0)
+    counts = _counts(x, dim, index) + include_self
+    result = _scatter(kernel, x if include_self else ex.full(x.shape, nothing), dim, index, source)
+    result = result / counts if reduce == "mean" else result
+    return result if include_self else where(counts, result, x)
+
+
+def _counts(x: Expression, dim: int, index: Expression) -> Expression:
+    return _scatter("scatter_add", ex.full(x.shape, 0), dim, index, 1)
+
+
+@operator("sort sort.stable")
+def _sort(
+    x: Expression, dim: int = -1, descending: bool = False, stable: bool = True
+) -> list[Expression]:
+    return _top(x, x.shape[dim] if x.shape else 1, dim, descending, kernel="sort")
+
+
+@operator("topk")
+def _top(
+    x: Expression,
+    count: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    kernel: str = "top",
+) -> list[Expression]:
+    if not x.shape:
+        raise NotImplementedError
+    order = ex.ranking(kernel + " descending" * largest, x, dim % len(x.shape), count, sorted)
+    return [_gather(x, dim, order), order]
+
+
 def _cropped(x: Expression, shape: ex.Shape) -> Expression:
     for axis, size in enumerate(shape):
         x = ex.narrow(x, axis, 0, size)

@@ -17,6 +17,7 @@ from hyperloss._engine.vmap.rules import (  # noqa: F401
     convolution,
     embedding,
     factored,
+    gamma,
     inplace,
     linear,
     losses,
@@ -52,7 +53,7 @@ def call(modules: Iterable[nn.Module], fn: Callable[..., Any], /, *args: Any, **
     grad_enabled = torch.is_grad_enabled()
     try:
         # From its second call on, TorchScript's optimising executor gives wrong second derivatives.
-        with _torch.checkpoints_bypassed(), _torch.scripts_unoptimized():
+        with _torch.bypassing(), _torch.scripts_unoptimized():
             return fn(*args, **kwargs)
     finally:  # The engine may stop the code between two of its own `set_grad_enabled` calls.
         if torch.is_grad_enabled() != grad_enabled:

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperloss import _torch
+from hyperloss._engine.sandbox.mode import Mode
+
 Op = Callable[..., Any]  # The torch operation that a rule replaces.
 
 
@@ -27,3 +30,12 @@ def calling_frame() -> FrameType:
 
 def calling_module() -> str:
     return calling_frame().f_globals.get("__name__", "")
+
+
+def require(mode: Mode, condition: Tensor, message: str) -> None:
+    """The check that torch's operator would make. An accelerator makes it without a wait."""
+    if mode.recording:
+        _torch.ASSERT(condition.all())
+        return
+    with _torch.untransformed():
+        _torch.ASSERT_WITH_MESSAGE(_torch.physical(condition).all(), message)

@@ -11,7 +11,7 @@ from hyperloss import _torch
 from hyperloss._engine.autograd.node import differentiable_twice
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.common import Op
+from hyperloss._engine.vmap.rules.common import Op, require
 
 _NONE, _MEAN, _SUM = range(3)
 _PIECE_BYTES = 2**22
@@ -42,6 +42,15 @@ def regression(mode: Mode, op: Op, input: Tensor, target: Tensor, *args: Any) ->
 
 @rule(_torch.NN.cross_entropy_loss)
 def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: Any) -> Tensor:
+    if len(options) == 4 and isinstance(smoothing := options[3], Tensor):
+        # It may differ between sets. The loss is linear in it, but infinite if a class is masked.
+        smoothing = smoothing.detach()
+        require(mode, smoothing <= 1, "label_smoothing must be between 0.0 and 1.0")
+        sharp, smooth = (
+            cross_entropy(mode, op, input, target, *options[:3], s) for s in (0.0, 1.0)
+        )
+        mixed = torch.where(smoothing > 0, (1 - smoothing) * sharp + smoothing * smooth, sharp)
+        return mixed.to(sharp.dtype)
     logits = mode.stacked(input) if input.ndim == 2 and input.numel() else None
     plain = target.shape == input.shape[:1] and target.dtype == torch.int64
     match options:

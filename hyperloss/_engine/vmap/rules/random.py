@@ -9,6 +9,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
@@ -16,7 +17,7 @@ from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, Rule, rule
-from hyperloss._engine.vmap.rules.common import Op
+from hyperloss._engine.vmap.rules.common import Op, require
 
 # Alpha dropout sets dropped units to -_SELU_LIMIT, the limit of SELU.
 _SELU_LIMIT = 1.7580993408473766
@@ -24,7 +25,7 @@ _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropo
 _FILLS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
 
 
-def _sampler(*operations: Op) -> Callable[[Rule], Rule]:
+def sampler(*operations: Op) -> Callable[[Rule], Rule]:
     """Register a rule for draws from the global generator, and handle an explicit `generator=`."""
 
     def register(replacement: Rule) -> Rule:
@@ -55,7 +56,7 @@ def _device(kwargs: dict[str, Any]) -> torch.device:
     return torch.get_default_device() if device is None else torch.device(device)
 
 
-@_sampler(torch.rand, torch.randn)
+@sampler(torch.rand, torch.randn)
 def from_shape(mode: Mode, op: Op, *size: Any, **kwargs: Any) -> Tensor:
     shape = kwargs.pop("size", size[0] if size and isinstance(size[0], Sequence) else size)
     requires_grad = kwargs.pop("requires_grad", False)
@@ -65,7 +66,7 @@ def from_shape(mode: Mode, op: Op, *size: Any, **kwargs: Any) -> Tensor:
     return noise.requires_grad_() if requires_grad else noise
 
 
-@_sampler(torch.rand_like, torch.randn_like, torch.randint_like)
+@sampler(torch.rand_like, torch.randn_like, torch.randint_like)
 def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dtype = kwargs.pop("dtype", None) or input.dtype
     device = input.device if kwargs.get("device") is None else _device(kwargs)
@@ -81,7 +82,7 @@ def from_tensor(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) ->
     return noise.requires_grad_() if requires_grad else noise
 
 
-@_sampler(*(getattr(Tensor, name) for name in _FILLS.split()))
+@sampler(*(getattr(Tensor, name) for name in _FILLS.split()))
 def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     probabilities = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if op is Tensor.bernoulli_ and probabilities:
@@ -90,7 +91,7 @@ def fill(mode: Mode, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return mode.overwrite(tensor, from_tensor(mode, op, tensor, *args, **kwargs))
 
 
-@_sampler(torch.randint)
+@sampler(torch.randint)
 def integers(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
 
@@ -103,7 +104,7 @@ def integers(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
 # The next three are functions of plain noise, so all the sets of a tile draw at once.
 
 
-@_sampler(torch.normal)
+@sampler(torch.normal)
 def normal(
     mode: Mode, op: Op, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **kwargs: Any
 ) -> Tensor:
@@ -111,23 +112,23 @@ def normal(
     if not tensors:
         return from_shape(mode, partial(op, mean, std), size=size, **kwargs)
     if isinstance(std, Tensor):
-        _require(mode, std >= 0, "normal expects all elements of std >= 0.0")
+        require(mode, std >= 0, "normal expects all elements of std >= 0.0")
     elif not std >= 0:
         raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
     noise = from_tensor(mode, torch.randn_like, torch.broadcast_tensors(*tensors)[0])
     return (mean + std * noise).detach().to(noise.dtype)
 
 
-@_sampler(torch.bernoulli, Tensor.bernoulli)
+@sampler(torch.bernoulli, Tensor.bernoulli)
 def bernoulli(mode: Mode, op: Op, input: Tensor, p: float | None = None) -> Tensor:
     if p is not None:
         return from_tensor(mode, op, input, p)
-    _require(mode, (input >= 0) & (input <= 1), "bernoulli expects probabilities from 0 to 1")
+    require(mode, (input >= 0) & (input <= 1), "bernoulli expects probabilities from 0 to 1")
     dtype = torch.promote_types(input.dtype, torch.float32)
     return (from_tensor(mode, torch.rand_like, input, dtype=dtype) < input).to(input.dtype)
 
 
-@_sampler(torch.multinomial, Tensor.multinomial)
+@sampler(torch.multinomial, Tensor.multinomial)
 def multinomial(
     mode: Mode, op: Op, input: Tensor, num_samples: int, replacement: bool = False
 ) -> Tensor:
@@ -137,7 +138,7 @@ def multinomial(
     weights = at_least_float32(input.detach())
     total = weights.sum(-1, keepdim=True)
     is_valid = (weights >= 0) & (total > 0) & total.isfinite()
-    _require(mode, is_valid, "multinomial expects finite weights >= 0, with a positive sum")
+    require(mode, is_valid, "multinomial expects finite weights >= 0, with a positive sum")
     if replacement and num_samples > 1:
         ends = weights.to(policy.widest_float(input.device)).cumsum(-1).contiguous()
         like = ends[..., :1].expand(*ends.shape[:-1], num_samples)
@@ -153,22 +154,11 @@ def _exponential(empty: Tensor, generator: torch.Generator) -> Tensor:
     return empty.exponential_(generator=generator).clamp_(min=torch.finfo(empty.dtype).tiny)
 
 
-def _require(mode: Mode, condition: Tensor, message: str) -> None:
-    """The check that torch's sampler would make. An accelerator makes it without a wait."""
-    if mode.recording:
-        _torch.ASSERT(condition.all())
-        return
-    with _torch.untransformed():
-        _torch.ASSERT_WITH_MESSAGE(_torch.physical(condition).all(), message)
-
-
-@_sampler(torch.poisson, torch.binomial, torch.randperm, *_torch.DIFFERENTIABLE_SAMPLERS)
+@sampler(torch.poisson, torch.binomial, torch.randperm)
 def set_by_set(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     """The other samplers, whose distribution may depend on tensors, and so on the set."""
     given = dict(enumerate(args)) | kwargs
-    tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
-    if op not in _torch.DIFFERENTIABLE_SAMPLERS:
-        tensors = {key: value.detach() for key, value in tensors.items()}
+    tensors = {key: value.detach() for key, value in given.items() if isinstance(value, Tensor)}
 
     def sample(*values: Tensor, generator: torch.Generator) -> Tensor:
         arguments = given | dict(zip(tensors, values, strict=True))
@@ -179,7 +169,7 @@ def set_by_set(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     return mode.draws.each(sample, list(tensors.values()), device)
 
 
-@_sampler(torch.rrelu, torch.rrelu_)
+@sampler(torch.rrelu, torch.rrelu_)
 def rrelu(
     mode: Mode,
     op: Op,
@@ -201,25 +191,54 @@ def drop(mode: Mode, input: Tensor, p: float) -> Tensor:
     return dropout(mode, torch.dropout, input, p, True)
 
 
+class _Rate(float):
+    """Carries a tensor past the checks in `torch.nn.functional`, which would branch on it."""
+
+    tensor: Tensor
+
+
+@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, always=True)
+@rule(F.alpha_dropout, F.feature_alpha_dropout, always=True)
+def checked_dropout(mode: Mode, op: Op, input: Tensor, p: Any, **kwargs: Any) -> Tensor:
+    if isinstance(tensor := p, Tensor):
+        p = _Rate(0.5)
+        p.tensor = tensor
+    with mode:
+        return _torch.enter(op, (), (input, p), kwargs)
+
+
 @rule(*(getattr(torch, kind + end) for kind in _DROPOUTS for end in ("", "_")), always=True)
-def dropout(mode: Mode, op: Op, input: Tensor, p: float, train: bool) -> Tensor:
-    if not 0 <= p <= 1:
-        raise ValueError(f"The dropout probability must be between 0 and 1, but got {p}.")
-    if not train or p == 0 or input.numel() == 0:
+def dropout(mode: Mode, op: Op, input: Tensor, p: Any, train: bool) -> Tensor:
+    """The rate `p` may be a tensor, which may differ between sets."""
+    p, problem = getattr(p, "tensor", p), "The dropout probability must be between 0 and 1"
+    if is_tensor := isinstance(p, Tensor):
+        p = at_least_float32(p.detach().reshape(()))
+        require(mode, (p >= 0) & (p <= 1), problem)
+    elif not 0 <= p <= 1:
+        raise ValueError(f"{problem}, but got {p}.")
+    if not train or input.numel() == 0 or (not is_tensor and p == 0):
         return input
     name = op.__name__
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
-    # A recorded graph keeps `sample`, so `sample` must not close over a tensor.
     dtype, device = input.dtype, input.device
-
-    def sample(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        empty = torch.empty(shape, dtype=dtype, device=device)
-        return torch.bernoulli(empty, 1 - p, generator=generator)
-
-    mask: Any = 0 if p == 1 else mode.draws.noise(sample, shape, device)
-    if "alpha" in name and p < 1:
-        gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
-        output = input * (mask * gain) + (mask + p - 1) * (_SELU_LIMIT * gain)
+    if is_tensor:
+        wide = torch.promote_types(dtype, torch.float32)
+        mask: Any = (from_shape(mode, torch.rand, shape, dtype=wide, device=device) >= p).to(dtype)
+        keeps_any, p = p < 1, torch.where(p < 1, p, 0).to(dtype)
     else:
-        output = input * (mask / (1 - p) if p < 1 else 0)
+        sample = partial(_keep_mask, 1 - p, dtype, device)
+        mask = 0 if p == 1 else mode.draws.noise(sample, shape, device)
+        keeps_any, p = p < 1, p % 1
+    if "alpha" in name:
+        gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
+        output = input * (mask * gain) + (mask + p - 1) * (_SELU_LIMIT * gain * keeps_any)
+    else:
+        output = input * (mask / (1 - p))
     return mode.overwrite(input, output) if name.endswith("_") else output
+
+
+def _keep_mask(
+    chance: float, dtype: Any, device: Any, shape: Sequence[int], generator: torch.Generator
+) -> Tensor:
+    empty = torch.empty(shape, dtype=dtype, device=device)
+    return torch.bernoulli(empty, chance, generator=generator)

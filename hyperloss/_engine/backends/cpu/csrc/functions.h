@@ -137,3 +137,43 @@ INLINE Vec error_function(Vec x) {
         1 - t * series<5, erfc_term>(t) * exponential(a > Real(5) ? splat(-25) : -a * a);
     return a < Real(0.5) ? x * series<6, erf_term>(x * x) : with_sign(large, x);
 }
+
+// The gamma functions move x up by SHIFT, to where Stirling's series converges quickly.
+constexpr int SHIFT = SINGLE ? 6 : 12, STIRLING_TERMS = SINGLE ? 4 : 7;
+constexpr double PI = 3.141592653589793;
+
+constexpr double bernoulli_number(int i) {  // B(2), B(4) and so on.
+    constexpr double TERMS[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6};
+    return TERMS[i];
+}
+constexpr double digamma_term(int i) { return bernoulli_number(i) / (2 * i + 2); }
+
+// The C library's `lgamma` would write the sign to a global variable.
+inline Real log_gamma(Real x) {
+    int sign;
+    return SINGLE ? lgammaf_r(x, &sign) : lgamma_r(x, &sign);
+}
+
+// For x up to 0, these two reflect the value at 1 - x.
+INLINE Vec digamma(Vec x) {
+    Vec z = x > Real(0) ? x : 1 - x, y{};
+    for (int i = 0; i < SHIFT; ++i, z += 1) y -= 1 / z;
+    const Vec r = 1 / z;
+    y += logarithm(z) - r / 2 - r * r * series<STIRLING_TERMS, digamma_term>(r * r);
+    if (total(truth(x <= Real(0))) == 0) return y;
+    const auto reflect = [](Real x, Real y) -> Real {
+        if (x == std::floor(x) && x <= 0) return x ? NOT_A_NUMBER : -1 / x;
+        return x < 0 ? y - PI / std::tan(PI * (x - std::trunc(x))) : y;
+    };
+    return each_lane(reflect, x, y);
+}
+
+INLINE Vec trigamma(Vec x) {
+    Vec z = x < Real(0) ? 1 - x : x, y{};
+    for (int i = 0; i < SHIFT; ++i, z += 1) y += 1 / (z * z);
+    const Vec r = 1 / z;
+    y += r + r * r * (Real(0.5) + r * series<STIRLING_TERMS, bernoulli_number>(r * r));
+    if (total(truth(x < Real(0))) == 0) return y;
+    const Vec ratio = each_lane([](Real x) -> Real { return PI / std::sin(PI * x); }, x);
+    return x < Real(0) ? ratio * ratio - y : y;
+}

@@ -12,6 +12,7 @@
 #include "pointwise.h"
 #include "products.h"
 #include "reductions.h"
+#include "sorting.h"
 #include "sparse.h"
 #include "windows.h"
 
@@ -44,6 +45,11 @@ const NamedKernel KERNELS[] = {
     {"gather", gather},
     {"scatter", scatter},
     {"scatter_add", scatter_add},
+    {"scatter_max", scatter_max},
+    {"sort", sort<false>},
+    {"sort descending", sort<true>},
+    {"top", top<false>},
+    {"top descending", top<true>},
     {"assertion", assertion},
     {"read torch.bool", read_as<uint8_t>},
     {"read torch.uint8", read_as<uint8_t>},

@@ -112,3 +112,7 @@ inline bool scatter(const Instruction& instruction, const Matrix* operands) {
 inline bool scatter_add(const Instruction& instruction, const Matrix* operands) {
     return indexed<1>(instruction, operands, [](Real sum, Real value) { return sum + value; });
 }
+
+inline bool scatter_max(const Instruction& instruction, const Matrix* operands) {
+    return indexed<1>(instruction, operands, [](Real a, Real b) { return a > b || a != a ? a : b; });
+}

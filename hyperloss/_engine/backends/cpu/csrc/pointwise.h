@@ -41,6 +41,9 @@
     X(acosh, 1, EACH_LANE(std::acosh, a))                \
     X(atanh, 1, EACH_LANE(std::atanh, a))                \
     X(erfc, 1, EACH_LANE(std::erfc, a))                  \
+    X(lgamma, 1, EACH_LANE(log_gamma, a))                \
+    X(digamma, 1, digamma(a))                            \
+    X(trigamma, 1, trigamma(a))                          \
     X(add, 2, a + b)                                     \
     X(add_relu, 2, relu(a + b))                          \
     X(sub, 2, a - b)                                     \

@@ -1,8 +1,7 @@
-"""Switching activation checkpointing off for one thread.
+"""Bypassing, in one thread, two parts of torch that vmap cannot run and that no mode can see.
 
-`checkpoint` is not a torch function, so no mode can see it, and callers bind it by name at import.
-But it looks up its two implementations on every call. They are replaced, once, by versions that
-defer to torch's unless this thread is inside a bypass.
+They are activation checkpointing, and the `autograd.Function` behind beta and Dirichlet draws.
+Their implementations are replaced, once, by versions that defer to torch's outside a bypass.
 """
 
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.distributions.dirichlet import _Dirichlet
 
 
 class _Thread(threading.local):
@@ -21,7 +21,7 @@ thread = _Thread()
 _installed = False
 
 
-def _install_checkpoint_switch() -> None:
+def _install_switches() -> None:
     module: Any = torch.utils.checkpoint
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" if hasattr(module, f"{name}_impl") else ""  # In newer releases.
@@ -40,8 +40,13 @@ def _install_checkpoint_switch() -> None:
             return function(*inputs)
         return super(base, cls).apply(*args, **kwargs)
 
+    def draw(cls: Any, *args: Any) -> Any:
+        is_seen = thread.bypass and torch.overrides.has_torch_function(args)
+        return torch._sample_dirichlet(*args) if is_seen else super(_Dirichlet, cls).apply(*args)
+
     setattr(module, name, generator)
     base.apply = classmethod(apply)
+    _Dirichlet.apply = classmethod(draw)  # type: ignore[method-assign,assignment]
 
 
 def ends_recomputation(error: BaseException) -> bool:
@@ -49,13 +54,13 @@ def ends_recomputation(error: BaseException) -> bool:
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
-class checkpoints_bypassed:
-    """In this thread, make `torch.utils.checkpoint.checkpoint` simply call its function."""
+class bypassing:
+    """In this thread, `checkpoint` simply calls its function, and a rule gets Dirichlet draws."""
 
     def __enter__(self) -> None:
         global _installed
         if not _installed:
-            _install_checkpoint_switch()  # Two threads may both do so, which is harmless.
+            _install_switches()  # Two threads may both do so, which is harmless.
             _installed = True
         self._before, thread.bypass = thread.bypass, True
 

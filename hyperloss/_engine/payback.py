@@ -1,0 +1,47 @@
+"""Deciding whether a recording will repay its time, which is that of some ten calls.
+
+The choice goes by counts and not by clocks, so that a program makes the same one in every run.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+
+_FREE_SHAPES = 6
+# What a call earns, as a share of one recording. With a record, that is the time which it saves.
+_WITH_A_RECORD, _WITHOUT = 1 / 16, 1 / 128
+_CALLS_OF_A_SHAPE = 32  # It is then recorded, whatever has been earned.
+_CALLS_OF_LONG_CODE = 8
+_MOST_COUNTS = 4096
+
+
+class Payback:
+    """For the calls of one function, which may each bring a new shape."""
+
+    def __init__(self) -> None:
+        self._free, self._earned = _FREE_SHAPES, 0.0
+        self._calls: Counter[int] = Counter()  # Of each kind that has no record, by its hash.
+
+    def note_use(self) -> None:
+        self._earned = min(self._earned + _WITH_A_RECORD, _FREE_SHAPES)
+
+    def allows_shape(self, kind: Hashable) -> bool:
+        """Count a call that has no record, and say whether to make one now."""
+        if self._free:
+            self._free -= 1
+            return True
+        self._earned = min(self._earned + _WITHOUT, _FREE_SHAPES)
+        if (calls := self._count(kind)) < _CALLS_OF_A_SHAPE and (calls == 1 or self._earned < 1):
+            return False
+        self._earned = max(self._earned - 1, 0)
+        del self._calls[hash(kind)]
+        return True
+
+    def allows_long_code(self, kind: Hashable) -> bool:
+        """Likewise, for code that takes seconds to record."""
+        return self._count(kind) >= _CALLS_OF_LONG_CODE
+
+    def _count(self, kind: Hashable) -> int:
+        if len(self._calls) > _MOST_COUNTS:
+            self._calls.clear()
+        self._calls[key := hash(kind)] += 1
+        return self._calls[key]
