@@ -113,7 +113,9 @@ def _prototype_loss(model: nn.Module, points: Tensor) -> Tensor:
 
 def prototypes() -> Comparison:
     support, query = torch.randn(2, 16, 5, 15, 32)
-    return steps.MetaLearning(_embedding(32, 64, 32), _prototype_loss, 3, [support], [query]).comparison()
+    return steps.MetaLearning(
+        _embedding(32, 64, 32), _prototype_loss, 3, [support], [query]
+    ).comparison()
 
 
 def _marginal_likelihood(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -17,7 +17,9 @@ def test_every_version_of_a_job_agrees(name):
     job = jobs.JOBS[name]
     comparison = job.build(min(job.count, 2)).comparison()
     # Through `torch.func.grad`, torch's second derivative of BatchNorm is slightly off.
-    exact = {n: run for n, run in comparison.plain.items() if name != "few-shot" or "(grad)" not in n}
+    exact = {
+        n: run for n, run in comparison.plain.items() if name != "few-shot" or "(grad)" not in n
+    }
     for _ in range(2 if comparison.has_state else 1):
         measure.check_equal(exact | {"hyperloss": comparison.ours}, 1e-6)
 

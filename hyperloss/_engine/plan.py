@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from operator import is_
@@ -15,15 +16,17 @@ from hyperloss._engine import computation, outputs
 from hyperloss._engine.backends import KernelBuilder, apply
 from hyperloss._engine.backends.apply import Population
 from hyperloss._engine.backends.program import Program, outputs_and_gradients
+from hyperloss._engine.backends.saving import Halves, in_halves, saving_pays
 from hyperloss._engine.call import LONGEST_LOOP, Call, Stepped, Update, UpdateRule
 from hyperloss._engine.computation import Computation, StepLoop
 from hyperloss._engine.constants import repeats
 from hyperloss._engine.devices import policy
 from hyperloss._engine.guards import Guards
-from hyperloss._engine.outcomes import KernelFailed, Outcome
+from hyperloss._engine.outcomes import KernelFailed, Outcome, Unsupported
 from hyperloss._engine.sandbox.draws import Draws, Request, Seed
 from hyperloss._engine.trace.cache import Match
 from hyperloss._engine.trace.check import Result
+from hyperloss._engine.trace.tape import Record
 
 # A loop is traced and lowered as a whole, at about 0.4 ms for each recorded operator of its steps,
 # and three times that if they are differentiated. A first call may wait for the shorter kind.
@@ -38,7 +41,7 @@ class Programs:
         self.computation, self._build = computation, backend.build
         self._forward: Program | None = None
         self._overwritable: tuple[Any, Any] = None, ()
-        self._prepared: dict[Hashable, tuple[Program, bool]] = {}
+        self._prepared: dict[Hashable, tuple[Program, Program | None, Halves | None]] = {}
 
     def forward(self, sets: Population, inputs: Sequence[Tensor], required: bool = True) -> Program:
         if self._forward is None:
@@ -55,31 +58,32 @@ class Programs:
         return known[1]
 
     def prepare(
-        self, sets: Population, inputs: Sequence[Tensor], needs: tuple[bool, ...]
-    ) -> tuple[Program, bool]:
-        """The program to launch, and whether it gives the gradients of a loss as well."""
+        self, sets: Population, inputs: Sequence[Tensor], needs: tuple[bool, ...], may_save: bool
+    ) -> tuple[Program, Program | None, Halves | None]:
+        """The program to launch, and the `with_gradients` and `halves` of its `Differentiable`."""
         own = self.computation
         at_once = own.is_loss and any(needs)
         if at_once:  # Each set then has a gradient of its own in each shared tensor.
             flags = zip(inputs, needs, own.per_set[own.draws :], strict=True)
             shared = sum([t.nbytes for t, wants, per_set in flags if wants and not per_set])
             at_once = shared * sets.size <= sets.budget
-        if (found := self._prepared.get((needs, at_once))) is not None:
+        if (found := self._prepared.get(key := (needs, at_once, may_save))) is not None:
             return found
+        wanted = [own.draws + i for i, wants in enumerate(needs) if wants]
+        examples, halves = partial(apply.first_set, own.per_set, sets, inputs), None
         if at_once:
-            wanted = [own.draws + i for i, wants in enumerate(needs) if wants]
-            fn, examples = (
-                partial(outputs_and_gradients, own.fn, wanted),
-                apply.first_set(own.per_set, sets, inputs),
-            )
-            program = Program(fn, own.per_set, examples, self._build)
+            fn = partial(outputs_and_gradients, own.fn, wanted)
+            program = Program(fn, own.per_set, examples(), self._build)
         else:
             program = self.forward(sets, inputs, required=False)
-            if any(needs):  # Built now, while the backend may still decline.
-                given = tuple(i for i in own.wanted if program.outputs[i] is not None)
+            given = tuple(i for i in own.wanted if program.outputs[i] is not None)
+            if wanted and may_save and len(given) == 1:
+                with suppress(Unsupported):
+                    halves = in_halves(program, wanted, given[0], examples())
+            if wanted and halves is None:  # Built now, while the backend may still decline.
                 apply.derivative(program, sets, inputs, needs, given, required=False)
-        self._prepared[needs, at_once] = program, at_once
-        return program, at_once
+        found = self._prepared[key] = program, program if at_once else None, halves
+        return found
 
 
 class Plan(NamedTuple):
@@ -139,6 +143,8 @@ class Plan(NamedTuple):
         backward = "no activations are saved; backward recomputes the forward pass"
         if self.node is not None and self.node.with_gradients is not None:
             backward = "each set's gradient is taken at once, with its loss"
+        elif self.node is not None and self.node.halves is not None:
+            backward = "the activations are saved for it"
         elif self.node is None:
             backward = "none; nothing requires a gradient"
         return self.program.kernel.describe(self.sets.size) | {"backward": backward}
@@ -344,12 +350,19 @@ def _plan(
         noise_bytes = batches * sum(v.nbytes for v in record.graph.inputs[: len(record.requests)])
     sets = Population(call.count, call.device, noise, noise_bytes, budget)
     needs = tuple([t.requires_grad for t in inputs]) if grad_enabled else ()
-    program, at_once = programs.prepare(sets, inputs, needs)
+    program, known, halves = programs.prepare(sets, inputs, needs, _may_save(call, record, backend))
     node = None
     if any(needs):
-        flags, known = programs.computation.differentiable, program if at_once else None
-        node = apply.Differentiable(programs.forward, needs, flags, known, private)
+        flags = programs.computation.differentiable
+        node = apply.Differentiable(programs.forward, needs, flags, known, halves, private)
     return Plan(programs, program, sets, draws, match.result, record.differentiable, node, batches)
+
+
+def _may_save(call: Call, record: Record, backend: KernelBuilder) -> bool:
+    """Whether the forward should save its activations for backward."""
+    if call.is_loss or not torch.is_grad_enabled() or backend.limit is not None:
+        return False
+    return backend.name != "compile" and saving_pays(record, call.count)
 
 
 class _Noise(NamedTuple):

@@ -5,7 +5,8 @@ anew. The first backend that accepts that record runs it. Any other call takes t
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -219,20 +220,17 @@ class Attempt:
         match = self._matched(backend)
         assert self._kind is not None
         length = loop_length(call, match, self._kind.steps >= _STEPS_UNTIL_HOT)
-        backend.check_record(call, match.record, recomputes(call, match, length))
+        with _building(match):
+            backend.check_record(call, match.record, recomputes(call, match, length))
         # The code has run by now, and the launch may go on to overwrite the sets.
         is_settled = call.check_later_steps is None or not call.check_later_steps(call)
-        try:
+        with _building(match):
             if call.hoists and name == "native":
-                cut = hoisted(call, match, backend.build, cpu.LIMITS.accepts, planner.limit)
+                cut = hoisted(call, match, backend.build, cpu.may_translate, planner.limit)
                 is_settled, match = is_settled and cut is match, cut
             if is_settled and (launch := self._loop(self._kind, match, length, backend)):
                 return launch
             launch = plan_call(call, match, backend)
-        except Exception as error:
-            raise unsupported(error) from error
-        except Unsupported as reason:
-            raise Unsupported(reason.at(match.record.lines.get(reason.subject))) from None
         if is_settled and self._guards and call.constant.keys().isdisjoint(match.result.buffers):
             fixed = call.factored_bases(), call.constant
             call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update, *fixed)
@@ -399,6 +397,17 @@ class Attempt:
             self._planner.tile_plans.put(self._plan_key, self.known_plan)
         if self._kind is not None and self._is_typical:
             self._kind.declined |= self.reasons
+
+
+@contextmanager
+def _building(match: Match) -> Iterator[None]:
+    """Whatever goes wrong becomes a reason to decline, with the user's line if that is known."""
+    try:
+        yield
+    except Unsupported as reason:
+        raise Unsupported(reason.at(match.record.lines.get(reason.subject))) from None
+    except Exception as error:
+        raise unsupported(error) from error
 
 
 class _Recent:

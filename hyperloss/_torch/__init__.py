@@ -112,6 +112,7 @@ from hyperloss._torch.operators import (
     ZERO_TENSOR,
     copy_all,
     decompositions,
+    has_batching_rule,
     in_place_twin,
     is_composite,
     is_custom_operator,

@@ -63,6 +63,12 @@ def is_custom_operator(func: Any) -> bool:
     return is_operator and not packet._qualified_op_name.startswith(("aten::", "prims::"))
 
 
+@cache
+def has_batching_rule(op: Any) -> bool:
+    """Without one, vmap runs an ATen operator once for each set."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "FuncTorchBatched")
+
+
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
 

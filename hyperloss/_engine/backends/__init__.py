@@ -62,8 +62,10 @@ class KernelBuilder(NamedTuple):
             aten.check_call(call)
 
     def check_record(self, call: Call, record: Record, recomputes: bool) -> None:
-        """Whether the general path would be faster."""
-        if self.name == "compile":
+        """Whether it lacks an operator, or the general path would be faster."""
+        if self.name == "native":
+            cpu.check_record(call, record)
+        elif self.name == "compile":
             aten.check_compiling_pays(call, record)
         elif self.name == "replay" and self.choice == "auto":
             aten.check_replaying_pays(call, record, recomputes)

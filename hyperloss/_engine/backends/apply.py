@@ -1,7 +1,7 @@
 """Running a program on K sets, as one node of autograd's graph.
 
-The node keeps only its inputs. Its backward is the program's derivative, which is applied in the
-same way, so there are derivatives of any order.
+The node keeps its inputs. Its backward is the program's derivative, which is applied in the same
+way, so there are derivatives of any order. An ordinary backward may use what the forward has saved.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -19,6 +19,7 @@ from hyperloss._core.in_place import Overwritable
 from hyperloss._engine.autograd.left_out import active_sets, without_left_out
 from hyperloss._engine.autograd.node import attach, by_autograd
 from hyperloss._engine.backends.program import Program
+from hyperloss._engine.backends.saving import Halves
 from hyperloss._engine.changes import Watched, check_unchanged, protect
 from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Unsupported
@@ -96,6 +97,7 @@ class Differentiable:
         flags: For each output, whether it is differentiable. By default all are.
         with_gradients: For a loss, a program that also gives its gradient in each input that
             requires one. It runs in the other's place.
+        halves: Programs that save the activations and use them, which likewise run in its place.
         private: The positions of the inputs that the user cannot change before backward.
     """
 
@@ -105,12 +107,15 @@ class Differentiable:
         needs: Sequence[bool],
         flags: Sequence[bool] = (),
         with_gradients: Program | None = None,
+        halves: Halves | None = None,
         private: Container[int] = (),
     ) -> None:
         self._program, self._needs, self._flags = program, needs, flags
-        self.with_gradients = with_gradients
+        self.with_gradients, self.halves = with_gradients, halves
+        self._first = halves.forward if halves else with_gradients
         # Plain autograd might not have saved an input, so the user may change it before backward.
-        exposed = [i for i, wants in enumerate(needs) if not (wants and with_gradients)]
+        is_safe = halves.forward.per_set[-len(needs) :] if halves else [self._first] * len(needs)
+        exposed = [i for i, wants in enumerate(needs) if not (wants and is_safe[i])]
         self._exposed = [i for i in exposed if i not in private]
 
     def __call__(
@@ -119,14 +124,16 @@ class Differentiable:
         """Without `needs_values`, the outputs are only there to run backward from."""
         inputs = list(inputs)
         watched = protect(inputs, self._exposed, policy.reads_values_cheaply(sets.device))
-        first = self.with_gradients or self._program(sets, inputs)
+        first = self._first or self._program(sets, inputs)
         outputs = run(first, sets, inputs) if needs_values else _blanks(first, sets)
         count, variables = len(self._flags or outputs), [*compress(inputs, self._needs)]
         # The others are kept apart, since the first derivative of a loss does not need them.
         constants = [*compress(inputs, map(not_, self._needs))]
         backward = partial(self._backward, sets, constants, watched)
-        known = outputs[count:]
-        return attach(outputs[:count], variables, backward, variables, known, self._flags, True)
+        saved, known = variables, outputs[count:]
+        if self.halves is not None:
+            saved, known = variables + known, []
+        return attach(outputs[:count], variables, backward, saved, known, self._flags, True)
 
     @_torch.entry_point
     def _backward(
@@ -135,18 +142,20 @@ class Differentiable:
         constants: Sequence[Tensor],
         watched: Iterable[Watched],
         _: Any,
-        variables: Sequence[Tensor],
+        saved: Sequence[Tensor],
         grad_outputs: Sequence[Any],
     ) -> Sequence[Tensor | None]:
         given = tuple([i for i, gradient in enumerate(grad_outputs) if gradient is not None])
         gradients, needs = [grad_outputs[i] for i in given], self._needs
         check_unchanged(watched)
-        sources = iter(constants), iter(variables)
+        sources = iter(constants), iter(saved)
         inputs = [next(sources[wants]) for wants in needs]
         program = self._program(sets, inputs)
         if program.summed.keys().isdisjoint(given):
             sets = sets._replace(active=active_sets(gradients, sets.active))
         if not _torch.transformed() and all(map(_torch.is_strided, gradients)):
+            if self.halves is not None and not torch.is_grad_enabled():
+                return run(self.halves.backward, sets, [*inputs, *sources[1], *gradients])
             with suppress(Unsupported):  # Autograd's formulas for it cannot be traced.
                 derived = derivative(program, sets, inputs, needs, given, required=True)
                 return apply(derived, sets, [*inputs, *gradients])

@@ -37,8 +37,12 @@ _KEPT_SIZES = 8  # Of tile, for each of which a kernel keeps its code.
 _SMALL_BYTES = 2**17
 # On the CPU, up to this much for each set still gains, since fewer tensors are allocated.
 _MEDIUM_BYTES = 2**17
-# One set has these in convolutions, attention and recurrent layers.
-_FASTER_BY_RULE = aten.convolution.default, aten.bmm.default, aten.baddbmm.default
+# One set has these in convolutions, recurrent layers and attention.
+_FASTER_BY_RULE = (
+    {aten.convolution.default},
+    {aten.baddbmm.default},
+    {aten.bmm.default, aten._softmax.default},
+)
 
 
 def check_call(call: Call) -> None:
@@ -53,7 +57,7 @@ def check_replaying_pays(call: Call, record: Record, recomputes: bool) -> None:
     if recomputes:
         raise Unsupported("running each set again in backward would cost more than it gains")
     # The general path has faster forms of some layers, and of products with shared weights.
-    has_rule = any(node.op in _FASTER_BY_RULE for node in record.graph.nodes)
+    has_rule = any(operators <= record.operators.keys() for operators in _FASTER_BY_RULE)
     shares_weights = len(call.layout.shapes) - len(call.bases) < len(call.inventory.parameters)
     sizes = record.bytes_per_operator, *(value.nbytes for value in record.graph.inputs)
     is_medium = max(sizes) <= _MEDIUM_BYTES and policy.tiles_fit_the_cache(call.device)
@@ -62,7 +66,7 @@ def check_replaying_pays(call: Call, record: Record, recomputes: bool) -> None:
 
 
 def check_compiling_pays(call: Call, record: Record) -> None:
-    convolves = any(node.op is aten.convolution.default for node in record.graph.nodes)
+    convolves = aten.convolution.default in record.operators
     if convolves and not policy.compiles_convolutions(call.device):
         raise Unsupported(SLOWER_COMPILED)
 

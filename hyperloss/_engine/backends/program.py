@@ -51,7 +51,7 @@ class Program:
         summed: Sequence[int] = (),
         required: bool = False,
     ) -> None:
-        self.fn, self.per_set, self._build = fn, per_set, build
+        self.fn, self.per_set, self.build = fn, per_set, build
         graph = functional_graph(fn, examples)
         self.outputs = graph.outputs
         self.summed = {i: value.nbytes for i in summed if (value := graph.outputs[i]) is not None}
@@ -67,15 +67,22 @@ class Program:
     ) -> "Program":
         """From the inputs and the gradients in the `given` outputs, to those in `wanted` inputs."""
         if (wanted, given) not in self._derivatives:
-            inputs, outputs = examples(), [self.outputs[i] for i in given]
-            inputs += [value.zeros() for value in outputs if value is not None]
-            per_set = [*self.per_set, *(i not in self.summed for i in given)]
-            summed = [place for place, i in enumerate(wanted) if not self.per_set[i]]
-            fn = partial(_vector_jacobian_product, self.fn, wanted, given)
-            self._derivatives[wanted, given] = Program(
-                fn, per_set, inputs, self._build, summed, required
-            )
+            fn, per_set, inputs, summed = self.backward(wanted, given, examples())
+            made = Program(fn, per_set, inputs, self.build, summed, required)
+            self._derivatives[wanted, given] = made
         return self._derivatives[wanted, given]
+
+    def backward(
+        self, wanted: Sequence[int], given: Sequence[int], examples: list[Tensor]
+    ) -> tuple[Function, list[bool], list[Tensor], list[int]]:
+        """The `fn`, `per_set`, `examples` and `summed` of that derivative."""
+        outputs = [self.outputs[i] for i in given]
+        return (
+            partial(_vector_jacobian_product, self.fn, wanted, given),
+            [*self.per_set, *(i not in self.summed for i in given)],
+            examples + [value.zeros() for value in outputs if value is not None],
+            [place for place, i in enumerate(wanted) if not self.per_set[i]],
+        )
 
 
 def outputs_and_gradients(fn: Function, wanted: Sequence[int], *inputs: Tensor) -> list[Any]:

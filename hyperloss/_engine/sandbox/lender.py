@@ -203,6 +203,11 @@ class HiddenWrites(_torch.OperatorMode):
             raise NeedsPrecautions(self._needed.needed.copy)
 
 
+def may_write(func: Any) -> bool:
+    """Whether `Lender.before_call` must see a call of it that has no `out=`."""
+    return writes_first_argument(func) or func is torch.fused_moving_avg_obs_fake_quant
+
+
 def is_attribute(label: str) -> bool:
     """Whether it is the label of a tensor that a module holds as a plain attribute."""
     return label.startswith("<attribute")

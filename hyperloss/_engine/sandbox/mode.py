@@ -17,7 +17,7 @@ from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.devices import autocast
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.draws import Draws
-from hyperloss._engine.sandbox.lender import Lender
+from hyperloss._engine.sandbox.lender import Lender, may_write
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import PRODUCTS, Prefix
@@ -30,6 +30,8 @@ _RULES: dict[Callable[..., Any], tuple[Rule, bool]] = {}
 
 # Filled by `factored_rule`: operation -> its replacement where a weight is held in parts.
 _FACTORED_RULES: dict[Callable[..., Any], Rule] = {}
+
+_NUMBERS, _TENSORS = frozenset({int, float, bool, type(None)}), (Tensor, torch.nn.Parameter)
 
 # Python wrappers in these modules are entered, so their argument checks run as usual, and rules and
 # write protection meet the primitive operations inside: `relu_` rather than `relu(inplace=True)`.
@@ -94,13 +96,25 @@ class Mode(TorchFunctionMode):
         self.boundary: Boundary | None = None
         self.prefix: Prefix | None = None
         self._context = _context()
+        self._plain: set[Any] = set()  # The functions that have passed `_only_reads`.
+        # The ids of tensors that have been checked, or made here. If one is freed, only a tensor
+        # that is made during the call can get its id.
+        self._known: set[int] = set()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, known = kwargs or {}, self._known
         if func in METADATA:
             return func(*args, **kwargs)
+        if func in self._plain and not (kwargs or self.lender.aliases.outdated or self.general()):
+            for arg in args:  # A set that runs alone is as slow as this loop makes it.
+                if type(arg) not in _NUMBERS and not (type(arg) in _TENSORS and id(arg) in known):
+                    break
+            else:
+                if type(result := func(*args)) is Tensor:
+                    known.add(id(result))
+                return result
         if func in stand_ins.QUESTIONS:
             answer = self.stand_ins.answer(func, args, kwargs)
             if answer is not NotImplemented:
@@ -122,14 +136,20 @@ class Mode(TorchFunctionMode):
                 return _torch.enter(func, types, args, kwargs)
 
         for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
-            if id(tensor) in self.replaced:
-                self._check_stray(tensor)
-            elif type(tensor) is Placeholder:
+            if type(tensor) is Placeholder:
                 # Inside a custom `autograd.Function` or a transform, its parts are out of reach.
                 replacement = _FACTORED_RULES.get(func) if _context() == self._context else None
-        if self.boundary is not None:
-            given = tensors_in((*args, *kwargs.values()))
-            self.boundary.note(t.held.base if type(t) is Placeholder else t for t in given)
+                tensor = tensor.held.base
+            elif id(tensor) in self.replaced:
+                self._check_stray(tensor)
+            elif id(tensor) in known:
+                continue
+            else:
+                known.add(id(tensor))
+            if self.boundary is not None:
+                self.boundary.note([tensor])
+        if named is func and not (always or self.general()) and self._only_reads(func):
+            self._plain.add(func)
         try:
             if self.lender.aliases.outdated:
                 self.lender.before_read(tensors_in((*args, *kwargs.values())))
@@ -149,9 +169,16 @@ class Mode(TorchFunctionMode):
             if self.level and not isinstance(error, AttributeError | TypeError):
                 self.failure = self.failure or error
             raise
+        if type(result) is Tensor and id(result) not in self.replaced:
+            known.add(id(result))
         if self.level:
             self.results += map(weakref.ref, tensors_in([result]))
         return result
+
+    def _only_reads(self, func: Any) -> bool:
+        """Whether `func` needs nothing of this mode, in a set that runs alone."""
+        is_shared = self.prefix is not None and func in PRODUCTS
+        return not (is_shared or func in stand_ins.QUESTIONS or may_write(func))
 
     def _needs_strides(self, replacement: Rule | None, always: bool, result: Any) -> bool:
         """Under vmap, rules choose strides for speed, until the code is seen to depend on them."""

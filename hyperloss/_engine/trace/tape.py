@@ -20,7 +20,7 @@ from hyperloss import _torch
 from hyperloss._core.forking import cached_property
 from hyperloss._engine.sandbox.draws import Request
 from hyperloss._engine.sandbox.lender import NO_PRECAUTIONS, Precautions
-from hyperloss._engine.trace.graph import Graph, Value
+from hyperloss._engine.trace.graph import Graph, Node, Value
 
 # These run as they are. A tensor answers for its shape whether it has values or not, and a setter
 # must work even when the code is being stopped, or `no_grad` would stay on.
@@ -70,6 +70,15 @@ class Record:
     def bytes(self) -> int:
         """What one set allocates in all."""
         return sum(value.nbytes for value in self.graph.allocated())
+
+    @cached_property
+    def operators(self) -> dict[Any, Node]:
+        """Each operator in the graph, with a node that runs it."""
+        return {node.op: node for node in self.graph.nodes}
+
+    @cached_property
+    def multiplications(self) -> int:
+        return self.graph.multiplications()
 
     @cached_property
     def bytes_per_operator(self) -> float:

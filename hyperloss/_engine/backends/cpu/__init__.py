@@ -8,18 +8,27 @@ model needs no compiler. A `kernel` makes that list from the graph's expressions
    `strips`.
 """
 
+from hyperloss import _torch
 from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.backends.cpu.kernel import Kernel
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.ir.translation import may_translate
-from hyperloss._engine.outcomes import Unsupported
+from hyperloss._engine.outcomes import Unsupported, no_kernel
+from hyperloss._engine.trace.graph import Node
 from hyperloss._engine.trace.record import Limits
+from hyperloss._engine.trace.tape import Record
 from hyperloss._torch.autocast import autocast_dtype
 
-__all__ = ["LIMITS", "Kernel", "check_call"]
+__all__ = ["LIMITS", "Kernel", "check_call", "check_record", "may_translate"]
 
-LIMITS = Limits(accepts=may_translate, operators=4000, bytes=2**27)
+
+def _has_a_backend(node: Node) -> bool:
+    """Without a kernel here, an operator that vmap can batch may still be replayed."""
+    return may_translate(node) or _torch.has_batching_rule(node.op)
+
+
+LIMITS = Limits(accepts=_has_a_backend, operators=4000, bytes=2**27)
 
 
 def check_call(call: Call) -> None:
@@ -29,3 +38,10 @@ def check_call(call: Call) -> None:
         raise Unsupported("autocast is on")
     if declined := build.switched_off():
         raise Unsupported(declined.reason)
+
+
+def check_record(call: Call, record: Record) -> None:
+    """This saves tracing a graph in vain. A step may yet hoist an operator out of its graph."""
+    for op, node in () if call.hoists else record.operators.items():
+        if not may_translate(node):
+            raise no_kernel(op)

@@ -32,10 +32,13 @@ _WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
 _WORK_OF_A_LAUNCH = 2**32  # For each thread: about 0.2 s, which is how long Ctrl-C may wait.
 # What the general path costs beyond that: for a call, and for each element that it writes.
 _WORK_OF_A_CALL, _WORK_OF_AN_ELEMENT = 2**26, 32
-# Elements. A larger matrix does not stay in the cache, and torch's products copy it in panels.
-_LARGEST_MATRIX = 2**20
+_LEAST_TO_DIVIDE = 2**16  # As in interpreter.cpp.
+_WORK_OF_A_WAIT = 2**16  # For the other threads, and for the values that they have made.
+# Elements. A larger matrix does not stay in the cache, so it can only be read once from memory.
+_LARGEST_MATRIX, _LARGEST_STREAMED = 2**20, 2**23
+_MOST_USES_OF_A_STREAM = 256
 _LARGE_SHARED_MATRIX = 2**16
-_SHARE = struct.Struct("3q").pack
+_SHARE = struct.Struct("4q").pack
 _LARGEST_OWN_ARENA = 2**17  # Bytes.
 _IS_CONTIGUOUS, _IS_NEG, _ADDRESS = Tensor.is_contiguous, Tensor.is_neg, Tensor.data_ptr
 
@@ -61,8 +64,13 @@ class Kernel:
         order = ex.in_order(x for x in translation.outputs if x is not None)
         self._work = sum(ex.work(x) for x in order if x.per_set)
         elements = sum(x.size for x in order if x.per_set and ex.work(x))
-        by_torch = (self._work + _WORK_OF_AN_ELEMENT * elements) / policy.threads_per_set(count)
-        if by_torch + _WORK_OF_A_CALL < self._work:
+        works = [ex.work(x) for x in order if x.per_set and x.kind in ("product", "pointwise")]
+        divided = [work for work in works if work >= _LEAST_TO_DIVIDE]
+        self._divided, self._waits = sum(divided), _WORK_OF_A_WAIT * len(divided)
+        threads = policy.threads_per_set(count)
+        by_torch = (self._work + _WORK_OF_AN_ELEMENT * elements) / threads
+        together = count * self._work_together(count * threads)
+        if by_torch + _WORK_OF_A_CALL < min(self._work, together):
             raise Unsupported("there are too few sets to keep the threads busy")
         for x in order:
             if x.kind == "product":
@@ -84,21 +92,33 @@ class Kernel:
     def __call__(
         self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None
     ) -> list[Any]:
-        threads = min(count * self._work // _WORK_FOR_A_THREAD, count) or 1
-        if threads > 1:
-            threads = min(threads, torch.get_num_threads())
+        threads, together = 1, 0
+        if count * self._work >= 2 * _WORK_FOR_A_THREAD:
+            threads, together = self._threads(count)
         if overwritable and self._routine.may_fail_midway:
             # The sets before the one that fails would have been updated. So all are checked first.
             if self._checks_are_cheap:
-                self._checks().run(inputs, count, threads, count, None)
+                self._checks().run(inputs, count, threads, 0, count, None)
             else:
                 overwritable = None
         at_once = threads * (_WORK_OF_A_LAUNCH // (self._work + 1) + 1)
-        return self._routine.run(inputs, count, threads, at_once, overwritable)
+        return self._routine.run(inputs, count, threads, together, at_once, overwritable)
+
+    def _threads(self, count: int) -> tuple[int, int]:
+        """How many to use, and how many of the sets they should run together."""
+        threads = min(count * self._work // _WORK_FOR_A_THREAD or 1, torch.get_num_threads())
+        if 0 < (rest := count % threads) * self._work_together(threads) < 0.8 * self._work:
+            return threads, rest
+        return min(threads, count), 0
+
+    def _work_together(self, threads: int) -> float:
+        """The time that one set takes on all these threads."""
+        return self._work - self._divided + self._divided / threads + self._waits
 
     def describe(self, count: int) -> dict[str, str]:
-        threads = min(torch.get_num_threads(), count)
-        where = f"up to {threads} threads" if threads > 1 else "one thread"
+        threads, together = self._threads(count)
+        where = f"{threads} threads" if threads > 1 else "one thread"
+        where += f", which share {together} of the sets" * (together > 0)
         return {
             "runs": f"native, in {len(self.instructions)} instructions on {where}",
             "memory": f"{format_bytes(self.arena_bytes)} a thread",
@@ -158,6 +178,7 @@ class _Routine:
         inputs: Sequence[Tensor],
         count: int,
         threads: int,
+        together: int,
         at_once: int,
         overwritable: Overwritable | None,
     ) -> list[Any]:
@@ -185,11 +206,13 @@ class _Routine:
         for position in self._absent:
             outputs.insert(position, None)  # type: ignore[arg-type]
         if reused and overwritable:
-            if not overwritable.launch(self._run_sets, _SHARE(0, count, threads) + rest, outputs):
+            whole = _SHARE(0, count, threads, together) + rest
+            if not overwritable.launch(self._run_sets, whole, outputs):
                 raise KernelFailed
             return outputs
         for start in range(0, count, at_once):
-            if not self._run_sets(_SHARE(start, min(start + at_once, count), threads) + rest):
+            end = min(start + at_once, count)
+            if not self._run_sets(_SHARE(start, end, threads, together * (end == count)) + rest):
                 raise KernelFailed
         return outputs
 
@@ -214,7 +237,9 @@ def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def _check_product(product: ex.Expression) -> None:
     left, right = product.args
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
-    if sorted((rows, depth, columns))[1] ** 2 > _LARGEST_MATRIX:
+    least, middle, most = sorted((rows, depth, columns))
+    is_streamed = least <= _MOST_USES_OF_A_STREAM and middle * most <= _LARGEST_STREAMED
+    if middle**2 > _LARGEST_MATRIX and not is_streamed:
         raise Unsupported("its matrices are too large to gain from it")
     for shared, size, uses in ((left, rows * depth, columns), (right, depth * columns, rows)):
         if (

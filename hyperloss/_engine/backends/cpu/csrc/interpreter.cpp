@@ -1,5 +1,6 @@
 // Runs one list of instructions for each of K sets. One thread does all of a set, in an arena of
-// its own that stays in its cache, so the results do not depend on the number of threads.
+// its own that stays in its cache. Heavy sets that are left over are each run by all threads, which
+// divide the elements of each result. Either way, the bits do not depend on the number of threads.
 
 #include <algorithm>
 #include <atomic>
@@ -18,19 +19,22 @@
 
 namespace {
 
+enum Division { NONE, ELEMENTWISE, PRODUCT };
+
 struct NamedKernel {
     const char* name;
     Kernel run;
+    Division division = NONE;  // How threads can share it.
 };
 
-#define NAME_POINTWISE(name, arity, value) {#name, pointwise<Pointwise_##name>},
+#define NAME_POINTWISE(name, arity, value) {#name, pointwise<Pointwise_##name>, ELEMENTWISE},
 const NamedKernel KERNELS[] = {
     {"repeat", nullptr},  // Runs the next `columns` instructions `rows` times.
     {"sum", reduce<Sum>},
     {"sum_of_products", reduce<SumOfProducts>},
     {"max", reduce<Max>},
-    {"product", product},
-    {"dot_products", dot_products},
+    {"product", product, PRODUCT},
+    {"dot_products", dot_products, PRODUCT},
     {"convolution", convolution},
     {"weight_gradient", weight_gradient},
     {"sparse_convolution", sparse_convolution},
@@ -40,8 +44,8 @@ const NamedKernel KERNELS[] = {
     {"window_argmax", over_windows<Largest<true>>},
     {"window_gather", over_windows<Chosen<false>>},
     {"window_scatter", over_windows<Chosen<true>>},
-    {"strided_copy", strided_copy},
-    {"transposed_copy", transposed_copy},
+    {"strided_copy", strided_copy, ELEMENTWISE},
+    {"transposed_copy", transposed_copy, ELEMENTWISE},
     {"gather", gather},
     {"scatter", scatter},
     {"scatter_add", scatter_add},
@@ -61,28 +65,58 @@ const NamedKernel KERNELS[] = {
     {"write torch.int64", write_as<int64_t>},
     POINTWISE(NAME_POINTWISE)};
 
-bool execute(const Instruction* next, const Instruction* end, Real* const* bases, int64_t round) {
-    for (; next < end; ++next) {
-        const Kernel kernel = KERNELS[next->kernel].run;
-        if (kernel == nullptr) {
-            for (int64_t i = 0; i < next->rows; ++i)
-                if (!execute(next + 1, next + 1 + next->columns, bases, i)) return false;
-            next += next->columns;
-            continue;
+INLINE bool run_alone(const Instruction& instruction, Real* const* bases, int64_t round) {
+    Matrix matrices[OPERANDS];
+    for (int64_t m = 0; m < instruction.matrices; ++m) {
+        for (int64_t i = 0; i < instruction.operand_count; ++i) {
+            const Operand& operand = instruction.operands[i];
+            const int64_t offset = operand.offset + round * operand.step + m * operand.strides[0];
+            matrices[i] = {bases[operand.base] + offset, operand.strides[1], operand.strides[2]};
         }
-        Matrix matrices[OPERANDS];
-        for (int64_t m = 0; m < next->matrices; ++m) {
-            for (int64_t i = 0; i < next->operand_count; ++i) {
-                const Operand& operand = next->operands[i];
-                const int64_t offset =
-                    operand.offset + round * operand.step + m * operand.strides[0];
-                matrices[i] = {bases[operand.base] + offset, operand.strides[1],
-                               operand.strides[2]};
-            }
-            if (!kernel(*next, matrices)) return false;
+        if (!KERNELS[instruction.kernel].run(instruction, matrices)) return false;
+    }
+    return true;
+}
+
+// Calls `run(instruction, round)` for each, until that returns false.
+template <typename Run>
+bool execute(const Instruction* next, const Instruction* end, int64_t round, Run& run) {
+    for (; next < end; ++next) {
+        if (KERNELS[next->kernel].run == nullptr) {
+            for (int64_t i = 0; i < next->rows; ++i)
+                if (!execute(next + 1, next + 1 + next->columns, i, run)) return false;
+            next += next->columns;
+        } else if (!run(*next, round)) {
+            return false;
         }
     }
     return true;
+}
+
+// Counted in multiplications, as in kernel.py. Less work is not worth waiting for other threads.
+constexpr int64_t LEAST_TO_DIVIDE = 1 << 16;
+
+bool is_divided(const Instruction& instruction) {
+    const Division division = KERNELS[instruction.kernel].division;
+    const int64_t elements = instruction.matrices * instruction.rows * instruction.columns;
+    return division != NONE &&
+           elements * (4 + (division == PRODUCT) * instruction.depth) >= LEAST_TO_DIVIDE;
+}
+
+// The part of an instruction that falls to one of several threads.
+Instruction share_of(Instruction part, int64_t member, int64_t members) {
+    const bool is_product = KERNELS[part.kernel].division == PRODUCT;
+    const bool by_rows = part.rows >= (is_product ? part.columns : 4 * members);
+    const int axis = part.matrices >= 4 * members ? 0 : by_rows ? 1 : 2;
+    int64_t& length = axis == 0 ? part.matrices : axis == 1 ? part.rows : part.columns;
+    const int64_t unit = axis == 2 ? LANES : 1, units = (length + unit - 1) / unit;
+    const int64_t start = units * member / members * unit;
+    length = std::min(units * (member + 1) / members * unit, length) - start;
+    for (int i = 0; i < part.operand_count; ++i)
+        // Each row of a product needs the whole right matrix, and each column the whole left one.
+        if (!(is_product && i + axis == 3 && axis))
+            part.operands[i].offset += start * part.operands[i].strides[axis];
+    return part;
 }
 
 }  // namespace
@@ -90,6 +124,7 @@ bool execute(const Instruction* next, const Instruction* end, Real* const* bases
 // The layout of the array that kernel.py fills for one run.
 struct Run {
     int64_t first_set, end_set, threads;
+    int64_t together;  // How many of the last sets are each run by all the threads.
     const Instruction* instructions;
     int64_t setup, length;  // The first `setup` instructions do not depend on the set.
     Real* constants;
@@ -116,26 +151,49 @@ Real* own_arena(int64_t bytes) {
 // Returns 0 if some set failed an assertion. The outputs are then undefined.
 extern "C" int run_sets(const Run* run) {
     const int64_t count = run->tensor_count, *const strides = run->words;
-    const int64_t sets = run->end_set, threads = run->threads;
+    const int64_t sets = run->end_set - run->together, threads = run->threads;
     const int64_t *const addresses = strides + count, *const arenas = addresses + count;
     const Instruction *const first = run->instructions, *const body = first + run->setup;
     const int64_t chunk = std::max<int64_t>((sets - run->first_set) / (16 * threads), 1);
-    std::atomic<int64_t> next_thread{0}, next_set{run->first_set};
+    std::atomic<int64_t> members{0}, next_set{run->first_set};
     std::atomic<bool> passed{true};
+    Real* common_arena = nullptr;
     const auto work = [&] {
+        const int64_t member = members++;
         std::vector<Real*> bases(2 + count);
-        bases[0] = run->arena_bytes < 0 ? reinterpret_cast<Real*>(arenas[next_thread++])
+        bases[0] = run->arena_bytes < 0 ? reinterpret_cast<Real*>(arenas[member])
                                         : own_arena(run->arena_bytes);
         bases[1] = run->constants;
         bool set_up = false, fine = true;
+        const auto run_set = [&](int64_t k, auto how) {
+            for (int64_t i = 0; i < count; ++i)
+                bases[2 + i] = reinterpret_cast<Real*>(addresses[i] + k * strides[i]);
+            return execute(std::exchange(set_up, true) ? body : first, first + run->length, 0, how);
+        };
+        const auto alone = [&](const Instruction& instruction, int64_t round) {
+            return run_alone(instruction, bases.data(), round);
+        };
         for (int64_t start; fine && (start = next_set.fetch_add(chunk)) < sets;)
-            for (int64_t k = start; fine && k < std::min(start + chunk, sets); ++k) {
-                for (int64_t i = 0; i < count; ++i)
-                    bases[2 + i] = reinterpret_cast<Real*>(addresses[i] + k * strides[i]);
-                fine = execute(set_up ? body : first, first + run->length, bases.data(), 0);
-                set_up = true;
-            }
+            for (int64_t k = start; fine && k < std::min(start + chunk, sets); ++k)
+                fine = run_set(k, alone);
         if (!fine) passed = false;
+        if (!run->together) return;
+
+        if (member == 0) common_arena = bases[0];
+#pragma omp barrier
+        bases[0] = common_arena, set_up = false;
+        // After a failure the threads do no more work, but each must still reach every barrier.
+        bool was_divided = true;
+        const auto together = [&](const Instruction& instruction, int64_t round) {
+            const bool divides = is_divided(instruction);
+            if (std::exchange(was_divided, divides) || divides) {
+#pragma omp barrier
+            }
+            if (passed && divides) alone(share_of(instruction, member, members), round);
+            if (passed && !divides && member == 0 && !alone(instruction, round)) passed = false;
+            return true;
+        };
+        for (int64_t k = sets; k < run->end_set; ++k) run_set(k, together);
     };
     if (threads == 1) return work(), passed;
     // Each thread has its own floating-point mode, and `set_flush_denormal` sets only the caller's.
