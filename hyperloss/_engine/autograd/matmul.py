@@ -84,6 +84,9 @@ class _Product(torch.autograd.Function):
         grad_a = grad_b = None
         if b is not None:
             grad_a = product(b, g.mT).mT if ctx.transposed[0] else product(g, b.mT)
-        if a is not None:
+        if a is not None and a.shape[1] < min(_FEWEST_COLUMNS_TO_COPY, g.shape[1]):
+            grad_b = product(a.mT.contiguous(), g)  # Copying these two is less than copying `g`.
+            grad_b = grad_b.mT.contiguous().mT if ctx.transposed[1] else grad_b
+        elif a is not None:
             grad_b = product(g.mT, a).mT if ctx.transposed[1] else product(a.mT, g)
         return grad_a, grad_b

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import sys
 from array import array
-from bisect import insort
+from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from hyperloss._engine.ir.views import ARENA, Buffer, Level, Run, View
@@ -141,22 +143,39 @@ def _lifetimes(instructions: Sequence[Instruction], setup: int) -> dict[Buffer, 
 def _place_buffers(instructions: Sequence[Instruction], setup: int) -> int:
     """Give each buffer the lowest offset that is free. Reused memory is still in the cache."""
     spans = _lifetimes(instructions, setup)
-    live: list[tuple[int, int, float]] = []  # Start, end, and the last use. Sorted.
+    gaps = [[0, sys.maxsize]]  # The start and end of each stretch of free memory, in order.
+    live: list[tuple[float, int, int]] = []  # A heap of last uses, with starts and ends.
+    last_uses: dict[int, float] = {}  # By start. A buffer that is overwritten hands its place on.
     size = 0
     for buffer, (first, last) in sorted(spans.items(), key=lambda item: item[1][0]):
-        length = -(-buffer.size // _ALIGNMENT) * _ALIGNMENT
-        live = [taken for taken in live if taken[2] >= first]
+        while live and live[0][0] < first:
+            until, start, end = heappop(live)
+            if last_uses.get(start) == until:
+                del last_uses[start]
+                _free(gaps, start, end)
+        length = -(-buffer.size // _ALIGNMENT) * _ALIGNMENT or _ALIGNMENT
         if dying := _overwritten(instructions[int(first)], spans, first):
             buffer.offset = dying.offset
         else:
-            buffer.offset = 0
-            for start, end, _ in live:
-                if start - buffer.offset >= length:
-                    break
-                buffer.offset = max(buffer.offset, end)
-        insort(live, (buffer.offset, buffer.offset + length, last))
+            place = next(i for i, (start, end) in enumerate(gaps) if end - start >= length)
+            buffer.offset, end = gaps[place]
+            gaps[place : place + 1] = [[buffer.offset + length, end]] * (
+                end - buffer.offset > length
+            )
+        last_uses[buffer.offset] = last
+        heappush(live, (last, buffer.offset, buffer.offset + length))
         size = max(size, buffer.offset + length)
     return size
+
+
+def _free(gaps: list[list[int]], start: int, end: int) -> None:
+    place = bisect(gaps, [start, end])
+    if gaps[place][0] == end:
+        end = gaps.pop(place)[1]
+    if place and gaps[place - 1][1] == start:
+        gaps[place - 1][1] = end
+    else:
+        gaps.insert(place, [start, end])
 
 
 def _overwritten(

@@ -220,25 +220,14 @@ def dropout(mode: Mode, op: Op, input: Tensor, p: Any, train: bool) -> Tensor:
         return input
     name = op.__name__
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape
-    dtype, device = input.dtype, input.device
-    if is_tensor:
-        wide = torch.promote_types(dtype, torch.float32)
-        mask: Any = (from_shape(mode, torch.rand, shape, dtype=wide, device=device) >= p).to(dtype)
-        keeps_any, p = p < 1, torch.where(p < 1, p, 0).to(dtype)
-    else:
-        sample = partial(_keep_mask, 1 - p, dtype, device)
-        mask = 0 if p == 1 else mode.draws.noise(sample, shape, device)
-        keeps_any, p = p < 1, p % 1
+    wide = torch.promote_types(input.dtype, torch.float32)
+    uniform = from_shape(mode, torch.rand, shape, dtype=wide, device=input.device)
+    mask, keeps_any = (uniform >= p).to(input.dtype), p < 1
+    p = p * keeps_any  # At a rate of 1, the mask is all that counts.
     if "alpha" in name:
         gain = ((_SELU_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
         output = input * (mask * gain) + (mask + p - 1) * (_SELU_LIMIT * gain * keeps_any)
     else:
         output = input * (mask / (1 - p))
+    output = output.to(input.dtype)  # Under vmap, a rate in float32 would widen it.
     return mode.overwrite(input, output) if name.endswith("_") else output
-
-
-def _keep_mask(
-    chance: float, dtype: Any, device: Any, shape: Sequence[int], generator: torch.Generator
-) -> Tensor:
-    empty = torch.empty(shape, dtype=dtype, device=device)
-    return torch.bernoulli(empty, chance, generator=generator)
