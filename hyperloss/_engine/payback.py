@@ -30,7 +30,7 @@ class Payback:
             self._free -= 1
             return True
         self._earned = min(self._earned + _WITHOUT, _FREE_SHAPES)
-        if (calls := self._count(kind)) < _CALLS_OF_A_SHAPE and (calls == 1 or self._earned < 1):
+        if self._count(kind) < _CALLS_OF_A_SHAPE and self._earned < 1:
             return False
         self._earned = max(self._earned - 1, 0)
         del self._calls[hash(kind)]

@@ -39,16 +39,16 @@ class Programs:
 
     def __init__(self, computation: Computation, backend: KernelBuilder) -> None:
         self.computation, self._build = computation, backend.build
-        self._forward: Program | None = None
+        self.built_forward: Program | None = None
         self._overwritable: tuple[Any, Any] = None, ()
-        self._prepared: dict[Hashable, tuple[Program, Program | None, Halves | None]] = {}
+        self.prepared: dict[Hashable, tuple[Program, Program | None, Halves | None]] = {}
 
     def forward(self, sets: Population, inputs: Sequence[Tensor], required: bool = True) -> Program:
-        if self._forward is None:
+        if self.built_forward is None:
             fn, _, per_set, *_ = self.computation
             examples = apply.first_set(per_set, sets, inputs)
-            self._forward = Program(fn, per_set, examples, self._build, required=required)
-        return self._forward
+            self.built_forward = Program(fn, per_set, examples, self._build, required=required)
+        return self.built_forward
 
     def overwritable(self, keys: Collection[Any]) -> tuple[tuple[int, int], ...]:
         """The pairs of a step's output and input that stand for the tensors with these keys."""
@@ -67,7 +67,7 @@ class Programs:
             flags = zip(inputs, needs, own.per_set[own.draws :], strict=True)
             shared = sum([t.nbytes for t, wants, per_set in flags if wants and not per_set])
             at_once = shared * sets.size <= sets.budget
-        if (found := self._prepared.get(key := (needs, at_once, may_save))) is not None:
+        if (found := self.prepared.get(key := (needs, at_once, may_save))) is not None:
             return found
         wanted = [own.draws + i for i, wants in enumerate(needs) if wants]
         examples, halves = partial(apply.first_set, own.per_set, sets, inputs), None
@@ -82,7 +82,7 @@ class Programs:
                     halves = in_halves(program, wanted, given[0], examples())
             if wanted and halves is None:  # Built now, while the backend may still decline.
                 apply.derivative(program, sets, inputs, needs, given, required=False)
-        found = self._prepared[key] = program, program if at_once else None, halves
+        found = self.prepared[key] = program, program if at_once else None, halves
         return found
 
 

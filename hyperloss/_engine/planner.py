@@ -24,6 +24,7 @@ from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.backends.hoist import hoisted
 from hyperloss._engine.call import Call
 from hyperloss._engine.guards import GuardCache, Guards
+from hyperloss._engine.lengths import AnyLength
 from hyperloss._engine.outcomes import (
     Declined,
     KernelFailed,
@@ -65,7 +66,9 @@ class _Kind:
     """All that is known of the recorded calls that have one `record_key`."""
 
     tapes: Tapes
-    payback: Payback  # The kinds that differ only in their shapes share one.
+    payback: Payback  # The kinds that differ only in their shapes share these two.
+    any_length: AnyLength
+    is_derived: bool = False  # Whether its tape comes from those of other lengths.
     guards: GuardCache = field(default_factory=GuardCache)
     declined: dict[str, str] = field(default_factory=dict)  # By backend, with its reason.
     runs_loops: bool = True
@@ -79,7 +82,7 @@ class Planner:
     def __init__(self, backend: str, limit: int | None) -> None:
         self.backend, self.limit = backend, limit
         self.backends = ORDER[backend]
-        self.tile_plans, self.kinds, self.paybacks = _Recent(), _Recent(), _Recent()
+        self.tile_plans, self.kinds, self.functions = _Recent(), _Recent(), _Recent()
         self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
         self._warned: set[str] = set()
@@ -262,11 +265,19 @@ class Attempt:
         """None for a new one that is not yet worth recording."""
         call, planner, key = self.call, self._planner, record_key(self.call)
         if (kind := planner.kinds.get(key)) is None:
-            paybacks, function = planner.paybacks, function_key(call)
-            payback = paybacks.get(function) or paybacks.put(function, Payback())
+            functions, function = planner.functions, function_key(call)
+            payback, lengths = functions.get(function) or functions.put(
+                function, (Payback(), AnyLength())
+            )
+            is_free = planner.backend == "auto" and planner.limit is None
+            if is_free and (tapes := lengths.tapes_for(key)):
+                payback.note_use()
+                guards = GuardCache(is_one_of_many=True)
+                return planner.kinds.put(key, _Kind(tapes, payback, lengths, True, guards))
             if self._is_asked or planner.backend != "auto" or payback.allows_shape(key):
                 tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
-                return planner.kinds.put(key, _Kind(tapes, payback))
+                lengths.note(key, tapes)
+                return planner.kinds.put(key, _Kind(tapes, payback, lengths))
         elif kind.tapes.count and len(kind.declined) < len(planner.backends):
             kind.payback.note_use()
         return kind
@@ -283,6 +294,8 @@ class Attempt:
             return kind.too_long
         is_hot = self._is_asked or kind.too_long is not None
         found = cache.find(self.call, kind.tapes, backend.limits(is_hot), look)
+        if kind.is_derived and kind.tapes.count != 1:
+            kind.any_length.forget()
         if isinstance(found, Declined) and found.is_too_long and not is_hot:
             kind.too_long, self._is_typical = found, False
         return found

@@ -79,7 +79,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
                 for k, t in call.stacked.items()
             ]
         ),
-        tuple([(name, specification(base)) for name, base in call.bases.items()]),
+        tuple([(k, specification(t), t is parameters[k]) for k, t in call.bases.items()]),
         tuple([leaf.shape for leaf in shared if type(leaf) is Tensor and not leaf.is_nested]),
         tuple([(p.dtype, p.requires_grad, p.stride()) for p in selected]),
         call.blueprint.modes,

@@ -55,7 +55,7 @@ class Program:
         graph = functional_graph(fn, examples)
         self.outputs = graph.outputs
         self.summed = {i: value.nbytes for i in summed if (value := graph.outputs[i]) is not None}
-        self._derivatives: dict[Hashable, Program] = {}
+        self.derivatives: dict[Hashable, Program] = {}
         self.kernel = build(graph, examples, per_set, required)
 
     def derivative(
@@ -66,11 +66,11 @@ class Program:
         required: bool,
     ) -> "Program":
         """From the inputs and the gradients in the `given` outputs, to those in `wanted` inputs."""
-        if (wanted, given) not in self._derivatives:
+        if (wanted, given) not in self.derivatives:
             fn, per_set, inputs, summed = self.backward(wanted, given, examples())
             made = Program(fn, per_set, inputs, self.build, summed, required)
-            self._derivatives[wanted, given] = made
-        return self._derivatives[wanted, given]
+            self.derivatives[wanted, given] = made
+        return self.derivatives[wanted, given]
 
     def backward(
         self, wanted: Sequence[int], given: Sequence[int], examples: list[Tensor]

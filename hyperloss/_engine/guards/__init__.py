@@ -30,13 +30,14 @@ class GuardCache:
     """The guards of one kind of call, and the choice of when to make more.
 
     If they keep missing, as with a number that changes at every call, each attempt waits longer.
+    So does the first, if the kind is that of one batch length among many.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_one_of_many: bool = False) -> None:
         self.reason = ""  # Why the last attempt failed.
         self._guards: deque[Guards] = deque(maxlen=_MOST_GUARDS)
         self._lines: Lines = {}
-        self._misses, self._wait = 0, 0
+        self._misses, self._wait = 0, _HITS_TO_REPAY * is_one_of_many
 
     def find(self, call: Call) -> tuple[Match, Guards] | None:
         for guards in tuple(self._guards):

@@ -139,6 +139,8 @@ class Walk:
         elif issubclass(cls, Tensor):
             if not _torch.is_ordinary(value) or value.is_nested:
                 raise Unsupported(f"`{label}` is a sparse tensor or a subclass")
+            if not self.tensors:  # For another batch length, the guards fail here and not last.
+                self.source.fail_if(f"{name}.shape != {self.source.constant(value.shape)}")
             self.tensors[name] = value
             self._follow(None, cls, label)
             self._attributes(name, value, False)

@@ -203,15 +203,20 @@ class Checker(Reader):
             self.add_varying(tensor)
         per_set = start.result | counters
         self._lender = lender = ReportingLender(precautions, self._before_write)
-        key = None if observer else start  # An observer must also see a new copy being adapted.
+        # An observer must see a new copy being adapted. A copy holds the weights that sets share.
+        shared = call.bases.keys() - start.result.keys()
+        is_own = all([call.bases[name] is call.inventory.tensors[name] for name in shared])  # noqa: C419
+        # The tapes of all lengths start with the same tensors, which the copy keeps alive.
+        held = [t for name, t in start.result.items() if name in call.inventory.tensors]
+        key = (*map(id, held),) if held and is_own and not (counters or observer) else None
         self._copy = copy = module_copy.take(
             call.blueprint, key, partial(call.lend_state, per_set), lender, call.fn
         )
         result = evaluate(call, copy, per_set, lender, self, observer)
         end = self._advance(describe_end(self, result))
         self.keep_shared()
-        if not (counters or observer):
-            module_copy.put_back(call.blueprint, start, copy)
+        if key is not None:
+            module_copy.put_back(call.blueprint, key, copy)
         self._lender = self._mode = None  # type: ignore[assignment]  # No cycle keeps data alive.
         if call.boundary is not None:
             call.boundary.note([*bases.values(), *borrowed.values(), *self.shared])

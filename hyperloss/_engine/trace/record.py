@@ -25,7 +25,7 @@ from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.trace import check, tape
 from hyperloss._engine.trace.fixed_shapes import spelled_out
 from hyperloss._engine.trace.graph import Node, Value, values_in
-from hyperloss._engine.trace.tape import Entry, Reader, Record, Tapes
+from hyperloss._engine.trace.tape import Reader, Record, Tapes
 from hyperloss._engine.trace.tracer import READS_A_VALUE, Tracer
 from hyperloss._engine.vmap.rules.values import CONSTRUCTORS, called_by_library
 from hyperloss._torch.autocast import uncached_autocast
@@ -79,19 +79,14 @@ def record(call: Call, tapes: Tapes, lift: Collection[int], limits: Limits) -> N
     recorder = _Recorder(tapes, lift, limits)
     with _torch.saving_unseen(), _torch.replaying_views(), uncached_autocast():
         made = recorder.run(call, tapes.precautions)
-    steps, results = recorder.steps, recorder.results
+    results = recorder.results
     del recorder
     for generation in range(3):
         if any(result() is not None for result in results):
             gc.collect(generation)
     if any(result() is not None for result in results):
         raise Unsupported(KEEPS_A_TENSOR)
-
-    step = tapes.root
-    for description, result in steps:
-        step = step.next.setdefault(description, Entry(result))
-    step.records.insert(0, made)
-    tapes.count += 1
+    tapes.add(made)
 
 
 class _CallTracer(Tracer):
@@ -226,7 +221,16 @@ class _Recorder(Reader):
         flags = [tensor.requires_grad for tensor in outputs]
         written = [value for label, value in zip(given, inputs, strict=True) if label in private]
         changing = [*written, *self._lifted.values()]
-        return Record(tracer.graph, draws.requests, flags, constants, lifted, changing, self._lines)
+        return Record(
+            self.steps,
+            tracer.graph,
+            draws.requests,
+            flags,
+            constants,
+            lifted,
+            changing,
+            self._lines,
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self._tracer

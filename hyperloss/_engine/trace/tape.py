@@ -54,6 +54,7 @@ class Record:
     gives the tensors of the result, and then the new buffers.
     """
 
+    steps: list[tuple[Hashable, Any]]  # The description of each call on the tape, and its result.
     graph: Graph
     requests: list[Request]
     differentiable: list[bool]  # For each output.
@@ -130,9 +131,17 @@ class Tapes:
     always_taped: frozenset[Any] = frozenset()
     root: Entry = field(default_factory=Entry)
     count: int = 0  # Of records.
+    latest: Record | None = None
+
+    def add(self, record: Record) -> None:
+        step = self.root
+        for description, result in record.steps:
+            step = step.next.setdefault(description, Entry(result))
+        step.records.insert(0, record)
+        self.count, self.latest = self.count + 1, record
 
     def start_over(self, **changes: Any) -> None:
-        vars(self).update(changes, root=Entry(), count=0)
+        vars(self).update(changes, root=Entry(), count=0, latest=None)
 
 
 class Reader(TorchFunctionMode):

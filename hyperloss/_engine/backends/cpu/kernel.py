@@ -4,6 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -26,7 +27,6 @@ from hyperloss._engine.outcomes import Declined, KernelFailed, Unsupported
 from hyperloss._engine.trace.graph import Graph
 from hyperloss._engine.trace.simplify import decomposed
 
-_CPU = torch.device("cpu")
 # Work is counted in multiplications.
 _WORK_FOR_A_THREAD = 2**17  # Less than this takes no longer than waking one.
 _WORK_OF_A_LAUNCH = 2**32  # For each thread: about 0.2 s, which is how long Ctrl-C may wait.
@@ -79,15 +79,23 @@ class Kernel:
         if isinstance(library, Declined):
             raise Unsupported(library.reason)
 
-        self._routine = _Routine(graph, translation, per_set, library)
+        self.graph, self.per_set, self.library = graph, per_set, library
+        self._routine = Routine(graph, translation, per_set, library)
         self.instructions, self.arena_bytes = self._routine.instructions, self._routine.arena_bytes
         if limit is not None and self.arena_bytes * min(count, torch.get_num_threads()) > limit:
             raise Unsupported("a set for each thread would pass memory_limit")
         failures = ex.in_order(translation.failures)
         self._checks_are_cheap = sum(ex.work(x) for x in failures if x.per_set) < self._work / 8
         no_outputs = replace(graph, outputs=[]), translation._replace(outputs=[])
-        self._checks = cache(partial(_Routine, *no_outputs, per_set, library))
+        self._checks = cache(partial(Routine, *no_outputs, per_set, library))
         memory.reuse_between_tiles()
+
+    def with_routine(self, routine: "Routine", work: int) -> "Kernel":
+        """A kernel for the same graph at another length."""
+        new = copy(self)
+        new._routine, new._work, new._divided, new._checks_are_cheap = routine, work, 0, False
+        new.instructions, new.arena_bytes = routine.instructions, routine.arena_bytes
+        return new
 
     def __call__(
         self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None
@@ -125,7 +133,7 @@ class Kernel:
         }
 
 
-class _Routine:
+class Routine:
     """The encoded instructions for one translation."""
 
     def __init__(
@@ -134,15 +142,34 @@ class _Routine:
         translation: Translation,
         per_set: Sequence[bool],
         library: build.Library,
+        in_blocks: bool = True,
     ) -> None:
-        lowering = Lowering(graph, translation, library)
-        self.instructions, setup, self._arena_size = lowering.out.listing.finish(in_strips)
+        lowering = Lowering(graph, translation, library, in_blocks)
+        self.instructions, self._setup, self._arena_size = lowering.out.listing.finish(in_strips)
         self.arena_bytes = self._arena_size * translation.dtype.itemsize
-        self.may_fail_midway = any(i.kernel == "assertion" for i in self.instructions[setup:])
-        self._run_sets, self._dtype = library.run_sets, translation.dtype
-        self._code = encode(self.instructions, library.kernels)
-        constants = torch.tensor(lowering.out.constants, dtype=torch.float64, device=_CPU)
-        self._constants, self._used = constants.to(self._dtype), lowering.used
+        self.may_fail_midway = any(
+            i.kernel == "assertion" for i in self.instructions[self._setup :]
+        )
+        self._run_sets, self._kernels = library.run_sets, library.kernels
+        self._dtype, self._per_set, self.used = translation.dtype, per_set, lowering.used
+        self._reusable: dict[Any, dict[int, int]] = {}
+        self._bind(graph, encode(self.instructions, self._kernels), lowering.out.constants)
+
+    def rebound(self, graph: Graph, code: "array[int]", numbers: list[float]) -> "Routine":
+        """A copy with other sizes and constants."""
+        (new := copy(self))._bind(graph, code, numbers)
+        return new
+
+    def code_in_arena_of(self, other: "Routine") -> "array[int]":
+        """Its code, with each buffer where the same operand of `other` has it."""
+        for own, theirs in zip(self.instructions, other.instructions, strict=False):
+            for a, b in zip(own.operands, theirs.operands, strict=False):
+                a.buffer.offset = b.buffer.offset
+        return encode(self.instructions, self._kernels)
+
+    def _bind(self, graph: Graph, code: "array[int]", numbers: list[float]) -> None:
+        self._code, self.numbers = code, numbers
+        self._constants = array("f" if self._dtype == torch.float32 else "d", numbers)
         self._absent = [i for i, value in enumerate(graph.outputs) if value is None]
         self._outputs = [
             (i, value.shape, _dense_strides(value.shape), value.dtype, value.nbytes)
@@ -150,12 +177,11 @@ class _Routine:
             if value is not None
         ]
         strides = [nbytes for *_, nbytes in self._outputs]
-        strides += [per_set[i] * graph.inputs[i].nbytes for i in self._used]
+        strides += [self._per_set[i] * graph.inputs[i].nbytes for i in self.used]
         own_arena = self.arena_bytes if self.arena_bytes <= _LARGEST_OWN_ARENA else -1
-        code = self._code.buffer_info()[0], setup, len(self.instructions)
-        header = [*code, self._constants.data_ptr(), own_arena, len(strides)]
+        header = [code.buffer_info()[0], self._setup, len(self.instructions)]
+        header += self._constants.buffer_info()[0], own_arena, len(strides)
         self._header, self._strides = array("q", header).tobytes(), array("q", strides).tobytes()
-        self._reusable: dict[Any, dict[int, int]] = {}
 
     def _reused(self, pairs: tuple[tuple[int, int], ...]) -> dict[int, int]:
         """Those of the pairs of an output and an input that may have the same memory."""
@@ -167,8 +193,8 @@ class _Routine:
                 for o, i in pairs
                 if o in places
                 and (
-                    i not in self._used
-                    or may_share_memory(self.instructions, places[o], first + self._used.index(i))
+                    i not in self.used
+                    or may_share_memory(self.instructions, places[o], first + self.used.index(i))
                 )
             }
         return found
@@ -192,7 +218,7 @@ class _Routine:
             else pool.empty((count, *shape), dtype)
             for i, shape, strides, dtype, nbytes in self._outputs
         ]
-        used, strides = [*map(inputs.__getitem__, self._used)], self._strides
+        used, strides = [*map(inputs.__getitem__, self.used)], self._strides
         if not all(map(_IS_CONTIGUOUS, used)) or any(map(_IS_NEG, used)):
             used, strides = self._with_contiguous_sets(used)
         # The library has small arenas of its own. Each large one is allocated on its own, since

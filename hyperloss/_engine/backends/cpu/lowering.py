@@ -41,7 +41,9 @@ class Lowering:
     inputs at the positions in `used`.
     """
 
-    def __init__(self, graph: Graph, translation: Translation, library: Library) -> None:
+    def __init__(
+        self, graph: Graph, translation: Translation, library: Library, in_blocks: bool
+    ) -> None:
         self.out = Emitter(library)
         self.used: list[int] = []
         self._padded: set[Expression] = set()
@@ -59,7 +61,7 @@ class Lowering:
                 self._direct(x, tensor)
         conditions = [ex.pointwise("eq", x, 0) for x in dict.fromkeys(translation.failures)]
         roots = [*conditions, *(x for x, _ in outputs)]
-        self.loops = loops_for(roots)
+        self.loops = loops_for(roots) if in_blocks else []
         for loop in self.loops:
             self._loop(loop)
         self._compute(roots)

@@ -1,0 +1,88 @@
+"""One list of instructions for all lengths up to some power of two.
+
+The graph is lowered for three lengths just above that. If the lists differ only in numbers that
+are linear in the length, those are filled in for each call. The arena is that of the longest.
+"""
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import count, islice
+
+import numpy as np
+
+from hyperloss._engine.backends.cpu.kernel import Kernel, Routine
+from hyperloss._engine.ir import expressions as ex
+from hyperloss._engine.ir.translation import translate
+from hyperloss._engine.trace.affine import Fit, Instance, Maker, require
+from hyperloss._engine.trace.graph import Graph
+
+_SHORTEST = 64  # Below this, the layouts that are chosen depend much on the length.
+# The other kinds have instructions in which some sizes are rounded.
+_KINDS = {"argument", "constant", "pointwise", "product", "reduce", "cat", "gather", "scatter"}
+_KINDS |= {"ranking", *ex.VIEWS}
+
+
+def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
+    if (graph_at := fit([kernel.graph for kernel in kernels])) is None:
+        return None
+
+    @cache
+    def up_to(longest: int) -> Callable[[int, Graph], Kernel]:
+        # No other size in the graph is likely to divide these, or to equal them.
+        lengths = [*islice((n for n in count(longest) if math.gcd(n, 2 * 3 * 5 * 7) == 1), 3)]
+        return _for_shorter(kernels[0], lengths, [graph_at(Instance(n)) for n in lengths])
+
+    def made(at: Instance) -> Kernel:
+        return up_to(max(1 << at.length.bit_length(), _SHORTEST))(at.length, graph_at(at))
+
+    return made
+
+
+def _for_shorter(
+    like: Kernel, lengths: list[int], graphs: list[Graph]
+) -> Callable[[int, Graph], Kernel]:
+    routines = []
+    for graph in graphs:
+        translation = translate(graph, like.per_set)
+        order = ex.in_order([*filter(None, translation.outputs), *translation.failures])
+        require(all(x.kind in _KINDS for x in order))
+        routines.append(Routine(graph, translation, like.per_set, like.library, in_blocks=False))
+    longest = routines[-1]
+    require(all(routine.used == longest.used for routine in routines))
+    codes, constants = (
+        [r.code_in_arena_of(longest) for r in routines],
+        [r.numbers for r in routines],
+    )
+    require(len({*map(len, codes)}) == len({*map(len, constants)}) == 1)
+    words = np.array(codes)
+    slopes = (words[2] - words[0]) // (lengths[2] - lengths[0])
+    starts = words[0] - slopes * lengths[0]
+    require((words == starts + np.outer(lengths, slopes)).all())
+    columns = enumerate(zip(*constants, strict=True))
+    changing = {i: _number(lengths, own) for i, own in columns if len({*map(repr, own)}) > 1}
+    work = sum(ex.work(x) for x in order if x.per_set) / lengths[-1]
+
+    def made(length: int, graph: Graph) -> Kernel:
+        code, numbers = array("q", (starts + slopes * length).tobytes()), list(constants[0])
+        for i, number in changing.items():
+            numbers[i] = number(length)
+        return like.with_routine(longest.rebound(graph, code, numbers), int(work * length))
+
+    return made
+
+
+def _number(lengths: list[int], values: Sequence[float]) -> Callable[[int], float]:
+    """A count such as that of a mean's terms, or some number over such a count."""
+    if all(map(float.is_integer, values)):
+        make = Fit(lengths)([*map(int, values)])
+        return lambda length: make(Instance(length)) if make else values[0]
+    for shift in (0, 1):
+        scale = values[0] * (lengths[0] - shift)
+        pairs = zip(lengths, values, strict=True)
+        if all(math.isclose(scale / (n - shift), value, rel_tol=1e-14) for n, value in pairs):
+            break
+    else:
+        require(False)
+    return lambda length: scale / (length - shift)
