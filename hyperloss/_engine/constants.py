@@ -12,9 +12,10 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.sets import Sets
 from hyperloss._engine.changes import as_bits
 from hyperloss._engine.devices import policy
+from hyperloss._engine.sandbox.lender import is_counter
 
 # These are equal only until the first call, which would be recorded for that call alone.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_STATISTICS = ("running_mean", "running_var")
 # Elements. A run of training does not copy its buffers, so comparing more could cost it too much.
 _MOST_IN_TRAINING = 2**20
 
@@ -27,7 +28,7 @@ def constant_buffers(sets: Sets, inventory: Inventory) -> dict[str, int]:
     return {
         name: i
         for i, (name, rows) in enumerate(sets.tensors.items())
-        if name in buffers and not name.endswith(_STATISTICS)
+        if name in buffers and not (name.endswith(_STATISTICS) or is_counter(buffers[name]))
         if name in sets.buffers or rows.is_sparse or rows.numel() <= _MOST_IN_TRAINING
         if repeats(rows, buffers[name])
     }

@@ -57,7 +57,7 @@ class AnyLength:
     def tapes_for(self, key: Any) -> Tapes | None:
         try:
             line = self._updated_line()
-            length = line and _at(key, line.path)
+            length = _at(key, line.path) if line else 0
             if not (line and length in line.lengths and line.key(Instance(length)) == key):
                 return None
             record = line.record(Instance(length))

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from hyperloss import _torch
-from hyperloss._core.errors import BatchingError, BatchingWarning, warn
+from hyperloss._core.errors import BatchingError, BatchingWarning, listing, warn
 from hyperloss._core.forking import fork_safe_lock
 from hyperloss._core.sizes import format_bytes
 from hyperloss._engine.backends import ORDER, KernelBuilder, aten, cpu
@@ -335,6 +335,12 @@ class Attempt:
                 lines["checks"] = (
                     f"your code runs against its record at each call, because {reason}"
                 )
+        known: Any = planned.plan if isinstance(planned, Tiles) else self._kind and self._kind.tapes
+        given, private = self.call.factored(), known.precautions.copy
+        if factored := [name for name in given if name not in private]:
+            lines["factored"] = listing(factored)
+        if built := [name for name in given if name in private]:
+            lines["built"] = f"{listing(built)}, because the code needs the whole weight"
         if not torch.is_grad_enabled():
             lines["backward"] = "none; gradients are off"
         for name, why in self.reasons.items():

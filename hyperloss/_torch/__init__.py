@@ -87,6 +87,7 @@ from hyperloss._torch.modules import (
     add_forward_hook,
     convolution_of,
     derived_attributes,
+    is_inside_encoder,
     parametrizations_are_cached,
     pre_hooks,
     pruned_attribute,

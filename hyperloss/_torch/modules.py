@@ -1,9 +1,11 @@
 """The private attributes of `nn.Module` and of torch's wrappers around it."""
 
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -47,6 +49,12 @@ def renaming(owner: nn.Module, old: str, new: str) -> Iterator[None]:
     yield
     for name in order:
         owner._parameters[name] = owner._parameters.pop(name)
+
+
+def is_inside_encoder() -> bool:
+    """In a forward hook of a layer: whether `TransformerEncoder.forward` has called that layer."""
+    callers = (frame.f_code for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8))
+    return nn.TransformerEncoder.forward.__code__ in callers
 
 
 def add_forward_hook(module: nn.Module, hook: Callable[..., Any], first: bool = False) -> None:

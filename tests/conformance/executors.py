@@ -11,24 +11,22 @@ def _with_both_inputs(*names):
 
 # These can be recorded, but the native executor has no kernels for them.
 REPLAYED = {
-    *("Conv3d", "Conv3d-2-1-2", "LazyConv3d"),
-    *("ConvTranspose3d", "ConvTranspose3d-2-1-2", "LazyConvTranspose3d"),
-    *_with_both_inputs("Embedding-scale_grad_by_freq=True"),
-    "MultiLabelMarginLoss",
-    # They mix float32 and float64.
-    *("gpt2-shared-eval", "gpt2-per-set", "gpt2-checkpointed"),
-    *("llama-shared-eval", "llama-per-set", "t5-shared-eval", "t5-per-set"),
-}
-# By default, a recording stops at an operator that the native executor does not know.
-UNKNOWN_OPERATOR = {
-    *("FractionalMaxPool2d-fixed", "FractionalMaxPool2d-3"),
-    *("FractionalMaxPool3d-fixed", "FractionalMaxPool3d-3"),
     *_with_both_inputs(
+        "Embedding-scale_grad_by_freq=True",
         *(f"EmbeddingBag-mode={mode}" for mode in ("sum", "mean", "max")),
         *(f"EmbeddingBag-mode={mode}-padding_idx=1" for mode in ("sum", "mean", "max")),
         "EmbeddingBag-mode=sum-include_last_offset=True-sparse=True",
     ),
-    *("CTCLoss", "MultivariateNormal", "log_prob"),
+    *("MultivariateNormal", "log_prob"),
+    # They mix float32 and float64.
+    *("gpt2-shared-eval", "gpt2-per-set", "gpt2-checkpointed"),
+    *("llama-shared-eval", "llama-per-set", "t5-shared-eval", "t5-per-set"),
+}
+# By default, a recording stops at an operator that has neither a native kernel nor a batching rule.
+UNKNOWN_OPERATOR = {
+    *("FractionalMaxPool2d-fixed", "FractionalMaxPool2d-3"),
+    *("FractionalMaxPool3d-fixed", "FractionalMaxPool3d-3"),
+    "CTCLoss",
 }
 NOT_RECORDED = {
     *("RNN-packed", "GRU-packed", "LSTM-packed", "TripletMarginWithDistanceLoss"),

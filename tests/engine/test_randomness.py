@@ -63,6 +63,9 @@ def test_the_generator_moves_only_for_a_real_draw():
         (lambda w: torch.rand(10) * w, stats.uniform()),
         (lambda w: torch.distributions.Normal(w, 2.0).rsample((10,)), stats.norm(1, 2)),
         (lambda w: torch.distributions.Gamma(3 * w, 1.0).rsample((10,)), stats.gamma(3)),
+        (lambda w: torch.distributions.Gamma(0.2 * w, 1.0).sample((10,)), stats.gamma(0.2)),
+        (lambda w: torch.distributions.Beta(0.4 * w, 2.0).rsample((10,)), stats.beta(0.4, 2)),
+        (lambda w: torch.distributions.Beta(w, 1.0).sample((10,)), stats.uniform()),
         (lambda w: w.new_empty(10).exponential_(2.0), stats.expon(scale=0.5)),
         (lambda w: F.rrelu(-w.expand(10), 0.2, 0.6, True), stats.uniform(-0.6, 0.4)),
     ],
@@ -71,6 +74,34 @@ def test_draws_follow_their_law(draw, law):
     values = hl.Target(sampler(draw))(torch.ones(400, 1))
     assert stats.kstest(values.flatten(), law.cdf).pvalue > 1e-3
     assert stats.pearsonr(values[:-1].flatten(), values[1:].flatten()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("law", [torch.distributions.Beta, torch.distributions.Gamma])
+def test_the_gradient_of_a_gamma_draw_follows_its_quantile(law, target_of):
+    """A draw moves with its concentration so that its place in the distribution stays the same."""
+    sets = (0.5 + 3 * torch.rand(4, 1)).requires_grad_()
+    draws = target_of(sampler(lambda w: law(w, 1.0).rsample((5,))))(sets).view(4, 5)
+    cdf = (lambda x, a: x**a) if law is torch.distributions.Beta else stats.gamma.cdf
+    x, a, step = draws.detach().numpy(), sets.detach().numpy(), 1e-7
+    slopes = (cdf(x, a - step) - cdf(x, a + step)) / (cdf(x * 1.000001, a) - cdf(x, a)) * x * 5
+    found = torch.autograd.grad(draws.sum(), sets)[0]
+    torch.testing.assert_close(found[:, 0], torch.tensor(slopes).sum(1), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("drop", [F.dropout, F.dropout1d, F.alpha_dropout])
+def test_each_set_may_have_a_dropout_rate_of_its_own(drop, target_of):
+    module, x, rates = nn.Linear(3, 4), torch.randn(6, 5, 3), torch.tensor([0.0, 0.4, 1.0])
+    sets, target = random_sets(module), target_of(module)
+
+    def dropped(rate):
+        seed(0)
+        return target.map(sets, lambda model, rate: drop(model(x), rate, True), rate)
+
+    expected = [dropped(rate)[k] for k, rate in enumerate(rates.tolist())]
+    close(dropped(hl.PerSet(rates))[1:], torch.stack(expected)[1:])
+    close(dropped(hl.PerSet(rates))[0], F.linear(x, sets["weight"][0], sets["bias"][0]))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        dropped(hl.PerSet(rates + 0.1))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +117,10 @@ def test_draws_follow_their_law(draw, law):
     ],
 )
 def test_given_torchs_draws_dropout_is_torchs(make, monkeypatch):
-    monkeypatch.setattr(Draws, "noise", lambda self, sample, shape, device: sample(shape, None))
+    def uniform(self, sample, shape, device):  # Below the rate wherever torch would drop a unit.
+        return 0.9 * torch.empty(shape).bernoulli_(0.7)
+
+    monkeypatch.setattr(Draws, "noise", uniform)
     module, x = nn.Sequential(nn.Linear(4, 4), make()), torch.randn(5, 3, 4)
     module.register_forward_pre_hook(lambda *_: seed(1) and None)
     found, expected = general_target(module)(hl.stack([module]), x), module(x)

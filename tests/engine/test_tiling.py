@@ -129,15 +129,15 @@ def test_a_plan_is_made_once_for_each_shape(plans_made):
 
 
 def test_plans_are_bounded_and_keep_no_data_alive():
-    target = general_target(nn.Linear(1, 1))
-    for size in range(1, 80):
+    target = general_target(nn.Linear(1, 1), memory_limit="1GB")  # Each length then has a plan.
+    for size in range(1, 270):
         x = torch.ones(size, 1)
         target.loss(torch.ones(2, 2), lambda model, x=x: model(x).sum())
     reference = weakref.ref(x)
     del x
     gc.collect()
     assert reference() is None
-    assert len(target._planner.tile_plans) == 64
+    assert len(target._planner.tile_plans) == 256
 
 
 def test_shared_work_is_not_repeated_for_each_set():

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperloss as hl
 from tests.factored.forms import FORMS, derivatives
 from tests.heads.test_low_rank import gpt2
-from tests.helpers import Lambda, close, make_target
+from tests.helpers import Lambda, close, general_target, make_target
 
 
 def floats(*shape):
@@ -95,7 +95,7 @@ def test_against_built_weights(layer, form, way):
 def test_gates_on_the_outputs_of_a_shared_input_cost_one_product():
     module, x = nn.Linear(200, 300).requires_grad_(False), torch.randn(8, 200)
     target, sets = (
-        hl.Target(module, "weight"),
+        general_target(module, "weight"),
         {"weight": hl.scaled(module.weight, torch.rand(6, 3, 1))},
     )
     target(sets, x)

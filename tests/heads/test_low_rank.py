@@ -121,12 +121,13 @@ def test_no_weight_is_built_and_the_base_is_multiplied_once(target_of):
     module = nn.Linear(200, 300).requires_grad_(False)
     target, x, y = target_of(module), torch.randn(2, 200), torch.randn(2, 300)
     sets = hl.heads.LowRank(target, 3, rank=2)(torch.randn(6, 3))
-    target.loss(sets, mse, x, y)  # Makes the plan.
+    with Meter():  # This makes the plan. Under a dispatch mode, a call takes the general path.
+        target.loss(sets, mse, x, y)
     with Meter() as meter:
         target.loss(sets, mse, x, y).sum().backward()
     assert meter.largest < module.weight.nbytes / 4
     with torch.no_grad():
-        whole = hl.Target(module)
+        whole = hl.Target(module, backend="vmap")
         whole(sets, x)
         with FlopCounterMode(display=False) as counter:
             whole(sets, x)

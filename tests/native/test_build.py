@@ -140,7 +140,7 @@ def test_a_missing_library_is_reported_once_and_only_where_it_costs_speed(
     with warnings.catch_warnings(action="error"):
         assert "could not be built" in new_target().explain(*CALL)
         new_target(backend="vmap").loss(*CALL)
-        new_target().map(CALL[0], lambda model: model(CALL[2]).sort(0).values)
+        new_target().map(CALL[0], lambda model: model(CALL[2]).cummax(0).values)
     with pytest.warns(hl.BatchingWarning, match=reason) as caught:
         explanation(), explanation()
     assert [warning.filename for warning in caught] == [__file__]

@@ -18,11 +18,10 @@ class Surrogate(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("after", "reason"),
     [
-        (lambda h: h.sort().values, "no kernel for aten.sort"),
-        (lambda h: torch.conv3d(*[h[None, None, None]] * 2), "no kernel for aten.convolution"),
+        (lambda h: h.cummax(0).values, "no kernel for aten.cummax"),
+        (lambda h: h.polygamma(2), "no kernel for aten.polygamma.default with these arguments"),
         (lambda h: h.float().sin(), "mixes float32 and float64"),
         (lambda h: h.bfloat16().sin(), "no kernels for torch.bfloat16"),
-        (torch.lgamma, "no kernel for aten.lgamma"),
         (lambda h: h[:0] + 1, "empty tensors"),
         (lambda h: h.flatten().clone().as_strided((2,), (3,)), "as_strided"),
         (Surrogate.apply, "a backward of its own"),
@@ -39,8 +38,8 @@ def test_explain_names_the_cause_and_the_general_path_runs(after, reason):
     ("select", "width", "options", "reason"),
     [
         ("0", 512, {}, "better multiplied once"),
-        (None, 1100, {}, "matrices are too large"),
-        (None, 512, {"memory_limit": "20kB"}, "too large to record"),
+        (None, 3000, {}, "matrices are too large"),
+        (None, 512, {"memory_limit": "20kB"}, "half of `memory_limit`"),
     ],
 )
 def test_work_that_torch_does_better(select, width, options, reason):
@@ -51,7 +50,24 @@ def test_work_that_torch_does_better(select, width, options, reason):
 
 def test_one_large_set_is_left_to_torchs_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    module, x = nn.Linear(512, 512), torch.randn(2048, 512)
+    module, x = nn.Conv2d(64, 64, 3), torch.randn(32, 64, 16, 16)  # Threads cannot share this.
     target = hl.Target(module)
     assert "too few sets" in target.explain(random_sets(module, 1), x)
     assert "runs:     native" in target.explain(random_sets(module, 2), x)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "remedy"),
+    [
+        (lambda h: torch.fft.fft(h).real, "no kernel for aten._fft", "other operators"),
+        (lambda h: h.bfloat16().sin(), "no kernels for torch.bfloat16", "Use float32"),
+        (lambda h: h * h.sum().item(), "reads the value of a tensor", "Keep it a tensor"),
+        (lambda h: h if h.sum() > 0 else -h, "differs between sets", "torch.where"),
+    ],
+)
+def test_explain_names_the_users_line_and_a_remedy(code, cause, remedy):
+    module = Lambda(lambda m, x: code(m.fc(x)), fc=nn.Linear(3, 2))
+    text = hl.Target(module).explain(random_sets(module), torch.randn(4, 3))
+    before, _, after = text.partition("native: ")[2].partition(f"{__file__}:")
+    assert cause in before and remedy in after
+    assert after.startswith(f"{code.__code__.co_firstlineno} (`(lambda h:")

@@ -69,6 +69,16 @@ PAIRS = {
         a.scatter_add(1, COLUMNS, b[:, :3]),
         a.index_add(0, ROWS, b[:4], alpha=2),
     ],
+    "scatters that reduce": lambda a, b: [
+        a.scatter_reduce(1, COLUMNS, b[:, :3], kind, include_self=own)
+        for kind in ("sum", "mean", "amax", "amin")
+        for own in (True, False)
+    ],
+    "products of elements": lambda a, b: [a.prod(0), b.relu().prod(1, True), a[:2, :2].prod()],
+    "scans": lambda a, b: [a.cumsum(1), b.relu().cumprod(0), a.logcumsumexp(1), (a > 0).cumsum(0)],
+    "sorting": lambda a, b: [*a.sort(), *b.relu().sort(dim=0, descending=True), b.argsort(0)],
+    "the largest": lambda a, b: [*a.topk(3), *b.topk(2, 0, False), *b.round().topk(4)],
+    "the largest of many": lambda a, b: a.round().repeat(1, 20).topk(2),
     "assignment": lambda a, b: [
         assigned(a, i, b[i]) for i in (1, slice(1, 5, 2), ROWS[1:], (..., 3))
     ],
@@ -136,6 +146,31 @@ def test_pointwise_at_nan_and_infinity(name, tolerance):
 @pytest.mark.parametrize("name", PAIRS)
 def test_operators(name, tolerance):
     compare(PAIRS[name], list(torch.randn(2, 3, 5, 7)), rtol=20 * tolerance, atol=20 * tolerance)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(rank, mode, padding):
+    images, grids = torch.randn(3, 2, 3, *[4, 1, 5][-rank:]), torch.randn(3, 2, *[3] * rank, rank)
+    compare(
+        lambda x, grid: [F.grid_sample(x, 2 * grid, mode, padding, c) for c in (True, False)],
+        [images, grids],
+    )
+
+
+@pytest.mark.parametrize("function", [torch.lgamma, torch.digamma])
+def test_gamma_functions(function, tolerance):
+    inputs = torch.stack(
+        [torch.logspace(-4, 4, 90), -0.1 - 0.8 * torch.rand(90) - torch.arange(90) % 4]
+    )
+    tolerance = max(20 * tolerance, 1e-8)  # torch's own trigamma is no better.
+    compare(lambda x: [function(x)], [inputs], rtol=tolerance, atol=tolerance)
+
+
+def test_sorting_puts_nan_last():
+    x = torch.tensor([[[1.0, torch.nan, -torch.inf, 1.0, torch.nan, 0.0]]])
+    compare(lambda x: [*x.sort(), *x.sort(descending=True), x.topk(3).values], [x])
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")

@@ -31,6 +31,7 @@ aten = torch.ops.aten
 
 SLOWER_COMPILED = "on this device, convolutions are faster under vmap than compiled"
 
+_ASSERTIONS = _torch.ASSERT, _torch.ASSERT_WITH_MESSAGE
 _BYTES_PER_THREAD = 2**25  # What a tile may allocate on the CPU.
 _KEPT_SIZES = 8  # Of tile, for each of which a kernel keeps its code.
 # If an operator makes more than this on average for all sets, Python is not where the time goes.
@@ -99,9 +100,12 @@ class Kernel:
         self._captures = way == "cudagraphs" and cuda_graph.is_available(device)
         self._present = [value is not None for value in graph.outputs]
         # vmap cannot batch an assertion, so what it asserts becomes one more output.
-        checks = [node.args[0] for node in graph.nodes if node.op is _torch.ASSERT]
-        nodes = [node for node in graph.nodes if node.op is not _torch.ASSERT]
-        checked = replace(graph, nodes=nodes, outputs=[*graph.outputs, *checks])
+        checks = [node.args for node in graph.nodes if node.op in _ASSERTIONS]
+        nodes = [node for node in graph.nodes if node.op not in _ASSERTIONS]
+        checked = replace(graph, nodes=nodes, outputs=[*graph.outputs, *(c[0] for c in checks)])
+        # One with a message stands for an error, which an accelerator can raise without a wait.
+        self._messages = [check[-1] for check in checks]
+        self._waits = policy.reads_values_cheaply(device) or any(len(c) == 1 for c in checks)
         for_size = partial(batched, checked, [t.detach().clone() for t in examples], per_set)
         set_bytes = max(sum(value.nbytes for value in graph.allocated()), 1)
 
@@ -134,8 +138,10 @@ class Kernel:
         outputs = iter(found)
         results = [next(outputs) if present else None for present in self._present]
         checks = [check.flatten() for check in outputs]
-        if checks and not torch.cat(checks).all():
+        if checks and self._waits and not torch.cat(checks).all():
             raise KernelFailed
+        for check, message in () if self._waits else zip(checks, self._messages, strict=True):
+            _torch.ASSERT_WITH_MESSAGE(check.all(), message)
         return results
 
     def describe(self, count: int) -> dict[str, str]:

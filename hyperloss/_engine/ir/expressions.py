@@ -6,6 +6,7 @@ Equal expressions are one object, so work that a graph repeats is done once.
 
 import itertools
 import math
+import threading
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +16,19 @@ from hyperloss._engine.ir.geometry import Slides, Windows
 Shape = tuple[int, ...]
 
 _SERIALS = itertools.count()
-_EXISTING: WeakValueDictionary[Any, "Expression"] = WeakValueDictionary()
+
+
+class _Existing(threading.local):
+    def __init__(self) -> None:
+        self.by_key: WeakValueDictionary[Any, Expression] = WeakValueDictionary()
+
+
+_EXISTING = _Existing()
+
+
+def start_afresh() -> None:
+    """Share no constant with earlier graphs. Its age would change the order of instructions."""
+    _EXISTING.by_key.clear()
 
 
 class Expression:
@@ -74,9 +87,9 @@ def make(
     kind: str, args: Sequence[Expression], shape: Sequence[int], option: Any = None
 ) -> Expression:
     key = kind, tuple(map(id, args)), tuple(shape), option
-    found = _EXISTING.get(key)
+    found = _EXISTING.by_key.get(key)
     if found is None:
-        found = _EXISTING[key] = Expression(kind, args, key[2], option)
+        found = _EXISTING.by_key[key] = Expression(kind, args, key[2], option)
     return found
 
 

@@ -62,6 +62,7 @@ def may_translate(node: Node) -> bool:
 
 
 def translate(graph: Graph, per_set: Sequence[bool]) -> Translation:
+    ex.start_afresh()
     translator = _Translator(graph, per_set)
     with _torch.plain_torch():
         for node in graph.nodes:

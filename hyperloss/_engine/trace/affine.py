@@ -1,9 +1,11 @@
 """From three objects that were made for three lengths, to the same object for any length.
 
 They must be equal but for some integers, each of which is `a * length + b`, with whole `a` and `b`.
-Two lengths decide those, and the third tells a line from a curve.
+Two lengths decide those, and the third tells a line from a curve. A float may also be the
+reciprocal of such a length, times a constant.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -59,6 +61,8 @@ class Fit:
             start = first - slope * self.lengths[0]
             require(not rest and items[2] == start + slope * self.lengths[2])
             return (lambda at: start + slope * at.length) if slope else None
+        if cls is float:
+            return self._float(items) if len({*map(repr, items)}) > 1 else None
         if cls is dict:
             return self.parts([[*item.items()] for item in items], dict)
         if cls is partial:
@@ -96,6 +100,17 @@ class Fit:
             return new
 
         return self.parts([[getattr(item, name) for name in names] for item in items], build)
+
+    def _float(self, values: Sequence[float]) -> Maker:
+        """A count, such as that of a mean's terms, or some number over the length or one less."""
+        if all(map(float.is_integer, values)) and (whole := self([*map(int, values)])):
+            return lambda at: float(whole(at))
+        for shift in (0, 1):
+            scales = [v * (n - shift) for v, n in zip(values, self.lengths, strict=True)]
+            if all(math.isclose(scale, scales[0], rel_tol=1e-14) for scale in scales):
+                scale = next((s for s in scales if s.is_integer()), scales[0])
+                return lambda at: scale / (at.length - shift)
+        raise NotAffine
 
     def _once(self, fit: Any, items: Sequence[Any]) -> Maker | None:
         """An object that is met twice is made once."""

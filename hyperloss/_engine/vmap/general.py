@@ -71,15 +71,10 @@ class Tiles(NamedTuple):
             "memory": f"up to {format_bytes(plan.set_bytes)} a set{shared}",
             "backward": _BACKWARD[_strategy(call, plan)],
         }
-        given, private = call.factored(), plan.precautions.copy
-        if copied := sorted(private.difference(given)):
+        if copied := sorted(plan.precautions.copy.difference(call.factored())):
             lines["copies"] = f"{listing(copied)}, which the code writes to"
         if plan.precautions.exact_strides:
             lines["strides"] = "those of a single model, because the code depends on them"
-        if factored := [name for name in given if name not in private]:
-            lines["factored"] = listing(factored)
-        if built := [name for name in given if name in private]:
-            lines["built"] = f"{listing(built)}, because the code needs the whole weight"
         if plan.obstacle:
             lines["obstacle"] = str(plan.obstacle)
         return lines

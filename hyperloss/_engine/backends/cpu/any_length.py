@@ -51,38 +51,18 @@ def _for_shorter(
         routines.append(Routine(graph, translation, like.per_set, like.library, in_blocks=False))
     longest = routines[-1]
     require(all(routine.used == longest.used for routine in routines))
-    codes, constants = (
-        [r.code_in_arena_of(longest) for r in routines],
-        [r.numbers for r in routines],
-    )
-    require(len({*map(len, codes)}) == len({*map(len, constants)}) == 1)
+    codes = [routine.code_in_arena_of(longest) for routine in routines]
+    require(len({*map(len, codes)}) == 1)
     words = np.array(codes)
     slopes = (words[2] - words[0]) // (lengths[2] - lengths[0])
     starts = words[0] - slopes * lengths[0]
     require((words == starts + np.outer(lengths, slopes)).all())
-    columns = enumerate(zip(*constants, strict=True))
-    changing = {i: _number(lengths, own) for i, own in columns if len({*map(repr, own)}) > 1}
+    numbers_at = Fit(lengths)([routine.numbers for routine in routines])
     work = sum(ex.work(x) for x in order if x.per_set) / lengths[-1]
 
     def made(length: int, graph: Graph) -> Kernel:
-        code, numbers = array("q", (starts + slopes * length).tobytes()), list(constants[0])
-        for i, number in changing.items():
-            numbers[i] = number(length)
+        code = array("q", (starts + slopes * length).tobytes())
+        numbers = numbers_at(Instance(length)) if numbers_at else longest.numbers
         return like.with_routine(longest.rebound(graph, code, numbers), int(work * length))
 
     return made
-
-
-def _number(lengths: list[int], values: Sequence[float]) -> Callable[[int], float]:
-    """A count such as that of a mean's terms, or some number over such a count."""
-    if all(map(float.is_integer, values)):
-        make = Fit(lengths)([*map(int, values)])
-        return lambda length: make(Instance(length)) if make else values[0]
-    for shift in (0, 1):
-        scale = values[0] * (lengths[0] - shift)
-        pairs = zip(lengths, values, strict=True)
-        if all(math.isclose(scale / (n - shift), value, rel_tol=1e-14) for n, value in pairs):
-            break
-    else:
-        require(False)
-    return lambda length: scale / (length - shift)

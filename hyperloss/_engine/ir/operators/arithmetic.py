@@ -50,7 +50,7 @@ operator("logical_xor bitwise_xor.Tensor")(lambda a, b: where(a, pointwise("eq",
 operator("leaky_relu")(lambda x, slope=0.01: where(x > 0, x, x * slope))
 operator("leaky_relu_backward")(lambda grad, x, slope, _: where(x > 0, grad, grad * slope))
 operator("pow.Tensor_Tensor pow.Scalar")(partial(pointwise, "pow"))
-operator("_assert_async")(lambda condition: Checked(None, condition))
+operator("_assert_async _assert_async.msg")(lambda condition, *_: Checked(None, condition))
 
 
 @operator("sub.Tensor sub.Scalar")

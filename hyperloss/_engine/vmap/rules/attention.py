@@ -8,11 +8,9 @@ The fast paths of `MultiheadAttention` and the Transformer layers are off under 
 only what they change is matched.
 """
 
-import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -74,8 +72,7 @@ def _zero_padding(first: nn.Module, _: Any, args: Any, kwargs: Any, output: Tens
     mask = kwargs.get("src_key_padding_mask")
     if mask is None or kwargs.get("src_mask") is not None or not _allows_fast_path(first, output):
         return output
-    callers = (frame.f_code for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8))
-    if nn.TransformerEncoder.forward.__code__ not in callers:
+    if not _torch.is_inside_encoder():
         return output
     padded = mask != 0
     only_at_the_end = ~(padded[:, :-1] & ~padded[:, 1:]).any()

@@ -35,7 +35,7 @@ def calling_module() -> str:
 def require(mode: Mode, condition: Tensor, message: str) -> None:
     """The check that torch's operator would make. An accelerator makes it without a wait."""
     if mode.recording:
-        _torch.ASSERT(condition.all())
+        _torch.ASSERT_WITH_MESSAGE(condition.all(), message)
         return
     with _torch.untransformed():
         _torch.ASSERT_WITH_MESSAGE(_torch.physical(condition).all(), message)
