@@ -14,7 +14,7 @@ from benchmarks import jobs, measure, others, page, rows, tables
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=tables.PARTS)
-    parser.add_argument("--jobs", nargs="+", choices=[*jobs.JOBS, *others.OTHERS])
+    parser.add_argument("--jobs", nargs="+", choices=[*jobs.JOBS, *others.ALL])
     parser.add_argument("--seconds", type=float, default=2, help="of timing for each row")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(

@@ -145,21 +145,3 @@ class FourierOperator(nn.Module):
 
 def fourier_operators() -> Comparison:
     return stacked(FourierOperator, 8, jobs.squared_error, *torch.randn(2, 16, 128, 1))
-
-
-# Each with a description, and the executors that it may run on.
-APPLICATIONS = {
-    "evidential": (evidential, "a Dirichlet loss (Sensoy et al. 2018); MLP 16-64-10, K 32"),
-    "radiance": (radiance_fields, "volume rendering of 64 rays (Mildenhall et al. 2020); K 16"),
-    "quantiles": (
-        quantile_critics,
-        "critics with 25 sorted quantiles (Kuznetsov et al. 2020); K 10",
-    ),
-    "top-k": (sparse_autoencoders, "k-sparse autoencoders (Makhzani and Frey 2014); K 16"),
-    "mixtures": (mixture_densities, "mixture density networks (Bishop 1994); K 32"),
-    "survival": (survival, "Cox's partial likelihood (Katzman et al. 2018); MLP 20-32-32-1, K 32"),
-    "voxels": (voxels, "two 3-D convolutions (Maturana and Scherer 2015); K 8"),
-    "prototypes": (prototypes, "MAML on distances to prototypes (Snell et al. 2017); 16 tasks"),
-    "deep-kernels": (deep_kernels, "a Gaussian process a task (Patacchiola et al. 2020); K 32"),
-    "fourier": (fourier_operators, "Fourier neural operators (Li et al. 2021); K 8"),
-}

@@ -114,12 +114,11 @@ def graph_network(is_sparse: bool) -> Comparison:
     return stacked(make, 16, _node_loss, *batch)
 
 
-def changing_lengths(lengths: int, calls: int) -> Comparison:
-    """Each contender's nth call has the same batch length. They go through `lengths` in turn."""
-    x, y = torch.randn(64 + lengths, 8), torch.randn(64 + lengths, 1)
+def changing_lengths() -> Comparison:
+    """Each contender's nth call has the same batch length, which none of its other calls has."""
+    x, y = torch.randn(192, 8), torch.randn(192, 1)
     step = steps.LossAndGradient(MLP(8, 32, 32, 1), 64, jobs.squared_error, (x, y))
-    fixed, generator = step.comparison(), random.Random(0)
-    sizes = [n for _ in range(calls) for n in generator.sample(range(64, len(x)), lengths)]
+    fixed, sizes = step.comparison(), random.Random(0).sample(range(64, 192), 128)
 
     def changing(run: measure.Contender) -> measure.Contender:
         remaining = iter(sizes)

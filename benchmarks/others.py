@@ -1,6 +1,5 @@
-"""Single comparisons that show what an option is worth, or where hyperloss is slow."""
+"""Comparisons with code by hand alone: kinds of job, published uses and options."""
 
-import random
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,29 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import hyperloss as hl
-from benchmarks import heads, jobs, measure, steps
+from benchmarks import applications, heads, jobs, kinds, measure, steps
 from benchmarks.measure import Comparison
 from benchmarks.models import MLP
-
-
-def _changing_batch_size() -> Comparison:
-    """Each contender's nth call has the same batch size, which none of its other calls has."""
-    x, y = torch.randn(192, 8), torch.randn(192, 1)
-    step = steps.LossAndGradient(MLP(8, 32, 32, 1), 64, jobs.squared_error, (x, y))
-    fixed, sizes = step.comparison(), random.Random(0).sample(range(64, 192), 128)
-
-    def changing(run: measure.Contender) -> measure.Contender:
-        remaining = iter(sizes)
-
-        def call() -> list[Tensor]:
-            size = next(remaining)
-            step.batch = step.tensors = x[:size], y[:size]
-            return run()
-
-        return call
-
-    plain = {"vmap": changing(fixed.plain["vmap, backward"])}
-    return fixed._replace(plain=plain, ours=changing(fixed.ours))
 
 
 def _mean_times(comparison: Comparison, device: str, _: float) -> dict[str, float]:
@@ -44,31 +23,6 @@ def _mean_times(comparison: Comparison, device: str, _: float) -> dict[str, floa
         for name, run in contenders.items():
             ms[name] += 1e3 * measure.time_once(run, device) / 64
     return ms
-
-
-def _wide_trainer() -> Comparison:
-    copies = [MLP(784, 2048, 2048, 10) for _ in range(4)]
-    target, sets, [batch] = (
-        hl.Target(copies[0]),
-        hl.stack(copies),
-        jobs.labelled_batches(1, 64, 784, 10),
-    )
-    # With a larger rate, the batch would soon be learnt, and the gradients would be denormal.
-    trainer = hl.Trainer(target, sets, jobs.cross_entropy, hl.optim.Adam(1e-6))
-    optimizers = [torch.optim.Adam(model.parameters(), 1e-6, fused=True) for model in copies]
-
-    def train(model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensor:
-        optimizer.zero_grad()
-        (loss := jobs.cross_entropy(model, *batch)).backward()
-        optimizer.step()
-        return loss.detach()
-
-    return Comparison(
-        {"loop, fused Adam": lambda: [torch.stack([*map(train, copies, optimizers)])]},
-        torch.no_grad()(lambda: [trainer.step(*batch)]),
-        partial(target.explain, sets, jobs.cross_entropy, *batch),
-        has_state=True,
-    )
 
 
 def _memory_limit() -> Comparison:
@@ -133,18 +87,61 @@ class Other(NamedTuple):
     compare: Callable[[Comparison, str, float], dict[str, float]] = measure.compare
 
 
-OTHERS = {
-    "batch-size": Other(
-        _changing_batch_size,
-        "loss and gradient at a new batch size in every call; MLP 8-32-32-1, K 64",
-        ("native", "replay", "vmap"),
-        _mean_times,
+KINDS = {
+    "hash-grid": Other(kinds.hash_grid, "fields on a hash grid of 4 levels; 1,024 points, K 16"),
+    "planes": Other(kinds.feature_planes, "fields on 3 feature planes; 1,024 points, K 16"),
+    "rollout": Other(kinds.rollout, "400 steps of a pendulum inside the loss; MLP 2-32-1, K 32"),
+    "graph": Other(
+        partial(kinds.graph_network, False), "`scatter_reduce` and a bool mask; 1,000 nodes, K 16"
     ),
+    "sparse-graph": Other(partial(kinds.graph_network, True), "the same with `torch.sparse.mm`"),
+    "lengths": Other(
+        kinds.changing_lengths,
+        "a new batch length in every call; MLP 8-32-32-1, K 64",
+        compare=_mean_times,
+    ),
+    "2-critics": Other(
+        partial(kinds.critics, 2, 256), "the loss outside the call; MLP 23-256-256-1, 256 samples"
+    ),
+    "5-critics": Other(partial(kinds.critics, 5, 128), "the same with 5 critics of width 128"),
+    "adapters": Other(kinds.small_adapters, "rank-4 sets; MLP 32-64-64-10, K 64"),
+    "dropout": Other(
+        kinds.dropout_sweep, "a dropout rate and label smoothing a set; MLP 16-64-64-10, K 32"
+    ),
+    "ode": Other(kinds.adaptive_ode, "an adaptive solver; MLP 2-32-2, K 8", ("set by set",)),
     "wide-trainer": Other(
-        _wide_trainer,
-        "`Trainer.step` with Adam; MLP 784-2048-2048-10, K 4",
-        ("replay", "vmap", "set by set"),
+        kinds.wide_trainer, "`Trainer.step` with Adam; MLP 784-2048-2048-10, K 4"
     ),
+}
+APPLICATIONS = {
+    "evidential": Other(applications.evidential, "a Dirichlet loss (Sensoy et al. 2018); K 32"),
+    "radiance": Other(
+        applications.radiance_fields, "volume rendering (Mildenhall et al. 2020); K 16"
+    ),
+    "quantiles": Other(
+        applications.quantile_critics, "critics with sorted quantiles (Kuznetsov et al. 2020); K 10"
+    ),
+    "top-k": Other(
+        applications.sparse_autoencoders, "k-sparse autoencoders (Makhzani and Frey 2014); K 16"
+    ),
+    "mixtures": Other(applications.mixture_densities, "mixture densities (Bishop 1994); K 32"),
+    "survival": Other(applications.survival, "Cox's likelihood (Katzman et al. 2018); K 32"),
+    "voxels": Other(applications.voxels, "3-D convolutions (Maturana and Scherer 2015); K 8"),
+    "prototypes": Other(
+        applications.prototypes, "MAML on distances to prototypes (Snell et al. 2017); 16 tasks"
+    ),
+    "deep-kernels": Other(
+        applications.deep_kernels,
+        "a Gaussian process for each task (Patacchiola et al. 2020); K 32",
+        ("replay",),
+    ),
+    "fourier": Other(
+        applications.fourier_operators,
+        "Fourier neural operators (Li et al. 2021); K 8",
+        ("replay",),
+    ),
+}
+OTHERS = {
     "memory-limit": Other(
         _memory_limit,
         '`backend="vmap", memory_limit="32MB"`; MLP 2-64-64-64-1, K 64, 2,048 points',
@@ -169,3 +166,4 @@ OTHERS = {
         for name, job in jobs.NETWORKS.items()
     },
 }
+ALL = KINDS | APPLICATIONS | OTHERS

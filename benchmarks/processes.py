@@ -18,6 +18,7 @@ def start(has_native: bool = True, checkout: Path | None = None) -> ProcessPoolE
 def _prepare(has_native: bool, checkout: Path | None) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     warnings.filterwarnings("ignore", "There is a performance drop")  # From hand-written vmap.
+    warnings.filterwarnings("ignore", ".*cannot be batched")  # The row names the executor.
     if not has_native:
         os.environ["HYPERLOSS_FUSED"] = "0"
     if checkout:

@@ -64,10 +64,11 @@ def first_calls(name: str, device: str, seconds: float) -> Row:
 def other(name: str, device: str, seconds: float) -> Row:
     torch.manual_seed(0)
     with torch.device(device):
-        comparison = others.OTHERS[name].build()
-    row = _beside_plain(comparison, others.OTHERS[name].compare(comparison, device, seconds))
+        comparison = others.ALL[name].build()
+    comparison.explain()  # Long code would otherwise be recorded only after the warm-up.
+    row = _beside_plain(comparison, others.ALL[name].compare(comparison, device, seconds))
     return row | {
-        "what": others.OTHERS[name].description,
+        "what": others.ALL[name].description,
         "plain MB": _megabytes(comparison.plain[row["plain"]], device),
         "hyperloss MB": _megabytes(comparison.ours, device),
     }

@@ -30,6 +30,10 @@ PARTS = {
         [*jobs.JOBS],
         [*_TIMES, "peer ms", "over plain and peer", "time at 10 K"],
     ),
+    "kinds": Part(rows.other, [*others.KINDS], ["what", "plain", *_TIMES, "executor"]),
+    "applications": Part(
+        rows.other, [*others.APPLICATIONS], ["what", "plain", *_TIMES, "executor"]
+    ),
     "no-native": Part(rows.job_beside_plain, [*jobs.JOBS], [*_TIMES, "executor"], has_native=False),
     "first-calls": Part(
         rows.first_calls,
@@ -70,7 +74,7 @@ def check_executor(name: str, found: str, has_native: bool) -> None:
     if not has_native:
         expected = ("replay", "vmap", "set by set")
     else:
-        expected = others.OTHERS[name].executors if name in others.OTHERS else ("native",)
+        expected = others.ALL[name].executors if name in others.ALL else ("native",)
     if found not in expected:
         raise AssertionError(f"{name} ran on the executor {found!r}, and not on one of {expected}.")
 

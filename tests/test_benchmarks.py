@@ -25,11 +25,11 @@ def test_every_version_of_a_job_agrees(name):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("name", others.OTHERS)
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*cannot be batched")
+@pytest.mark.parametrize("name", others.ALL)
 def test_both_sides_of_every_other_comparison_agree(name):
     torch.set_default_dtype(torch.float32)
-    comparison = others.OTHERS[name].build()
+    comparison = others.ALL[name].build()
     measure.check_equal(comparison.plain | {"hyperloss": comparison.ours}, comparison.tolerance)
 
 

@@ -105,9 +105,9 @@ class Mode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, known = kwargs or {}, self._known
-        if func in METADATA:
-            return func(*args, **kwargs)
-        if func in self._plain and not (kwargs or self.lender.aliases.outdated or self.general()):
+        if func in self._plain and not (
+            kwargs or self.lender.aliases.outdated or _torch.transformed()
+        ):
             for arg in args:  # A set that runs alone is as slow as this loop makes it.
                 if type(arg) not in _NUMBERS and not (type(arg) in _TENSORS and id(arg) in known):
                     break
@@ -115,6 +115,8 @@ class Mode(TorchFunctionMode):
                 if type(result := func(*args)) is Tensor:
                     known.add(id(result))
                 return result
+        if func in METADATA:
+            return func(*args, **kwargs)
         if func in stand_ins.QUESTIONS:
             answer = self.stand_ins.answer(func, args, kwargs)
             if answer is not NotImplemented:

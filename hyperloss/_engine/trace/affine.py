@@ -62,7 +62,7 @@ class Fit:
             require(not rest and items[2] == start + slope * self.lengths[2])
             return (lambda at: start + slope * at.length) if slope else None
         if cls is float:
-            return self._float(items) if len({*map(repr, items)}) > 1 else None
+            return None if len({*map(repr, items)}) == 1 else self._float(items)
         if cls is dict:
             return self.parts([[*item.items()] for item in items], dict)
         if cls is partial:
@@ -101,13 +101,15 @@ class Fit:
 
         return self.parts([[getattr(item, name) for name in names] for item in items], build)
 
-    def _float(self, values: Sequence[float]) -> Maker:
+    def _float(self, values: Sequence[float]) -> Maker | None:
         """A count, such as that of a mean's terms, or some number over the length or one less."""
+        if values[0] and _are_close(values):  # As `length * (1 / length)`.
+            return None
         if all(map(float.is_integer, values)) and (whole := self([*map(int, values)])):
             return lambda at: float(whole(at))
         for shift in (0, 1):
             scales = [v * (n - shift) for v, n in zip(values, self.lengths, strict=True)]
-            if all(math.isclose(scale, scales[0], rel_tol=1e-14) for scale in scales):
+            if _are_close(scales):
                 scale = next((s for s in scales if s.is_integer()), scales[0])
                 return lambda at: scale / (at.length - shift)
         raise NotAffine
@@ -124,6 +126,10 @@ class Fit:
         before, maker = self._known[key]
         require(all(a is b for a, b in zip(before, items, strict=True)))
         return maker
+
+
+def _are_close(values: Sequence[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-14) for value in values)
 
 
 def _value(fit: Fit, values: Sequence[Value]) -> Maker | None:

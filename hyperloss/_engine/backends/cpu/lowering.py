@@ -136,7 +136,10 @@ class Lowering:
                             self.out.views[part] = place
                 return result
             case "gather":
-                result = self.out.result(x, views, range(len(shape)))
+                # Rows of a few features would leave the lanes of later kernels empty.
+                is_thin = 4 * shape[-1] <= self.out.lanes < shape[option]
+                order = sorted(range(len(shape)), key=lambda axis: is_thin and axis == option)
+                result = self.out.result(x, views, order)
                 indexed(self.out, "gather", [result, *views], 1, option)
                 return result
             case "ranking":

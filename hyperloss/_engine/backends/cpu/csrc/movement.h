@@ -96,23 +96,26 @@ INLINE bool indexed(const Instruction& instruction, const Matrix* operands, Comb
         if (!(index >= 0 && index < length)) return false;
         Real* const to = at(0) + (DENSE == 0 ? 0 : int64_t(index) * stride);
         const Real* const from = at(1) + (DENSE == 1 ? 0 : int64_t(index) * stride);
-        for (int64_t i = 0; i < (by_rows ? columns : 1); ++i) to[i] = combine(to[i], from[i]);
+        if (!by_rows) return *to = combine(*to, *from), true;
+        int64_t i = 0;
+        for (; i + LANES <= columns; i += LANES) store(to + i, combine(load(to + i), load(from + i)));
+        for (; i < columns; ++i) to[i] = combine(to[i], from[i]);
         return true;
     });
 }
 
 inline bool gather(const Instruction& instruction, const Matrix* operands) {
-    return indexed<0>(instruction, operands, [](Real, Real value) { return value; });
+    return indexed<0>(instruction, operands, [](auto, auto value) { return value; });
 }
 
 inline bool scatter(const Instruction& instruction, const Matrix* operands) {
-    return indexed<1>(instruction, operands, [](Real, Real value) { return value; });
+    return indexed<1>(instruction, operands, [](auto, auto value) { return value; });
 }
 
 inline bool scatter_add(const Instruction& instruction, const Matrix* operands) {
-    return indexed<1>(instruction, operands, [](Real sum, Real value) { return sum + value; });
+    return indexed<1>(instruction, operands, [](auto sum, auto value) { return sum + value; });
 }
 
 inline bool scatter_max(const Instruction& instruction, const Matrix* operands) {
-    return indexed<1>(instruction, operands, [](Real a, Real b) { return a > b || a != a ? a : b; });
+    return indexed<1>(instruction, operands, [](auto a, auto b) { return (a > b) | (a != a) ? a : b; });
 }

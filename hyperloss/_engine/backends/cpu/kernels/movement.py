@@ -1,5 +1,7 @@
 """Gathers, scatters and sorting. Copies, which every family needs, are the emitter's."""
 
+import math
+
 from hyperloss._engine.backends.cpu.kernels.emitter import Emitter
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.views import View, longest_last, merged
@@ -7,7 +9,11 @@ from hyperloss._engine.ir.views import View, longest_last, merged
 
 def indexed(out: Emitter, kernel: str, views: list[View], indexed: int, axis: int) -> None:
     """`views` are the result, the source and the index, which picks from `views[indexed]`."""
-    table, shape = views[indexed], views[2].shape
+    shape = views[2].shape
+    by_rows = not views[2].strides[-1] and axis < len(shape) - 1 and 2 * shape[-1] >= out.lanes
+    if by_rows and views[1].strides[-1] and math.prod(views[1].shape) <= 2 * math.prod(shape):
+        views[1] = out.contiguous(views[1], -1)  # Whole rows then move as vectors.
+    table = views[indexed]
     views[indexed] = table.with_axes(shape, ex.resized(table.strides, axis, 0))
     runs = merged(views, range(len(shape)))
     # Writes to one place keep their order, since they differ along the indexed axis alone.
