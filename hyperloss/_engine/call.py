@@ -66,8 +66,6 @@ class Lookahead(NamedTuple):
     rule: Callable[[int], UpdateRule | None]
     total: int  # The steps of the whole loop, counting those that are done.
     ends_in_loss: bool  # Whether only the loss on the last batch is wanted, and no final state.
-    # Whether launches may grow longer once many such steps have run, which changes the rounding.
-    may_grow: bool
 
 
 class Update(NamedTuple):

@@ -231,7 +231,7 @@ def loop_length(call: Call, match: Match, is_hot: bool) -> int:
     if not match.result.buffers.keys() <= call.stacked.keys() - call.layout.shapes.keys():
         return 1  # The step writes to weights, or gives each set buffers that it does not have yet.
     operators = (1 + len(graph.nodes)) * (3 if update.grad_enabled else 1)
-    budget = _HOT_LOOP_OPERATORS if is_hot and ahead.may_grow else _LOOP_OPERATORS
+    budget = _HOT_LOOP_OPERATORS if is_hot else _LOOP_OPERATORS
     most = min(budget // operators, _LOOP_BYTES // (match.record.bytes + 1), LONGEST_LOOP)
     if ahead.total <= most:
         return 1 + len(ahead.batches)

@@ -85,6 +85,8 @@ class Planner:
         self.tile_plans, self.kinds, self.functions = _Recent(), _Recent(), _Recent()
         self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
+        # If so, it takes no choice that depends on earlier calls, since that changes the rounding.
+        self.is_repeatable = False
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +95,8 @@ class Planner:
 
     def kept_for(self, module: nn.Module) -> "Planner":
         """A planner like this one that lives as long as `module`, for callers that do not."""
-        return _KEPT.setdefault(module, {}).setdefault((self.backend, self.limit), self)
+        key = self.backend, self.limit, self.is_repeatable
+        return _KEPT.setdefault(module, {}).setdefault(key, self)
 
     def add_shortcut(self, shortcut: Any) -> None:
         self.shortcuts = shortcut, *self.shortcuts[: _MOST_SHORTCUTS - 1]
@@ -222,7 +225,8 @@ class Attempt:
         backend.check_call(call)
         match = self._matched(backend)
         assert self._kind is not None
-        length = loop_length(call, match, self._kind.steps >= _STEPS_UNTIL_HOT)
+        is_hot = self._kind.steps >= _STEPS_UNTIL_HOT and not planner.is_repeatable
+        length = loop_length(call, match, is_hot)
         with _building(match):
             backend.check_record(call, match.record, recomputes(call, match, length))
         # The code has run by now, and the launch may go on to overwrite the sets.
@@ -269,12 +273,12 @@ class Attempt:
             payback, lengths = functions.get(function) or functions.put(
                 function, (Payback(), AnyLength())
             )
-            is_free = planner.backend == "auto" and planner.limit is None
-            if is_free and (tapes := lengths.tapes_for(key)):
+            chooses = planner.backend == "auto" and not planner.is_repeatable
+            if chooses and planner.limit is None and (tapes := lengths.tapes_for(key)):
                 payback.note_use()
                 guards = GuardCache(is_one_of_many=True)
                 return planner.kinds.put(key, _Kind(tapes, payback, lengths, True, guards))
-            if self._is_asked or planner.backend != "auto" or payback.allows_shape(key):
+            if self._is_asked or not chooses or payback.allows_shape(key):
                 tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
                 lengths.note(key, tapes)
                 return planner.kinds.put(key, _Kind(tapes, payback, lengths))
@@ -296,7 +300,11 @@ class Attempt:
         found = cache.find(self.call, kind.tapes, backend.limits(is_hot), look)
         if kind.is_derived and kind.tapes.count != 1:
             kind.any_length.forget()
-        if isinstance(found, Declined) and found.is_too_long and not is_hot:
+        if (
+            isinstance(found, Declined)
+            and found.is_too_long
+            and not (is_hot or self._planner.is_repeatable)
+        ):
             kind.too_long, self._is_typical = found, False
         return found
 

@@ -87,7 +87,6 @@ class Options(NamedTuple):
     gating: Literal["masks", "constants", "none"] = "masks"
     kept_only: bool = False  # Whether a derivative in a mask is wanted only where that is not 0.
     keep_graph: bool = True  # If not, the graph is dropped after a few steps. See `window`.
-    is_repeatable: bool = False  # Whether its rounding must not depend on what has run before.
 
 
 class Run:
@@ -352,7 +351,6 @@ class Run:
             seeds=seeds[rest],
             total=total,
             ends_in_loss=ends_in_loss and rest.stop == len(batches),
-            may_grow=not self.options.is_repeatable,
         )
 
     def step(

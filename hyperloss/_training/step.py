@@ -79,7 +79,6 @@ class Following(NamedTuple):
     seeds: Sequence[Seed]
     total: int
     ends_in_loss: bool
-    may_grow: bool
 
 
 class Step(NamedTuple):
@@ -242,8 +241,8 @@ def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
             with nullcontext() if grad_enabled else torch.no_grad():  # The call has gradients on.
                 return later.rule(step.optimizer, i)
 
-        batches, seeds, total, ends_in_loss, may_grow = following
-        ahead = Lookahead(batches, seeds, later_rule, total, ends_in_loss, may_grow)
+        batches, seeds, total, ends_in_loss = following
+        ahead = Lookahead(batches, seeds, later_rule, total, ends_in_loss)
     training = Update(
         trained=step.setup.trained,
         rule=rule,

@@ -41,7 +41,7 @@ class Scorer:
     """Scores masks over the named parameters of one module.
 
     Args:
-        is_repeatable: As in `Options`. A search needs it, to end the same if it is resumed.
+        is_repeatable: As in `Planner`. A search needs it, to end the same if it is resumed.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Scorer:
         is_repeatable: bool = True,
     ) -> None:
         self.inventory = maskable(module)
-        self.loss_fn, self._is_repeatable = loss_fn, is_repeatable
+        self.loss_fn = loss_fn
         parameters = self.inventory.parameters
         self.fixed = {name for name in masked if not parameters[name].requires_grad}
         chosen = {n: p for n, p in parameters.items() if p.requires_grad or n in self.fixed}
@@ -69,6 +69,7 @@ class Scorer:
             ),
             "Scorer",
         )
+        evaluator.planner.is_repeatable = is_repeatable
         self.evaluator = evaluator._replace(planner=evaluator.planner.kept_for(module))
 
     def start(self, masks: Mask) -> Mask:
@@ -107,7 +108,6 @@ class Scorer:
             fixed=self.fixed if fixed is None else fixed,
             gating=gating,
             kept_only=kept_only,
-            is_repeatable=self._is_repeatable,
         )
         return Run(
             self.evaluator, self.inventory, start, self.loss_fn, optimizer, masks, options, bases

@@ -12,7 +12,7 @@ from torch import Tensor
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, mark_entrywise
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._engine import LossFn, PerSet, Target, structure
+from hyperloss._engine import LossFn, PerSet, Target, evaluator_of, structure
 from hyperloss._sharing import scaled
 from hyperloss._training.batches import Batch
 from hyperloss.pruning._groups.catalogue import Catalogue
@@ -59,6 +59,7 @@ class Gates:
         self._weights = Inventory(module.eval()).parameters
         weights = [self._weights[slot.name] for slot in self._slots]
         self._target = Target(module, weights, randomness="same", **self._options)
+        evaluator_of(self._target, "find_mask").planner.is_repeatable = True
 
     def losses(self, gates: Tensor, batch: Batch) -> Tensor:
         present = self.flags(self._present)
