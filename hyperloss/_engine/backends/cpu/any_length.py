@@ -15,7 +15,7 @@ import numpy as np
 from hyperloss._engine.backends.cpu.kernel import Kernel, Routine
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.translation import translate
-from hyperloss._engine.trace.affine import Fit, Instance, Maker, require
+from hyperloss._engine.trace.affine import Fit, Instance, Maker, NotAffine, require
 from hyperloss._engine.trace.graph import Graph
 
 _SHORTEST = 64  # Below this, the layouts that are chosen depend much on the length.
@@ -31,8 +31,15 @@ def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
     @cache
     def up_to(longest: int) -> Callable[[int, Graph], Kernel]:
         # No other size in the graph is likely to divide these, or to equal them.
-        lengths = [*islice((n for n in count(longest) if math.gcd(n, 2 * 3 * 5 * 7) == 1), 3)]
-        return _for_shorter(kernels[0], lengths, [graph_at(Instance(n)) for n in lengths])
+        lengths = islice((n for n in count(longest) if math.gcd(n, 2 * 3 * 5 * 7) == 1), 5)
+        # `n * (1 / n)` is exactly 1 for only some lengths, which then need one constant less.
+        alike: dict[int, dict[int, tuple[Routine, int]]] = {}
+        for n in lengths:
+            routine, work = _lowered(kernels[0], graph_at(Instance(n)))
+            (found := alike.setdefault(len(routine.numbers), {}))[n] = routine, work
+            if len(found) == 3:
+                return _for_shorter(kernels[0], [*found], [r for r, _ in found.values()], work / n)
+        raise NotAffine
 
     def made(at: Instance) -> Kernel:
         return up_to(max(1 << at.length.bit_length(), _SHORTEST))(at.length, graph_at(at))
@@ -40,15 +47,19 @@ def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
     return made
 
 
+def _lowered(like: Kernel, graph: Graph) -> tuple[Routine, int]:
+    """With the work of one set."""
+    translation = translate(graph, like.per_set)
+    order = ex.in_order([*filter(None, translation.outputs), *translation.failures])
+    require(all(x.kind in _KINDS for x in order))
+    routine = Routine(graph, translation, like.per_set, like.library, in_blocks=False)
+    return routine, sum(ex.work(x) for x in order if x.per_set)
+
+
 def _for_shorter(
-    like: Kernel, lengths: list[int], graphs: list[Graph]
+    like: Kernel, lengths: list[int], routines: list[Routine], work: float
 ) -> Callable[[int, Graph], Kernel]:
-    routines = []
-    for graph in graphs:
-        translation = translate(graph, like.per_set)
-        order = ex.in_order([*filter(None, translation.outputs), *translation.failures])
-        require(all(x.kind in _KINDS for x in order))
-        routines.append(Routine(graph, translation, like.per_set, like.library, in_blocks=False))
+    """`work` is that of one set, for each unit of the length."""
     longest = routines[-1]
     require(all(routine.used == longest.used for routine in routines))
     codes = [routine.code_in_arena_of(longest) for routine in routines]
@@ -58,7 +69,6 @@ def _for_shorter(
     starts = words[0] - slopes * lengths[0]
     require((words == starts + np.outer(lengths, slopes)).all())
     numbers_at = Fit(lengths)([routine.numbers for routine in routines])
-    work = sum(ex.work(x) for x in order if x.per_set) / lengths[-1]
 
     def made(length: int, graph: Graph) -> Kernel:
         code = array("q", (starts + slopes * length).tobytes())
