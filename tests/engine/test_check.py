@@ -134,7 +134,8 @@ def test_an_option_that_keeps_changing_ends_in_the_general_path(recordings):
     x, changes = torch.randn(60, 3), [lambda: setattr(state, "slope", state.slope + 0.1)] * 20
     follow(target, loss_fn, changes, x)
     assert len(recordings) == 16
-    assert "recorded 16 times" in target.explain(random_sets(target.module), loss_fn, x)
+    reason = target.explain(random_sets(target.module), loss_fn, x)
+    assert "recorded 16 times" in reason and "F.leaky_relu(model(x), state.slope)" in reason
 
 
 def test_a_warm_call_runs_the_code_once_and_does_no_arithmetic(recorded):

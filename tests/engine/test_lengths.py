@@ -49,6 +49,17 @@ def test_one_recording_serves_any_length(fn, recordings):
     assert len(recordings) <= 5  # Three for the line, one below it, and one past `ignore_index`.
 
 
+@pytest.mark.parametrize("widths", [(8, 32, 4), (8, 64, 4), (16, 32, 4), (8, 32, 10)])
+def test_a_layout_that_changes_with_the_length_is_no_obstacle(widths, recordings):
+    module = nn.Sequential(nn.Linear(*widths[:2]), nn.Tanh(), nn.Linear(*widths[1:])).float()
+    target, sets = native_target(module), hl.stack([module] * 3)
+    for length in (14, 198, 111, 70, 134, 128, 39, 81, 153):
+        x, y = torch.randn(length, widths[0]).float(), torch.randint(4, (length,))
+        losses = target.loss(sets, hl.supervised(F.cross_entropy), x, y)
+        torch.testing.assert_close(losses, F.cross_entropy(module(x), y).expand(3))
+    assert len(recordings) == 3
+
+
 def test_outputs_and_second_derivatives_at_a_new_length(recordings):
     target, loop = native_target(module := mlp()), hl.Target(module, backend="loop")
     for length in LENGTHS[:6]:

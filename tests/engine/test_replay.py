@@ -80,7 +80,7 @@ def test_errors_on_values_come_from_the_users_line():
 
 def test_code_that_cannot_be_recorded_warns():
     module = Lambda(lambda m, x: m.fc(x) * (torch.poisson(x.exp()) >= 0), fc=nn.Linear(3, 3))
-    with pytest.warns(hl.BatchingWarning, match="without the replay, because it draws"):
+    with pytest.warns(hl.BatchingWarning, match="without the replay, because .*`poisson`"):
         check_against_copies(hl.Target(module, backend="replay"), call, torch.randn(3))
 
 

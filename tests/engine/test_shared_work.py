@@ -135,6 +135,14 @@ def test_a_product_with_a_shared_sparse_matrix(multiply, layout):
         check_against_copies(target, lambda m, matrix: multiply(matrix, m(x)), matrix.mul_(2))
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_under_vmap_all_sets_share_one_sparse_product(convert):
+    matrix, x = convert(torch.randn(4, 5).relu()), torch.randn(5, 3)
+    target = hl.Target(nn.Linear(3, 2), backend="vmap")
+    check_against_copies(target, lambda m, matrix: torch.sparse.mm(matrix, m(x)), matrix)
+
+
 def test_a_sparse_buffer_from_stack_is_shared():
     matrix, x = torch.randn(5, 5).relu().to_sparse(), torch.randn(5, 3)
     modules = [Lambda(lambda m, x: m.graph @ m.fc(x), fc=nn.Linear(3, 2)) for _ in range(3)]

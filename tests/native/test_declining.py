@@ -35,6 +35,19 @@ def test_explain_names_the_cause_and_the_general_path_runs(after, reason):
 
 
 @pytest.mark.parametrize(
+    ("draw", "cause"),
+    [
+        (lambda h: torch.distributions.Gamma(h.exp(), 1.0).rsample(), "gradient of a gamma"),
+        (lambda h: h[torch.randperm(len(h))], "`randperm`"),
+    ],
+)
+def test_explain_names_a_draw_that_it_cannot_make(draw, cause):
+    target, x = hl.Target(module := nn.Linear(3, 2)), torch.randn(4, 3)
+    reason = target.explain(random_sets(module), lambda m, x: draw(m(x)), x)
+    assert cause in reason and "test_declining.py" in reason
+
+
+@pytest.mark.parametrize(
     ("select", "width", "options", "reason"),
     [
         ("0", 512, {}, "better multiplied once"),

@@ -16,7 +16,6 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
@@ -112,20 +111,6 @@ class ModuleCopy:
         held = {position: self._objects[key] for position, key in objects if key in self._objects}
         return names.kept(arguments) | held
 
-    def evaluate(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, dict[str, Tensor]]:
-        """`fn(model, *args, **kwargs)`, and any tensors that it assigned to the model's slots."""
-        # One key for each slot, so ties are already spelt out.
-        state = {f"model.{path}": self.tensors[name] for path, name in self.slots}
-        caller = _Caller(self.model)
-        result = torch.func.functional_call(caller, state, (fn, args, kwargs), tie_weights=False)
-        # functional_call has put the user's tensors back. But code that runs during backward, such
-        # as an adjoint solver or hand-written checkpointing, must still find the set in the model.
-        for (table, key), tensor in zip(self._places(), state.values(), strict=True):
-            table[key] = tensor
-        return result, self.assigned()
-
     def installed(self) -> "ModuleCopy":
         """This copy with its tensors in place, for code that calls `model` itself."""
         for (table, key), (_, name) in zip(self._places(), self.slots, strict=True):
@@ -154,17 +139,6 @@ class ModuleCopy:
                     (owner._parameters if key in owner._parameters else owner._buffers, key)
                 )
         return self._tables
-
-
-class _Caller(nn.Module):
-    """Lets `functional_call` run any function of the model, and not only its forward."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return fn(self.model, *args, **kwargs)
 
 
 def take(

@@ -14,7 +14,7 @@ from hyperloss._engine.devices import policy
 from hyperloss._engine.fallback import location
 from hyperloss._engine.outcomes import Declined, Unsupported
 from hyperloss._engine.sandbox.lender import NeedsPrecautions
-from hyperloss._engine.trace.check import Observer, Result, Trail, check
+from hyperloss._engine.trace.check import Observer, Result, Trail, check, where_it_leaves
 from hyperloss._engine.trace.record import (
     KEEPS_A_TENSOR,
     Limits,
@@ -30,6 +30,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MOST_RECORDS = 16
 # The code may fill a cache on its first run, and then turn out to have a number that changes.
 _ATTEMPTS = 3
+_KEEPS_CHANGING = Unsupported(
+    f"it has been recorded {_MOST_RECORDS} times, and differs again. Pass a number that keeps "
+    "changing as a tensor, apply a changing mask with `torch.where`, and drop entries of a sparse "
+    "matrix by setting their values to 0"
+)
 _CHANGES = Declined("it does something else each time that it is run")
 
 
@@ -90,10 +95,7 @@ def find(
     declined = _CHANGES
     for _ in range(_ATTEMPTS):
         if tapes.count >= _MOST_RECORDS:
-            return Declined(
-                f"it has been recorded {_MOST_RECORDS} times, with other operations or options. "
-                "If one is a number that keeps changing, pass it as a tensor"
-            )
+            return Declined(_KEEPS_CHANGING.at(where_it_leaves(call, tapes)))
         try:
             _record(call, tapes, _changing_numbers(trail), limits)
         except Unsupported as reason:

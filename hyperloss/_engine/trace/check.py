@@ -16,6 +16,7 @@ from hyperloss._core.factors import part_label
 from hyperloss._core.operations import tensors_in
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.call import Call
+from hyperloss._engine.fallback import location
 from hyperloss._engine.losses import as_loss
 from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox import module_copy
@@ -81,6 +82,16 @@ def check(call: Call, tapes: Tapes, observer: Observer | None = None) -> Trail |
     except (_OffTape, NeedsPrecautions, Unsupported, Exception) as error:
         _torch.raise_hidden_interrupt(error)
         return None
+
+
+def where_it_leaves(call: Call, tapes: Tapes) -> str | None:
+    """The user's line at which the code leaves the tapes, if it does."""
+    try:
+        Checker(tapes.root, None).run(call, tapes.precautions)
+    except (_OffTape, NeedsPrecautions, Unsupported, Exception) as error:
+        _torch.raise_hidden_interrupt(error)
+        return location(error)
+    return None
 
 
 def borrowed_tensors(

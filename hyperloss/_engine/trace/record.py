@@ -139,7 +139,10 @@ class _RecordedDraws(Draws):
         return noise.clone()  # The code may write to it.
 
     def each(self, *args: Any) -> Tensor:
-        raise Unsupported("it draws from a distribution that is sampled set by set")
+        raise Unsupported(
+            "`randperm`, `poisson` and `binomial` are sampled set by set. "
+            "Draw outside the call, and pass the values in"
+        )
 
 
 class _Recorder(Reader):

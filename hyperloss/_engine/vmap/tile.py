@@ -1,4 +1,4 @@
-"""Running the user's code for some of a call's sets: `vmap(functional_call)`, in the sandbox."""
+"""Running the user's code for some of a call's sets, under vmap and in the sandbox."""
 
 import weakref
 from collections.abc import Mapping
@@ -102,7 +102,7 @@ def _evaluate(
 
     `made` gets the tensors that the code could keep beyond the call.
     """
-    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, lender), lender, call.fn)
+    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, lender), lender, call.fn).installed()
     args, kwargs = call.lend_arguments(per_set, lender, copy)
     mode = Mode(lender, draws, copy)
     mode.results, mode.boundary = made, call.boundary
@@ -120,13 +120,13 @@ def _evaluate(
         HiddenWrites(lender) if is_untried else nullcontext(),
         mode,
     ):
-        result, assigned = copy.evaluate(fn, args, kwargs)
+        result = fn(copy.model, *args, **kwargs)
     if mode.failure is not None:
         raise mode.failure
     call.observed.pure &= mode.pure
 
     leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
-    buffers = call.final_buffers(copy.tensors, assigned, lender)
+    buffers = call.final_buffers(copy.tensors, copy.assigned(), lender)
     call.observed.written |= lender.written
     lender.before_read(tensors_in([*leaves, *buffers.values()]))
     return leaves, node, buffers

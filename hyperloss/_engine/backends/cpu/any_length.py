@@ -6,7 +6,7 @@ are linear in the length, those are filled in for each call. The arena is that o
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import count, islice
 
@@ -32,13 +32,14 @@ def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
     def up_to(longest: int) -> Callable[[int, Graph], Kernel]:
         # No other size in the graph is likely to divide these, or to equal them.
         lengths = islice((n for n in count(longest) if math.gcd(n, 2 * 3 * 5 * 7) == 1), 5)
-        # `n * (1 / n)` is exactly 1 for only some lengths, which then need one constant less.
-        alike: dict[int, dict[int, tuple[Routine, int]]] = {}
+        # A layout may change between two of them, and `n * (1 / n)` is exactly 1 for only some.
+        alike: dict[Hashable, dict[int, Routine]] = {}
         for n in lengths:
             routine, work = _lowered(kernels[0], graph_at(Instance(n)))
-            (found := alike.setdefault(len(routine.numbers), {}))[n] = routine, work
+            form = len(routine.numbers), *[each.kernel for each in routine.instructions]
+            (found := alike.setdefault(form, {}))[n] = routine
             if len(found) == 3:
-                return _for_shorter(kernels[0], [*found], [r for r, _ in found.values()], work / n)
+                return _for_shorter(kernels[0], [*found], [*found.values()], work / n)
         raise NotAffine
 
     def made(at: Instance) -> Kernel:

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.numerics import at_least_float32
+from hyperloss._engine.outcomes import Unsupported
 from hyperloss._engine.sandbox.mode import Mode
 from hyperloss._engine.vmap.rules.common import Op
 from hyperloss._engine.vmap.rules.random import from_tensor, sampler
 
-_TRIES = 8  # Each is accepted with a probability of over 0.95, so all fail once in 10**10 draws.
+# A try is accepted with a probability of over 0.98. So all fail once in 10**7 or 10**14 draws.
+_TRIES = {torch.float32: 4, torch.float64: 8}
+_BOOST = 2  # What is added to the concentration, to make tries that likely to be accepted.
 
 
 @sampler(*_torch.GAMMA_SAMPLERS)
@@ -24,22 +27,29 @@ def gamma(mode: Mode, op: Op, input: Tensor) -> Tensor:
         draws = logs.exp().to(input.dtype).clamp(min=limits.tiny)
     if not (torch.is_grad_enabled() and _torch.requires_grad(input)):
         return draws
+    if mode.recording:
+        raise Unsupported(
+            "it needs the gradient of a gamma, beta or Dirichlet draw. "
+            "If you do not need it, call `sample` in place of `rsample`"
+        )
     return _Reparameterized.apply(draws, input, _torch.GAMMA_SAMPLERS[op])
 
 
 def _log_gamma_draws(mode: Mode, concentration: Tensor) -> Tensor:
     """By Marsaglia and Tsang's method. Without the logarithm, small draws would round to 0."""
     alpha = at_least_float32(concentration.detach())
-    normal = from_tensor(mode, torch.randn_like, alpha.expand(_TRIES, *alpha.shape))
-    uniform = from_tensor(mode, torch.rand_like, alpha.expand(_TRIES + 1, *alpha.shape))
-    logs, is_small = (1 - uniform).log(), alpha < 1
-    scale = alpha + is_small - 1 / 3
+    tries = _TRIES[alpha.dtype]
+    normal = from_tensor(mode, torch.randn_like, alpha.expand(tries, *alpha.shape))
+    uniform = from_tensor(mode, torch.rand_like, alpha.expand(_BOOST + tries, *alpha.shape))
+    logs, scale = (1 - uniform).log(), alpha + (_BOOST - 1 / 3)
     step = normal * (9 * scale).rsqrt()
     log_cube = 3 * step.clamp(min=-1).log1p()
     bound = normal * normal / 2 + scale * (log_cube - step * (3 + step * (3 + step)))
-    first = (logs[1:] < bound).to(alpha.dtype).argmax(0, keepdim=True)
-    # A draw at a concentration below 1 is one at that plus 1, times a power of a uniform one.
-    return scale.log() + log_cube.gather(0, first)[0] + torch.where(is_small, logs[0] / alpha, 0)
+    chosen = log_cube[0]
+    for is_accepted, value in zip(logs[_BOOST:] < bound, log_cube, strict=True):
+        chosen = torch.where(is_accepted, value, chosen)
+    # A draw at any concentration is one at that plus 1, times a power of a uniform one.
+    return scale.log() + chosen + sum(logs[i] / (alpha + i) for i in range(_BOOST))
 
 
 class _Reparameterized(torch.autograd.Function):

@@ -61,6 +61,19 @@ def _by_columns(
     return result.mT if input.ndim == 2 else result.squeeze(-1)
 
 
+@rule(torch.sparse.mm, torch.spmm)
+def sparse_product(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
+    """One product, with the sets' columns side by side. vmap would make one for each set."""
+    if kwargs or len(args) != 2 or not all(isinstance(arg, Tensor) for arg in args):
+        return op(*args, **kwargs)
+    matrix, dense = args[0], mode.stacked(args[1])
+    if dense is None or dense.ndim != 3 or dense.layout != torch.strided or mode.varies(matrix):
+        return op(*args)
+    count, _, columns = dense.shape
+    result = op(matrix, dense.transpose(0, 1).flatten(1))
+    return mode.unstacked(result.unflatten(1, (count, columns)).transpose(0, 1))
+
+
 @rule(F.bilinear)
 def bilinear(
     mode: Mode, op: Op, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
