@@ -13,7 +13,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks import soak
-from hyperloss._engine import planner
+from hyperloss._engine import planner, signature
 from hyperloss._engine.sandbox import module_copy
 from tests.helpers import close, mlp, mse
 
@@ -166,6 +166,7 @@ def test_nothing_piles_up_as_batch_sizes_change(name, monkeypatch):
     for sizes in (range(40, 170), range(170, 240)):  # The first is enough to fill every cache.
         for size in (*sizes, *range(8, 12)):  # What is kept for a call depends on its size.
             step(size)
+        signature._rough_shape.cache_clear()  # It would take a thousand sizes to fill.
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < len(sizes)

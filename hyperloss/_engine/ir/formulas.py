@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperloss import _torch
 from hyperloss._core.numerics import is_continuous
 from hyperloss._engine.autograd.convolution import convolution
 
@@ -41,6 +42,15 @@ def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None
         x = torch.cat([done, combine(x.narrow(dim, 0, length - distance), rest)], dim)
         distance *= 2
     return x
+
+
+def _cumulative_product(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """A later stretch may overflow where no product from the start does. torch runs those."""
+    result = _scan(torch.mul, x, dim, dtype)
+    if result.is_floating_point():
+        is_moderate = result.detach().abs() < torch.finfo(result.dtype).max ** 0.5
+        _torch.ASSERT(is_moderate.all() | x.isnan().any())
+    return result
 
 
 def _sample_grid(op: Any, images: Tensor, grid: Tensor, *options: Any) -> Tensor:
@@ -124,7 +134,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.prod.dim_int: _product,
     aten.prod.default: lambda x, dtype=None: _product(x.flatten(), 0, dtype=dtype),
     aten.cumsum.default: partial(_scan, torch.add),
-    aten.cumprod.default: partial(_scan, torch.mul),
+    aten.cumprod.default: _cumulative_product,
     aten.logcumsumexp.default: partial(_scan, torch.logaddexp),
     aten.grid_sampler_2d.default: partial(_sample_grid, aten.grid_sampler_2d.default),
     aten.grid_sampler_3d.default: partial(_sample_grid, aten.grid_sampler_3d.default),

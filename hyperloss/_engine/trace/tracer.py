@@ -103,7 +103,7 @@ class Tracer(_torch.OperatorMode):
             self._detached_from[id(result)] = args[0]
             if _torch.in_backward():
                 self._unpacked[id(result)] = result
-        elif op not in _REPLACED and (problem := _why_untraceable(op)):
+        elif op not in _REPLACED and (problem := _why_untraceable(op, result)):
             self.problem = self.problem or problem
         if isinstance(result, int | float):  # Not read from a tensor: a dtype's code, say.
             return
@@ -133,15 +133,20 @@ class Tracer(_torch.OperatorMode):
         return value
 
 
+_DECOMPOSE_A_MATRIX = ("aten::linalg_eig", "aten::_linalg_eigh", "aten::_linalg_svd")
 _PROBLEMS = {
     torch.Tag.data_dependent_output: READS_A_VALUE,
     torch.Tag.inplace_view: "it changes the shape of a tensor in place",
 }
 
 
-def _why_untraceable(op: Any) -> str | None:
+def _why_untraceable(op: Any, result: Any) -> str | None:
     if op is aten.as_strided.default:  # A backend picks its own strides.
         return "it calls as_strided"
+    if op.name() in _DECOMPOSE_A_MATRIX and any(part.is_complex() for part in result):
+        return "torch checks the gradient of complex eigenvectors only where it is not recorded"
+    if op.name() == "aten::_cdist_forward" and not result.numel():  # vmap misshapes its gradient.
+        return "it takes distances in an empty batch"
     return next((_PROBLEMS[tag] for tag in op.tags if tag in _PROBLEMS), None)
 
 

@@ -15,7 +15,13 @@ from hyperloss._core.operations import tensors_in
 from hyperloss._engine import structure
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, rule
-from hyperloss._engine.vmap.rules.common import Op, calling_frame, calling_module
+from hyperloss._engine.vmap.rules.common import (
+    Op,
+    calling_frame,
+    calling_module,
+    functions_and_methods,
+    require,
+)
 
 CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LIBRARIES = ("torch.", "transformers.")
@@ -69,6 +75,14 @@ def from_list(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     scalars = [e.detach().reshape(()).to(blank) if isinstance(e, Tensor) else b for e, b in pairs]
     result = torch.stack(scalars).reshape(blank.shape).detach()
     return result.requires_grad_() if requires_grad else result
+
+
+@rule(*functions_and_methods("quantile nanquantile"))
+def quantile(mode: Mode, op: Op, input: Tensor, q: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """torch leaves out this check while it is being recorded."""
+    if isinstance(q, Tensor):
+        require(mode, (q >= 0) & (q <= 1), "quantile() q values must be in the range [0, 1]")
+    return op(input, q, *args, **kwargs)
 
 
 @rule(torch.isclose, Tensor.isclose)
