@@ -1,5 +1,6 @@
 """Each function measures one row of a table, in a process that `processes.start` has made."""
 
+import gc
 from collections.abc import Iterable
 from functools import cache, partial
 from importlib.util import find_spec
@@ -48,6 +49,7 @@ def first_calls(name: str, device: str, seconds: float) -> Row:
     _pay_one_time_costs(device)
     step = jobs.make(name, device)
     _ = step.sets  # They are drawn on first use, which must not be timed.
+    gc.collect()  # Or one call would pay for the rows before it.
     target = cache(partial(hl.Target, step.module))
 
     def call() -> list[torch.Tensor]:

@@ -119,6 +119,13 @@ def _allow_saved_tensors_hooks(refusal: str | None) -> None:
         _C._autograd._saved_tensors_hooks_disable(refusal)
 
 
+def _set_transform_depth(depth: int) -> None:
+    """torch has a function for this, but in 2.11 that pops each transform twice."""
+    while _C._functorch.get_dynamic_layer_stack_depth() > depth:
+        kind = _C._functorch.peek_interpreter_stack().key().name.lower()
+        getattr(_C._functorch, f"_{kind.replace('functionalize', 'func')}_decrement_nesting")()
+
+
 def _set_dual_level(level: int) -> None:
     while forward_ad._current_level > level:
         forward_ad.exit_dual_level()
@@ -129,9 +136,7 @@ _SETTINGS: dict[Callable[[], Any], Callable[[Any], Any]] = {
     partial(_stack, _C._len_torch_function_stack, _C._get_function_stack_at): _set_function_modes,
     partial(_stack, _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at): _set_dispatch_modes,
     _C._get_torch_function_state: _C._set_torch_function_state,
-    _C._functorch.get_dynamic_layer_stack_depth: (
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
-    ),
+    _C._functorch.get_dynamic_layer_stack_depth: _set_transform_depth,
     partial(getattr, forward_ad, "_current_level"): _set_dual_level,
     _keys: _set_keys,
     _C.is_grad_enabled: _C._set_grad_enabled,

@@ -35,12 +35,22 @@ def enter(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return _unchecked(func)(*args, **kwargs)  # For torch 2.11.
 
 
+class _Globals(dict[str, Any]):
+    """Has a few names of its own, and looks up the rest where a program may replace them."""
+
+    original: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.original[name]
+
+
 @cache
 def _unchecked(func: FunctionType) -> FunctionType:
     """A copy of `func`, with globals in which the check finds nothing."""
     checks = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
     overrides = SimpleNamespace(**vars(torch.overrides) | checks)
-    names = func.__globals__ | checks
+    names = _Globals(checks, __name__=func.__globals__["__name__"])
+    names.original = func.__globals__
     if func.__module__ == "torch.nn.init":  # It spells the check out in full.
         names["torch"] = SimpleNamespace(**vars(torch) | {"overrides": overrides})
     # The pooling functions choose between two others, which hold the check.

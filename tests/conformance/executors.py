@@ -4,6 +4,8 @@ The cases that the native executor declines are listed by name. So a test fails 
 case, and also if it starts to take one.
 """
 
+import torch
+
 
 def _with_both_inputs(*names):
     return [f"{name}-{inputs}" for name in names for inputs in ("shared", "per-set")]
@@ -47,7 +49,7 @@ DECLINED = (
 # buffers of its own, and natively if the sets share the module's.
 READ_A_BUFFER = {"BatchNorm1d-None", *(f"composition-{i}" for i in (4, 8, 10, 11))}
 # Of the cases that run natively, guards cover all but these and the Hugging Face models.
-NOT_GUARDED = {"SyncBatchNorm"}
+NOT_GUARDED = {"SyncBatchNorm", *["laplacian"] * (torch.__version__ < "2.12")}
 # In the replay, torch runs a derivative of these one set at a time, and warns of it.
 LACK_A_BATCHING_RULE = {"Mish", "Mish-True", *(f"MaxUnpool{rank}d" for rank in (1, 2, 3))}
 
