@@ -104,3 +104,22 @@ def test_norms_of_an_empty_input(make, shape, backend):
     expected = run(make(), x)
     torch.testing.assert_close((output[1], [buffer[1] for buffer in buffers]), expected)
     assert not torch.autograd.grad(output.sum(), sets)[0].any()
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("fn", "values"),
+    [
+        (lambda h: h.cumprod(0), [1e-25, 1e-25, 1e18, 1e18]),
+        (lambda h: h.cumprod(0), [1e18, 1e-25, 1e-25, 1e18]),
+        (lambda h: h.cumprod(0), [0, 1e30, 1e30, torch.nan]),
+        (lambda h: 1 / (h + 0), [-0.0, 0.0, 1, -1]),
+        (lambda h: torch.atan2(torch.zeros(4) + h, -torch.ones(4)), [-0.0, 0.0, 1, -1]),
+    ],
+)
+def test_a_warm_plan_gives_torchs_values_at_the_ends_of_the_range(fn, values, backend, runs):
+    module = Lambda(lambda m, x: fn(m.scale.weight * x), scale=nn.LayerNorm(4))
+    target, sets = hl.Target(module, backend=backend), hl.stack([module] * 2)
+    assert f"runs:     {runs}" in target.explain(sets, torch.ones(4))
+    for x in [*torch.ones(4, 4), torch.tensor(values)]:
+        torch.testing.assert_close(target(sets, x)[1], module(x), rtol=1e-5, atol=0, equal_nan=True)

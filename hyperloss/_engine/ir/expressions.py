@@ -223,7 +223,7 @@ def is_pointwise(x: Expression, kernel: str) -> bool:
     return x.kind == "pointwise" and x.option == kernel
 
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_NEUTRAL = {"add": -0.0, "sub": 0, "mul": 1, "div": 1}  # Adding 0 turns -0.0 into 0.
 
 
 def reduce(kernel: str, x: Expression, over: Iterable[int]) -> Expression:

@@ -45,11 +45,16 @@ def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None
 
 
 def _cumulative_product(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """A later stretch may overflow where no product from the start does. torch runs those."""
+    """A scan multiplies stretches, which may overflow or underflow where torch does not.
+
+    torch runs those calls. An underflow is harmless if the other factors hardly grow.
+    """
     result = _scan(torch.mul, x, dim, dtype)
     if result.is_floating_point():
-        is_moderate = result.detach().abs() < torch.finfo(result.dtype).max ** 0.5
-        _torch.ASSERT(is_moderate.all() | x.isnan().any())
+        sizes = x.detach().to(result.dtype).abs()
+        logs = torch.where(sizes > 0, sizes, 1).log()
+        stays_in_range = logs.abs().sum(dim) < -math.log(torch.finfo(result.dtype).tiny)
+        _torch.ASSERT((stays_in_range | (logs.relu().sum(dim) < 1)).all())
     return result
 
 
