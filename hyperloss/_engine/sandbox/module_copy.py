@@ -1,6 +1,6 @@
 """Private copies of the user's module.
 
-`functional_call` swaps tensors into the module that it is given, and a forward may set any
+A set's tensors must take the place of the module's own, and a forward may set any
 attribute on `self`. So the user's code runs on a copy of the module's Python objects, which shares
 its tensors. The user's module is only ever read, which leaves nothing to restore after an error or
 Ctrl-C, and nothing for threads to race on.
@@ -50,7 +50,7 @@ class ModuleCopy:
         fn: Callable[..., Any],
     ) -> None:
         inventory = blueprint.inventory
-        self.slots, self.tensors = inventory.slots, tensors
+        self.tensors = tensors
         # The names of the module's tensors that the copy does not hold, by their ids.
         self.replaced = {
             id(t): name for name, t in inventory.tensors.items() if tensors[name] is not t
@@ -95,6 +95,9 @@ class ModuleCopy:
             )
         self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
+        self._places = [(*_place(self.model, path), name) for path, name in inventory.slots]
+        for table, slot, name in self._places:
+            table[slot] = tensors[name]
         self.lent = list(lender.lent)
         self._layers = [(twins[key], part) for key, part in parts.items()]
         self.reused = False
@@ -111,34 +114,22 @@ class ModuleCopy:
         held = {position: self._objects[key] for position, key in objects if key in self._objects}
         return names.kept(arguments) | held
 
-    def installed(self) -> "ModuleCopy":
-        """This copy with its tensors in place, for code that calls `model` itself."""
-        for (table, key), (_, name) in zip(self._places(), self.slots, strict=True):
-            table[key] = self.tensors[name]
-        return self
-
     def assigned(self) -> dict[str, Tensor]:
         """What the code has put in the place of the tensors that it was given."""
         found: dict[str, Any] = {}
-        for (table, key), (_, name) in zip(self._places(), self.slots, strict=True):
+        for table, key, name in self._places:
             value = table[key] if key in table else None  # noqa: SIM401  A script's has no `get`.
             if value is not self.tensors[name]:
                 found[name] = value
         return found
 
-    def _places(self) -> list[tuple[dict[str, Any], str]]:
-        """For each slot, the table that holds its tensor, and its key there."""
-        if not hasattr(self, "_tables"):
-            self._tables = []
-            for path, _ in self.slots:
-                *parents, key = path.split(".")
-                owner: Any = self.model
-                for parent in parents:
-                    owner = owner._modules[parent]
-                self._tables.append(
-                    (owner._parameters if key in owner._parameters else owner._buffers, key)
-                )
-        return self._tables
+
+def _place(model: Any, path: str) -> tuple[dict[str, Any], str]:
+    """The table that holds the parameter or buffer at `path`, and its key there."""
+    *parents, key = path.split(".")
+    for parent in parents:
+        model = model._modules[parent]
+    return model._parameters if key in model._parameters else model._buffers, key
 
 
 def take(
@@ -148,7 +139,7 @@ def take(
     lender: Lender,
     fn: Callable[..., Any],
 ) -> ModuleCopy:
-    """An installed copy. One that was put back under the same `key` is used again."""
+    """A copy. One that was put back under the same `key` is used again."""
     found = blueprint.idle.pop(key, None)
     if found is not None and blueprint.holds_objects:  # A global may now name another of them.
         same = blueprint.names(fn).kept(blueprint.values).keys() == found.kept.keys()
@@ -160,7 +151,7 @@ def take(
             array[... if isinstance(array, np.ndarray) else slice(None)] = original
         found.reused = True
         return found
-    made = ModuleCopy(blueprint, lend(lender), lender, fn).installed()
+    made = ModuleCopy(blueprint, lend(lender), lender, fn)
     if found is None and made.is_reusable:
         made.as_built = Blueprint(Inventory(made.model))
     elif found is not None:  # The code changes its model, so there is no point in watching it.

@@ -201,7 +201,7 @@ class _Recorder(Reader):
                 per_set |= counters
                 state = call.lend_state(per_set, lender)
                 with tracer.paused():
-                    copy = ModuleCopy(call.blueprint, state, lender, call.fn).installed()
+                    copy = ModuleCopy(call.blueprint, state, lender, call.fn)
                 if not all(_is_plain(tensor) for tensor, _ in copy.stand_ins.pairs):
                     raise Unsupported("a parameter is sparse or a subclass")
                 tracer.lender = lender

@@ -102,7 +102,7 @@ def _evaluate(
 
     `made` gets the tensors that the code could keep beyond the call.
     """
-    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, lender), lender, call.fn).installed()
+    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, lender), lender, call.fn)
     args, kwargs = call.lend_arguments(per_set, lender, copy)
     mode = Mode(lender, draws, copy)
     mode.results, mode.boundary = made, call.boundary

@@ -1,6 +1,6 @@
 """One list of instructions for all lengths up to some power of two.
 
-The graph is lowered for three lengths just above that. If the lists differ only in numbers that
+The graph is lowered for lengths just above that. If three of the lists differ only in numbers that
 are linear in the length, those are filled in for each call. The arena is that of the longest.
 """
 
