@@ -12,7 +12,7 @@ from hyperloss._editing.freeze import freeze, unfreeze
 from hyperloss._editing.resize import resize
 from hyperloss._editing.resize.loading import load_resized
 from hyperloss._editing.resize.pretrained import load_pretrained
-from hyperloss._engine import PerSet, Target, supervised
+from hyperloss._engine import PerSet, Ragged, Target, supervised
 from hyperloss._export import load_sets, save_sets, to_module
 from hyperloss._sharing import low_rank, scaled
 from hyperloss._stack import repeat, stack
@@ -29,6 +29,7 @@ __all__ = [
     "History",
     "Layout",
     "PerSet",
+    "Ragged",
     "Target",
     "Trainer",
     "freeze",

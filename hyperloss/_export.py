@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.inventory import Inventory, copy_module, unwrapped
+from hyperloss._core.inventory import Inventory, copy_with
 from hyperloss._core.sets import SetsLike, unflattened
 from hyperloss._core.stored import from_stored, to_stored
 from hyperloss._engine import Target, check_target, evaluator_of
@@ -30,17 +30,13 @@ def to_module(target: Target, sets: SetsLike, index: int | None = None) -> nn.Mo
 
     Args:
         target: The module, without any compiled or data-parallel wrapper in the copy.
-        sets: Any form of sets. Buffers among them are copied too.
+        sets: Any form of sets. Buffers and settings among them are copied too.
         index: Which set. It may be left out if K is 1.
     """
     named, count = read_by_name(target, sets, "to_module")
     index = read_index(index, count)
-    copy = copy_module(unwrapped(target.module))
-    tensors = Inventory(copy).tensors
     with torch.no_grad():
-        for name, value in named.items():
-            tensors[name].copy_(value[index])
-    return copy
+        return copy_with(target.module, {name: value[index] for name, value in named.items()})
 
 
 def save_sets(target: Target, sets: SetsLike, path: storage.PathLike) -> None:

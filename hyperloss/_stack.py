@@ -1,29 +1,36 @@
 """Sets from modules."""
 
 from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core import settings
 from hyperloss._core.errors import check_count
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
-from hyperloss._engine import Target, first_difference, mark_not_carried
+from hyperloss._engine import Target, first_difference, is_only_stored
 
 
 @_torch.uncompiled
 def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, Tensor]:
-    """Sets from K modules of one architecture, buffers included.
+    """Sets from K modules of one architecture, with their buffers and their own settings.
 
     The tensors are copies, and new leaves: give those that require gradients to an optimiser.
-    Modules that differ in anything else, such as a dropout rate or an activation, are refused.
+    Numbers and plain tensors in which the modules differ, such as a dropout rate, are in the sets
+    under their paths. Modules that differ in anything else, such as an activation, are refused.
 
-    >>> sets = hl.stack(nn.Linear(2, 1) for _ in range(3))
-    >>> sets["weight"].shape
+    >>> sets = hl.stack(nn.Sequential(nn.Linear(2, 1), nn.Dropout(p)) for p in (0.0, 0.25, 0.5))
+    >>> sets["0.weight"].shape
     torch.Size([3, 1, 2])
+    >>> sets["1.p"].tolist()
+    [0.0, 0.25, 0.5]
 
     Args:
         modules: The K modules.
@@ -34,28 +41,58 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
     modules = list(modules)
     if not modules:
         raise ValueError("stack needs at least one module.")
-    first, *others = (Inventory(module) for module in modules)
+    first, *others = inventories = [Inventory(module) for module in modules]
+    common, differing = _settings(inventories)
     logged: set[str] = set()
     for k, other in enumerate(others, start=1):
         for name in first.tensors | other.tensors:
             a, b = (_describe(each.tensors.get(name)) for each in (first, other))
             if a != b:
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
-        if other.root is not first.root and (difference := first_difference(first, other, logged)):
+        if difference := first_difference(first, other, differing, logged):
             path, a, b = difference
             raise ValueError(
-                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold only "
-                "parameters and buffers, so all would run with the value in the Target's module. "
-                "Make it a buffer, or give each kind of module its own Target. If the difference "
-                "does not matter, use `[module.state_dict() for module in modules]` as the sets."
+                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold numbers "
+                "and tensors, but no other structure than that of the Target's module. Give each "
+                "kind of module its own Target. If the difference does not matter, use "
+                "`[module.state_dict() for module in modules]` as the sets."
             )
     selected = Layout(modules[0], select).shapes
     sets = {}
     for name in (*selected, *first.buffers):
-        rows = torch.stack([each.tensors[name].detach() for each in (first, *others)])
+        rows = torch.stack([each.tensors[name].detach() for each in inventories])
         sets[name] = rows.requires_grad_(name in selected and first.tensors[name].requires_grad)
-    mark_not_carried(sets.values(), logged)
+    sets |= {name: settings.as_rows(values, first.device) for name, values in differing.items()}
+    note = settings.Stacked(WeakSet(modules), common, logged)
+    settings.STACKED.update(dict.fromkeys(sets.values(), note))
     return sets
+
+
+def _settings(inventories: list[Inventory]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Those in which the modules agree, and those that the sets can hold a value of for each."""
+    first, common, differing = inventories[0], {}, {}
+    for name, (layer, keys, value) in first.settings.items():
+        values = [each.settings[name].value for each in inventories if name in each.settings]
+        if len(values) < len(inventories) or not all(settings.can_stack(value, v) for v in values):
+            continue
+        # In torch's own layers, such an int is a size, a stride or an axis.
+        is_structure = (
+            type(layer).__module__.startswith("torch.nn.")
+            and all(isinstance(each, Integral) for each in values)
+            and not any(_is_float(cls, keys[0]) for cls in type(layer).__mro__)
+        )
+        if is_structure:
+            continue
+        if all(settings.are_equal(value, each) for each in values):
+            common[name] = value
+        elif not is_only_stored(keys[0], first):
+            differing[name] = values
+    return common, differing
+
+
+def _is_float(cls: type, name: str) -> bool:
+    """Whether the constructor takes a float by this name, which a user may write as 0 or 1."""
+    return "float" in str(getattr(cls.__init__, "__annotations__", {}).get(name))  # type: ignore[misc]
 
 
 def _describe(tensor: Tensor | None) -> str:

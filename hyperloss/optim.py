@@ -6,12 +6,14 @@ hyper-parameter is one of these, and tensors may require gradients:
 - a number, or a scalar tensor;
 - a `[K]` tensor, with a value for each set;
 - a tensor with the parameter's axes behind a leading K or 1, with a value for each element;
-- a dict of those by parameter name or glob, in which the first match wins.
+- a dict of those by parameter name or glob, in which the first match wins;
+- a schedule: a function of the step number, from 0, that returns any of the above.
 
-The learning rate may also be a function of the step number, from 0, that returns any of them.
+Wherever an optimiser is expected, a dict of optimisers by parameter name or glob works too.
 """
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
@@ -22,15 +24,17 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.errors import suggestion
+from hyperloss._core.errors import check_choice, check_count, suggestion
 from hyperloss._core.numerics import is_differentiated, safe_sqrt
+from hyperloss._torch.autocast import autocast_to
 from hyperloss._torch.optim import fused_adam, fused_adamw
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop"]
 
 _Value = Any  # A hyper-parameter. In a step, it is a number or a tensor.
 _State = dict[str, Tensor]
 _Coefficients = dict[str, Any]  # Each is a number or a tensor.
+_Options = frozenset[Any]  # The flags that are on, and any other settings as pairs.
 
 
 class Optimizer:
@@ -38,7 +42,8 @@ class Optimizer:
 
     Its hyper-parameters are its public attributes that hold numbers, tensors or dicts of them. They
     take the same forms as those of the built-in ones. Other attributes are shared by all sets, so a
-    learned optimiser keeps its network in one.
+    learned optimiser keeps its network in one. A function counts as a schedule in `lr`, and in any
+    attribute that has a number as its default in `__init__`.
 
     >>> class SignSGD(hl.optim.Optimizer):
     ...     def __init__(self, lr):
@@ -84,7 +89,7 @@ class Optimizer:
 
 @dataclass(frozen=True, eq=False)
 class _BuiltIn(Optimizer):
-    """An optimiser whose step is elementwise, and so runs on all sets at once as it is written.
+    """An optimiser whose step runs on all sets at once as it is written.
 
     A step is split in two, so that one recorded graph can serve every step of a run: a formula,
     and coefficients that are worked out beforehand, in the hyper-parameters' own precision.
@@ -93,6 +98,7 @@ class _BuiltIn(Optimizer):
     lr: _Value
     # The tensors that it always keeps for each parameter, and those that an option turns on.
     _SLOTS: ClassVar[tuple[tuple[str, ...], dict[str, str]]]
+    _IS_ELEMENTWISE: ClassVar[bool] = True
 
     @_torch.uncompiled
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -128,7 +134,7 @@ class _BuiltIn(Optimizer):
         gate: Tensor | None,
         state: _State,
         c: _Coefficients,
-        options: frozenset[str],
+        options: _Options,
     ) -> Tensor:
         """As in `torch.optim`, a complex number is updated as two real ones."""
         if not weight.is_complex():
@@ -146,10 +152,12 @@ class _BuiltIn(Optimizer):
     def _check(self) -> None:
         for field in fields(_built_in_class(self)):
             what, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
-            if field.type is not bool:
+            if field.type is _Value:
                 _check(what, value, field.name)
-            elif isinstance(value, Tensor) and value.ndim:
-                raise TypeError(f"{what} is the same for all sets. Give a bool, or a dict of them.")
+            elif field.type is bool and (callable(value) or getattr(value, "ndim", 0) > 0):
+                raise TypeError(
+                    f"{what} is the same for all sets and steps. Give a bool, or a dict of them."
+                )
 
     def _slots(self) -> tuple[str, ...]:
         """The names of the tensors that it keeps for each parameter. They start at zero."""
@@ -160,7 +168,7 @@ class _BuiltIn(Optimizer):
                 slots += (slot,)
         return slots
 
-    def _options(self) -> frozenset[str]:
+    def _options(self) -> _Options:
         """What else its formula depends on."""
         return frozenset([flag for flag in ("nesterov", "maximize") if getattr(self, flag, False)])
 
@@ -184,7 +192,7 @@ class _BuiltIn(Optimizer):
         gate: Tensor | None,
         state: _State,
         c: _Coefficients,
-        options: frozenset[str],
+        options: _Options,
     ) -> Tensor:
         """A real parameter after one step on `gradient * gate`. It assigns to `state`."""
         raise NotImplementedError
@@ -231,7 +239,7 @@ class SGD(_BuiltIn):
         gate: Tensor | None,
         state: _State,
         c: _Coefficients,
-        options: frozenset[str],
+        options: _Options,
     ) -> Tensor:
         if gate is not None and len(c) == 1 and not (options or isinstance(c["step"], Tensor)):
             return torch.addcmul(weight, gradient, gate, value=c["step"])  # In one pass.
@@ -246,7 +254,11 @@ class SGD(_BuiltIn):
 
 @dataclass(frozen=True, eq=False)
 class Adam(_BuiltIn):
-    """Adam, as `torch.optim.Adam`."""
+    """Adam, as `torch.optim.Adam`.
+
+    `eps_root` is added to the corrected second moment inside the square root, which makes a step
+    smoother in the gradient. That helps when training is differentiated.
+    """
 
     lr: _Value = 1e-3
     betas: _Value = (0.9, 0.999)
@@ -256,12 +268,13 @@ class Adam(_BuiltIn):
     _: KW_ONLY
     maximize: bool = False
     decoupled_weight_decay: bool = False
+    eps_root: _Value = 0.0
 
     _SLOTS = ("mean", "square"), {"peak": "amsgrad"}
 
     def _check(self) -> None:
         for pair in self.betas.values() if isinstance(self.betas, Mapping) else [self.betas]:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not (callable(pair) or (isinstance(pair, tuple | list) and len(pair) == 2)):
                 raise TypeError(f"{type(self).__name__}'s betas must be a pair, but got {pair!r}.")
         super()._check()
 
@@ -270,15 +283,19 @@ class Adam(_BuiltIn):
         decay = _unless_off(decay=self.weight_decay)
         if decay and self.decoupled_weight_decay:
             decay = {"shrink": -self.lr * self.weight_decay}
-        return decay | {
-            "step": self.lr / (first**step - 1),
-            "beta1": first,
-            "1 - beta1": 1 - first,
-            "beta2": second,
-            "1 - beta2": 1 - second,
-            "correction": (1 - second**step) ** -0.5,
-            "eps": self.eps,
-        }
+        return (
+            decay
+            | _unless_off(eps_root=self.eps_root)
+            | {
+                "step": self.lr / (first**step - 1),
+                "beta1": first,
+                "1 - beta1": 1 - first,
+                "beta2": second,
+                "1 - beta2": 1 - second,
+                "correction": (1 - second**step) ** -0.5,
+                "eps": self.eps,
+            }
+        )
 
     @staticmethod
     def _formula(
@@ -287,7 +304,7 @@ class Adam(_BuiltIn):
         gate: Tensor | None,
         state: _State,
         c: _Coefficients,
-        options: frozenset[str],
+        options: _Options,
     ) -> Tensor:
         gradient = _direction(_kept(weight, gate, c), gradient, gate, c, options)
         if "shrink" in c:
@@ -298,7 +315,11 @@ class Adam(_BuiltIn):
         )
         if "peak" in state:
             square = state["peak"] = torch.maximum(state["peak"], square)
-        return _plus(weight, c["step"], mean / (safe_sqrt(square) * c["correction"] + c["eps"]))
+        if "eps_root" in c:
+            root = safe_sqrt(square * c["correction"] ** 2 + c["eps_root"])
+        else:
+            root = safe_sqrt(square) * c["correction"]
+        return _plus(weight, c["step"], mean / (root + c["eps"]))
 
     def _fused_step(
         self, weight: Tensor, gradient: Tensor, state: _State, step: int
@@ -358,7 +379,7 @@ class RMSprop(_BuiltIn):
         gate: Tensor | None,
         state: _State,
         c: _Coefficients,
-        options: frozenset[str],
+        options: _Options,
     ) -> Tensor:
         gradient = _direction(_kept(weight, gate, c), gradient, gate, c, options)
         variance = state["square"] = _plus(
@@ -373,8 +394,97 @@ class RMSprop(_BuiltIn):
         return _plus(weight, c["step"], direction)
 
 
+@dataclass(frozen=True, eq=False)
+class Muon(_BuiltIn):
+    """Momentum whose steps are made nearly orthogonal, as `torch.optim.Muon`. It is for matrices.
+
+    The Newton-Schulz iteration runs in `ns_dtype`, which is bfloat16 as in torch. None stands for
+    the parameter's dtype, and gives accurate derivatives through the steps. The `ns_` settings and
+    `adjust_lr_fn` are the same for all sets.
+
+    >>> optimizer = {"*.weight": hl.optim.Muon(0.02), "*": hl.optim.AdamW()}
+    """
+
+    lr: _Value = 1e-3
+    weight_decay: _Value = 0.1
+    momentum: _Value = 0.95
+    nesterov: bool = True
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315)
+    eps: _Value = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: str | None = None
+    _: KW_ONLY
+    ns_dtype: torch.dtype | None = torch.bfloat16
+
+    _SLOTS = ("mean",), {}
+    _IS_ELEMENTWISE = False
+
+    def _check(self) -> None:
+        check_choice(
+            "adjust_lr_fn", self.adjust_lr_fn or "original", ("original", "match_rms_adamw")
+        )
+        if not callable(self.ns_steps):
+            check_count("ns_steps", self.ns_steps, 0)
+        given: Any = self.ns_coefficients
+        is_triple = isinstance(given, tuple | list) and len(given) == 3
+        if not (callable(given) or (is_triple and all(isinstance(c, Real) for c in given))):
+            raise TypeError(f"Muon's ns_coefficients must be three numbers, but got {given!r}.")
+        if not (self.ns_dtype is None or getattr(self.ns_dtype, "is_floating_point", False)):
+            raise TypeError(f"ns_dtype must be a floating-point dtype, but got {self.ns_dtype!r}.")
+        super()._check()
+
+    def _options(self) -> _Options:
+        iteration = tuple(self.ns_coefficients), self.ns_steps, self.ns_dtype
+        return super()._options() | {(self.adjust_lr_fn, iteration)}
+
+    def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
+        c = {"step": -self.lr, "momentum": self.momentum, "1 - momentum": 1 - self.momentum}
+        shrink = {} if _is_off(self.weight_decay) else {"shrink": -self.lr * self.weight_decay}
+        return c | shrink | {"eps": self.eps}
+
+    @staticmethod
+    def _formula(
+        weight: Tensor,
+        gradient: Tensor,
+        gate: Tensor | None,
+        state: _State,
+        c: _Coefficients,
+        options: _Options,
+    ) -> Tensor:
+        ((adjustment, iteration),) = options - {"nesterov"}
+        gradient = _direction(weight, gradient, gate, c, options)
+        mean = state["mean"] = state["mean"].lerp(gradient, c["1 - momentum"])
+        direction = gradient.lerp(mean, c["momentum"]) if "nesterov" in options else mean
+        with autocast_to(weight.device, None):
+            direction = _orthogonalized(direction, c["eps"], *iteration).to(weight.dtype)
+        if gate is not None:  # The iteration fills in the pruned entries.
+            direction = direction * (gate != 0)
+        rows, columns = weight.shape[-2:]
+        if adjustment == "match_rms_adamw":
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            scale = math.sqrt(max(1, rows / columns))
+        if "shrink" in c:
+            weight = _plus(weight, c["shrink"], weight)
+        return _plus(weight, c["step"] * scale, direction)
+
+
+def _orthogonalized(
+    matrix: Tensor, eps: _Value, coefficients: Any, steps: int, dtype: torch.dtype | None
+) -> Tensor:
+    """Newton-Schulz steps X <- aX + (bG + cG²)X, with G = XXᵀ, for one matrix or a batch."""
+    (a, b, c), is_tall = coefficients, matrix.shape[-2] > matrix.shape[-1]
+    x = (matrix.mT if is_tall else matrix).to(dtype or matrix.dtype)
+    x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=eps).to(x.dtype)
+    add_product = torch.baddbmm if x.ndim == 3 else torch.addmm
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
 def _direction(
-    weight: Tensor, gradient: Tensor, gate: Tensor | None, c: _Coefficients, options: frozenset[str]
+    weight: Tensor, gradient: Tensor, gate: Tensor | None, c: _Coefficients, options: _Options
 ) -> Tensor:
     gradient = gradient if gate is None else gradient * gate
     gradient = -gradient if "maximize" in options else gradient
@@ -450,7 +560,7 @@ def _check(what: str, value: object, name: str) -> None:
         for beta in value:
             _check(what, beta, name)
     # A tensor is left alone: a learned one may stray, and reading it would wait for the device.
-    elif not (isinstance(value, Tensor) or (name == "lr" and callable(value))):
+    elif not (isinstance(value, Tensor) or callable(value)):
         _check_number(what, value, name)
 
 
@@ -461,7 +571,8 @@ def _check_number(what: str, value: object, name: str) -> None:
             fix = " For a value for each set, pass `torch.tensor(values)`."
         fix = " Pass `torch.as_tensor(values)`." if hasattr(value, "__array__") else fix
         raise TypeError(
-            f"{what} must be a number, tensor or dict, but got {type(value).__name__}.{fix}"
+            f"{what} must be a number, tensor, dict or schedule, "
+            f"but got {type(value).__name__}.{fix}"
         )
     number = float(value)
     if name == "eps" and not number > 0:

@@ -1,12 +1,16 @@
 """A snapshot of a module's submodules, parameters and buffers, under user-facing names."""
 
 import copy
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
+from hyperloss._core.forking import cached_property
 from hyperloss._core.holder import Holder
+from hyperloss._core.settings import Setting, assign, settings_of
 
 
 class Slot(NamedTuple):
@@ -43,6 +47,16 @@ class Inventory:
         self._visit(module, "", "", (), set())
         self.slots = list(self._places.values())
         self.tensors = self.parameters | self.buffers
+
+    @property
+    def device(self) -> torch.device:
+        """That of the first parameter."""
+        return next(iter(self.parameters.values())).device
+
+    @cached_property
+    def settings(self) -> dict[str, Setting]:
+        found = settings_of(self.root, self.tensors.values())
+        return {name: setting for name, setting in found.items() if name not in self.aliases}
 
     def _visit(
         self,
@@ -89,6 +103,20 @@ def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy that also handles the non-leaf weights that hooks cache, unlike `deepcopy`."""
     cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
     return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
+
+
+def copy_with(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A deep copy without wrappers, with these values for some parameters, buffers and settings."""
+    inventory, copies = Inventory(copy_module(unwrapped(module))), dict[int, nn.Module]()
+    with torch.no_grad():
+        for name, value in tensors.items():
+            if name in inventory.tensors:
+                inventory.tensors[name].copy_(value)
+            else:
+                layer, keys, old = inventory.settings[name]
+                new = value.clone() if isinstance(old, Tensor) else value.item()
+                assign(vars(layer), keys, new, copies)
+    return inventory.root
 
 
 def _initialised(name: str, tensor: Tensor) -> Tensor:

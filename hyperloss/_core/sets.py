@@ -12,7 +12,7 @@ from hyperloss import _torch
 from hyperloss._core.derived import ReadOnly
 from hyperloss._core.errors import listing, suggestion
 from hyperloss._core.factored import factors_of
-from hyperloss._core.factors import PARTS, Factors, part_label, spread
+from hyperloss._core.factors import PARTS, Factors, part_label, spread, weight_of
 from hyperloss._core.in_place import before_write_back
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import warn_if_transposed
@@ -38,6 +38,11 @@ class Sets:
     positions: dict[str, Tensor] = field(default_factory=dict)
     # For each factored weight that `tensors` has in parts, the base that all sets share.
     bases: dict[str, Tensor] = field(default_factory=dict)
+
+    def settings(self, inventory: Inventory) -> tuple[str, ...]:
+        """The names of those among `tensors`."""
+        others = [key for key in self.tensors if key not in inventory.tensors and key != FLAT]
+        return tuple([key for key in others if weight_of(key) == key])
 
     @_torch.entry_point
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
@@ -118,12 +123,18 @@ def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
     named, rows = read_named(sets, inventory, "sets")
     _check_names(named, layout, inventory)
     for name, value in named.items():
-        like = inventory.tensors[name]
+        like = inventory.tensors[name] if name in inventory.tensors else inventory.settings[name][2]
+        if not isinstance(like, Tensor):
+            _check_numbers(name, value)
+            _check_kind(f"sets[{name!r}]", value, value.dtype, inventory.device)
+            continue
         if value.shape[1:] != like.shape or not value.ndim:
             _refuse_shape(name, value, like, listed=bool(rows))
         if value.dtype != like.dtype or value.device != like.device:
             _check_kind(f"sets[{name!r}]", value, like.dtype, like.device)
-        if type(value) is not Tensor and (factors := factors_of(value)):
+        if name not in inventory.tensors:
+            named[name] = value.to_dense() if factors_of(value) else value
+        elif type(value) is not Tensor and (factors := factors_of(value)):
             _check_gates(name, factors, inventory)
         elif issubclass(type(value), ReadOnly) and name in layout.shapes:
             with _torch.ignoring_subclasses():  # A call only reads it, and can record a plain one.
@@ -134,6 +145,19 @@ def read_sets(sets: SetsLike, layout: Layout, inventory: Inventory) -> Sets:
         if name in inventory.buffers
     }
     return Sets(common_count(named, "sets"), named, buffers)
+
+
+def _check_numbers(name: str, value: Tensor) -> None:
+    if value.ndim != 1 or value.is_complex() or value.dtype == torch.bool:
+        raise ValueError(
+            f"{name!r} is a number in the module, so the sets need K real numbers for it, but "
+            f"they have {describe(value)}."
+        )
+    if value.requires_grad:
+        raise ValueError(
+            f"sets[{name!r}] requires a gradient, but it stands for a Python number, which has "
+            "none. Make that attribute a tensor in the module."
+        )
 
 
 def _check_gates(name: str, factors: Factors, inventory: Inventory) -> None:
@@ -180,22 +204,26 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
             f"{what} must be a dict of name to tensor, but got {type(given).__name__}.{fix}"
         )
     named: dict[str, Tensor] = {}
+    has_settings = what.startswith("sets")  # Masks and scores have none.
     for alias, value in _flat_items(given):
-        if alias not in inventory.aliases:
+        if alias not in inventory.aliases and not (has_settings and alias in inventory.settings):
             raise ValueError(
                 f"{what} has {alias!r}, but the module has no parameter or buffer of that name. "
-                + suggestion(alias, inventory.tensors)
+                + suggestion(
+                    alias, [*inventory.tensors, *(inventory.settings if has_settings else ())]
+                )
             )
         if not isinstance(value, Tensor):
             raise TypeError(f"{what}[{alias!r}] must be a tensor, but got {type(value).__name__}.")
-        name = inventory.aliases[alias]
+        name = inventory.aliases.get(alias, alias)
         if name in named and not _interchangeable(named[name], value):
             raise ValueError(
                 f"{alias!r} is tied to {name!r}, but {what} has two different tensors for them. "
                 f"Give {name!r} only."
             )
         named.setdefault(name, value)
-    return {name: named[name] for name in inventory.tensors if name in named}
+    ordered = {name: named[name] for name in inventory.tensors if name in named}
+    return ordered | {name: named[name] for name in sorted(named.keys() - ordered.keys())}
 
 
 def _flat_items(given: Mapping[Any, Any]) -> list[tuple[Any, Any]]:

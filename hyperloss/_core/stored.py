@@ -12,6 +12,7 @@ from torch import Tensor
 from hyperloss._core.factored import as_tensor, factors_of
 from hyperloss._core.factors import GATES, PARTS, Factors, as_part, part_label, weight_of
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.settings import as_rows
 
 _SKETCH_SIZE = 8
 _CHUNK = 2**22  # This many entries are converted to float64 at a time.
@@ -38,6 +39,11 @@ def from_stored(stored: Mapping[str, Tensor], inventory: Inventory) -> dict[str,
     sets = {}
     for name in dict.fromkeys(map(weight_of, stored)):
         like = inventory.tensors.get(inventory.aliases.get(name, ""))
+        if like is None and name in stored and name in inventory.settings:
+            like = inventory.settings[name].value
+            if not isinstance(like, Tensor):
+                sets[name] = as_rows(stored[name].flatten().tolist(), inventory.device)
+                continue
         if like is None:
             sets[name] = torch.empty(0)  # The caller reports the unknown name.
         elif name in stored:

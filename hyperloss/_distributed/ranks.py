@@ -238,6 +238,22 @@ class Ranks:
                 totals[name] = piece.view(like.shape).to(like.device)
         return totals
 
+    def add_present(
+        self, step: str, local: Sequence[Tensor | None], like: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """As `add`, for gradients, of which a sum is None only if it is on every rank."""
+        if self.size == 1:
+            return list(local)
+        present = self.anywhere(step, [tensor is not None for tensor in local])
+        totals = self.add(
+            {
+                str(i): torch.zeros_like(like[i]) if tensor is None else tensor.to_dense()
+                for i, tensor in enumerate(local)
+                if present[i]
+            }
+        )
+        return [totals.get(str(i)) for i in range(len(local))]
+
     def _check_alike(self, step: str, local: Mapping[str, Tensor], skip: int) -> None:
         kinds = self.exchange(
             step, [f"{n} {[*t.shape[skip:]]} {t.dtype}" for n, t in local.items()]

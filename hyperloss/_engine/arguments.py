@@ -1,6 +1,6 @@
 """The arguments that accompany the sets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -33,6 +33,14 @@ class PerSet:
             )
         self.value = value
 
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "PerSet":
+        """With `change` applied to each of its tensors."""
+        if isinstance(self.value, Tensor):
+            return PerSet(change(self.value))
+        leaves, node = structure.flatten(self.value)
+        changed = [change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return PerSet(structure.unflatten(node, changed))
+
     def __reduce__(self) -> tuple[Any, ...]:
         # This also makes a PerSet a leaf for `structure`.
         return PerSet, (self.value,)
@@ -41,11 +49,80 @@ class PerSet:
         return f"PerSet({self.value!r})"
 
 
+class Ragged(list[Any]):
+    """Marks a list of K items that may differ in shape: set k receives `items[k]`.
+
+    An item is a tensor, any nesting of tensors, or a Python value. Sets whose items have the same
+    shapes run together. Where the results of the sets differ in shape, they are a `Ragged` too.
+
+    >>> target = hl.Target(nn.Linear(2, 1))
+    >>> outputs = target(torch.ones(2, 3), hl.Ragged([torch.ones(5, 2), torch.ones(7, 2)]))
+    >>> [output.shape for output in outputs]
+    [torch.Size([5, 1]), torch.Size([7, 1])]
+    """
+
+    __slots__ = ()
+
+    @_torch.uncompiled
+    def __init__(self, items: Iterable[Any]) -> None:
+        if isinstance(items, Mapping | str) or not isinstance(items, Iterable):
+            raise TypeError(
+                f"Ragged takes a list with an item for each set, but got {type(items).__name__}."
+            )
+        super().__init__(items)
+
+    def __repr__(self) -> str:
+        return f"Ragged({super().__repr__()})"
+
+
+_MARKS_AND_ATOMS = structure.ATOMS | {Ragged}
+
+
+class Marks:
+    """Arguments in which each `PerSet` and `Ragged` can be replaced, however deep it lies."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._values, self._keywords = [*args, *kwargs.values()], tuple(kwargs)
+        self._marked: list[tuple[int, list[Any], structure.Structure]] = []
+        for i, value in enumerate(self._values):
+            if type(value) in (PerSet, Ragged):
+                self._marked.append((i, [value], None))
+            elif not isinstance(value, Tensor):
+                parts = structure.Parts(value, _MARKS_AND_ATOMS)
+                if any(isinstance(leaf, PerSet | Ragged) for leaf in parts.leaves):
+                    self._marked.append((i, parts.leaves, parts.node))
+
+    def replaced(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = self._values.copy()
+        for i, leaves, node in self._marked:
+            new = [change(leaf) if isinstance(leaf, PerSet | Ragged) else leaf for leaf in leaves]
+            values[i] = new[0] if node is None else structure.unflatten(node, new)
+        end = len(values) - len(self._keywords)
+        return tuple(values[:end]), dict(zip(self._keywords, values[end:], strict=True))
+
+
+def for_sets(
+    args: tuple[Any, ...], kwargs: dict[str, Any], rows: slice | Tensor, count: int
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for some of `count` sets."""
+
+    def picked(mark: PerSet | Ragged) -> PerSet | Ragged:
+        if isinstance(mark, PerSet):
+            return mark._map(lambda tensor: _checked(tensor, count)[rows])
+        _check_length(mark, count)
+        return Ragged(mark[rows] if isinstance(rows, slice) else [mark[k] for k in rows.tolist()])
+
+    return Marks(args, kwargs).replaced(picked)
+
+
 class Arguments:
     """The arguments of a call, taken apart so that a tile can put its own copy together."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> None:
-        self.given: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
+        self.whole = args, kwargs
+        self.given: tuple[tuple[Any, ...], dict[str, Any]] | None = self.whole
+        self.ragged: Sequence[Ragged] = ()  # Their tensors are among the leaves that sets share.
+        self.first = 0  # The item of each `Ragged` that is for the call's first set.
         self.leaves: list[Any] = []
         self.per_set: dict[int, Tensor] = {}  # By position in `leaves`.
         self.node: structure.Structure = None  # Stays None for the usual case of tensors alone.
@@ -59,8 +136,17 @@ class Arguments:
             return
         self._parts = structure.Parts((args, tuple(kwargs.values())))
         self.node, self.keywords, self.inner_nodes = self._parts.node, tuple(kwargs), []
+        self.ragged = [value for value in self._parts.objects if type(value) is Ragged]
+        for ragged in self.ragged:
+            _check_length(ragged, count)
+            is_flat = {Tensor}.issuperset(map(type, ragged))
+            inside = [] if is_flat else structure.Parts([*ragged], _MARKS_AND_ATOMS).leaves
+            if not {PerSet, Ragged}.isdisjoint(map(type, inside)):
+                raise TypeError("A Ragged holds a PerSet or another Ragged. Mark each tensor once.")
         for leaf in self._parts.leaves:
             marked = isinstance(leaf, PerSet)
+            if marked and isinstance(leaf.value, Ragged):
+                raise TypeError("A PerSet holds a Ragged. Mark each tensor once.")
             inner, node = structure.flatten(leaf.value) if marked else ([leaf], None)
             self.inner_nodes.append(node)
             for value in inner:
@@ -68,10 +154,20 @@ class Arguments:
                     self.per_set[len(self.leaves)] = _checked(value, count)
                 self.leaves.append(value)
 
-    def with_leaves(self, leaves: list[Any]) -> "Arguments":
-        """A copy that stands for other values than were `given`."""
+    def stacked(self) -> dict[str, Tensor]:
+        """The `PerSet` tensors, by label."""
+        return {argument_label(position): value for position, value in self.per_set.items()}
+
+    def with_leaves(self, leaves: list[Any], first: int) -> "Arguments":
+        """A copy for the sets from `first` on, with other values than were `given`."""
         other = copy(self)
-        other.leaves, other.given = leaves, None
+        other.leaves, other.given, other.first = leaves, None, first
+        if self.ragged:
+            new = dict(zip(map(id, self.leaves), leaves, strict=True))
+            outer, built = [new.get(id(leaf), leaf) for leaf in self._parts.leaves], list[Any]()
+            args, values = structure.unflatten(self.node, outer, built)
+            other.whole = args, dict(zip(self.keywords, values, strict=True))
+            other.ragged = [value for value in built if type(value) is Ragged]
         return other
 
     def rebuild(
@@ -89,6 +185,17 @@ class Arguments:
                 tensordicts.remove_axis(built)
         args, values = structure.unflatten(self.node, outer, instead=counterparts(self._parts))
         return args, dict(zip(self.keywords, values, strict=True))
+
+
+def argument_label(position: int) -> str:
+    return f"<argument {position}>"
+
+
+def _check_length(ragged: Ragged, count: int) -> None:
+    if len(ragged) != count:
+        raise ValueError(
+            f"A Ragged argument has {len(ragged)} items, but there are {count} sets. Give one each."
+        )
 
 
 def _checked(value: Tensor | PerSet, count: int) -> Tensor:

@@ -16,7 +16,7 @@ from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.sets import FLAT, Sets, assembled, in_parts, unflattened
-from hyperloss._engine.arguments import Arguments
+from hyperloss._engine.arguments import Arguments, argument_label
 from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.sandbox import stand_ins, strides
 from hyperloss._engine.sandbox.attributes import Place, is_own_array
@@ -25,6 +25,7 @@ from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.draws import Draws, Seed
 from hyperloss._engine.sandbox.lender import Lender, NeedsPrecautions, is_attribute
 from hyperloss._engine.sandbox.module_copy import ModuleCopy
+from hyperloss._engine.sandbox.numbers import Number, call_with_numbers
 from hyperloss._engine.sandbox.placeholder import Placeholder
 from hyperloss._engine.sandbox.prefix import Prefix
 
@@ -107,6 +108,7 @@ class Observed:
     # For a trial: attributes to give the module's copy. It ends with those that have changed.
     carried: dict[Place, Any] | None = None
     plan: Any = None  # The `GuardedPlan` that ran the call, if calls like it need no planning.
+    has_answers: bool = False  # Whether that plan holds only for the present values of settings.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -126,6 +128,7 @@ class Call:
     # Buffers that each set has just as the module does, which are read from the module instead.
     # Each has its position among the tensors of the sets.
     constant: dict[str, int]
+    settings: tuple[str, ...]  # Those of `stacked` that stand for plain attributes of the module.
     count: int  # K.
     total: int  # K, counting the sets of all ranks.
     device: torch.device
@@ -134,6 +137,7 @@ class Call:
     is_loss: bool
     first: int = 0  # Where its sets begin among those of all ranks, which decides their draws.
     update: Update | None = None
+    answers: tuple[tuple[Any, Any], ...] = ()  # What holds for the numbers of all its sets.
     # Collects the outside tensors that the code reads, so that their gradients can be returned.
     boundary: Boundary | None = None
     prefix: Prefix | None = None
@@ -152,6 +156,11 @@ class Call:
         """Whether it is a training step that may reuse what the trained weights do not affect."""
         return self.update is not None and self.update.memo is not None
 
+    def numbers(self) -> tuple[str, ...]:
+        """The settings that are Python numbers in the module."""
+        own = self.inventory.settings if self.settings else {}
+        return tuple([name for name in self.settings if not isinstance(own[name].value, Tensor)])
+
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""
         return replace(self, fn=frozen(self.fn), prefix=None, boundary=None)
@@ -159,7 +168,7 @@ class Call:
     def part(self, rows: slice, stacked: dict[str, Tensor], leaves: list[Any]) -> "Call":
         """A copy of the call for some of its sets, with their tensors and argument leaves."""
         first, count = self.first + rows.start, rows.stop - rows.start
-        arguments = self.arguments.with_leaves(leaves)
+        arguments = self.arguments.with_leaves(leaves, rows.start)
         return replace(self, stacked=stacked, arguments=arguments, first=first, count=count)
 
     def requires_grad(self, label: str) -> bool:
@@ -209,15 +218,15 @@ class Call:
         found = {
             name: t for name, t in self.inventory.tensors.items() if name not in self.layout.shapes
         }
-        found |= {_argument_label(i): leaf for i, leaf in leaves if isinstance(leaf, Tensor)}
+        found |= {argument_label(i): leaf for i, leaf in leaves if isinstance(leaf, Tensor)}
         return {label: tensor for label, tensor in found.items() if label not in self.stacked}
 
     # The rest gives one set its tensors. `per_set` holds its rows of `stacked`, by name.
 
-    def noting_stores(
-        self, fn: Callable[..., Any], copy: ModuleCopy, lender: Lender
-    ) -> Callable[..., Any]:
-        """`fn`. In a training step, it also notes what the code stores on its `copy`."""
+    def on_copy(self, fn: Any, copy: ModuleCopy, lender: Lender) -> Callable[..., Any]:
+        """`fn`, ready to run on `copy`. In a training step, it notes what the code stores there."""
+        if names := [name for name in self.settings if type(copy.tensors[name]) is Number]:
+            fn = partial(call_with_numbers, names, dict(self.answers), fn)
         if self.check_later_steps is None:
             return fn
 
@@ -232,8 +241,14 @@ class Call:
 
         return noting
 
-    def lend_state(self, per_set: Mapping[str, Tensor], lender: Lender) -> dict[str, Tensor]:
-        """The parameters and buffers for a copy of the module."""
+    def lend_state(
+        self, per_set: Mapping[str, Tensor], lender: Lender, is_alone: bool = False
+    ) -> dict[str, Tensor]:
+        """The parameters, buffers and settings for a copy of the module.
+
+        Args:
+            is_alone: Whether the copy is for one set's values, and so can have its real numbers.
+        """
         state = {
             name: self._lend_factored(name, per_set, lender)
             if name in self.bases
@@ -244,7 +259,16 @@ class Call:
             for name, parameter in self.inventory.parameters.items():
                 if parameter.requires_grad and not stand_ins.is_tracked(state[name]):
                     state[name] = lender.tracked(state[name])
+        for name in self.settings:
+            state[name] = self._lend_setting(name, per_set[name], lender, is_alone)
         return state
+
+    def _lend_setting(self, name: str, value: Tensor, lender: Lender, is_alone: bool) -> Any:
+        if isinstance(self.inventory.settings[name].value, Tensor):
+            return lender.lend(f"<attribute {name}>", value, name)
+        if name in (answers := dict(self.answers)):
+            return answers[name]
+        return value.item() if is_alone else Number(name, value, not value.is_floating_point())
 
     def _lend_factored(self, name: str, per_set: Mapping[str, Tensor], lender: Lender) -> Tensor:
         if name in per_set:  # A recording has assembled it.
@@ -268,7 +292,7 @@ class Call:
         return Placeholder(weight.cast(), partial(NeedsPrecautions, [name]))
 
     def argument_labels(self) -> list[str]:
-        return [_argument_label(i) for i in range(len(self.arguments.leaves))]
+        return [argument_label(i) for i in range(len(self.arguments.leaves))]
 
     def lend_arguments(
         self, per_set: Mapping[str, Tensor], lender: Lender, copy: ModuleCopy
@@ -278,7 +302,7 @@ class Call:
         lent: dict[tuple[int, bool], Tensor] = {}
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
-                label = _argument_label(i)
+                label = argument_label(i)
                 key = (id(leaf), i in self.arguments.per_set)
                 if key not in lent:
                     # One of the module's own tensors may be passed on purpose. It goes in as a
@@ -332,10 +356,4 @@ def stacked_tensors(
         stacked[name] = sets.tensors[name].clone()
     for name, positions in sets.positions.items():
         stacked[part_label(name, "positions")] = positions
-    for position, value in arguments.per_set.items():
-        stacked[_argument_label(position)] = value
-    return stacked, bases | sets.bases
-
-
-def _argument_label(position: int) -> str:
-    return f"<argument {position}>"
+    return stacked | arguments.stacked(), bases | sets.bases

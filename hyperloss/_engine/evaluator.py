@@ -10,6 +10,7 @@ from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.sets import Sets, SetsLike, read_sets
+from hyperloss._core.settings import STACKED, as_rows
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import sharding
 from hyperloss._engine.arguments import Arguments
@@ -20,8 +21,8 @@ from hyperloss._engine.losses import check_function
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import Blueprint, LatestBlueprint
+from hyperloss._engine.sandbox.comparison import check_not_read
 from hyperloss._engine.sandbox.draws import Seed
-from hyperloss._engine.sandbox.settings import check_not_read
 from hyperloss._engine.shortcut import shortcut_for
 
 
@@ -38,7 +39,16 @@ class Evaluator(NamedTuple):
     def read(self, sets: SetsLike) -> tuple[Inventory, Sets]:
         """What the module holds now, and `sets` checked against that."""
         inventory = self.latest.of(self.module).inventory
-        return inventory, read_sets(sets, self.layout, inventory)
+        return inventory, self._read(sets, inventory)
+
+    def _read(self, sets: SetsLike, inventory: Inventory, fn: Any = None) -> Sets:
+        checked = read_sets(sets, self.layout, inventory)
+        if stacked := STACKED.get(next(iter(checked.tensors.values()))):
+            check_not_read(stacked.logged, fn)
+            for name, value in self.latest.differences(self.module, stacked).items():
+                if name in inventory.settings and name not in checked.tensors:
+                    checked.tensors[name] = as_rows([value] * checked.count, inventory.device)
+        return checked
 
     def call(
         self,
@@ -62,6 +72,7 @@ class Evaluator(NamedTuple):
             bases=bases,
             sparse=tuple(sets.positions),
             constant=constant,
+            settings=sets.settings(blueprint.inventory),
             count=sets.count,
             device=blueprint.inventory.parameters[next(iter(self.layout.shapes))].device,
             randomness=self.randomness,
@@ -108,8 +119,7 @@ class Evaluator(NamedTuple):
     ) -> tuple[Sets, Call]:
         check_function(fn, "loss_fn" if fields["is_loss"] else "fn")
         blueprint = self.latest.of(self.module)
-        checked = read_sets(sets, self.layout, blueprint.inventory)
-        check_not_read(checked.tensors.values(), fn)
+        checked = self._read(sets, blueprint.inventory, fn)
         arguments = Arguments(args, kwargs, checked.count)
         return checked, self.call(checked, fn, arguments, blueprint, **fields)
 

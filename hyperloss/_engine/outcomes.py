@@ -50,6 +50,10 @@ def unsupported(error: Exception) -> Unsupported:
     return Unsupported(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
 
 
+class CannotSplit(ValueError):
+    """The sets must run in turn, but the call has only some of them."""
+
+
 class KernelFailed(BaseException):
     """A kernel met values that it cannot handle. The general path will run the call instead."""
 

@@ -51,13 +51,17 @@ def split(result: Any) -> tuple[list[Any], structure.Structure]:
 
 def merge(tiles: Sequence[Tile]) -> Tile:
     """One tile of all the sets."""
-    first = tiles[0]
-    if any(tile.node != first.node for tile in tiles):
-        raise ValueError("The sets returned differently structured results, which cannot stack.")
-    sizes = [tile.size for tile in tiles]
-    leaves = [_join(column, sizes) for column in zip(*(t.leaves for t in tiles), strict=True)]
-    buffers = {name: _join([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
+    first, sizes = tiles[0], [tile.size for tile in tiles]
+    leaves = [join_column(column, sizes) for column in columns(tiles)]
+    buffers = {name: join_column([t.buffers[name] for t in tiles], sizes) for name in first.buffers}
     return Tile(sum(sizes), leaves, first.node, buffers)
+
+
+def columns(tiles: Sequence[Tile]) -> Iterable[tuple[Any, ...]]:
+    """For each leaf of the result, its value in each tile."""
+    if any(tile.node != tiles[0].node for tile in tiles):
+        raise ValueError("The sets returned differently structured results, which cannot stack.")
+    return zip(*(tile.leaves for tile in tiles), strict=True)
 
 
 def join(tiles: Sequence[Tile]) -> Outcome:
@@ -104,7 +108,7 @@ def reaches_beyond(result: Any, leaves: Iterable[Tensor]) -> bool:
     return not walking.ends_at(walking.behind(*tensors), leaves)
 
 
-def _join(column: Sequence[Any], sizes: list[int]) -> Any:
+def join_column(column: Sequence[Any], sizes: list[int]) -> Any:
     first = column[0]
     if all(isinstance(value, Tensor) for value in column):
         for value in column:

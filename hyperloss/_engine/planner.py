@@ -4,7 +4,6 @@ A call is first matched with a record of its code: by guards, by the tape check,
 anew. The first backend that accepts that record runs it. Any other call takes the general path.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,15 +16,17 @@ from torch import nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import BatchingError, BatchingWarning, listing, warn
-from hyperloss._core.forking import fork_safe_lock
+from hyperloss._core.recent import Recent
 from hyperloss._core.sizes import format_bytes
 from hyperloss._engine.backends import ORDER, KernelBuilder, aten, cpu
 from hyperloss._engine.backends.cpu import build
 from hyperloss._engine.backends.hoist import hoisted
 from hyperloss._engine.call import Call
+from hyperloss._engine.groups import Split, Splitter
 from hyperloss._engine.guards import GuardCache, Guards
 from hyperloss._engine.lengths import AnyLength
 from hyperloss._engine.outcomes import (
+    CannotSplit,
     Declined,
     KernelFailed,
     Outcome,
@@ -54,10 +55,8 @@ from hyperloss._engine.vmap.tile_plan import TilePlan, make_plan, plan_in_turn
 
 T = TypeVar("T")
 
-_MOST_KINDS = 256  # Of call, for which tile plans and records are kept.
 _MOST_SHORTCUTS = 16  # A call that has none is tried against each.
 _STEPS_UNTIL_HOT = 100  # From then on, a loop is worth a longer wait for its program.
-_LOCK = fork_safe_lock()
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
 
@@ -82,7 +81,8 @@ class Planner:
     def __init__(self, backend: str, limit: int | None) -> None:
         self.backend, self.limit = backend, limit
         self.backends = ORDER[backend]
-        self.tile_plans, self.kinds, self.functions = _Recent(), _Recent(), _Recent()
+        self.tile_plans, self.kinds, self.functions = Recent(), Recent(), Recent()
+        self.splitter = Splitter()
         self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
         # If so, it takes no choice that depends on earlier calls, since that changes the rounding.
@@ -102,7 +102,18 @@ class Planner:
         self.shortcuts = shortcut, *self.shortcuts[: _MOST_SHORTCUTS - 1]
 
     def run(self, call: Call) -> Outcome:
+        if call.settings or call.arguments.ragged:
+            return self.splitter.run(call, partial(self.attempt, work=Attempt.run))
         return self.attempt(call, Attempt.run)
+
+    def try_first(self, call: Call, work: Callable[["Attempt"], T]) -> tuple[T, int]:
+        """`work` for the call's first group of sets, and how many groups it has."""
+
+        def on_first(split: Split) -> tuple[T, int]:
+            first = split.whole() if len(split.groups) == 1 else split.first()
+            return self.attempt(first, work, reports=False), len(split.groups)
+
+        return self.splitter.with_groups(call, on_first)
 
     def attempt(self, call: Call, work: Callable[["Attempt"], T], reports: bool = True) -> T:
         """`work`, again and again until its plan needs no revision."""
@@ -128,11 +139,15 @@ class Planner:
 
     def explain(self, call: Call) -> dict[str, str]:
         """The lines of `Target.explain`, by heading."""
-        return self.attempt(call, Attempt.describe, reports=False)
+        lines, groups = self.try_first(call, Attempt.describe)
+        if groups == 1:
+            return lines
+        cause = "their Ragged items" if call.arguments.ragged else "numbers that the code must read"
+        return {"groups": f"{groups}, which differ in {cause}; the first is below"} | lines
 
     def tile_plan(self, call: Call) -> TilePlan:
         """How many of the call's sets would run at once, and what each would keep for backward."""
-        if isinstance(planned := self.attempt(call, Attempt.plan, reports=False), Tiles):
+        if isinstance(planned := self.try_first(call, Attempt.plan)[0], Tiles):
             return planned.plan
         # No activations are saved. A step holds its inputs for backward, which gives as many.
         set_bytes = 3 * sum(t.nbytes for t in call.stacked.values()) // call.count
@@ -378,8 +393,8 @@ class Attempt:
         self.known_plan, call = plan, self.call
         if plan.in_turn is not None:
             if call.total != call.count:
-                raise ValueError(
-                    f"The sets cannot be split over ranks, because {plan.in_turn.cause}. "
+                raise CannotSplit(
+                    f"The sets cannot be split over ranks or groups, because {plan.in_turn.cause}. "
                     f"{plan.in_turn.fix}"
                 )
             before = self._outside.rewind if call.randomness == "same" else lambda: None
@@ -393,7 +408,7 @@ class Attempt:
             if self._planner.backend != "loop":
                 self._outside.check_counters(repeats)
         except ValueError:
-            self._planner.kinds = _Recent()  # Or the next call would find a record, and not look.
+            self._planner.kinds = Recent()  # Or the next call would find a record, and not look.
             raise
 
     def run_in_turn(self, why: RunInTurn) -> None:
@@ -435,33 +450,3 @@ def _building(match: Match) -> Iterator[None]:
         raise Unsupported(reason.at(match.record.lines.get(reason.subject))) from None
     except Exception as error:
         raise unsupported(error) from error
-
-
-class _Recent:
-    """A dict that keeps the entries which were used last."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
-        self._last: tuple[Hashable, Any] = None, None
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def get(self, key: Hashable) -> Any:
-        last_key, value = self._last
-        if key == last_key:  # Comparing is quicker than hashing.
-            return value
-        with _LOCK:
-            value = self._entries.get(key)
-            if value is not None:
-                self._entries.move_to_end(key)
-                self._last = key, value
-            return value
-
-    def put(self, key: Hashable, value: T) -> T:
-        with _LOCK:
-            self._entries[key] = value
-            self._last = key, value
-            if len(self._entries) > _MOST_KINDS:
-                self._entries.popitem(last=False)
-        return value

@@ -20,7 +20,8 @@ from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import outputs
+from hyperloss._engine import outputs, structure
+from hyperloss._engine.arguments import Ragged
 from hyperloss._engine.autograd.left_out import partial_derivatives
 from hyperloss._engine.autograd.node import attach
 from hyperloss._engine.autograd.walking import Boundary
@@ -74,6 +75,12 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
 def check_alike(result: outputs.Tile, ranks: Ranks) -> None:
     """Only tensors travel, so the rest of a loss's extra results must be the same on all ranks."""
     if result.node is not None:
+        if Ragged in map(
+            type, structure.Parts(structure.unflatten(result.node, result.leaves)).objects
+        ):
+            raise ValueError(
+                "The extra results differ in shape between the sets, so ranks cannot gather them."
+            )
         others = [None if isinstance(leaf, Tensor) else leaf for leaf in result.leaves]
         ranks.agree("the extra results", partial(digest, {"what is not a tensor": others}))
 
@@ -131,8 +138,8 @@ def _closed_over(
 
     def trial(attempt: Attempt) -> dict[int, Tensor]:
         tile = run_tile(
-            first,
-            first.stacked,
+            attempt.call,
+            attempt.call.stacked,
             range(1),
             attempt.tile_plan().precautions,
             batched=False,
@@ -140,7 +147,7 @@ def _closed_over(
         )
         return _ends_behind(first, [*tensors_in(tile.leaves)], [*known, *links])
 
-    first_run, second_run = planner.attempt(first, trial), planner.attempt(first, trial)
+    first_run, second_run = (planner.try_first(first, trial)[0] for _ in range(2))
     if first_run.keys() == second_run.keys() and unknown.keys() - first_run.keys():
         raise ValueError(
             "loss_fn closes over a tensor that wants a gradient, and uses it for some sets only, "

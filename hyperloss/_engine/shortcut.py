@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.sets import Sets, SetsLike
+from hyperloss._core.settings import STACKED
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Outcome
@@ -19,6 +20,7 @@ class Shortcut:
         self.is_loss, self._type, self._settings = call.is_loss, type(sets), _torch.SettingsGuard()
         self._plan: GuardedPlan = call.observed.plan
         self._keys, tensors = _items(sets)
+        self._stacked = STACKED.get(tensors[0])
         self._check = _torch.tensor_guard(tensors)
         places = {id(tensor): i for i, tensor in enumerate(tensors)}
         order = {name: places[id(tensor)] for name, tensor in checked.tensors.items()}
@@ -31,9 +33,10 @@ class Shortcut:
         if type(sets) is not self._type or not self._settings.hold():
             return None
         keys, tensors = _items(sets)
-        # `stack` may have left a note on a tensor, which the function must be checked against.
-        if keys != self._keys or not self._check(*tensors) or any(map(vars, tensors)):
+        if keys != self._keys or not self._check(*tensors):
             return None
+        if keys and STACKED.get(tensors[0], self._stacked) is not self._stacked:
+            return None  # These modules may have had other settings.
         if self._may_capture and policy.is_capturing(tensors[0].device):
             return None
         if not self._buffers:
@@ -48,14 +51,12 @@ class Shortcut:
 
 def shortcut_for(call: Call, sets: SetsLike, checked: Sets) -> Shortcut | None:
     """If guards have vouched for the call, and its sets were used just as they were given."""
-    if call.observed.plan is None or call.bases:
+    if call.observed.plan is None or call.bases or call.observed.has_answers:
         return None
     tensors = _items(sets)[1]
     is_as_given = sorted(map(id, tensors)) == sorted(map(id, checked.tensors.values()))
     is_distinct = len(set(map(id, tensors))) == len(tensors)
-    if is_as_given and is_distinct and not any(map(vars, tensors)):
-        return Shortcut(call, sets, checked)
-    return None
+    return Shortcut(call, sets, checked) if is_as_given and is_distinct else None
 
 
 def _items(sets: Any) -> tuple[Any, list[Tensor]]:

@@ -36,6 +36,7 @@ def plan_key(call: Call, is_rough: bool) -> tuple[Any, ...]:
     return (
         call.is_loss,
         call.update is not None and call.update.exact,
+        call.answers,
         _of(call.fn, shape=shape),
         tuple(
             [
@@ -71,6 +72,7 @@ def record_key(call: Call) -> tuple[Any, ...]:
         call.is_loss,
         call.keeps_writes,
         call.randomness,
+        repr(call.answers),  # As text, in which 1 is not 1.0, and no length is looked for.
         call.update and (call.update.exact, call.hoists),
         _of(call.fn, numbers=False),
         tuple(

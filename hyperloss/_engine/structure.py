@@ -40,9 +40,10 @@ Structure = Container | int | None
 
 
 class Parts:
-    """A value, taken apart."""
+    """A value, taken apart down to the `atoms`, and to whatever cannot be rebuilt."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, atoms: frozenset[type] = ATOMS) -> None:
+        self.atoms = atoms
         self.leaves: list[Any] = []
         self.objects: list[Any] = []  # Each mutable container and object in it.
         self.keys: list[Any] = []  # Of its dicts.
@@ -79,7 +80,7 @@ def holds_tensors(value: Any) -> bool:
 
 def _split(value: Any, parts: Parts, seen: dict[int, int], depth: int) -> Structure:
     cls: Any = type(value)
-    base, slots = (None, ()) if cls in ATOMS or depth > _DEEPEST else _anatomy(cls)
+    base, slots = (None, ()) if cls in parts.atoms or depth > _DEEPEST else _anatomy(cls)
     if base is not None:
         if id(value) in seen:
             return seen[id(value)]

@@ -36,7 +36,8 @@ class Target(Holder):
     anew on every call.
 
     Sets are a flat `[K, P]` tensor, a dict of name to `[K, *shape]`, or a list of K dicts. Buffers
-    among them are per set, and are updated in place wherever the module would update its own.
+    among them are per set, and are updated in place wherever the module would update its own. A
+    dict may also hold settings, such as a dropout rate, as those from `stack` do.
 
     A Target is a module itself. As part of a larger one, it passes `to`, `train` and `state_dict`
     on to `module`, and lists the shared parameters as its own, but not those that sets replace.
@@ -81,7 +82,10 @@ class Target(Holder):
         self._layout, self._has_selection = Layout(module, select), select is not None
         self.module, self.training = module, module.training
         self._randomness = randomness
-        self._planner, self._latest = Planner(backend, parse_bytes(memory_limit)), LatestBlueprint()
+        self._planner, self._latest = (
+            Planner(backend, parse_bytes(memory_limit)),
+            LatestBlueprint(module),
+        )
         self._distributed = distributed
 
     @property

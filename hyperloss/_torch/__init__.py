@@ -116,6 +116,7 @@ from hyperloss._torch.operators import (
     has_batching_rule,
     in_place_twin,
     is_composite,
+    is_custom_function_call,
     is_custom_operator,
     is_mutating,
     is_zero_tensor,

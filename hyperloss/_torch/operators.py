@@ -63,6 +63,11 @@ def is_custom_operator(func: Any) -> bool:
     return is_operator and not packet._qualified_op_name.startswith(("aten::", "prims::"))
 
 
+def is_custom_function_call(func: Any) -> bool:
+    """Whether it is what an `autograd.Function` is applied through under a transform."""
+    return func is torch._functorch.autograd_function.custom_function_call
+
+
 @cache
 def has_batching_rule(op: Any) -> bool:
     """Without one, vmap runs an ATen operator once for each set."""

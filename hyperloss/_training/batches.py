@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import structure
+from hyperloss._engine import Ragged, structure
 
 Batch = tuple[Any, ...]  # The arguments of `loss_fn` after the model.
 
@@ -27,7 +27,10 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
         )
     if isinstance(batches, torch.utils.data.TensorDataset):
         raise TypeError(f"{argument} is a dataset of single examples. Wrap it in a DataLoader.")
-    return (tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches)
+    return (
+        tuple(batch) if isinstance(batch, tuple | list) and type(batch) is not Ragged else (batch,)
+        for batch in batches
+    )
 
 
 def reusable(loader: Any) -> Any:

@@ -11,14 +11,18 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.factors import part_label, weight_of
+from hyperloss._core.factors import weight_of
+from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import in_parts
-from hyperloss._engine import Seed, outputs, sharding
+from hyperloss._engine import Seed, for_sets, outputs, sharding
+from hyperloss._training import active, shared
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
+from hyperloss._training.starting import check_same_parts
 from hyperloss._training.state import copy_of
 from hyperloss._training.steady import SteadySteps, steady_steps
+from hyperloss._training.step import Taken
 
 
 class CurrentRun:
@@ -26,8 +30,12 @@ class CurrentRun:
         self._run = run
         self._stepping: Run | None = None  # The copy that is taking a step.
         self.steady: SteadySteps | None = None  # Steps that have been taken since, and may go on.
+        # Likewise, the run of the members that have been active since, and their indices.
+        self._active: tuple[CurrentRun, Tensor] | None = None
 
     def get(self) -> Run:
+        if self._active is not None:
+            self.set(active.merged(self._run, self._active[0].guarded()))
         if self.steady is not None:
             self.set(self.steady.finished())
         if (other := self._stepping) is not None:
@@ -39,12 +47,13 @@ class CurrentRun:
         return self._run
 
     def steps(self) -> int:
+        if self._active is not None:
+            return self._active[0].steps()
         return self.get().steps if self.steady is None else self._run.steps + self.steady.count()
 
     def set(self, run: Run) -> None:
-        vars(self).update(
-            _run=run, _stepping=None, steady=None
-        )  # No interrupt falls between these.
+        # No interrupt falls between these.
+        vars(self).update(_run=run, _stepping=None, steady=None, _active=None)
 
     def guarded(self) -> Run:
         """The run, with a state that may be given out or computed with."""
@@ -54,6 +63,36 @@ class CurrentRun:
 
     def step(self, batch: Batch, keywords: dict[str, Any], seed: Seed, given_out: Set[int]) -> Any:
         """`given_out` has the keys of memory that the user may hold, which is theirs afterwards."""
+        if self._run.options.shared is None:
+            return self._step(batch, keywords, seed, given_out)
+        with torch.no_grad(), uninterrupted():  # The two optimisers step together or not at all.
+            return self._step(batch, keywords, seed, given_out)
+
+    def step_some(
+        self,
+        rows: list[int],
+        batch: Batch,
+        keywords: dict[str, Any],
+        seed: Seed,
+        given_out: Set[int],
+    ) -> Any:
+        """As `step`, for the members at `rows`."""
+        count = self._run.members.total
+        if self._active is None or self._active[0].peek().numbering != rows:
+            run = self.guarded()
+            _take_back(run, given_out)
+            if not rows:
+                result = active.blank_result(run, batch, keywords)
+                self.set(active.after_idle_steps(run.fork(), 1, rows))
+                return result
+            self._active = CurrentRun(active.part_of(run, rows)), torch.tensor(rows, device="cpu")
+        part, indices = self._active
+        batch, keywords = for_sets(batch, keywords, indices, count)
+        outcome = part.steady and part.steady.step(batch, keywords, seed)
+        result = outcome[0] if outcome else part.step(batch, keywords, seed, set())
+        return active.with_blanks(result, indices, count)
+
+    def _step(self, batch: Batch, keywords: dict[str, Any], seed: Seed, given_out: Set[int]) -> Any:
         before = self.get()
         run = before.fork()
         if run.members.rows is not None:
@@ -61,12 +100,10 @@ class CurrentRun:
         self._stepping = run
         taken = run.step(batch, seed, keywords, wants_losses=True)
         self.set(run)
-        # A weight that the step has not changed is still in that memory.
-        if given_out and not _torch.transformed():
-            kept = {n: w for n, w in run.state.weights.items() if _torch.memory_key(w) in given_out}
-            copies = {n: copy_of(w) for n, w in kept.items() if not _torch.is_sole_owner(w)}
-            run.state = run.state._replace(weights=run.state.weights | copies)
-        if run.state.buffers.keys() == before.state.buffers.keys():
+        _take_back(run, given_out)
+        if run.options.shared is not None:
+            shared.step(run.options.shared, _shared_gradients(run, taken))
+        elif run.state.buffers.keys() == before.state.buffers.keys():
             self.steady = steady_steps(run, taken)
         return taken.result
 
@@ -75,16 +112,18 @@ class CurrentRun:
         run.keep_state()  # An error on any rank undoes the step on all.
         try:
             with members.ranks.together():
-                local = outputs.as_tile(
-                    run.step(batch, Seed(), keywords, wants_losses=True).result, 1
-                )
+                taken = run.step(batch, Seed(), keywords, wants_losses=True)
+                local = outputs.as_tile(taken.result, 1)
                 sharding.check_alike(local, members.ranks)
+                gradients = _shared_gradients(run, taken) if run.options.shared else []
                 whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
             self.set(run)
         except KeyboardInterrupt:
             if whole is not None:  # It came too late to stop the other ranks.
                 self.set(run)
             raise
+        if run.options.shared is not None:
+            shared.step(run.options.shared, gradients)
         return outputs.with_tensors(local, whole.values(), members.total)
 
     def assigned(self, sets: dict[str, Tensor]) -> Run:
@@ -99,7 +138,7 @@ class CurrentRun:
                     f"There are {len(tensor)} sets, but {run.members.total} members. "
                     "Use `select` to change K."
                 )
-        _check_same_parts(
+        check_same_parts(
             parts, {k: t for k, t in run.state.weights.items() if weight_of(k) in sets}
         )
         local = {key: copy_of(tensor) for key, tensor in run.members.scatter(parts).items()}
@@ -109,15 +148,16 @@ class CurrentRun:
         return run
 
 
-def _check_same_parts(given: dict[str, Tensor], held: dict[str, Tensor]) -> None:
-    for key in given | held:
-        if (name := weight_of(key)) == key:
-            continue
-        if part_label(name, "mask") in held:
-            raise ValueError(f"{name!r} is factored and has a mask, so it cannot be assigned.")
-        new, old = (list(side[key].shape[1:]) if key in side else "none" for side in (given, held))
-        if new != old:
-            raise ValueError(
-                f"The optimiser's state is for other factors: in each set, {key!r} has shape "
-                f"{old}, but the new sets have {new}. Give the same form, or make a new Trainer."
-            )
+def _take_back(run: Run, given_out: Set[int]) -> None:
+    """Copy each weight that is still in memory which the user may hold."""
+    if given_out and not _torch.transformed():
+        kept = {n: w for n, w in run.state.weights.items() if _torch.memory_key(w) in given_out}
+        copies = {n: copy_of(w) for n, w in kept.items() if not _torch.is_sole_owner(w)}
+        run.state = run.state._replace(weights=run.state.weights | copies)
+        if not run.state.has_graph():
+            run.overwritable = run.overwritable | copies.keys()
+
+
+def _shared_gradients(run: Run, taken: Taken) -> list[Tensor | None]:
+    like = run.next_step((), {}, Seed(0), scheduled=False).shared
+    return shared.mean_gradients(*taken.shared, like, run.members.ranks, run.members.total)

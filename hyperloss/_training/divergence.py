@@ -6,6 +6,7 @@ one member that has diverged would stop the step for all.
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,17 +17,24 @@ from hyperloss._training.step import Lost, Step, loss_call
 ERRORS = (RuntimeError, ValueError)
 
 
+def losses_of(state: State, step: Step, start: int, count: int) -> Any:
+    """What the loss gives for some of this rank's members, with no step and no effect."""
+    alone = state.map(lambda tensor: tensor.detach()[start : start + count])
+    first = start + (step.rows.start if step.rows else 0)
+    own = step._replace(rows=slice(first, first + count), seed=Seed(0))
+    with torch.enable_grad():
+        # The refusal of that check would have nothing to do with the weights.
+        call = replace(loss_call(alone.weights, alone, own), check_later_steps=None)
+        return step.setup.evaluator.planner.run(call).result
+
+
 def lost_members(state: State, step: Step) -> Lost | None:
     """None if the error is not one of the loss, or if no member is spared."""
-    state, first = state.map(torch.Tensor.detach), step.rows.start if step.rows else 0
+    state = state.map(torch.Tensor.detach)
 
     def raises(k: int, count: int = 1) -> bool:
-        alone = state.map(lambda tensor: tensor[k : k + count])
-        own = step._replace(rows=slice(first + k, first + k + count), seed=Seed(0))
-        with suppress(*ERRORS), torch.enable_grad():
-            # The refusal of that check would have nothing to do with the weights.
-            call = replace(loss_call(alone.weights, alone, own), check_later_steps=None)
-            step.setup.evaluator.planner.run(call)
+        with suppress(*ERRORS):
+            losses_of(state, step, k, count)
             return False
         return True
 

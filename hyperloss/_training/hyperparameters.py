@@ -1,27 +1,55 @@
 """From hyper-parameters as users give them to their values for one step, set and parameter."""
 
 import copy
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
+from functools import lru_cache
+from itertools import filterfalse
 from numbers import Real
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from hyperloss._core.errors import listing, suggestion, warn
-from hyperloss._core.factors import weight_of
+from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.selection import matching
-from hyperloss.optim import Optimizer
+from hyperloss.optim import Muon, Optimizer
 
-T = TypeVar("T", bound=Optimizer)
+Optimizers = Optimizer | Mapping[str, Optimizer]  # One for all parameters, or several by glob.
+T = TypeVar("T", bound=Optimizers)
 Rows = slice | Sequence[int]
 
 _NUMBERS = frozenset({float, int, bool})
 _USUAL = _NUMBERS | {Tensor}
 
 
-def check_optimizer(optimizer: object) -> None:
+def checked(optimizer: T) -> T:
+    """`optimizer`. Of a dict, this is a copy, which the user cannot change."""
+    if not isinstance(optimizer, Mapping):
+        _check_optimizer(optimizer)
+        return optimizer
+    if not optimizer or not all(isinstance(key, str) for key in optimizer):
+        raise TypeError(
+            f"A dict of optimisers needs names or globs as keys, but has {list(optimizer)}."
+        )
+    for each in optimizer.values():
+        _check_optimizer(each)
+    return dict(optimizer)  # type: ignore[return-value]
+
+
+def each_of(optimizer: Optimizers) -> Collection[Optimizer]:
+    return [optimizer] if isinstance(optimizer, Optimizer) else optimizer.values()
+
+
+def kind_of(optimizer: Optimizers) -> Any:
+    """The name of its class, or a dict of those."""
+    return mapped(optimizer, lambda each: type(each).__name__)
+
+
+def _check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         is_class = isinstance(optimizer, type)
         kind = optimizer if isinstance(optimizer, type) else type(optimizer)
@@ -47,19 +75,31 @@ def check_clip_norm(clip_norm: object) -> None:
         raise ValueError(f"clip_norm must be above 0, but got {clip_norm}. None turns it off.")
 
 
-def values_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Its hyper-parameters, by name."""
-    found = {}
+def values_of(optimizer: Optimizers) -> dict[str, Any]:
+    """Its hyper-parameters, by name. For a dict of optimisers, these are under its keys."""
+    if not isinstance(optimizer, Optimizer):
+        return {key: values_of(each) for key, each in optimizer.items()}
+    found, may_be_scheduled = {}, _may_be_scheduled(optimizer.__class__)  # type: ignore[arg-type]
     for name in (*getattr(optimizer, "__dataclass_fields__", ()), *vars(optimizer)):
         if name not in found and name[0] != "_":
             value = getattr(optimizer, name, None)
-            if type(value) in _USUAL or all([_is_value(leaf, name) for leaf in leaves(value)]):  # noqa: C419
+            if type(value) in _USUAL or all(
+                isinstance(leaf, Tensor | Real) or (callable(leaf) and name in may_be_scheduled)
+                for leaf in leaves(value)
+            ):
                 found[name] = value
     return found
 
 
-def _is_value(leaf: Any, name: str) -> bool:
-    return isinstance(leaf, Tensor | Real) or (name == "lr" and callable(leaf))
+@lru_cache(maxsize=256)
+def _may_be_scheduled(cls: Any) -> tuple[str, ...]:
+    """Any other function among an optimiser's attributes is one that its `update` calls."""
+    names = ["lr"]
+    for parent in cls.__mro__[:-1]:
+        for name, parameter in inspect.signature(parent.__init__).parameters.items():
+            if {*map(type, leaves(parameter.default))} in ({int}, {float}, {int, float}):
+                names.append(name)
+    return tuple(dict.fromkeys(names))
 
 
 def leaves(value: Any) -> list[Any]:
@@ -70,12 +110,10 @@ def leaves(value: Any) -> list[Any]:
     return [leaf for item in items for leaf in leaves(item)]
 
 
-def tensors_of(optimizer: Optimizer) -> list[Tensor]:
+def tensors_of(optimizer: Optimizers) -> list[Tensor]:
     """The tensors among all its attributes. That is much quicker than to go through `values_of`."""
-    found, pending = (
-        [],
-        [value for value in vars(optimizer).values() if type(value) not in _NUMBERS],
-    )
+    attributes = [vars(each).values() for each in each_of(optimizer)]
+    found, pending = [], [v for values in attributes for v in values if type(v) not in _NUMBERS]
     for value in pending:
         if isinstance(value, Tensor):
             found.append(value)
@@ -98,35 +136,77 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def with_values(optimizer: T, values: Mapping[str, Any]) -> T:
     """As `optimizer.replace`, without the checks."""
+    if isinstance(optimizer, Mapping):
+        return {key: with_values(o, values.get(key, {})) for key, o in optimizer.items()}  # type: ignore[return-value]
     new = copy.copy(optimizer)
     for name, value in values.items():
         object.__setattr__(new, name, value)
     return new
 
 
-def has_schedule(optimizer: Optimizer) -> bool:
-    lr = getattr(optimizer, "lr", None)
-    return type(lr) is not float and any(map(callable, leaves(lr)))
+def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The hyper-parameters that hold any schedule, by name."""
+    cls: Any = type(optimizer)
+    values = [(name, getattr(optimizer, name, 0.0)) for name in _may_be_scheduled(cls)]
+    return {n: v for n, v in values if type(v) is not float and any(map(callable, leaves(v)))}
 
 
-def at_step(optimizer: Optimizer, step: int, factor: float = 1.0) -> Optimizer:
-    """The optimiser at one step of its schedules, with any `lr` multiplied by `factor`."""
-    if has_schedule(optimizer):
-        lr = mapped(optimizer.lr, lambda x: x(step) if callable(x) else x)
-        optimizer = optimizer.replace(lr=lr)
+def has_schedule(optimizer: Optimizers) -> bool:
+    return any(map(schedules_of, each_of(optimizer)))
+
+
+def at_step(optimizer: Optimizers, step: int | Sequence[int], factor: float = 1.0) -> Any:
+    """The optimiser at one step of its schedules, with any `lr` multiplied by `factor`.
+
+    `step` may be a list, with the step of each set.
+    """
+    if not isinstance(optimizer, Optimizer):
+        return {key: at_step(each, step, factor) for key, each in optimizer.items()}
+    if schedules := schedules_of(optimizer):
+        values = mapped(schedules, lambda x: _scheduled(x, step) if callable(x) else x)
+        optimizer = optimizer.replace(**values)
     if factor == 1 or not hasattr(optimizer, "lr"):
         return optimizer
     return with_values(optimizer, {"lr": mapped(optimizer.lr, lambda x: factor * x)})
 
 
-def count_of(optimizer: Optimizer) -> int:
+def _scheduled(schedule: Callable[[int], Any], step: int | Sequence[int]) -> Any:
+    if isinstance(step, int):
+        return schedule(step)
+    places = {each: i for i, each in enumerate(dict.fromkeys(step))}
+    return _merged([*map(schedule, places)], [places[each] for each in step])
+
+
+def _merged(values: list[Any], places: list[int]) -> Any:
+    """One hyper-parameter, in which set k has what `values[places[k]]` has for it."""
+    first, count = values[0], len(places)
+    if isinstance(first, Mapping):
+        return {key: _merged([value[key] for value in values], places) for key in first}
+    if isinstance(first, tuple | list):
+        return tuple([_merged([*items], places) for items in zip(*values, strict=True)])
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(values) == 1 or (not tensors and values.count(first) == len(values)):
+        return first
+    if not tensors:
+        return torch.tensor([values[i] for i in places], dtype=torch.float64, device="cpu")
+    like, rows = max(tensors, key=Tensor.dim), []
+    for value in (torch.as_tensor(v, dtype=like.dtype, device=like.device) for v in values):
+        check_leading_axis("A schedule's value", value, count)
+        value = value if value.ndim > 1 else value.reshape(-1, *[1] * (like.ndim - 1))
+        rows.append(value.expand(count, *value.shape[1:]))
+    return torch.stack(torch.broadcast_tensors(*rows))[places, range(count)]
+
+
+def count_of(optimizer: Optimizers) -> int:
     """For how many sets it has values. That is 1 if all sets share them."""
     values = leaves(values_of(at_step(optimizer, 0)))
     return max([len(t) for t in values if isinstance(t, Tensor) and t.ndim], default=1)
 
 
-def for_rows(optimizer: Optimizer, rows: Rows, count: int) -> Optimizer:
+def for_rows(optimizer: Optimizers, rows: Rows, count: int) -> Any:
     """The optimiser for some of `count` sets. If all sets have the same values, that is itself."""
+    if not isinstance(optimizer, Optimizer):
+        return {key: for_rows(each, rows, count) for key, each in optimizer.items()}
     changes = {
         name: pick_rows(f"{type(optimizer).__name__}'s {name}", value, rows, count)
         for name, value in values_of(optimizer).items()
@@ -189,14 +269,37 @@ class ByParameter:
         self._inventory, self._selected, self._trained = inventory, selected, trained
         self._keys: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def __call__(self, optimizer: Optimizer, count: int) -> dict[str, Optimizer]:
+    def __call__(self, optimizer: Optimizers, count: int) -> dict[str, Optimizer]:
         """Parameters whose values are the same objects get the same optimiser."""
+        if isinstance(optimizer, Optimizer):
+            return self._for(self._trained, optimizer, count)
+        keys, found = (
+            self._key_for("The dict of optimisers", optimizer, self._trained),
+            dict[str, Any](),
+        )
+        for key, each in optimizer.items():
+            found |= self._for([name for name in self._trained if keys[name] == key], each, count)
+        return {name: found[name] for name in self._trained}
+
+    def classes(self, optimizer: Optimizers, names: Collection[str]) -> dict[str, Any]:
+        """That of the optimiser for each of these weights, if it has one."""
+        if isinstance(optimizer, Optimizer):
+            return dict.fromkeys(names, type(optimizer))
+        keys = self._key_for("The dict of optimisers", optimizer, self._trained)
+        return {name: type(optimizer[keys[name]]) for name in names if name in keys}
+
+    def _for(self, names: Collection[str], optimizer: Optimizer, count: int) -> dict[str, Any]:
         values, kind = values_of(optimizer), type(optimizer).__name__
+        if isinstance(optimizer, Muon) and (others := [*filterfalse(self._is_matrix, names)]):
+            raise ValueError(
+                f"Muon trains only real matrices, and not {listing(others)}. Give those to another "
+                'optimiser, as in `{"*.weight": hl.optim.Muon(), "*": hl.optim.AdamW()}`.'
+            )
         varied = {name: value for name, value in values.items() if not _fits_all(value, count)}
         if not varied:
-            return dict.fromkeys(self._trained, optimizer)
+            return dict.fromkeys(names, optimizer)
         found, made = {}, {}
-        for name in self._trained:
+        for name in names:
             own = {key: self._pick(f"{kind}'s {key}", v, name, count) for key, v in varied.items()}
             key = tuple([id(leaf) for leaf in leaves(own)])
             if key not in made:
@@ -204,9 +307,16 @@ class ByParameter:
             found[name] = made[key]
         return found
 
+    def _is_matrix(self, name: str) -> bool:
+        weight = self._inventory.parameters[weight_of(name)]
+        is_factor = name.endswith(("::left", "::right"))
+        return not weight.is_complex() and (
+            is_factor or (weight.ndim, weight_of(name)) == (2, name)
+        )
+
     def _pick(self, what: str, value: Any, name: str, count: int) -> Any:
         if isinstance(value, Mapping):
-            key = self._key_for(what, tuple(value))[weight_of(name)]
+            key = self._key_for(what, value, [name])[name]
             return self._pick(f"{what}[{key!r}]", value[key], name, count)
         if isinstance(value, tuple | list):
             return tuple([self._pick(what, item, name, count) for item in value])
@@ -228,9 +338,9 @@ class ByParameter:
                 )
         return value
 
-    def _key_for(self, what: str, keys: tuple[str, ...]) -> dict[str, str]:
-        """For each parameter, the first of a dict's keys that matches it."""
-        if keys not in self._keys:
+    def _key_for(self, what: str, table: Mapping[str, Any], needed: Collection[str]) -> Any:
+        """For each parameter and factor, the first of a dict's keys that matches it."""
+        if (keys := tuple(table)) not in self._keys:
             found: dict[str, str] = {}
             for key in keys:
                 names = self._matches(what, key)
@@ -241,18 +351,18 @@ class ByParameter:
                         UserWarning,
                     )
                 found = dict.fromkeys(names, key) | found
-            if missing := [
-                n for n in dict.fromkeys(map(weight_of, self._trained)) if n not in found
-            ]:
-                raise ValueError(
-                    f'{what} has no value for {listing(missing)}. End the dict with "*" to give '
-                    "all other parameters one."
-                )
             self._keys[keys] = found
+        if missing := [name for name in needed if name not in self._keys[keys]]:
+            raise ValueError(
+                f'{what} has no value for {listing(missing)}. End the dict with "*" to give '
+                "all other parameters one."
+            )
         return self._keys[keys]
 
     def _matches(self, what: str, key: str) -> list[str]:
-        parameters, names = self._inventory.parameters, matching(self._inventory, key)
+        """A key such as "*.weight::left" stands for one part of factored weights."""
+        glob, _, part = key.partition("::")
+        parameters, names = self._inventory.parameters, matching(self._inventory, glob)
         if not names:
             raise ValueError(
                 f"{what} has {key!r}, which matches no parameter. {suggestion(key, parameters)}"
@@ -262,7 +372,15 @@ class ByParameter:
                 f"{what} has {key!r}, but this Target does not select {listing(names)}, so it "
                 "would not be trained."
             )
-        return names
+        parts = [label for label in self._trained if weight_of(label) in names]
+        if not part:
+            return names + parts
+        if found := [label for label in parts if label == part_label(weight_of(label), part)]:
+            return found
+        raise ValueError(
+            f"{what} has {key!r}, which matches no factor. The parts of a factored weight are "
+            '"::left" and "::right" from `low_rank`, and "::rows" and "::columns" from `scaled`.'
+        )
 
 
 def _fits_all(value: Any, count: int) -> bool:
@@ -272,8 +390,11 @@ def _fits_all(value: Any, count: int) -> bool:
     return type(value) in _NUMBERS or (isinstance(value, Tensor) and value.shape in ((), (count,)))
 
 
-def describe(optimizer: Optimizer) -> dict[str, Any]:
+def describe(optimizer: Optimizers) -> dict[str, Any]:
     """For a `digest`. Checkpoints of release 0.1 hold one, which has no keyword-only options."""
+    if not isinstance(optimizer, Optimizer):
+        tables = {key: describe(each) for key, each in optimizer.items()}
+        return {f"{what} for {key!r}": v for key in tables for what, v in tables[key].items()}
     declared: Any = fields(optimizer) if is_dataclass(optimizer) else ()
     defaults = {field.name: field.default for field in declared if field.kw_only}
     described: dict[str, Any] = {"the optimizer": type(optimizer).__name__}

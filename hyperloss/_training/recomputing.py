@@ -239,7 +239,8 @@ def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any])
     inputs = [*(flat[key] for key in node.keys), *shared]
     gradients = partial_derivatives(taken.outputs, inputs, grad_outputs, create_graph)
     first = len(node.keys)
-    return gradients[:first] + _summed(gradients[first:], shared, recomputer.ranks)
+    step = "the backward of a training step"
+    return gradients[:first] + recomputer.ranks.add_present(step, gradients[first:], shared)
 
 
 def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor] | None:
@@ -249,20 +250,6 @@ def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor] | None:
     matched = [found[i] for i in node.places if i < len(found)]
     is_equal = len(matched) == len(node.shared) and all(map(torch.equal, matched, node.shared))
     return matched if is_equal else None
-
-
-def _summed(gradients: list[Any], like: list[Tensor], ranks: Ranks) -> list[Any]:
-    if ranks.size == 1:
-        return gradients
-    present = ranks.anywhere("the backward of a training step", [g is not None for g in gradients])
-    totals = ranks.add(
-        {
-            str(i): torch.zeros_like(like[i]) if gradient is None else gradient.to_dense()
-            for i, gradient in enumerate(gradients)
-            if present[i]
-        }
-    )
-    return [totals.get(str(i)) for i in range(len(gradients))]
 
 
 def _kept(value: Any) -> Any:

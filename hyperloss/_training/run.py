@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import assembled
+from hyperloss._core.settings import as_rows
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
@@ -35,12 +36,14 @@ from hyperloss._engine import (
     memory,
     without_extra,
 )
-from hyperloss._training import divergence, hyperparameters, sparse, uneven
+from hyperloss._training import divergence, hyperparameters, shared, sparse, uneven
 from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.members import Members
 from hyperloss._training.recomputing import Recomputer
+from hyperloss._training.roster import Roster
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.state import GATE, POSITIONS, State
+from hyperloss._training.state import GATE, POSITIONS, State, is_about_members
 from hyperloss._training.step import (
     Following,
     Lost,
@@ -51,15 +54,14 @@ from hyperloss._training.step import (
     loss_call,
     planned_call,
 )
-from hyperloss._training.update import has_formula
+from hyperloss._training.update import is_elementwise
 from hyperloss._training.user_update import Transform
 from hyperloss._training.window import Window, come_from_trained
-from hyperloss.optim import Optimizer
 
 
-def check_training(loss_fn: LossFn, optimizer: Optimizer, snapshots: int | None = None) -> None:
+def check_training(loss_fn: LossFn, optimizer: Optimizers, snapshots: int | None = None) -> None:
     check_function(loss_fn, "loss_fn")
-    hyperparameters.check_optimizer(optimizer)
+    hyperparameters.checked(optimizer)
     if snapshots is not None:
         check_count("snapshots", snapshots, 1)
     check_grad_is_available()
@@ -87,6 +89,14 @@ class Options(NamedTuple):
     gating: Literal["masks", "constants", "none"] = "masks"
     kept_only: bool = False  # Whether a derivative in a mask is wanted only where that is not 0.
     keep_graph: bool = True  # If not, the graph is dropped after a few steps. See `window`.
+    shared: torch.optim.Optimizer | None = None  # As in `Trainer`.
+
+
+class Best(NamedTuple):
+    """Each member at its lowest score so far."""
+
+    scores: Tensor  # Of all ranks' members, on the CPU.
+    tensors: Tensors  # As `Run.sets` gave them.
 
 
 class Run:
@@ -104,15 +114,21 @@ class Run:
         inventory: Inventory,
         start: Mapping[str, Tensor],
         loss_fn: LossFn,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         masks: Mapping[str, Tensor],
         options: Options,
         bases: Tensors,
         members: Members | None = None,
     ) -> None:
         check_training(loss_fn, optimizer, options.snapshots)
-        self.evaluator, self.loss_fn, self.optimizer = evaluator, loss_fn, optimizer
-        weights = {key: t for key, t in start.items() if key not in inventory.buffers}
+        self.evaluator, self.loss_fn, self.optimizer = (
+            evaluator,
+            loss_fn,
+            hyperparameters.checked(optimizer),
+        )
+        weights = {key: t for key, t in start.items() if weight_of(key) in inventory.parameters}
+        self.roster, self.best = Roster(), cast(Best | None, None)
+        self.numbering: Sequence[int] = ()  # If it holds only the active members: their indices.
         self.inventory, self.options, self.steps = inventory, options, 0
         count = len(next(iter((weights or masks).values())))
         self.members = members or Members(Ranks(False, evaluator.module), count)
@@ -213,6 +229,8 @@ class Run:
             if (gate := state.slots.get((name, GATE))) is not None:
                 weights[name] = weights[name].masked_fill(gate == 0, 0)
         self.restart_from_dense(state._replace(buffers=buffers), weights)
+        if self.best and not all(base.equal(self.setup.bases[n]) for n, base in bases.items()):
+            raise ValueError("The best sets are kept as changes to one base, which must stay.")
         if bases:
             self.renew_setup(self.setup.bases | bases)
         if self.window is not None:
@@ -220,6 +238,35 @@ class Run:
             goes_on = state._replace(weights=rest).has_graph()
             if not (goes_on or come_from_trained(weights.values())):
                 self.open_window()
+
+    def own(self, name: str, count: int) -> Tensor:
+        """`count` rows of the module's buffer or setting, which a member has until it differs."""
+        inventory = self.evaluator.latest.of(self.evaluator.module).inventory
+        if name in inventory.buffers:
+            return inventory.buffers[name].detach().expand(count, *inventory.buffers[name].shape)
+        return as_rows([inventory.settings[name].value] * count, inventory.device)
+
+    def put(self, indices: Sequence[int], part: State, in_place: bool = False) -> None:
+        """Replace the members at `indices` by those of `part`, which all ranks have whole."""
+        local, state = (
+            range(self.members.total)[self.members.rows or slice(None)],
+            self.dense_state(),
+        )
+        places = [i for i, index in enumerate(indices) if index in local]
+        if len(places) < len(indices):
+            part = part.map(lambda tensor: tensor[places])
+        missing = {n: self.own(n, len(local)) for n in part.buffers if n not in state.buffers}
+        state = state._replace(buffers=state.buffers | missing)
+        missing = {n: self.own(n, len(places)) for n in state.buffers if n not in part.buffers}
+        part = part._replace(buffers=part.buffers | missing)
+        rows = torch.tensor([indices[i] - local.start for i in places], dtype=torch.int64)
+        keys = [
+            k for k in (*state.weights, *state.slots) if type(k) is str or not is_about_members(k)
+        ]
+        own = self._unshared(state).intersection(keys) if in_place else ()
+        self.restart_from_dense(uneven.with_rows(state, rows, part, own))
+        if in_place:  # All are new now, or were this run's own before.
+            self.overwritable = set(keys) - self.state.masks().keys()
 
     def whole_state(self) -> State:
         """The state in a form whose rows all ranks can exchange."""
@@ -230,7 +277,11 @@ class Run:
         optimizer = hyperparameters.for_rows(self.optimizer, indices, count)
         clip_norm = hyperparameters.pick_rows("clip_norm", clip_norm, indices, count)
         state = self.whole_state()
-        self.restart_from_dense(state.replaced(self.members.select(state.flat(), indices)))
+        state = state.replaced(self.members.select(state.flat(), indices))
+        self.restart_from_dense(uneven.simplified(state))
+        if (best := self.best) is not None:
+            self.best = Best(best.scores[[*indices]], self.members.select(best.tensors, indices))
+        self.roster = self.roster.select(indices)
         self.optimizer, self.options = optimizer, self.options._replace(clip_norm=clip_norm)
         self.members = self.members._replace(total=len(indices))
 
@@ -286,17 +337,7 @@ class Run:
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
         """Of the sets as they are now."""
-        step = Step(
-            self.setup,
-            self.loss_fn,
-            batch,
-            {},
-            seed,
-            self.optimizer,
-            None,
-            None,
-            self.members.total,
-        )
+        step = self.next_step(batch, {}, seed, scheduled=False)
         call = loss_call(self.setup.weights(self.state), self.state, step)
         grad_enabled, self.overwritable = torch.is_grad_enabled(), set()
         with torch.enable_grad():  # The loss may take derivatives of its own.
@@ -363,7 +404,7 @@ class Run:
             self.renew_setup(self.setup.bases)
         if not self._is_elementwise() and self.state.positions():
             self.restart(self.dense_state())
-        step = self.next_step(batch, keywords or {}, seed, **fields)
+        step = self.next_step(batch, keywords or {}, self.roster.seed(self.steps, seed), **fields)
         if step.rows is not None:
             self.members.ranks.agree("a training step", partial(self._describe, step))
         try:
@@ -393,8 +434,7 @@ class Run:
             in_place.close()
 
     def _is_elementwise(self) -> bool:
-        """Whether the update is ours, and so works on a list of entries as it does on a weight."""
-        return has_formula(self.optimizer) and self.options.transform is None
+        return is_elementwise(self.optimizer) and self.options.transform is None
 
     def _trained(self, weights: Tensors) -> list[str]:
         """The flag of a factored weight is about its base, so its parts are trained regardless."""
@@ -491,7 +531,8 @@ class Run:
         except divergence.ERRORS:
             raise error from None
         first, known = step.rows.start if step.rows else 0, self._lost.rows if self._lost else ()
-        if new := sorted(first + k for k in lost.rows.difference(known)):
+        numbering = self.numbering or range(self.members.total)
+        if new := sorted(numbering[first + k] for k in lost.rows.difference(known)):
             warn(
                 f"Members {listing(new)} seem to have diverged: with their weights, the step "
                 f"raised {type(error).__name__}: {textwrap.shorten(str(error), 200)} Their losses "
@@ -501,14 +542,29 @@ class Run:
         self._lost = lost
         return taken
 
-    def next_step(self, batch: Batch, keywords: dict[str, Any], seed: Seed, **fields: Any) -> Step:
+    def next_step(
+        self,
+        batch: Batch,
+        keywords: dict[str, Any],
+        seed: Seed,
+        scheduled: bool = True,
+        **fields: Any,
+    ) -> Step:
+        """If it is not `scheduled`, it only serves to take the losses."""
+        optimizer = self.optimizer
+        if scheduled:
+            optimizer = hyperparameters.at_step(optimizer, self.roster.steps(self.steps))
+        if self.options.shared is not None:
+            fields["shared"] = [
+                p for p in shared.parameters_of(self.options.shared) if p.requires_grad
+            ]
         return Step(
             setup=self.setup,
             loss_fn=self.loss_fn,
             batch=batch,
             keywords=keywords,
             seed=seed,
-            optimizer=hyperparameters.at_step(self.optimizer, self.steps),
+            optimizer=optimizer,
             clip_norm=self.options.clip_norm,
             transform=self.options.transform,
             total=self.members.total,
@@ -520,10 +576,7 @@ class Run:
     def _plain_step(self, step: Step) -> Taken:
         """It overwrites the tensors that only this run holds, so the user's never change."""
         state = self.state if self.overwritable or self.window else self.state.detached()
-        before = state.weights | state.slots
-        overwritable = {
-            key for key in self.overwritable if key in before and _is_unshared(before[key])
-        }
+        before, overwritable = state.weights | state.slots, self._unshared(state)
         self._in_place = InPlace(overwritable)
         taken = advance(state, step, self._in_place)
         self.state = taken.state
@@ -533,6 +586,11 @@ class Run:
         }
         self._recomputer, self._steps_with_graph = None, 0
         return taken
+
+    def _unshared(self, state: State) -> set[Any]:
+        """The keys of the tensors that may be overwritten."""
+        tensors = state.weights | state.slots
+        return {key for key in self.overwritable if key in tensors and _is_unshared(tensors[key])}
 
     def _plan(self, step: Step) -> TilePlan:
         call = planned_call(self.state, step)

@@ -1,7 +1,6 @@
 """The state dict of a `Trainer`."""
 
 from collections.abc import Collection, Mapping
-from itertools import product
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,14 +14,16 @@ from hyperloss._core.masks import divides
 from hyperloss._core.numerics import is_continuous
 from hyperloss._core.sets import in_parts
 from hyperloss._core.stored import from_stored, to_stored
-from hyperloss._training import hyperparameters
-from hyperloss._training.hyperparameters import ForRows
-from hyperloss._training.run import Run
+from hyperloss._training import hyperparameters, shared
+from hyperloss._training.hyperparameters import ForRows, Optimizers
+from hyperloss._training.roster import Roster
+from hyperloss._training.run import Best, Run
 from hyperloss._training.state import ABSENT, GATE, SKIPPED, State, copy_of
-from hyperloss._training.update import has_formula
-from hyperloss.optim import Optimizer
+from hyperloss.optim import Adam, Muon, Optimizer, _BuiltIn
 
-_VERSION = 2  # It added the slots of `uneven`, and a sketch of each factored weight's base.
+# Version 2 added the slots of `uneven`, and a sketch of each factored weight's base. Version 3
+# added settings, dicts of optimisers, and the last four entries.
+_VERSION = 3
 _KEYS = "version optimizer hyperparameters clip_norm steps sets masks state parameter_steps".split()  # noqa: SIM905
 # A schedule is code. In its place stands a dict of this key and how `select` has reordered it.
 _SCHEDULE = "<schedule>"
@@ -41,10 +42,18 @@ def state_dict(run: Run) -> dict[str, Any]:
     unmasked = {k: t for k, t in whole.weights.items() if k != part_label(weight_of(k), "mask")}
     inventory = run.evaluator.latest.of(run.evaluator.module).inventory
     sets = to_stored(run.assembled(unmasked | whole.buffers), inventory)
+    trained = {*map(id, shared.parameters_of(run.options.shared))} if run.options.shared else ()
+    for name in run.setup.bases:
+        if id(inventory.parameters[name]) in trained:  # It is saved, and loaded after the sets.
+            sets.pop(part_label(name, "base_sketch"), None)
+    best = run.best and {
+        "scores": _copy(run.best.scores),
+        "sets": {key: _copy(t) for key, t in run.members.gather(run.best.tensors).items()},
+    }
     return {
         "version": _VERSION,
-        "optimizer": type(run.optimizer).__name__,
-        "hyperparameters": hyperparameters.mapped(hyperparameters.values_of(run.optimizer), _plain),
+        "optimizer": hyperparameters.kind_of(run.optimizer),
+        "hyperparameters": hyperparameters.mapped(_values(run.optimizer), _plain),
         "clip_norm": _plain(run.options.clip_norm),
         "steps": run.steps,
         "sets": {
@@ -53,7 +62,19 @@ def state_dict(run: Run) -> dict[str, Any]:
         "masks": masks,
         "state": {name: kept for name, kept in slots.items() if kept},
         "parameter_steps": dict(whole.steps),
+        "member_steps": [run.roster.step_of(k, run.steps) for k in range(run.members.total)],
+        "seeds": list(run.roster.seeds),
+        "best": best,
+        "shared": run.options.shared and shared.state_dict(run.options.shared),
     }
+
+
+def _values(optimizer: Optimizers) -> dict[str, Any]:
+    """The hyper-parameters, with those of Muon's that are no numbers."""
+    if not isinstance(optimizer, Optimizer):
+        return {key: _values(each) for key, each in optimizer.items()}
+    names = ("adjust_lr_fn", "ns_dtype") if isinstance(optimizer, Muon) else ()
+    return hyperparameters.values_of(optimizer) | {name: getattr(optimizer, name) for name in names}
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -65,33 +86,30 @@ def _plain(value: Any) -> Any:
         return _copy(value)
     if callable(value):
         return {_SCHEDULE: (value.rows, value.count) if isinstance(value, ForRows) else None}
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool | str | torch.dtype):
         return value
     return int(value) if isinstance(value, Integral) else float(value)
 
 
 def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
     """After an error, `run` is to be thrown away."""
-    _check_format(saved, type(run.optimizer).__name__)
+    _check_format(saved, hyperparameters.kind_of(run.optimizer))
     inventory = run.evaluator.latest.of(run.evaluator.module).inventory
     state, bases = _read_state(saved, inventory, run.evaluator.layout.shapes)
     members = run.members._replace(total=len(next(iter(state.weights.values()))))
     device = next(iter(state.weights.values())).device
-    values = {
-        name: _restored(name, value, getattr(run.optimizer, name, None), device)
-        for name, value in saved["hyperparameters"].items()
-    }
-    if missing := sorted(hyperparameters.values_of(run.optimizer).keys() - values.keys()):
-        raise ValueError(f"The state dict is for another optimiser: it has no {listing(missing)}.")
-    optimizer = run.optimizer.replace(**values)
+    optimizer = _read_optimizer(saved["hyperparameters"], run.optimizer, device)
     clip_norm = _restored("clip_norm", saved["clip_norm"], run.options.clip_norm, device)
-    _check_optimizer_state(state, optimizer, saved["steps"])
+    classes = run.setup.by_parameter.classes(optimizer, state.weights)
+    _check_optimizer_state(state, classes, saved["steps"])
     hyperparameters.check_clip_norm(clip_norm)
     if isinstance(clip_norm, Tensor):
         hyperparameters.check_leading_axis("clip_norm", clip_norm, members.total)
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
     run.restart_from_dense(state.replaced(members.scatter(state.flat())))
     run.members, run.steps = members, int(saved["steps"])
+    run.roster = _read_roster(saved, members.total)
+    run.best = saved.get("best") and _read_best(saved["best"], state, run)
     # A base that is still the same stays the user's own tensor, which may be getting gradients.
     same = {
         n: t for n, t in run.setup.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
@@ -100,16 +118,51 @@ def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
     if not hyperparameters.has_schedule(optimizer):
         run.setup.by_parameter(optimizer, members.total)  # For its checks.
     run.open_window()
+    if (own := saved.get("shared")) is not None:  # Last, since it changes the user's objects.
+        is_whole = isinstance(own, Mapping) and own.keys() >= {"optimizer", "state", "parameters"}
+        _check(is_whole and all(map(torch.is_tensor, own["parameters"])), "'shared' is not whole")
+        shared.load_state_dict(run.options.shared, own)
 
 
-def _check_format(saved: object, optimizer: str) -> None:
+def _read_optimizer(saved: Any, present: Optimizers, device: torch.device) -> Any:
+    _check(isinstance(saved, Mapping), "an optimiser has no hyper-parameters")
+    if not isinstance(present, Optimizer):
+        return {key: _read_optimizer(saved.get(key), o, device) for key, o in present.items()}
+    values = {"eps_root": 0.0} if isinstance(present, Adam) else {}  # It came with version 3.
+    values |= {n: _restored(n, v, getattr(present, n, None), device) for n, v in saved.items()}
+    if missing := sorted(_values(present).keys() - values.keys()):
+        raise ValueError(f"The state dict is for another optimiser: it has no {listing(missing)}.")
+    return present.replace(**values)
+
+
+def _read_roster(saved: Mapping[str, Any], count: int) -> Roster:
+    steps, seeds = saved.get("member_steps", [saved["steps"]] * count), saved.get("seeds", [])
+    for key, values in {"member_steps": steps, "seeds": seeds or [0] * count}.items():
+        fits = isinstance(values, list | tuple) and len(values) == count
+        _check(fits and all(map(_is_count, values)), f"{key!r} does not fit its {count} members")
+    _check(max(steps) <= saved["steps"], "a member has taken more steps than the run")
+    return Roster(tuple([int(saved["steps"] - own) for own in steps]), tuple(map(int, seeds)))
+
+
+def _read_best(saved: Any, state: State, run: Run) -> Best:
+    present, fault = state.weights | state.buffers, "'best' does not fit its sets"
+    _check(isinstance(saved, Mapping) and isinstance(saved.get("sets"), Mapping), fault)
+    scores, tensors = saved.get("scores"), saved["sets"]
+    _check(isinstance(scores, Tensor) and scores.shape == (run.members.total,), fault)
+    _check(state.weights.keys() <= tensors.keys() <= present.keys(), fault)
+    _check(all(getattr(t, "shape", None) == present[k].shape for k, t in tensors.items()), fault)
+    tensors = {key: _copy(tensor).to(present[key]) for key, tensor in tensors.items()}
+    return Best(_copy(scores).to("cpu", torch.float64), run.members.scatter(tensors))
+
+
+def _check_format(saved: object, optimizer: Any) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected the state dict of a Trainer, but got {type(saved).__name__}.")
     if isinstance(saved.get("version"), Real):
         check_version(saved["version"], _VERSION)
     if missing := [key for key in _KEYS if key not in saved]:
         raise ValueError(f"This is not the state dict of a Trainer: it has no {listing(missing)}.")
-    if saved["optimizer"] != optimizer:
+    if str(saved["optimizer"]) != str(optimizer):  # The order of a dict counts.
         raise ValueError(
             f"The state dict is for {saved['optimizer']}, but this Trainer has {optimizer}."
         )
@@ -140,15 +193,15 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and int(value) >= 0
 
 
-def _check_optimizer_state(state: State, optimizer: Optimizer, steps: int) -> None:
+def _check_optimizer_state(state: State, classes: dict[str, Any], steps: int) -> None:
     """Whether the masks, the optimiser's tensors and the step counts fit the weights."""
     for name, count in state.steps.items():
         fits = name in state.weights and _is_count(count) and count <= steps
         _check(fits, f"the step count of {name!r} does not fit its sets and its {steps} steps")
-    is_built_in = has_formula(optimizer)
-    always, optional = optimizer._SLOTS if is_built_in else ((), ())  # type: ignore[attr-defined]
+    known = {name: cls._SLOTS for name, cls in classes.items() if cls.update is _BuiltIn.update}
     for (name, slot), value in state.slots.items():
-        weight, count = state.weights[name], state.steps.get(name, 0)
+        weight, count, is_built_in = state.weights[name], state.steps.get(name, 0), name in known
+        always, optional = known.get(name, ((), ()))
         if slot == SKIPPED:
             fits = value.ndim == 1 and not is_continuous(value)
             fits = fits and bool(((value >= 0) & (value <= count)).all())
@@ -161,8 +214,9 @@ def _check_optimizer_state(state: State, optimizer: Optimizer, steps: int) -> No
             is_like = value.shape == weight.shape and value.is_complex() == weight.is_complex()
             fits = count > 0 and (not is_built_in or (is_like and slot in (*always, *optional)))
         _check(fits, f"{slot!r} of {name!r} does not fit that weight")
-    for name, slot in product(filter(state.steps.get, state.steps), always):
-        _check((name, slot) in state.slots, f"{name!r} has taken steps, but has no {slot!r}")
+    for name in filter(state.steps.get, known):
+        for slot in known[name][0]:
+            _check((name, slot) in state.slots, f"{name!r} has taken steps, but has no {slot!r}")
 
 
 def _read_state(
@@ -170,7 +224,9 @@ def _read_state(
 ) -> tuple[State, dict[str, Tensor]]:
     """The state, and the bases of its factored weights."""
     names = set(map(weight_of, saved["sets"]))
-    if different := sorted((names - inventory.buffers.keys()) ^ set(selected)):
+    others = names - inventory.tensors.keys()
+    settings = others and others & inventory.settings.keys()
+    if different := sorted((names - inventory.buffers.keys() - settings) ^ set(selected)):
         raise ValueError(
             "The state dict is for another model or selection: only one of it and this Trainer has "
             f"{listing(different)}."
@@ -185,13 +241,15 @@ def _read_state(
                 f"The state dict is for another model: {name!r} has dtype {value.dtype}, "
                 f"but expected {dtype}."
             )
-        if value.shape != (expected := (count, *inventory.tensors[name].shape)):
+        like = inventory.settings[name].value if name in settings else inventory.tensors[name]
+        if value.shape != (expected := (count, *getattr(like, "shape", ()))):
             raise ValueError(
                 f"The state dict is for another model: {name!r} has shape {list(value.shape)}, "
                 f"but expected {list(expected)}."
             )
 
     parts, bases = in_parts(sets)
+    weights = {key: value for key, value in parts.items() if weight_of(key) in selected}
 
     def placed(key: str, value: Tensor) -> Tensor:
         """The module may have been moved or converted since."""
@@ -202,18 +260,15 @@ def _read_state(
     slots = {(name, GATE): mask for name, mask in saved["masks"].items()}
     slots |= {(name, slot): t for name, kept in saved["state"].items() for slot, t in kept.items()}
     for (name, slot), value in slots.items():
-        is_known = (name in parts and name not in inventory.buffers) or (
-            name in bases and slot == GATE
-        )
+        is_known = name in weights or (name in bases and slot == GATE)
         fits = is_known and value.shape[:1] == (count,)
         if fits and name in bases:
             sizes, shape = value.shape[1:], bases[name].shape
             fits = len(sizes) == len(shape) and all(map(divides, sizes, shape))
         _check(fits, f"{slot!r} of {name!r} does not fit its {count} sets")
     slots = {key: placed(key[0], value) for key, value in slots.items()}
-    weights = {key: value for key, value in parts.items() if key not in inventory.buffers}
     weights |= {part_label(n, "mask"): slots.pop((n, GATE)) for n in bases if (n, GATE) in slots}
-    buffers = {name: value for name, value in parts.items() if name in inventory.buffers}
+    buffers = {name: value for name, value in parts.items() if name not in weights}
     return State(weights, slots, buffers, {}, dict(saved["parameter_steps"])), bases
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.errors import listing, warn
 from hyperloss._core.factored import factors_of
+from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, in_parts, unflattened
@@ -14,16 +15,16 @@ from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import Evaluator, LossFn
 from hyperloss._training import hyperparameters
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.members import Members
 from hyperloss._training.run import Options, Run
-from hyperloss.optim import Optimizer
 
 
 def start_run(
     evaluator: Evaluator,
     sets: SetsLike,
     loss_fn: LossFn,
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     masks: MasksLike | None,
     options: Options,
     distributed: Distributed,
@@ -72,9 +73,8 @@ def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[st
     """What the module holds, and the sets by name, in its dtypes."""
     inventory, checked = evaluator.read(sets)
     named = unflattened(checked.tensors, evaluator.layout)
-    return inventory, {
-        name: value.to(inventory.tensors[name].dtype) for name, value in named.items()
-    }
+    own = inventory.tensors
+    return inventory, {n: t.to(own[n].dtype) if n in own else t for n, t in named.items()}
 
 
 def trainable_parts(
@@ -85,11 +85,26 @@ def trainable_parts(
         if (form := factors_of(value)) and (not factors or name in inventory.buffers):
             sets = sets | {name: form.dense()}
     parts, bases = in_parts(sets)
-    if parts.keys() <= inventory.buffers.keys():
+    if not any(weight_of(key) in inventory.parameters for key in parts):
         raise ValueError(
             "There is nothing to train: all the sets share every one of their weights."
         )
     return parts, bases
+
+
+def check_same_parts(given: dict[str, Tensor], held: dict[str, Tensor]) -> None:
+    """New sets for a run must have factors of the shapes that it holds."""
+    for key in given | held:
+        if (name := weight_of(key)) == key:
+            continue
+        if part_label(name, "mask") in held:
+            raise ValueError(f"{name!r} is factored and has a mask, so it cannot be assigned.")
+        new, old = (list(side[key].shape[1:]) if key in side else "none" for side in (given, held))
+        if new != old:
+            raise ValueError(
+                f"The optimiser's state is for other factors: in each set, {key!r} has shape "
+                f"{old}, but the new sets have {new}. Give the same form, or make a new Trainer."
+            )
 
 
 def follows_requires_grad(evaluator: Evaluator, inventory: Inventory) -> bool:

@@ -39,7 +39,7 @@ class State(NamedTuple):
 
     weights: Tensors  # A factored weight is here as its parts and its mask, by `part_label`.
     slots: Tensors  # The optimiser's state, and the masks. See `update.Formula`.
-    buffers: Tensors  # Those that were given, and later any that the module writes to.
+    buffers: Tensors  # Those that were given, with any settings, and any that the module writes to.
     starts: Tensors  # In first-order training, the starting weights that want a gradient.
     steps: Mapping[str, int]  # For each weight, the steps that gave any member a gradient.
 
@@ -62,6 +62,10 @@ class State(NamedTuple):
 
     def detached(self) -> "State":
         return self._replace(starts={}).map(Tensor.detach)
+
+    def without_graph(self) -> "State":
+        """As `detached`, but a tensor that has no graph stays the same object."""
+        return self._replace(starts={}).map(lambda t: t.detach() if t.requires_grad else t)
 
     def has_graph(self) -> bool:
         return any([t.requires_grad for t in (*self.weights.values(), *self.slots.values())])  # noqa: C419

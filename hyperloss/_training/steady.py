@@ -32,7 +32,10 @@ class SteadySteps:
         now = {key: state.slots.get(key, tensor) for key, tensor in rule.tensors.items()}
         rule = rule._replace(tensors=now, in_place=None)
         self._plan = plan._replace(update=plan.update._replace(rule=rule))
-        self._rules = LaterRules(state, run.next_step((), {}, Seed(0)), rule, first=0)
+        self._rules = LaterRules(
+            state, run.next_step((), {}, Seed(0), scheduled=False), rule, first=0
+        )
+        self._has_schedule = hyperparameters.has_schedule(run.optimizer)
         self._slots = now.keys() & state.slots.keys()
         self._device = next(iter(state.weights.values())).device
         self._window = run.window if torch.is_grad_enabled() else None
@@ -45,7 +48,9 @@ class SteadySteps:
         run, window, (count, updated, unfinished) = self._run, self._window, self._progress
         if unfinished is not None or not self._settings.hold() or policy.is_capturing(self._device):
             return None
-        optimizer = hyperparameters.at_step(run.optimizer, run.steps + count)
+        optimizer, seed = run.optimizer, run.roster.seed(run.steps + count, seed)
+        if self._has_schedule:
+            optimizer = hyperparameters.at_step(optimizer, run.roster.steps(run.steps + count))
         if (rule := self._rules.rule(optimizer, count)) is None:
             return None
         if window is not None and any(map(attrgetter("requires_grad"), rule.tensors.values())):

@@ -25,13 +25,15 @@ from hyperloss._engine import (
     Lookahead,
     LossFn,
     Memo,
-    NextSeed,
+    Ragged,
     Seed,
     Stepped,
     Tensors,
     Update,
     UpdateRule,
+    check_differentiable,
     differentiate,
+    for_sets,
     outputs,
     structure,
     unreached,
@@ -39,8 +41,10 @@ from hyperloss._engine import (
     with_hooks,
     without_extra,
 )
+from hyperloss._torch.autocast import autocast_dtype, autocast_to
 from hyperloss._training import hyperparameters, uneven, update, user_update
 from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers, each_of
 from hyperloss._training.sparse import at_entries
 from hyperloss._training.state import GATE, State, is_about_members
 from hyperloss.optim import Optimizer
@@ -89,7 +93,7 @@ class Step(NamedTuple):
     batch: Batch
     keywords: dict[str, Any]
     seed: Seed
-    optimizer: Optimizer  # With no schedule left in it.
+    optimizer: Optimizers  # With no schedule left in it.
     clip_norm: float | Tensor | None
     transform: user_update.Transform | None
     total: int  # K.
@@ -97,6 +101,10 @@ class Step(NamedTuple):
     wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
     lost: Lost | None = None
     following: Following | None = None
+    shared: Sequence[Tensor] = ()  # The parameters beside the sets whose gradients are wanted.
+    stand_ins: frozenset[int] = (
+        frozenset()
+    )  # The rows of lost members, which do not count in those.
     # For a step that is taken again: the module as it was. See `Call` and `Update` for the rest.
     blueprint: Blueprint | None = None
     boundary: Boundary | None = None
@@ -119,6 +127,8 @@ class Taken(NamedTuple):
     differentiable: Sequence[bool] = ()  # As in `Stepped`.
     batches: int = 1  # How many it used, counting those that were `following`.
     plan: GuardedPlan | None = None  # For repeating the step without making a call.
+    # The gradients in `Step.shared`, summed over the members that count, and how many those are.
+    shared: tuple[Sequence[Tensor | None], int] = (), 0
 
 
 class LaterRules:
@@ -130,15 +140,15 @@ class LaterRules:
 
     def __init__(self, state: State, step: Step, rule: UpdateRule, first: int) -> None:
         self._state, self._step, self._rule, self._first = state, step, rule, first
-        self._known: tuple[Optimizer | None, Any] = None, None
+        self._known: tuple[Optimizers | None, Any] = None, None
 
-    def rule(self, optimizer: Optimizer, index: int) -> UpdateRule | None:
+    def rule(self, optimizer: Optimizers, index: int) -> UpdateRule | None:
         known, recipe = self._known
         if known is not optimizer:
             optimizers, clip_norm = _optimizers(self._state, self._step, optimizer)
             recipe = update.Recipe(optimizers, clip_norm, self._state, is_later=True)
             # Values that were picked out of a dict or a tensor may change.
-            is_direct = {*map(id, optimizers.values())} == {id(optimizer)}
+            is_direct = {*map(id, optimizers.values())} <= {*map(id, each_of(optimizer))}
             self._known = optimizer if is_direct else None, recipe
         return recipe.later(self._rule, self._first + index)
 
@@ -147,12 +157,14 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
     """Take the step. Only `in_place` lets any tensor of `state` change."""
     if step.lost:
         return _advance_without(state, step, step.lost)
-    setup, plan = step.setup, None
+    setup, plan, shared = step.setup, None, Taken._field_defaults["shared"]
     optimizers, clip_norm, rule = _rule(state, step)
     if rule is not None and in_place and in_place.keys:
         rule = rule._replace(in_place=in_place)
         in_place.finish = partial(_updated, state, step, optimizers, clip_norm, rule)
-    if not setup.trained:
+    if step.shared:
+        stepped, buffers, shared = _with_shared_gradients(state, step)
+    elif not setup.trained:
         with torch.enable_grad():  # The loss may take derivatives of its own.
             result, buffers = setup.evaluator.planner.run(
                 loss_call(setup.weights(state), state, step)
@@ -165,7 +177,7 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
     elif setup.first_order and torch.is_grad_enabled() and step.wants_losses:
         stepped, buffers = _with_first_order_losses(state, step)
     else:
-        call = _step_call(state, step, None if step.observe else rule)
+        call = _step_call(state, step, rule)
         with torch.enable_grad():
             stepped, buffers = setup.evaluator.planner.run(call)
         plan = call.observed.plan
@@ -178,8 +190,8 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
     if step.observe and stepped.gradients:
         step.observe(state.weights, stepped.gradients)
     after = _updated(state, step, optimizers, clip_norm, rule, (stepped, buffers))
-    is_fused = stepped.updated is not None
-    return Taken(stepped.result, after, is_fused, stepped.differentiable, stepped.batches, plan)
+    is_fused, tracked = stepped.updated is not None, stepped.differentiable
+    return Taken(stepped.result, after, is_fused, tracked, stepped.batches, plan, shared)
 
 
 def planned_call(state: State, step: Step) -> Call:
@@ -191,9 +203,10 @@ def planned_call(state: State, step: Step) -> Call:
 
 def loss_call(weights: Tensors, state: State, step: Step, update: Update | None = None) -> Call:
     """The loss function on the step's batch."""
-    setup, arguments = step.setup, Arguments(step.batch, step.keywords, step.total)
+    setup, given = step.setup, (step.batch, step.keywords)
     if step.rows is not None:
-        arguments.per_set = {i: value[step.rows] for i, value in arguments.per_set.items()}
+        given = for_sets(*given, step.rows, step.total)
+    arguments = Arguments(*given, step.local_count)
     sets = Sets(step.local_count, weights | state.buffers, {}, state.positions(), setup.bases)
     return setup.evaluator.call(
         sets,
@@ -208,7 +221,9 @@ def loss_call(weights: Tensors, state: State, step: Step, update: Update | None 
     )
 
 
-def _optimizers(state: State, step: Step, optimizer: Optimizer) -> tuple[dict[str, Optimizer], Any]:
+def _optimizers(
+    state: State, step: Step, optimizer: Optimizers
+) -> tuple[dict[str, Optimizer], Any]:
     """This rank's hyper-parameters for each trained weight, and its `clip_norm`."""
     clip_norm = step.clip_norm
     if step.rows is not None:
@@ -234,6 +249,9 @@ def _rule(state: State, step: Step) -> tuple[dict[str, Optimizer], Any, UpdateRu
 
 def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
     grad_enabled, is_repeat, ahead = torch.is_grad_enabled(), step.blueprint is not None, None
+    formula: Any = rule and rule.apply
+    if rule is not None and (step.observe or _may_overflow(state) or not formula.may_fuse()):
+        rule = None
     if rule is not None and (following := step.following) is not None:
         later = LaterRules(state, step, rule, first=1)
 
@@ -254,6 +272,11 @@ def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
         lookahead=ahead,
     )
     return loss_call(state.weights, state, step, training)
+
+
+def _may_overflow(state: State) -> bool:
+    """Whether a member must skip a step whose gradients are not finite, as with a GradScaler."""
+    return autocast_dtype(next(iter(state.weights.values())).device) == torch.float16
 
 
 def _placement(step: Step, offset: int = 0) -> dict[str, Any]:
@@ -284,6 +307,9 @@ def _updated(
     if updated is None:
         if not gradients:
             return state
+        if _may_overflow(state):
+            are_finite = uneven.are_finite(gradients.values())
+            gradients, reached = uneven.skipping(are_finite, gradients, reached)
         if rule is None:
             update_rows = partial(_by_users_code, step, optimizers, clip_norm)
             return _by_runs_of_members(update_rows, state, gradients, reached)
@@ -308,6 +334,10 @@ def _advance_without(state: State, step: Step, lost: Lost) -> Taken:
         return torch.where(uneven.column(is_lost, value), replacement, value)
 
     def blanked(value: Any) -> Any:
+        if type(value) is Ragged:
+            return Ragged(
+                item * torch.nan if k in lost.rows else item for k, item in enumerate(value)
+            )
         has_nan = isinstance(value, Tensor) and is_continuous(value)
         return where_lost(value, torch.nan) if has_nan else value
 
@@ -318,11 +348,13 @@ def _advance_without(state: State, step: Step, lost: Lost) -> Taken:
         own, flat = blueprint.inventory.tensors, state.flat()
         keys = [key for key in flat if key.name in own]  # Those of weights and buffers.
         patched = state.replaced({k: where_lost(flat[k], own[k.name].detach()) for k in keys})
-    taken = advance(patched, step._replace(lost=None, following=None))
-    after, (leaves, node) = taken.state, structure.flatten(taken.result)
+    taken = advance(patched, step._replace(lost=None, following=None, stand_ins=lost.rows))
+    after, parts = taken.state, structure.Parts(taken.result, structure.ATOMS | {Ragged})
     weights = {name: blanked(weight) for name, weight in after.weights.items()}
-    after = after._replace(weights=weights, slots=after.slots | state.masks(), starts=state.starts)
-    result = structure.unflatten(node, map(blanked, leaves))
+    registered = step.setup.evaluator.latest.of(step.setup.evaluator.module).inventory.buffers
+    buffers = after.buffers | {n: t for n, t in state.buffers.items() if n not in registered}
+    after = State(weights, after.slots | state.masks(), buffers, state.starts, after.steps)
+    result = structure.unflatten(parts.node, map(blanked, parts.leaves))
     return taken._replace(result=result, state=after, plan=None)
 
 
@@ -339,7 +371,7 @@ def _by_users_code(
         return state
     options = clip_norm, step.transform, state, gradients, rows
     fn, arguments = user_update.call_for(optimizers, *options)
-    count, seed = len(next(iter(gradients.values()))), NextSeed(step.seed)
+    count, seed = len(next(iter(gradients.values()))), step.seed.next()
     given = Arguments(arguments, {}, count)
     placement = _placement(step, rows.start if rows else 0)
     call = step.setup.evaluator.call(
@@ -389,6 +421,34 @@ def _with_first_order_losses(state: State, step: Step) -> tuple[Stepped, Tensors
     if len(leaves) == len(handles) and not outputs.reaches_beyond(result, leaves.values()):
         result = outputs.detached(result)
     return Stepped(result, gradients, reached=reached), buffers
+
+
+def _with_shared_gradients(state: State, step: Step) -> tuple[Stepped, Tensors, Any]:
+    """And `Taken.shared`. A member that has diverged must not spoil what all share."""
+    handles = {name: state.weights[name].detach().requires_grad_() for name in step.setup.trained}
+    may_overflow, count = _may_overflow(state), len(handles)
+
+    def gradients_of(flags: Tensor) -> tuple[Tensors, Sequence[Tensor | None]]:
+        with torch.enable_grad(), autocast_to(losses.device, None):
+            inputs, total = [*handles.values(), *step.shared], losses.where(flags, 0).sum()
+            found = torch.autograd.grad(total, inputs, retain_graph=may_overflow, allow_unused=True)
+        own = {name: g for name, g in zip(handles, found, strict=False) if g is not None}
+        return own, found[count:]
+
+    with torch.enable_grad():
+        result, buffers, reached = _losses(state.weights, handles, state, step)
+        losses = without_extra(result)
+    check_differentiable(losses.requires_grad)
+    flags = losses.isfinite()
+    if step.stand_ins:
+        flags[[*step.stand_ins]] = False
+    own, sums = gradients_of(flags)
+    if may_overflow and own and not (finite := uneven.are_finite(own.values())).all():
+        own, sums = gradients_of(flags := flags & finite)
+    if may_overflow and not all(g is None or g.to_dense().isfinite().all() for g in sums):
+        sums = [None] * len(sums)
+    own, used = uneven.skipping(flags, own, reached)
+    return Stepped(outputs.detached(result), own, reached=used), buffers, (sums, int(flags.sum()))
 
 
 def _losses(

@@ -1,7 +1,8 @@
-"""Optimiser states that differ between members, because not all have used the same parameters.
+"""Optimiser states that differ between members, because not all have taken the same steps.
 
-`torch.optim` skips a parameter that has no gradient. In a `State`, all members still have the same
-tensors. Two more kinds of slot say how many steps each has skipped, and which tensors it lacks.
+`torch.optim` skips a parameter that has no gradient, and a member may be inactive or start afresh.
+In a `State`, all members still have the same tensors. Two more kinds of slot say how many steps
+each has skipped, and which tensors it lacks.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import Tensors
+from hyperloss._engine import Tensors, policy
 from hyperloss._training.state import ABSENT, SKIPPED, State, is_about_members
 
 
@@ -31,6 +32,23 @@ def only_where_reached(state: State, updated: Tensors, reached: Mapping[str, Ten
             if type(key) is str:
                 found[key, SKIPPED] = old.get((key, SKIPPED), 0) + (~flags).long()
     return found
+
+
+def skipping(
+    flags: Tensor, gradients: Tensors, reached: Mapping[str, Tensor]
+) -> tuple[Tensors, Mapping[str, Tensor]]:
+    """The gradients and `reached` of a step that only the members with these flags take."""
+    if policy.reads_values_cheaply(flags.device) and not _torch.transformed() and flags.all():
+        return gradients, reached
+    zeroed = {name: g.to_dense().where(column(flags, g), 0) for name, g in gradients.items()}
+    return zeroed, {name: flags & reached[name] if name in reached else flags for name in gradients}
+
+
+def are_finite(gradients: Collection[Tensor]) -> Tensor:
+    """For each member."""
+    return torch.stack([g.to_dense().isfinite().reshape(len(g), -1).all(1) for g in gradients]).all(
+        0
+    )
 
 
 def alike(
@@ -72,6 +90,36 @@ def aligned(state: State, ranks: Ranks) -> State:
     if ranks.size == 1:
         return state
     return _padded(state, ranks.exchange("the optimiser's state", _outline(state)))
+
+
+def with_rows(state: State, rows: Tensor, part: State, overwritable: Collection[Any]) -> State:
+    """`state`, with the members of `part` at `rows`. The masks stay as they are."""
+    masks = state.masks()
+    both = [
+        s._replace(slots={k: t for k, t in s.slots.items() if k not in masks})
+        for s in (state, part)
+    ]
+    outlines = [*map(_outline, both)]
+    state, part = (_padded(each, outlines) for each in both)
+    new, flat = {}, state.flat()
+    for key, value in part.flat().items():
+        old = flat[key].to(torch.promote_types(flat[key].dtype, value.dtype))
+        is_own = key.table in ("weights", "slots") and key.name in overwritable
+        put = Tensor.index_copy_ if is_own else Tensor.index_copy
+        new[key] = put(old, 0, rows.to(old.device), value.to(old.dtype))
+    return state._replace(slots=state.slots | masks).replaced(new)
+
+
+def simplified(state: State) -> State:
+    """Without the slots about members that say the same of all, which would slow the steps."""
+    slots, steps = dict(state.slots), dict(state.steps)
+    for name, slot in filter(is_about_members, () if _torch.transformed() else state.slots):
+        least, most = map(int, slots[name, slot].aminmax())
+        if least == most and (slot == SKIPPED or not most):
+            del slots[name, slot]
+            steps[name] = steps.get(name, 0) - least
+    slots = {key: t for key, t in slots.items() if steps.get(key[0]) != 0} | state.masks()
+    return state._replace(slots=slots, steps={name: n for name, n in steps.items() if n})
 
 
 def _outline(state: State) -> dict[str, Any]:

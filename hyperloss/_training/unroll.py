@@ -12,10 +12,10 @@ from hyperloss._core.sets import SetsLike
 from hyperloss._distributed.ranks import Distributed
 from hyperloss._engine import LossFn, Seed, Target, evaluator_of
 from hyperloss._training.batches import read_batches
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.run import Options
 from hyperloss._training.starting import start_run
 from hyperloss._training.user_update import Transform
-from hyperloss.optim import Optimizer
 
 
 @_torch.entry_point
@@ -24,7 +24,7 @@ def unroll(
     sets: SetsLike,
     loss_fn: LossFn,
     batches: Iterable[Any],
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     *,
     masks: MasksLike | None = None,
     first_order: bool = False,
@@ -54,7 +54,7 @@ def unroll(
 
     Args:
         batches: Any iterable. A batch that is not a tuple or list is passed as one argument.
-            Mark tensors with `PerSet` to give each set its own data.
+            Mark tensors with `PerSet` or `Ragged` to give each set its own data.
         distributed: As for `Trainer`, but off unless it is given here.
         factors: Whether a factored weight has its factors trained, as in `Trainer`, or is built
             and trained whole.

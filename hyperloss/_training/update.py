@@ -12,12 +12,21 @@ from hyperloss import _torch
 from hyperloss._core.numerics import safe_sqrt
 from hyperloss._engine import Tensors, UpdateRule, policy, row_by_row
 from hyperloss._training import hyperparameters
+from hyperloss._training.hyperparameters import Optimizers, each_of
 from hyperloss._training.state import ABSENT, GATE, GRADIENT, SKIPPED, State, copy_of
 from hyperloss._training.uneven import column
-from hyperloss.optim import SGD, Optimizer, _BuiltIn
+from hyperloss.optim import SGD, Adam, _BuiltIn
 
 _IS_NEW = ABSENT + "velocity"
 _CLIP = -1, "clip_norm"
+
+
+class Group(NamedTuple):
+    """What the weights with the same coefficients are updated by."""
+
+    optimizer: type[_BuiltIn]
+    options: frozenset[Any]
+    slots: tuple[str, ...]
 
 
 class Formula(NamedTuple):
@@ -28,8 +37,7 @@ class Formula(NamedTuple):
     hyper-parameters and equally many steps are a group, and share their coefficients.
     """
 
-    optimizer: type[_BuiltIn]
-    groups: tuple[tuple[frozenset[str], tuple[str, ...]], ...]  # The options and slots of each.
+    groups: tuple[Group, ...]
     weights: tuple[tuple[str, int], ...]  # Each weight's group.
     numbers: tuple[tuple[int, str], ...]  # The coefficients that are Python numbers, in order.
 
@@ -47,6 +55,10 @@ class Formula(NamedTuple):
             updated |= self.update(name, weights[name], *rest)
         return updated
 
+    def may_fuse(self) -> bool:
+        """Whether a backend should build it into a step. Matrix products are better batched."""
+        return all(group.optimizer._IS_ELEMENTWISE for group in self.groups)
+
     def inputs(
         self, gradients: Tensors, tensors: Tensors, numbers: list[Any], set_axes: int = 1
     ) -> list[Any]:
@@ -59,15 +71,14 @@ class Formula(NamedTuple):
         if _CLIP[0] in coefficients:
             gated = {n: g if (gate := gates[n]) is None else g * gate for n, g in gradients.items()}
             gradients = clipped(gated, coefficients[_CLIP[0]][_CLIP[1]], set_axes)
-            gates = dict.fromkeys(gates)
         found = []
         for name, group in self.weights:
             if name in gradients:
-                options, slots = self.groups[group]
-                state = {slot: tensors[name, slot] for slot in slots}
-                found.append(
-                    (name, gradients[name], gates[name], state, coefficients[group], options)
-                )
+                kind, gate = self.groups[group], gates[name]
+                if gate is not None and _CLIP[0] in coefficients:  # It has been applied.
+                    gate = None if kind.optimizer._IS_ELEMENTWISE else gate != 0
+                state = {slot: tensors[name, slot] for slot in kind.slots}
+                found.append((name, gradients[name], gate, state, coefficients[group], kind))
         return found
 
     def update(
@@ -78,10 +89,10 @@ class Formula(NamedTuple):
         gate: Tensor | None,
         state: Tensors,
         coefficients: dict[str, Any],
-        options: frozenset[str],
+        group: Group,
     ) -> Tensors:
         state, shaped = dict(state), {key: _shaped(c, weight) for key, c in coefficients.items()}
-        new = self.optimizer._apply_formula(weight, gradient, gate, state, shaped, options)
+        new = group.optimizer._apply_formula(weight, gradient, gate, state, shaped, group.options)
         return {name: new} | {(name, slot): value for slot, value in state.items()}
 
 
@@ -115,8 +126,14 @@ def clipped(gradients: Tensors, max_norm: Any, set_axes: int) -> Tensors:
     }
 
 
-def has_formula(optimizer: Optimizer) -> bool:
-    return type(optimizer).update is _BuiltIn.update
+def has_formula(optimizer: Optimizers) -> bool:
+    return all(type(each).update is _BuiltIn.update for each in each_of(optimizer))
+
+
+def is_elementwise(optimizer: Optimizers) -> bool:
+    """Whether the update is ours, and works on a list of entries as it does on a weight."""
+    optimizers: Any = each_of(optimizer)
+    return has_formula(optimizer) and all(each._IS_ELEMENTWISE for each in optimizers)
 
 
 class Recipe:
@@ -144,7 +161,7 @@ class Recipe:
             is_new = "velocity" in kept and _is_new(before.slots, name)
             if is_new is not False:
                 self.is_predictable &= not isinstance(optimizer.momentum, Tensor) and is_new is True
-            key = id(optimizer), step if skipped is None else name, _identity(is_new)
+            key = id(optimizer), step, skipped is not None and _counts(skipped), _identity(is_new)
             if key not in places:
                 places[key] = len(places)
                 if skipped is not None:
@@ -152,9 +169,9 @@ class Recipe:
                 self._groups.append(
                     (optimizer, before.weights[name], step, not is_later and is_new)
                 )
-                kinds.append((optimizer._options(), kept))
+                kinds.append(Group(type(optimizer), optimizer._options(), kept))
             members.append((name, places[key]))
-        self._formula = type(optimizer), tuple(kinds), tuple(members)
+        self._formula = tuple(kinds), tuple(members)
         self._like = weight = before.weights[name]
         self._dtype = torch.promote_types(weight.dtype.to_real(), torch.float32)
 
@@ -163,7 +180,7 @@ class Recipe:
         (tensors, numbers), slots, state = self._coefficients(0), self._before.slots, {}
         formula: Any = Formula(*self._formula, tuple(numbers))
         for name, group in formula.weights:
-            for slot in formula.groups[group][1]:
+            for slot in formula.groups[group].slots:
                 if (value := slots.get((name, slot))) is None:
                     weight = self._before.weights[name].detach()
                     value = torch.zeros_like(weight[:1]).expand_as(weight)
@@ -231,6 +248,12 @@ def _is_new(slots: Tensors, name: str) -> bool | Tensor:
     return slots.get((name, _IS_NEW), (name, "velocity") not in slots)
 
 
+def _counts(skipped: Tensor) -> Any:
+    """Equal for weights whose members have skipped equally many steps, if that is cheap to tell."""
+    is_cheap = policy.reads_values_cheaply(skipped.device) and not _torch.transformed()
+    return tuple(skipped.tolist()) if is_cheap else _torch.memory_key(skipped)
+
+
 def _identity(flags: bool | Tensor) -> Any:
     return _torch.memory_key(flags) if isinstance(flags, Tensor) else flags
 
@@ -242,7 +265,9 @@ def still_new(
 
     Equal flags stay one tensor, so that their weights stay in one group.
     """
-    found: dict[Any, Tensor | None] = {}
+    # Any other tensor starts at zero, so it makes no difference whether a member lacks it.
+    stale = [key for key in before.slots if key[1].startswith(ABSENT) and key[1] != _IS_NEW]
+    found: dict[Any, Tensor | None] = {key: None for key in stale if key[0] in updated}
     known: dict[Any, Tensor | None] = {}
     for name, optimizer in optimizers.items():
         if (name, "velocity") not in updated or (is_new := _is_new(before.slots, name)) is False:
@@ -277,7 +302,8 @@ def apply(rule: UpdateRule, weights: Tensors, gradients: Tensors) -> Tensors:
     """As `rule.apply`, with a backward in which a member that is left out does no harm."""
     formula: Any = rule.apply
     has_own_numbers = any(isinstance(group, int) for group, _ in rule.tensors)
-    if formula.optimizer is SGD and not (has_own_numbers or _CLIP in formula.numbers):
+    is_sgd = all(group.optimizer is SGD for group in formula.groups)
+    if is_sgd and not (has_own_numbers or _CLIP in formula.numbers):
         # The step is linear, so its backward reads no member's values.
         return formula(weights, gradients, rule.tensors, rule.numbers)
     count = len(next(iter(gradients.values())))
@@ -328,7 +354,7 @@ def apply_in_place(
 
 def _may_fuse(optimizer: _BuiltIn, tensors: Iterable[Tensor]) -> bool:
     return (
-        hasattr(optimizer, "_fused_step")
-        and not hyperparameters.tensors_of(optimizer)
+        isinstance(optimizer, Adam)
+        and not (hyperparameters.tensors_of(optimizer) or optimizer.eps_root)
         and all(map(policy.has_fused_optimizers, tensors))
     )

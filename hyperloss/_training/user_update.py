@@ -46,8 +46,7 @@ def call_for(
     tensors: Tensors = {name: weights[name] for name in gradients}
     tensors |= {(name, GRADIENT): gradient for name, gradient in gradients.items()}
     tensors |= {key: value for key, value in slots.items() if key[0] in gradients}
-    name, optimizer = next(iter(optimizers.items()))
-    like, distinct = weights[name], {id(each): each for each in optimizers.values()}
+    like, distinct = weights[next(iter(gradients))], {id(o): o for o in optimizers.values()}
     values = [clip_norm, *map(hyperparameters.values_of, distinct.values())]
     for value in hyperparameters.leaves(values):
         if isinstance(value, Tensor):
@@ -56,17 +55,14 @@ def call_for(
             own = value[rows] if rows and value.ndim and len(value) > 1 else value
             tensors[id(value)] = own.to(like.device, dtype).expand(len(like), *value.shape[1:])
     job = _Job(list(tensors), optimizers, before.steps, clip_norm)
-    # The user's functions come first, since they tell one kind of call from another.
-    fn = partial(_one_set, type(optimizer).update, transform, job)
+    # The user's functions are arguments, since those tell one kind of call from another.
+    updates = {type(each).__name__: type(each).update for each in distinct.values()}
+    fn = partial(_one_set, transform, job, **updates)
     return fn, tuple(map(PerSet, tensors.values()))
 
 
 def _one_set(
-    update: Callable[..., Any],
-    transform: Transform | None,
-    job: _Job,
-    model: nn.Module,
-    *values: Tensor,
+    transform: Transform | None, job: _Job, model: nn.Module, /, *values: Tensor, **_: Any
 ) -> Tensors:
     tensors = dict(zip(job.keys, values, strict=True))
     states: dict[str, Tensors] = {name: {} for name in job.optimizers}
@@ -95,7 +91,7 @@ def _one_set(
         }
         optimizer = hyperparameters.with_values(optimizer, per_set) if per_set else optimizer
         given = weight.clone() if name in gates else weight  # It may be updated in place.
-        new = update(optimizer, given, gradients[name], state, job.steps.get(name, 0) + 1)
+        new = optimizer.update(given, gradients[name], state, job.steps.get(name, 0) + 1)
         _check_update(f"{type(optimizer).__name__}.update", name, weight, new, state)
         new = new if new.dtype == weight.dtype else new.to(weight.dtype)
         # Noise must not bring a pruned weight back.

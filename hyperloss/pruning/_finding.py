@@ -20,8 +20,9 @@ from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Stream, reusable
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.run import check_training
-from hyperloss.optim import SGD, Optimizer
+from hyperloss.optim import SGD
 from hyperloss.pruning._axes import Axes, observed_axes
 from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_release
 from hyperloss.pruning._criteria import UserCriterion, by_user, plain_copy
@@ -52,7 +53,7 @@ def find_mask(
     uniform: bool = False,
     select: Selection = None,
     exclude: Selection = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     steps: int | None = None,
     rounds: int | None = None,
     cycles: int | None = None,
@@ -186,7 +187,7 @@ def find_mask(
         if effort != 1 and not recipe.takes_effort:
             takers = listing(name for name, other in METHODS.items() if other.takes_effort)
             raise ValueError(f"Only {takers} take an effort. For this method, change `rounds`.")
-        hyperparameters.check_optimizer(optimizer)
+        optimizer = hyperparameters.checked(optimizer)
         loss_fn = cast(LossFn, loss_fn)  # None only for the methods that never call it.
         if recipe.uses_loss:
             check_training(loss_fn, optimizer)

@@ -23,6 +23,7 @@ from hyperloss._distributed.digest import Digest
 from hyperloss._engine import policy, structure
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch, Stream, moved
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss.optim import Optimizer
 from hyperloss.pruning._generators import generators_restored
 from hyperloss.pruning._scorer import Scorer, forward_on
@@ -105,27 +106,34 @@ def same_draws(scorer: Scorer) -> Iterator[None]:
         yield
 
 
-def of_start(scorer: Scorer, optimizer: Optimizer, scores: Mapping[str, Tensor]) -> Digest:
+def of_start(scorer: Scorer, optimizer: Optimizers, scores: Mapping[str, Tensor]) -> Digest:
     """Of all weights and buffers, the optimiser's code, and any `scores` of a user's criterion."""
     found = Fingerprints()
     for name, tensor in scorer.inventory.tensors.items():
         found.add(f"the whole of the module's {name!r}", tensor)
     found.add("the list of trained parameters", str(sorted(scorer.weights.keys() - scorer.fixed)))
     with same_draws(scorer):
-        for schedule in filter(callable, hyperparameters.leaves(getattr(optimizer, "lr", None))):
-            with suppress(Exception):  # A schedule need not be defined beyond its last step.
-                for step in _SCHEDULE_STEPS:
-                    found.add("the learning rate's schedule", schedule(step))
-        if type(optimizer).update.__module__ != Optimizer.__module__:
-            weight, state = _coefficients()[:16].view(4, 4).to(torch.get_default_dtype()), {}  # type: ignore[var-annotated]
-            with suppress(Exception):  # Its hyper-parameters may fit only the real weights.
-                for step in range(3):
-                    stepping = hyperparameters.at_step(optimizer, step)
-                    before, weight = weight, stepping.update(weight, weight.cos(), state, step + 1)
-                    found.add_computed("the optimizer's update", weight - before)
+        for each in hyperparameters.each_of(optimizer):
+            _add_optimizer(found, each)
     for score in scores.values():
         found.add_computed("the result of `method`", score)
     return found.digest()
+
+
+def _add_optimizer(found: Fingerprints, optimizer: Optimizer) -> None:
+    for name, value in hyperparameters.schedules_of(optimizer).items():
+        what = "the learning rate's schedule" if name == "lr" else f"the schedule of {name}"
+        for schedule in filter(callable, hyperparameters.leaves(value)):
+            with suppress(Exception):  # A schedule need not be defined beyond its last step.
+                for step in _SCHEDULE_STEPS:
+                    found.add(what, schedule(step))
+    if type(optimizer).update.__module__ != Optimizer.__module__:
+        weight, state = _coefficients()[:16].view(4, 4).to(torch.get_default_dtype()), {}  # type: ignore[var-annotated]
+        with suppress(Exception):  # Its hyper-parameters may fit only the real weights.
+            for step in range(3):
+                stepping = hyperparameters.at_step(optimizer, step)
+                before, weight = weight, stepping.update(weight, weight.cos(), state, step + 1)
+                found.add_computed("the optimizer's update", weight - before)
 
 
 def of_loss(scorer: Scorer, batch: Batch, with_gradient: bool) -> Digest:

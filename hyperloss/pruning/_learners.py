@@ -11,8 +11,8 @@ from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine import Seed
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.state import GATE, State
-from hyperloss.optim import Optimizer
 from hyperloss.pruning._problem import Problem
 
 # The learning rate rises over so many steps. At its full size from the start, the dense network's
@@ -28,7 +28,7 @@ class Learners:
     because the engine records the step anew for lists of other lengths.
     """
 
-    def __init__(self, problem: Problem, masks: Mask, optimizer: Optimizer) -> None:
+    def __init__(self, problem: Problem, masks: Mask, optimizer: Optimizers) -> None:
         self._problem, self.optimizer = problem, optimizer
         self.masks = self._held = masks
         with torch.no_grad():
@@ -118,7 +118,7 @@ class Learners:
 
     @classmethod
     def of(
-        cls, problem: Problem, tables: dict[str, Mask], counters: Mask, optimizer: Optimizer
+        cls, problem: Problem, tables: dict[str, Mask], counters: Mask, optimizer: Optimizers
     ) -> "Learners":
         """From `tables` and `counters`. Only the masks and the weights are needed."""
         masks = {name: tables["masks"][name] for name in problem.allowed}

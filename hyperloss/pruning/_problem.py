@@ -11,8 +11,7 @@ from hyperloss._core.masks import Mask
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._training.batches import Stream
-from hyperloss._training.hyperparameters import for_rows
-from hyperloss.optim import Optimizer
+from hyperloss._training.hyperparameters import Optimizers, for_rows
 from hyperloss.pruning._checkpoint import Checkpoint, State
 from hyperloss.pruning._patterns import Pattern, check_ranked
 from hyperloss.pruning._scorer import Scorer
@@ -28,7 +27,7 @@ class Problem:
     pattern: Pattern
     allowed: Mask  # For each weight to prune, the entries that are not pruned already.
     sparsities: Sequence[Sparsity]
-    optimizer: Optimizer
+    optimizer: Optimizers
     steps: int  # The number of training steps in each meta-gradient.
     rounds: int
     effort: float
@@ -87,7 +86,7 @@ class Method:
         return [sparsities[k * len(sparsities) // self.count] for k in range(self.count)[self.rows]]
 
     @property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Optimizers:
         """For this rank's rows. The user's has values for a whole population of each sparsity."""
         total = len(self.problem.sparsities) * self.problem.population
         rows = [k * total // self.count for k in range(self.count)[self.rows]]

@@ -22,8 +22,8 @@ from hyperloss._engine import (
 from hyperloss._io.progress import progress_bar
 from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.run import Options, Run
-from hyperloss.optim import Optimizer
 from hyperloss.pruning._scores import Scores
 
 # Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
@@ -80,7 +80,7 @@ class Scorer:
     def train(
         self,
         masks: Mask,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         weights: Mask | None = None,
         *,
         every_step: bool = True,
@@ -117,7 +117,7 @@ class Scorer:
         self,
         masks: Mask,
         batches: list[Batch],
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         weights: Mask | None = None,
         *,
         every_step: bool = True,
@@ -214,7 +214,7 @@ def forward_on(module: nn.Module, first: Any, *labels: Any) -> Any:
     return module(**first) if isinstance(first, Mapping) else module(first)
 
 
-def describe(inventory: Inventory, optimizer: Optimizer) -> dict[str, Any]:
+def describe(inventory: Inventory, optimizer: Optimizers) -> dict[str, Any]:
     """What training starts from, for a `digest`."""
     tensors = {f"the module's {name!r}": tensor for name, tensor in inventory.tensors.items()}
     return tensors | {"train mode": inventory.root.training} | hyperparameters.describe(optimizer)

@@ -12,11 +12,11 @@ from hyperloss._core.errors import check_choice, listing, warn
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed, Ranks
-from hyperloss._engine import Backend, LossFn, PerSet, structure
+from hyperloss._engine import Backend, LossFn, PerSet, Ragged, structure
 from hyperloss._training.batches import Batch, describe_batches, moved, read_batches
-from hyperloss._training.hyperparameters import for_rows
+from hyperloss._training.hyperparameters import Optimizers, for_rows
 from hyperloss._training.run import check_training
-from hyperloss.optim import SGD, Optimizer
+from hyperloss.optim import SGD
 from hyperloss.pruning._limits import MOST, check_memory
 from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._scores import Scores
@@ -30,7 +30,7 @@ def score_masks(
     masks: MasksLike,
     loss_fn: LossFn,
     batches: Iterable[Any],
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     *,
     masking: Literal["every_step", "first_step"] = "every_step",
     first_order: bool = False,
@@ -143,6 +143,9 @@ def _read_all(batches: Iterable[Any]) -> list[Batch]:
         raise ValueError(f"There are over {MOST:,} batches. If they never end, take the first few.")
     if not data:
         raise ValueError("batches is empty, but the last batch is needed to give the loss.")
-    if any(isinstance(leaf, PerSet) for leaf in structure.flatten(data)[0]):
-        raise TypeError("All candidates see the same batches, so these cannot hold a PerSet.")
+    parts = structure.Parts(data)
+    if any(isinstance(value, PerSet | Ragged) for value in (*parts.leaves, *parts.objects)):
+        raise TypeError(
+            "All candidates see the same batches, so these cannot hold a PerSet or Ragged."
+        )
     return data

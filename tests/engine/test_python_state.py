@@ -422,19 +422,17 @@ def holding(value):
 
 
 SWEEPS = {
-    "1.p": lambda k: mlp(nn.Dropout(0.1 * k)),
     "1.__class__": lambda k: mlp([nn.ReLU(), nn.GELU()][k]),
     "3.__class__": lambda k: nn.Sequential(*mlp(), *[nn.Tanh()] * k),
     "1.training": lambda k: nn.Sequential(nn.Linear(3, 3), nn.Dropout().train(bool(k))),
     "0._forward_hooks": hooked,
     "class": of_its_own_class,
-    "tensor": lambda k: holding(torch.full((2,), float(k))),
     "array": lambda k: holding(np.full(2, k)),
     "function": lambda k: holding([F.relu, F.gelu][k]),
     "builtin": lambda k: holding([torch.sin, torch.cos][k]),
     "closure": lambda k: holding(lambda x: k * x),
     "partial": lambda k: holding(partial(F.leaky_relu, negative_slope=k)),
-    "config": lambda k: holding(SimpleNamespace(sizes={"a": [1, k]})),
+    "config": lambda k: holding(SimpleNamespace(sizes={"a": [1, str(k)]})),
     "unregistered layer": lambda k: holding([nn.LeakyReLU(k)]),
 }
 

@@ -323,7 +323,10 @@ def _updating(fn):
             {"optimizer": hl.optim.SGD(torch.ones(1, 2, 4))},
             r"each element of 'net.2.bias' must have shape \[3 or 1, 2\]",
         ),
-        ({"optimizer": hl.optim.SGD(lambda step: "fast")}, "must be a number, tensor or dict"),
+        (
+            {"optimizer": hl.optim.SGD(lambda step: "fast")},
+            "must be a number, tensor, dict or schedule",
+        ),
         ({"optimizer": hl.optim.Optimizer()}, "must define `update"),
         ({"optimizer": _updating(lambda p, g, s, t: None)}, "must return a tensor for"),
         ({"optimizer": _updating(lambda p, g, s, t: p.sum())}, r"returned shape \[\]"),

@@ -26,6 +26,8 @@ _MACHINERY = (
         utils/_contextlib.py utils/checkpoint.py""".split()  # noqa: SIM905
     ),
     os.path.join(PACKAGE_DIR, "_torch", ""),
+    os.path.join(PACKAGE_DIR, "_engine", "sandbox", "numbers.py"),
+    os.path.join(PACKAGE_DIR, "_core", "settings.py"),
     "<frozen abc>",
 )
 

@@ -12,6 +12,7 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._core.holder import Holder
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.settings import Stacked, are_equal, can_stack
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.named import Names
 
@@ -159,11 +160,29 @@ def _is_container(value: Any) -> bool:
 class LatestBlueprint:
     """Keeps a blueprint for as long as its module stays as it was. Copies of this start empty."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module | None = None) -> None:
         self._blueprint: Blueprint | None = None
+        self._first_settings = None if module is None else Inventory(module).settings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LatestBlueprint, ()
+
+    def differences(self, module: nn.Module, stacked: Stacked) -> dict[str, Any]:
+        """The settings that all stacked modules had alike, but otherwise than the Target's module.
+
+        That counts as it was when the Target was made. A later change to it is meant for all sets.
+        """
+        if self not in stacked.differences:
+            first = self._first_settings = (
+                self._first_settings or self.of(module).inventory.settings
+            )
+            stacked.differences[self] = {
+                name: value
+                for name, value in stacked.common.items()
+                if module not in stacked.modules and name in first
+                if can_stack(value, first[name].value) and not are_equal(value, first[name].value)
+            }
+        return stacked.differences[self]
 
     def of(self, module: nn.Module) -> Blueprint:
         known = self._blueprint

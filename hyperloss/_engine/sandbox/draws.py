@@ -3,7 +3,7 @@
 A call takes one seed from torch's global generator, and only if something draws. What set k gets
 from the n-th random operation is a function of (seed, n, k), and on an accelerator of K. So every
 tiling, every backend and every recomputation sees the same draws, and no global state is swapped
-under another thread.
+under another thread. If each set has a seed of its own, its draws depend only on that and on n.
 
 A CUDA graph would repeat a seeded draw at every replay. So while the user captures one, the values
 come from the device's own generator, and the seed keeps them for the other tiles and for backward.
@@ -37,10 +37,19 @@ class Seed:
         with _torch.untransformed():
             return int(torch.randint(2**62, (), device="cpu"))
 
+    def of_set(self, place: int) -> int:
+        return hash((self.value, place))
 
-class NextSeed(Seed):
-    """For a second call, whose draws must differ from those of the first."""
+    def for_sets(self, places: Sequence[int]) -> "Seed":
+        """For a call of some of the sets, whose draws must not depend on which others it has."""
+        return SeedForEach(lambda k: self.of_set(places[k]))
 
+    def next(self) -> "Seed":
+        """For a second call, whose draws must differ from those of the first."""
+        return _NextSeed(self)
+
+
+class _NextSeed(Seed):
     def __init__(self, first: Seed) -> None:
         super().__init__()
         self._first = first
@@ -50,12 +59,24 @@ class NextSeed(Seed):
         return self._first.value + 1
 
 
+class SeedForEach(Seed):
+    """`of_set(k)` gives the seed of the call's set k."""
+
+    def __init__(self, of_set: Callable[[int], int]) -> None:
+        super().__init__()
+        self.of_set = of_set  # type: ignore[assignment]
+
+    def next(self) -> Seed:
+        return SeedForEach(lambda k: hash((self.of_set(k), 1)))
+
+
 class Request(NamedTuple):
     """The arguments of `Draws.noise`."""
 
     sample: Callable[..., Tensor]
     shape: Sequence[int]
     device: torch.device
+    operation: int  # Which of the code's random operations it is, from 1.
 
 
 class Draws:
@@ -92,24 +113,27 @@ class Draws:
     ) -> Tensor:
         """Independent, identically distributed values, from `sample(shape, generator=...)`."""
         self._check_batchable()
-        tile = partial(self.draw, Request(sample, shape, device))
+        self.operations += 1
+        tile = partial(self.draw, Request(sample, shape, device, self.operations))
         return self._outside(tile, stacked=self.randomness != "same")
 
     def draw(self, request: Request) -> Tensor:
         """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
-        sample, shape, device = request
-        stream = self._next_operation(device)
+        sample, shape, device, operation = request
+        stream = self._streams(operation, device)
         is_capturing, captured = policy.is_capturing(device), self.seed.captured
 
         def block(shape: Sequence[int], index: int) -> Tensor:
             if not is_capturing:
                 return sample(shape, generator=stream(index))
-            if (key := (self.operations, index)) not in captured:
+            if (key := (operation, index)) not in captured:
                 captured[key] = sample(shape, generator=None)
             return captured[key].clone()
 
         if self.randomness == "same":
             return block(shape, 0)
+        if type(self.seed) is SeedForEach:
+            return torch.stack([block(shape, k) for k in self.sets])
         rows = policy.sets_per_stream(device, math.prod(shape), self.total)
         first, stop = self.sets.start, self.sets.stop
         blocks = [
@@ -129,7 +153,8 @@ class Draws:
                 "This distribution is sampled with a seed for each set, which a CUDA graph would "
                 "repeat at every replay. Sample outside the call, and pass the values in."
             )
-        stream = self._next_operation(device)
+        self.operations += 1
+        stream = self._streams(self.operations, device)
         same = self.randomness == "same"
 
         def tile(*stacked: Tensor) -> Tensor:
@@ -160,6 +185,8 @@ class Draws:
             )
 
     def _mix(self, operation: int, index: int) -> int:
+        if type(self.seed) is SeedForEach:
+            return hash((self.seed.of_set(index), operation)) % 2**63
         return hash((self.seed.value, operation, index)) % 2**63
 
     def _check_batchable(self) -> None:
@@ -171,9 +198,7 @@ class Draws:
                 "Draw them outside that vmap, and pass them in.",
             )
 
-    def _next_operation(self, device: torch.device) -> Callable[[int], torch.Generator]:
-        self.operations += 1
-        operation = self.operations
+    def _streams(self, operation: int, device: torch.device) -> Callable[[int], torch.Generator]:
         return lambda index: torch.Generator(device).manual_seed(self._mix(operation, index))
 
     def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:

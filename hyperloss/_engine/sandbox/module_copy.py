@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._core.forking import cached_property
 from hyperloss._core.inventory import Inventory, PrivateChildren
+from hyperloss._core.settings import assign
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.attributes import Attributes, is_own_array
 from hyperloss._engine.sandbox.blueprint import Blueprint, Part
@@ -37,7 +38,7 @@ class ModuleCopy:
 
     Args:
         blueprint: The module.
-        tensors: The value to use for each of its parameters and buffers, by name.
+        tensors: The value to use for each of its parameters and buffers, and for any settings.
         lender: Lends it any other tensor among its attributes.
         fn: The function that will be given the copy.
     """
@@ -58,7 +59,12 @@ class ModuleCopy:
         parameters = inventory.parameters.items()
         self.stand_ins = StandIns((tensors[n], p) for n, p in parameters if tensors[n] is not p)
         names = blueprint.names(fn)
-        parts = {key: p for key, p in blueprint.parts.items() if not names.keeps(p.original)}
+        settings = [name for name in tensors if name not in inventory.tensors]
+        parts = {
+            key: part
+            for key, part in blueprint.parts.items()
+            if (settings and key in inventory.modules) or not names.keeps(part.original)
+        }
         # What stands for each of the user's modules and tensors, by id.
         twins: dict[int, Any] = {key: tensors[name] for key, name in inventory.names.items()}
         twins |= {key: copy.deepcopy(script) for key, script in blueprint.scripts.items()}
@@ -98,6 +104,10 @@ class ModuleCopy:
         self._places = [(*_place(self.model, path), name) for path, name in inventory.slots]
         for table, slot, name in self._places:
             table[slot] = tensors[name]
+        copied: dict[int, Any] = {}
+        for name in settings:
+            layer, keys, _ = inventory.settings[name]
+            assign(vars(twins[id(layer)]), keys, tensors[name], copied)
         self.lent = list(lender.lent)
         self._layers = [(twins[key], part) for key, part in parts.items()]
         self.reused = False

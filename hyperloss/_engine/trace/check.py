@@ -152,9 +152,7 @@ def evaluate(
         if observer is not None:
             observer.run(rules.adapt, layers)
             fn, layers = partial(observer.run, fn), ()
-        result = rules.call(
-            layers, call.noting_stores(fn, copy, lender), copy.model, *args, **kwargs
-        )
+        result = rules.call(layers, call.on_copy(fn, copy, lender), copy.model, *args, **kwargs)
         leaves, node = outputs.split(as_loss(result) if call.is_loss else result)
         return Result(leaves, node, call.final_buffers(copy.tensors, copy.assigned(), lender))
 
@@ -218,8 +216,14 @@ class Checker(Reader):
         shared = call.bases.keys() - start.result.keys()
         is_own = all([call.bases[name] is call.inventory.tensors[name] for name in shared])  # noqa: C419
         # The tapes of all lengths start with the same tensors, which the copy keeps alive.
-        held = [t for name, t in start.result.items() if name in call.inventory.tensors]
-        key = (*map(id, held),) if held and is_own and not (counters or observer) else None
+        held = [
+            t for n, t in start.result.items() if n in call.inventory.tensors or n in call.settings
+        ]
+        key = (
+            (*map(id, held), call.answers)
+            if held and is_own and not (counters or observer)
+            else None
+        )
         self._copy = copy = module_copy.take(
             call.blueprint, key, partial(call.lend_state, per_set), lender, call.fn
         )

@@ -134,7 +134,7 @@ class _RecordedDraws(Draws):
             raise Unsupported("it draws random numbers inside a torch.func transform")
         with self._tracer.paused():
             noise = super().noise(sample, shape, device).clone()
-        self.requests.append(Request(sample, tuple(shape), device))
+        self.requests.append(Request(sample, tuple(shape), device, self.operations))
         self.values.append(self._tracer.add_input(noise))
         return noise.clone()  # The code may write to it.
 

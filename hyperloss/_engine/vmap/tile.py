@@ -102,7 +102,8 @@ def _evaluate(
 
     `made` gets the tensors that the code could keep beyond the call.
     """
-    copy = ModuleCopy(call.blueprint, call.lend_state(per_set, lender), lender, call.fn)
+    state = call.lend_state(per_set, lender, is_alone=draws.anchor is None)
+    copy = ModuleCopy(call.blueprint, state, lender, call.fn)
     args, kwargs = call.lend_arguments(per_set, lender, copy)
     mode = Mode(lender, draws, copy)
     mode.results, mode.boundary = made, call.boundary
@@ -112,7 +113,7 @@ def _evaluate(
         mode.prefix.start_tile()
     made += map(weakref.ref, per_set.values())
 
-    fn = partial(rules.call, copy.copies, call.noting_stores(call.fn, copy, lender))
+    fn = partial(rules.call, copy.copies, call.on_copy(call.fn, copy, lender))
     opaque = (call.blueprint.scripts or call.in_turn) and draws.anchor is None
     is_untried = draws.anchor is None and (draws.trial or call.in_turn)
     with (

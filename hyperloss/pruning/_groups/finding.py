@@ -17,9 +17,9 @@ from hyperloss._editing.resize.example import Example
 from hyperloss._engine import LossFn
 from hyperloss._io.progress import progress_bar
 from hyperloss._training.batches import Batch, Stream
-from hyperloss._training.hyperparameters import check_optimizer
+from hyperloss._training.hyperparameters import checked
 from hyperloss._training.run import check_grad_is_available
-from hyperloss.optim import Adam, Optimizer
+from hyperloss.optim import Adam
 from hyperloss.pruning._groups import methods
 from hyperloss.pruning._groups.budget import TOLERANCE, Budget
 from hyperloss.pruning._groups.catalogue import Catalogue
@@ -48,7 +48,7 @@ def find_group_masks(
     uniform: bool,
     select: Selection,
     exclude: Selection,
-    optimizer: Optimizer | None,
+    optimizer: Any,
     rounds: int | None,
     effort: float,
     population: int | None,
@@ -113,8 +113,9 @@ def find_group_masks(
     return masks
 
 
-def _check_numbers(optimizer: Optimizer) -> None:
-    check_optimizer(optimizer)
+def _check_numbers(optimizer: Any) -> None:
+    if isinstance(checked(optimizer), Mapping):
+        raise TypeError("The optimizer trains all gates alike, so it cannot be a dict.")
     if unusual := [
         name
         for name, value in vars(optimizer).items()

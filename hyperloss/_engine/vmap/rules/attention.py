@@ -87,21 +87,24 @@ def attention(
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | Tensor = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
-    if not (dropout_p or torch.is_grad_enabled() or mode.general()):
+    drops = isinstance(dropout_p, Tensor) or dropout_p != 0
+    mode.draws.operations += not drops  # As in the rule for dropout.
+    if not (drops or torch.is_grad_enabled() or mode.general()):
         return op(query, key, value, attn_mask, **options)
     if mode.recording and query.shape[:-1].numel() * key.shape[-2] > _MOST_RECORDED_WEIGHTS:
         raise Unsupported("its attention weights are too large to write out")
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     is_short = mode.level and key.shape[-2] <= _SHORT * key.shape[-1]
-    if not (dropout_p or mode.second_order or is_short) and mode.is_plain() and _can_fuse(tensors):
+    if not (drops or mode.second_order or is_short) and mode.is_plain() and _can_fuse(tensors):
         return _fused(mode, op, tensors, options)
-    return _written_out(partial(drop, mode, p=dropout_p), *tensors, **options)
+    dropout = partial(drop, mode, p=dropout_p) if drops else lambda weights: weights
+    return _written_out(dropout, *tensors, **options)
 
 
 def _can_fuse(tensors: list[Tensor]) -> bool:

@@ -186,7 +186,7 @@ def rrelu(
     return mode.overwrite(input, output) if op is torch.rrelu_ else output
 
 
-def drop(mode: Mode, input: Tensor, p: float) -> Tensor:
+def drop(mode: Mode, input: Tensor, p: float | Tensor) -> Tensor:
     """Ordinary dropout, for the rules of operations that have it built in."""
     return dropout(mode, torch.dropout, input, p, True)
 
@@ -217,6 +217,8 @@ def dropout(mode: Mode, op: Op, input: Tensor, p: Any, train: bool) -> Tensor:
     elif not 0 <= p <= 1:
         raise ValueError(f"{problem}, but got {p}.")
     if not train or input.numel() == 0 or (not is_tensor and p == 0):
+        # Later draws must be the same as if the set had run beside one with another rate.
+        mode.draws.operations += bool(train)
         return input
     name = op.__name__
     shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if "feature" in name else input.shape

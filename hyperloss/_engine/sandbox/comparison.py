@@ -1,9 +1,9 @@
-"""Finding how two modules differ, apart from their parameters and buffers."""
+"""Finding how two modules differ, apart from what sets can hold."""
 
 import re
 import textwrap
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -15,39 +15,40 @@ from torch.nn.utils.prune import BasePruningMethod
 from hyperloss import _torch
 from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.settings import PROVENANCE, assign, attributes_of, layers_of
 from hyperloss._engine.sandbox.closures import cell_values
 from hyperloss._engine.sandbox.influence import influential, stored
 from hyperloss._engine.sandbox.reach import Reach
 from hyperloss._engine.structure import ATOMS
 
 _DEEPEST = 40
-_NOT_CARRIED = "hyperloss_not_carried"  # An attribute of tensors.
-# Notes of Hugging Face and Lightning on where a model has come from, and on how it has been used.
-_PROVENANCE = frozenset(
-    "name_or_path _name_or_path base_model_name_or_path _commit_hash transformers_version "  # noqa: SIM905
-    "_original_object_hash _output_capturing_hooks_installed _trainer _fabric".split()
-)
 
 
-def first_difference(a: Inventory, b: Inventory, logged: set[str]) -> tuple[str, str, str] | None:
+def first_difference(
+    a: Inventory, b: Inventory, carried: Collection[str], logged: set[str]
+) -> tuple[str, str, str] | None:
     """The path of a layer or an attribute that differs, and its value in each module.
 
-    Attributes that the forward stores and no method reads do not count. Those go into `logged`.
+    The `carried` settings do not count. Nor do attributes that the forward stores and no method
+    reads, which go into `logged`.
     """
-    layers_a, layers_b = _layers(a), _layers(b)
+    layers_a, layers_b = layers_of(a.root), layers_of(b.root)
+    tables = {id(layer): _settings(layer) for layer in (*layers_a.values(), *layers_b.values())}
+    for layer, keys, _ in (inventory.settings[name] for inventory in (a, b) for name in carried):
+        assign(tables[id(layer)], keys, None, {})
     comparison = _Comparison(
         a.names | {id(layer): path for path, layer in layers_a.items()},
         b.names | {id(layer): path for path, layer in layers_b.items()},
     )
     for path in layers_a | layers_b:
         settings = [
-            _settings(layers[path]) if path in layers else {} for layers in (layers_a, layers_b)
+            tables[id(layers[path])] if path in layers else {} for layers in (layers_a, layers_b)
         ]
         for name in settings[0] | settings[1]:
             x, y = (each.get(name) for each in settings)
             if name in logged or comparison.same(x, y):
                 continue
-            if not _is_only_stored(name, layers_a):
+            if not is_only_stored(name, a):
                 # The outermost values whose descriptions are short enough to show the difference.
                 texts = [tuple(map(_short, pair)) for pair in reversed(comparison.differing)]
                 shown = next((pair for pair in texts if pair[0] != pair[1]), texts[0])
@@ -57,15 +58,8 @@ def first_difference(a: Inventory, b: Inventory, logged: set[str]) -> tuple[str,
     return None
 
 
-def mark_not_carried(tensors: Iterable[Tensor], names: set[str]) -> None:
-    """Note on stacked tensors that their modules differed in these attributes."""
-    for tensor in tensors if names else ():
-        setattr(tensor, _NOT_CARRIED, sorted(names))
-
-
-def check_not_read(tensors: Iterable[Tensor], fn: Callable[..., Any]) -> None:
-    """`stack` could not know the call's function, which may read what the modules did not."""
-    names = {name for tensor in tensors for name in vars(tensor).get(_NOT_CARRIED, ())}
+def check_not_read(names: set[str], fn: Callable[..., Any]) -> None:
+    """`stack` could not know the call's function, which may read what the modules only logged."""
     if names and (read := names & influential(Reach([("fn", fn)], libraries=False).code)):
         raise ValueError(
             f"The function reads {listing(sorted(read))}, in which the stacked modules differed, "
@@ -78,26 +72,10 @@ def _short(value: object) -> str:
     return textwrap.shorten(re.sub(" at 0x[0-9a-f]+", "", repr(value)), 60, placeholder=" ...")
 
 
-def _layers(inventory: Inventory) -> dict[str, nn.Module]:
-    """Each layer by its path, as if there were no compiled or data-parallel wrappers."""
-    found, seen, pending = {}, set(), [("", inventory.root)]
-    for path, layer in pending:
-        if wrapped := _torch.wrapped_child(layer):
-            pending.append((path, getattr(layer, wrapped)))
-            continue
-        found[path] = layer
-        if id(layer) not in seen:
-            seen.add(id(layer))
-            children = layer._modules.items()
-            pending += [(f"{path}.{n}".lstrip("."), c) for n, c in children if c is not None]
-    return found
-
-
 def _settings(layer: nn.Module) -> dict[str, Any]:
     if isinstance(layer, torch.jit.ScriptModule):
         return {"code": getattr(layer, "code", None), "training": layer.training}
     state = vars(layer)
-    ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
     found = {"__class__": type_before_parametrizations(layer), "training": layer.training}
     for name in _torch.HOOK_TABLES:
         # Transformers adds hooks that only collect outputs, once it has been asked for them.
@@ -107,11 +85,12 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
             if "output_capturing" not in str(getattr(h, "__module__", ""))
         ]:
             found[name] = hooks
-    return found | {name: state[name] for name in state.keys() - ignored - _PROVENANCE}
+    return found | attributes_of(layer)
 
 
-def _is_only_stored(name: str, layers: dict[str, nn.Module]) -> bool:
+def is_only_stored(name: str, inventory: Inventory) -> bool:
     """Whether the forward writes this attribute, as for logging, and no method reads it."""
+    layers = layers_of(inventory.root)
     hooks = [
         _settings(layer).get(table) for layer in layers.values() for table in _torch.HOOK_TABLES
     ]
@@ -183,7 +162,7 @@ def _parts(value: Any) -> list[Any]:
     if cls in (list, tuple):
         return [*value]
     if cls is dict:
-        return [part for item in value.items() if item[0] not in _PROVENANCE for part in item]
+        return [part for item in value.items() if item[0] not in PROVENANCE for part in item]
     try:
         recipe = value.__reduce_ex__(4)
     except TypeError:  # It has no state that could be saved, as a lock has none.

@@ -1,0 +1,151 @@
+"""A module's settings: the numbers and plain tensors among its attributes, which sets may hold too.
+
+A setting is named by its path, as in "encoder.dropout.p" or "config.rates.0".
+"""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from types import ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hyperloss import _torch
+
+_DEEPEST, _LONGEST = 3, 256  # Anything deeper or longer is data, and is not searched.
+# Notes of Hugging Face and Lightning on where a model has come from, and on how it has been used.
+PROVENANCE = frozenset(
+    "name_or_path _name_or_path base_model_name_or_path _commit_hash transformers_version "  # noqa: SIM905
+    "_original_object_hash _output_capturing_hooks_installed _trainer _fabric".split()
+)
+
+
+class Setting(NamedTuple):
+    layer: nn.Module
+    keys: tuple[Any, ...]  # The layer's attribute, and then any attributes or items within that.
+    value: Any
+
+
+@dataclass(eq=False)
+class Stacked:
+    """What `stack` knew of its modules, and did not put into the sets."""
+
+    modules: WeakSet[nn.Module]
+    common: dict[str, Any]  # The settings in which they all agreed.
+    logged: set[str]  # Attributes in which they differed, but which their forward only stores.
+    # For each Target that has met the sets: those of `common` in which its module differs.
+    differences: WeakKeyDictionary[Any, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
+
+
+STACKED = WeakIdKeyDictionary()  # A `Stacked` for each tensor that `stack` has made.
+
+
+def layers_of(root: nn.Module) -> dict[str, nn.Module]:
+    """Each layer by its path, as if there were no compiled or data-parallel wrappers."""
+    found, seen, pending = {}, set(), [("", root)]
+    for path, layer in pending:
+        if wrapped := _torch.wrapped_child(layer):
+            pending.append((path, getattr(layer, wrapped)))
+            continue
+        found[path] = layer
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            children = layer._modules.items()
+            pending += [(f"{path}.{n}".lstrip("."), c) for n, c in children if c is not None]
+    return found
+
+
+def attributes_of(layer: nn.Module) -> dict[str, Any]:
+    """Those that are not torch's bookkeeping, or computed from its parameters."""
+    ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
+    return {k: v for k, v in vars(layer).items() if k not in ignored and k not in PROVENANCE}
+
+
+def settings_of(root: nn.Module, registered: Collection[Tensor]) -> dict[str, Setting]:
+    """A view of one of the `registered` tensors is no setting, since it follows that tensor."""
+    found, seen, taken = {}, set(), set(map(_torch.memory_key, registered))
+    for path, layer in layers_of(root).items():
+        if id(layer) in seen or isinstance(layer, torch.jit.ScriptModule):
+            continue
+        seen.add(id(layer))
+        for keys, value in _leaves(attributes_of(layer), ()):
+            is_tensor = type(value) is Tensor and not (value.requires_grad or value.is_nested)
+            if is_number(value) or (is_tensor and _torch.memory_key(value) not in taken):
+                found[".".join([path, *map(str, keys)]).lstrip(".")] = Setting(layer, keys, value)
+    return found
+
+
+def _leaves(table: Mapping[Any, Any], keys: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+    for key, value in table.items():
+        if type(key) not in (str, int) or key in PROVENANCE:
+            continue
+        if (inner := _items(value)) is None:
+            yield (*keys, key), value
+        elif len(keys) < _DEEPEST and len(inner) <= _LONGEST:
+            yield from _leaves(inner, (*keys, key))
+
+
+def _items(value: Any) -> Any:
+    """What a container or a plain object holds, by key. None for any other value."""
+    cls = type(value)
+    if cls in (list, tuple) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+        return dict(enumerate(value[: _LONGEST + 1]))
+    if issubclass(cls, dict):
+        return value
+    is_plain = not (callable(value) or issubclass(cls, Tensor | ModuleType | Real | str))
+    return getattr(value, "__dict__", None) if is_plain else None
+
+
+def is_number(value: object) -> bool:
+    """A bool does not count. It switches between two structures, as a string or None would."""
+    if type(value) is float:
+        return True
+    is_real = issubclass(type(value), Real) and type(value).__module__ in ("builtins", "numpy")
+    return is_real and type(value) is not bool and abs(value) < 2**53  # type: ignore[arg-type]
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    if not isinstance(a, Tensor):
+        return bool(a == b or (a != a and b != b))
+    return a is b or a.is_meta or a.to_dense().equal(b.to_dense())
+
+
+def can_stack(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, b.layout)
+    return is_number(a) and is_number(b)
+
+
+def as_rows(values: list[Any], device: torch.device) -> Tensor:
+    """A setting of K modules. Numbers go to `device`, with all the digits that it can hold."""
+    if isinstance(values[0], Tensor):
+        return torch.stack(values)
+    if all(isinstance(value, Integral) for value in values):
+        return torch.tensor([*map(int, values)], device=device)
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return torch.tensor([*map(float, values)], dtype=dtype, device=device)
+
+
+def assign(table: Any, keys: tuple[Any, ...], value: Any, copies: dict[int, Any]) -> None:
+    """Set one of a layer's settings in `table`, which holds that layer's attributes.
+
+    Whatever lies on the way to it is replaced by a copy, so nothing but `table` changes. `copies`
+    keeps those by id, and so layers that shared an object still do.
+    """
+    key, *rest = keys
+    if rest and isinstance(holder := table[key], tuple):
+        assign(items := [*holder], tuple(rest), value, copies)
+        value = getattr(holder, "_make", tuple)(items)
+    elif rest:
+        if id(holder) not in copies:
+            new = copy.copy(holder)
+            copies[id(holder)] = copies[id(new)] = new, holder  # The original keeps its id.
+        new = copies[id(holder)][0]
+        assign(new if isinstance(new, list | dict) else vars(new), tuple(rest), value, copies)
+        value = new
+    table[key] = value

@@ -1,0 +1,92 @@
+"""Keeping each member's best sets, and starting members afresh."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hyperloss._core.sets import SetsLike, in_parts
+from hyperloss._core.settings import STACKED, as_rows
+from hyperloss._training.run import Best, Run
+from hyperloss._training.starting import check_same_parts, read_start
+from hyperloss._training.state import GATE, State, copy_of
+from hyperloss._training.uneven import column
+
+
+def keep_best(run: Run, scores: Tensor) -> Tensor:
+    """Returns the flags of the members that have improved."""
+    before = torch.full_like(scores, torch.inf) if run.best is None else run.best.scores
+    improved = scores < before
+    _take_as_best(run, improved, torch.where(improved, scores, before))
+    return improved
+
+
+def _take_as_best(run: Run, flags: Tensor, scores: Tensor) -> None:
+    """The first time, all members' present sets are taken."""
+    tensors, flags = {}, flags[run.members.rows or slice(None)]
+    for key, present in run.sets().items():
+        old = present if run.best is None else run.best.tensors.get(key)
+        old = run.own(key, len(present)) if old is None else old
+        tensors[key] = torch.where(column(flags, present), present.detach(), old.detach())
+    run.best = Best(scores, tensors)
+
+
+def best_sets(run: Run) -> dict[str, Tensor]:
+    """Copies, since a Target would update the buffers among them."""
+    if run.best is None:
+        raise RuntimeError("There are no best sets yet. Call `keep_best(scores)` first.")
+    with run.members.ranks.together():
+        tensors = run.members.gather(run.best.tensors)
+    return run.assembled({key: copy_of(tensor) for key, tensor in tensors.items()})
+
+
+def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) -> None:
+    """After an error, `run` is to be thrown away."""
+    count, state = len(indices), run.dense_state()
+    given = _new_members(run, sets, count)
+    masks = {key: t for key, t in state.weights.items() if key.endswith("::mask")} | state.masks()
+    masks |= {n: t for n, t in state.buffers.items() if n in run.inventory.settings.keys() - given}
+    kept = {key: tensor[indices] for key, tensor in run.members.gather(masks).items()}
+    weights = {key: (kept | given)[key] for key in state.weights}
+    for name in weights:
+        if (name, GATE) in kept:
+            weights[name] = weights[name] * kept[name, GATE]
+    buffers = {n: t for n, t in (kept | given).items() if type(n) is str and n not in weights}
+    starts = {name: weights[name] for name in state.starts}
+    if run.options.first_order:
+        weights = {name: weight.detach() for name, weight in weights.items()}
+    fresh = State(weights, {}, buffers, starts, {})
+    if not torch.is_grad_enabled():
+        fresh = fresh.map(Tensor.detach)
+    with torch.inference_mode(False):  # The other members keep their graph.
+        run.put(indices, fresh)
+
+    def replaced(values: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
+        changes = dict(zip(indices, new, strict=False))
+        return tuple([changes.get(k, value) for k, value in enumerate(values)])
+
+    behind = replaced(run.roster.behind or [0] * run.members.total, [run.steps] * count)
+    run.roster = run.roster._replace(behind=behind, seeds=replaced(run.roster.seeds, seeds))
+    if run.best is not None:
+        flags = torch.zeros_like(run.best.scores, dtype=torch.bool)
+        flags[indices] = True
+        _take_as_best(run, flags, run.best.scores.masked_fill(flags, torch.inf))
+
+
+def _new_members(run: Run, sets: SetsLike, count: int) -> dict[str, Tensor]:
+    """`count` rows of each weight, in the form that the run has, and of any buffer or setting."""
+    named, state = read_start(run.evaluator, sets)[1], run.state
+    first = next(iter(named.values()))
+    if len(first) not in (1, count):
+        raise ValueError(f"reset got {count} indices, but {len(first)} sets. Give one for each.")
+    if isinstance(sets, dict) and (stacked := STACKED.get(next(iter(sets.values())))):
+        for name in (state.buffers.keys() & stacked.common.keys()) - named.keys():
+            named[name] = as_rows([stacked.common[name]], run.inventory.device)
+    parts, bases = in_parts(
+        {n: t if n in run.setup.bases else t.to_dense() for n, t in named.items()}
+    )
+    check_same_parts(parts, {k: t for k, t in state.weights.items() if not k.endswith("::mask")})
+    for name, base in bases.items():
+        if not base.equal(run.setup.bases[name]):
+            raise ValueError(f"The new {name!r} has another base than the one that members share.")
+    return {key: tensor.expand(count, *tensor.shape[1:]) for key, tensor in parts.items()}
