@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import hyperloss as hl
-from hyperloss._engine.devices import policy
+from hyperloss._core import numerics
 from tests.conformance import catalogue, checks
 from tests.conformance.case import Case, Trial, agree, gradient
 
@@ -54,7 +54,7 @@ def summary(error):
 
 
 def _outcome(case, dtype, check):
-    if dtype == torch.float64 and not policy.has_float64(torch.get_default_device()):
+    if dtype == torch.float64 and not numerics.has_float64(torch.get_default_device()):
         return "skipped"
     torch.set_default_dtype(dtype)
     try:

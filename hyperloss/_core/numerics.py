@@ -16,6 +16,14 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     """In half precision, sums would lose digits, and small scores would underflow and tie."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperloss import _torch
+from hyperloss._core.numerics import widest_float
 
 _DEEPEST, _LONGEST = 3, 256  # Anything deeper or longer is data, and is not searched.
 # Notes of Hugging Face and Lightning on where a model has come from, and on how it has been used.
@@ -127,8 +128,7 @@ def as_rows(values: list[Any], device: torch.device) -> Tensor:
         return torch.stack(values)
     if all(isinstance(value, Integral) for value in values):
         return torch.tensor([*map(int, values)], device=device)
-    dtype = torch.float32 if device.type == "mps" else torch.float64
-    return torch.tensor([*map(float, values)], dtype=dtype, device=device)
+    return torch.tensor([*map(float, values)], dtype=widest_float(device), device=device)
 
 
 def assign(table: Any, keys: tuple[Any, ...], value: Any, copies: dict[int, Any]) -> None:

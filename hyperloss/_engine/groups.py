@@ -109,7 +109,7 @@ class Split:
     def key(self) -> Hashable:
         """What a group's guards do not check."""
         call = replace(self.call, arguments=Arguments((), {}, 1))
-        return record_key(call), self._update, self._order is None, tuple(call.constant)
+        return record_key(call), self._update, self._order is None, (*call.constant, call.total)
 
     def whole(self) -> Call:
         """The call itself, if there is only one group."""
@@ -119,8 +119,7 @@ class Split:
             return replace(call, answers=answers) if answers else call
         update = call.update and call.update._replace(lookahead=None)
         observed = Observed(unreached=call.observed.unreached)
-        stacked = self.first()
-        return replace(stacked, seed=call.seed, first=call.first, update=update, observed=observed)
+        return replace(self.first(), update=update, observed=observed)
 
     def first(self) -> Call:
         return self.call_for(*next(self.parts()))
@@ -133,6 +132,9 @@ class Split:
         per_set = [id(call.arguments.leaves[i]) for i in call.arguments.per_set]
         labels, marks = [*call.stacked][: len(pieces) - len(per_set)], Marks(*call.arguments.whole)
 
+        is_apart = call.arguments.ragged and call.randomness != "same"
+        common = call.seed.for_each() if is_apart else call.seed
+
         def for_group(mark: PerSet | Ragged) -> Any:
             if isinstance(mark, PerSet):
                 return mark._map(lambda tensor: rows[id(tensor)])
@@ -141,9 +143,7 @@ class Split:
         for i, group in enumerate(self.groups):
             own = [piece[i] for piece in pieces]
             rows = dict(zip(per_set, own[len(labels) :], strict=True))
-            seed = call.seed
-            if call.randomness != "same":
-                seed = seed.for_sets([call.first + k for k in group.rows])
+            seed = common.for_sets([call.first + k for k in group.rows])
             yield group, dict(zip(labels, own, strict=False)), marks.replaced(for_group), seed
 
     def call_for(self, group: Group, sets: Tensors, given: Any, seed: Seed) -> Call:

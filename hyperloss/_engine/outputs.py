@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
+from hyperloss._core.numerics import widest_float
 from hyperloss._engine import structure, tensordicts
 from hyperloss._engine.autograd import walking
-from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.sandbox.closures import cell_values
 
@@ -126,7 +126,7 @@ def join_column(column: Sequence[Any], sizes: list[int]) -> Any:
     if all(isinstance(value, Number) for value in column):
         values = [value for value, size in zip(column, sizes, strict=True) for _ in range(size)]
         has_floats = any(isinstance(value, float) for value in column)
-        widest = policy.widest_float(torch.get_default_device())
+        widest = widest_float(torch.get_default_device())
         return torch.tensor(values, dtype=widest if has_floats else None)
     raise TypeError(
         f"The sets returned different values of type {type(first).__name__}, which cannot stack. "

@@ -34,6 +34,7 @@ from hyperloss._engine import (
     TilePlan,
     check_function,
     memory,
+    structure,
     without_extra,
 )
 from hyperloss._training import divergence, hyperparameters, shared, sparse, uneven
@@ -406,6 +407,11 @@ class Run:
             self.restart(self.dense_state())
         step = self.next_step(batch, keywords or {}, self.roster.seed(self.steps, seed), **fields)
         if step.rows is not None:
+            ragged = Arguments(step.batch, step.keywords, step.total).ragged
+            if torch.is_grad_enabled() and any(
+                t.requires_grad for t in tensors_in(structure.flatten(ragged)[0])
+            ):
+                raise ValueError("Training over ranks gives Ragged data no gradient. Detach it.")
             self.members.ranks.agree("a training step", partial(self._describe, step))
         try:
             taken = self._take(step)

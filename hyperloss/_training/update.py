@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.numerics import safe_sqrt
+from hyperloss._core.numerics import safe_sqrt, widest_float
 from hyperloss._engine import Tensors, UpdateRule, policy, row_by_row
 from hyperloss._training import hyperparameters
 from hyperloss._training.hyperparameters import Optimizers, each_of
@@ -165,7 +165,7 @@ class Recipe:
             if key not in places:
                 places[key] = len(places)
                 if skipped is not None:
-                    step = step - skipped.to(policy.widest_float(skipped.device))
+                    step = step - skipped.to(widest_float(skipped.device))
                 self._groups.append(
                     (optimizer, before.weights[name], step, not is_later and is_new)
                 )

@@ -20,9 +20,10 @@ from hyperloss._core.errors import check_count, listing
 from hyperloss._core.factored import unchanged
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
+from hyperloss._core.numerics import widest_float
 from hyperloss._core.selection import Selection, select_names
 from hyperloss._core.sets import check_current
-from hyperloss._engine import Target, check_target, matmul, policy
+from hyperloss._engine import Target, check_target, matmul
 from hyperloss._torch.autocast import autocast_dtype
 from hyperloss.heads._weights import warn_of_computed_weights
 
@@ -159,7 +160,7 @@ def scale_of(inventory: Inventory, name: str) -> float:
 def _rms(tensor: Tensor) -> float:
     if not tensor.numel() or not tensor.is_floating_point():
         return 0.0
-    return float(tensor.detach().to(policy.widest_float(tensor.device)).square().mean().sqrt())
+    return float(tensor.detach().to(widest_float(tensor.device)).square().mean().sqrt())
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperloss._core import numerics
 from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, maskable, pruned_names
 from hyperloss._core.sets import resolve_names
-from hyperloss._engine import LossFn, Target, differentiate, policy, structure, without_extra
+from hyperloss._engine import LossFn, Target, differentiate, structure, without_extra
 from hyperloss.pruning._applying import make_permanent
 from hyperloss.pruning._patterns import as_float
 from hyperloss.pruning._problem import Method, Problem
@@ -108,7 +109,7 @@ def synflow(problem: Problem) -> Score:
     # R is a product over all layers, which overflows float32 in a deep network.
     copy, weights = copy_module(problem.scorer.evaluator.module), problem.scorer.weights
     device = next(iter(weights.values())).device
-    has_float64 = policy.has_float64(device)
+    has_float64 = numerics.has_float64(device)
 
     def placed(value: Any) -> Any:
         return value if has_float64 else value.cpu()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hyperloss._core.errors import listing, warn
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask
+from hyperloss._core.numerics import widest_float
 from hyperloss._engine import policy
 from hyperloss.pruning._axes import Axes, declared_axes, outputs_first
 from hyperloss.pruning._sparsities import Sparsity
@@ -34,7 +35,7 @@ def keep_top(scores: Tensor, count: int) -> Tensor:
 
 def as_float(scores: Tensor) -> Tensor:
     """Integer scores get the dtype that tells the most of them apart."""
-    return scores if scores.is_floating_point() else scores.to(policy.widest_float(scores.device))
+    return scores if scores.is_floating_point() else scores.to(widest_float(scores.device))
 
 
 def check_ranked(layer: str, scores: Tensor, eligible: Tensor, kept: Tensor) -> None:

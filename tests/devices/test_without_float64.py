@@ -6,8 +6,8 @@ from torch import nn
 
 import hyperloss as hl
 from hyperloss import _torch
+from hyperloss._core import numerics
 from hyperloss._distributed.digest import digest
-from hyperloss._engine.devices import policy
 from hyperloss.pruning._methods import METHODS
 from tests.devices.emulation import Device
 from tests.helpers import close, mlp, mse, regression_batches
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_accelerator")]
 @pytest.fixture
 def problem(float64, monkeypatch):
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(policy, "has_float64", lambda device: False)
+    monkeypatch.setattr(numerics, "has_float64", lambda device: False)
     module, batches = mlp(nn.ReLU(), nn.Linear(4, 4)), regression_batches(3)
     with Device(module.state_dict(), batches, has_float64=False).watching():
         yield module, batches

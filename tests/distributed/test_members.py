@@ -25,7 +25,7 @@ def lives(seeds, has_shared):
     def run(distributed):
         module, select = make(0.0), ["0", "2"]
         target = hl.Target(module, select, distributed=distributed)
-        optimizer = {"0.weight": hl.optim.Muon(rate, ns_dtype=None), "*": hl.optim.SGD(rate, 0.9)}
+        optimizer = {"0.weight": hl.optim.Adam(rate), "*": hl.optim.SGD(rate, 0.9)}
         shared = torch.optim.Adam(module[-1].parameters(), 0.1) if has_shared else None
         sets = hl.stack(map(make, [0.0, 0.2, 0.4]), select)
         trainer, losses = hl.Trainer(target, sets, mse, optimizer, seeds=seeds, shared=shared), []
@@ -38,8 +38,8 @@ def lives(seeds, has_shared):
                 if i == 5:
                     trainer.select([2, 0, 1])
                     trainer.load_state_dict(trainer.state_dict())
-        alone, muon, _ = trainer.to_torch(2)
-        own = alone.state_dict(), muon.state_dict()["state"], trainer.member_steps
+        alone, adam, _ = trainer.to_torch(2)
+        own = alone.state_dict(), adam.state_dict()["state"], trainer.member_steps
         return losses, dict(trainer.sets), trainer.best, module.state_dict(), own
 
     same_as_alone(run)
@@ -57,10 +57,13 @@ def differentiated():
             torch.tensor(0.1).requires_grad_(),
         )
         sets, batch = hl.stack(map(make, [0.0, 0.2, 0.4])), ragged([4, 5, 4])
-        batch[0][2].requires_grad_()
         trainer = hl.Trainer(target, sets, mse, hl.optim.SGD(lr))
         for flags in FLAGS[2:6]:
             trainer.step(*batch, active=flags)
+        batch[0][2].requires_grad_()
+        if distributed:
+            with pytest.raises(ValueError, match="gives Ragged data no gradient"):
+                trainer.step(*batch)
         losses = target.loss(trainer.sets, mse, *batch)
         return losses, torch.autograd.grad(losses.sum(), [lr, sets["0.weight"], batch[0][2]])
 

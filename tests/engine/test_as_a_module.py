@@ -13,6 +13,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks import soak
+from hyperloss._core.recent import Recent
 from hyperloss._engine import planner, signature
 from hyperloss._engine.sandbox import module_copy
 from tests.helpers import close, mlp, mse
@@ -160,7 +161,7 @@ def test_bfloat16_autocast(head):
 )
 def test_nothing_piles_up_as_batch_sizes_change(name, monkeypatch):
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(planner, "_MOST_KINDS", 4)
+    monkeypatch.setattr(planner, "Recent", lambda: Recent(4))
     monkeypatch.setattr(module_copy, "_MOST_IDLE", 1)  # They are dropped all at once.
     step, counts = soak.trainer(name, str(torch.get_default_device())), []
     for sizes in (range(40, 170), range(170, 240)):  # The first is enough to fill every cache.

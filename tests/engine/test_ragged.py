@@ -105,6 +105,7 @@ def test_second_derivatives_shared_parameters_and_factors(target_of):
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@pytest.mark.parametrize("way", ["auto", "tiled"])
 def test_a_sparse_graph_for_each_set(target_of):
     module, (xs, _) = mlp(), data()
     graphs = [(torch.rand(n, n) < 0.5).double().to_sparse() for n in SIZES]

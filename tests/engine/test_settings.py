@@ -15,7 +15,6 @@ import hyperloss as hl
 from tests.helpers import (
     Lambda,
     close,
-    executor_of,
     gradients_of,
     mlp,
     native_target,
@@ -148,6 +147,7 @@ def test_sets_run_in_groups_where_the_code_reads_the_number(target_of, way, name
 
 
 @pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@pytest.mark.parametrize("way", ["auto", "tiled"])
 def test_a_hook_that_reads_the_number_in_backward(target_of):
     check(target_of, using(with_hook), FLOATS)
 
@@ -191,6 +191,16 @@ def test_each_set_drops_as_it_would_among_sets_of_its_own_rate(target_of, make):
     for k, module in enumerate(modules):
         torch.manual_seed(0)
         close(found[k], hl.Target(module, backend="loop")(hl.stack([module] * 3), x)[k])
+
+
+def test_sets_in_groups_draw_as_they_would_one_by_one(target_of):
+    make = using(lambda x, p: F.dropout(x, p) + torch.randperm(4) if p > 0 else x + torch.rand(()))
+    modules, x = [make(p) for p in (0.2, 0, 0.5, 0)], torch.randn(5, 3)
+    found = []
+    for target in (target_of(modules[0]), hl.Target(modules[0], backend="loop")):
+        torch.manual_seed(0)
+        found.append(target(hl.stack(modules), x))
+    close(*found)
 
 
 def test_a_loss_reads_the_settings_too(target_of):
@@ -304,8 +314,11 @@ def test_what_is_structure_is_refused(make):
 
 @needs_compiler
 @pytest.mark.cpu_only
-def test_a_dropout_sweep_is_native_in_float32():
-    modules = [mlp(nn.Dropout(p)).float() for p in (0.1, 0.3)]
-    assert (
-        executor_of(hl.Target(modules[0]), hl.stack(modules), torch.ones(5, 3).float()) == "native"
-    )
+def test_in_float32_numbers_are_native_and_keep_their_digits():
+    torch.set_default_dtype(torch.float32)
+    make = using(lambda x, v: x * ((1 - v) * 1e7 / len(x)))
+    modules = [make(1 - 1e-7 * k) for k in (1, 2, 3)]
+    target, sets = native_target(modules[0]), hl.stack(modules)
+    for length in range(3, 9):
+        x = torch.randn(length, 3)
+        torch.testing.assert_close(target(sets, x), torch.stack([module(x) for module in modules]))

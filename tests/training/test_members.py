@@ -38,7 +38,8 @@ FLAGS = torch.tensor(FLAGS, dtype=torch.bool, device="cpu")
 
 
 def make(slope=0.1):
-    return mlp(nn.LeakyReLU(slope), nn.BatchNorm1d(4))
+    """Before a norm, a bias could have a gradient of mere rounding errors, which Adam scales up."""
+    return mlp(nn.LeakyReLU(slope), nn.Tanh(), nn.BatchNorm1d(4))
 
 
 def rate(step):
@@ -156,17 +157,18 @@ def test_inactive_members_do_not_run_and_keep_every_bit():
     module.register_forward_hook(lambda *_: counts.append(1))
 
     def loss_fn(model, x, y):
-        return mse(model, x, y), {"hits": (model(x) > 0).sum(), "outputs": model(x)}
+        outputs = model(x)
+        return F.mse_loss(outputs, y), {"hits": (outputs > 0).sum(), "outputs": outputs}
 
     sets = random_sets(module, 4)
     sets["0.weight"][1] = torch.nan
     run = hl.Trainer(hl.Target(module, backend="loop"), sets, loss_fn, hl.optim.AdamW())
     (x, y), flags = regression_batches(1)[0], [True, False, False, True]
     batch = hl.Ragged([x, None, None, x[:2]]), hl.Ragged([y, None, None, y[:2]])
-    for _ in range(3):
+    for _ in range(4):
         counts.clear()
         losses, extra = run.step(*batch, active=flags)
-    assert len(counts) == 4
+    assert len(counts) == 2
     assert losses.isnan().tolist() == [False, True, True, False] and not extra["hits"][1:3].any()
     assert [len(output) for output in extra["outputs"]] == [6, 0, 0, 2]
     close(
@@ -200,7 +202,7 @@ def test_what_the_user_holds_stays_apart_from_inactive_members():
         held = run.sets
         before = copy.deepcopy(dict(held))
         step_both(run, members, flags)
-        run.steps, run.member_steps
+        assert run.member_steps.max() <= run.steps
         close(dict(held), before)
         for tensor in held.values():
             tensor.zero_()

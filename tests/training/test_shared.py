@@ -57,7 +57,8 @@ def test_heads_on_one_trunk(target_of, sizes):
 def batch_ensemble(target_of, gates):
     torch.manual_seed(1)
     layer = nn.Linear(3, 2)
-    sets = {"weight": hl.scaled(layer.weight, *gates), "bias": torch.zeros(3, 2)}
+    weight = hl.scaled(hl.scaled(layer.weight, gates[0][..., None]), gates[1][:, None])
+    sets = {"weight": weight, "bias": torch.zeros(3, 2)}
     shared = torch.optim.AdamW([layer.weight], 0.1)
     return hl.Trainer(target_of(layer), sets, mse, hl.optim.SGD(0.1), shared=shared), layer
 

@@ -381,7 +381,7 @@ def _state_of(module, optimizer=ADAM, select=None):
         ),
         (lambda: _state_of(mlp(), hl.optim.SGD(0.1)), "for SGD, but this Trainer has Adam"),
         (lambda: _state_of(mlp(), hl.optim.Adam(lambda step: 0.1)), "same function"),
-        (lambda: _state_of(mlp()) | {"version": 3}, "Upgrade hyperloss"),
+        (lambda: _state_of(mlp()) | {"version": 4}, "Upgrade hyperloss"),
         (lambda: mlp().state_dict(), "not the state dict of a Trainer"),
         (lambda: "run.pt", "but got str"),
         (lambda: _damaged("steps", value=-1), "'steps' is not a count"),

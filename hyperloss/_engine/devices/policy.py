@@ -81,14 +81,6 @@ def trains_sparse_weights(device: torch.device) -> bool:
     return not is_accelerator(device)
 
 
-def has_float64(device: torch.device) -> bool:
-    return device.type != "mps"
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float64 if has_float64(device) else torch.float32
-
-
 def uses_recurrent_kernels(device: torch.device) -> bool:
     """cuDNN's round in TF32 and have not been run with the engine, so the user must ask."""
     return not is_accelerator(device) or os.environ.get("HYPERLOSS_CUDNN_RNN") == "1"

@@ -26,8 +26,10 @@ _MACHINERY = (
         utils/_contextlib.py utils/checkpoint.py""".split()  # noqa: SIM905
     ),
     os.path.join(PACKAGE_DIR, "_torch", ""),
+    # A `Number`, and what it calls.
     os.path.join(PACKAGE_DIR, "_engine", "sandbox", "numbers.py"),
-    os.path.join(PACKAGE_DIR, "_core", "settings.py"),
+    os.path.join(PACKAGE_DIR, "_engine", "structure.py"),
+    *(os.path.join(PACKAGE_DIR, "_core", name) for name in ("numerics.py", "settings.py")),
     "<frozen abc>",
 )
 

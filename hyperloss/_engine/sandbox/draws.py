@@ -27,6 +27,8 @@ from hyperloss._engine.fallback import Unbatchable
 class Seed:
     """The seed of one call, drawn when first needed."""
 
+    places: Sequence[int] | None = None  # If it is for a group: where each set is in the call.
+
     def __init__(self, value: int | None = None) -> None:
         self.captured: dict[tuple[int, int], Tensor] = {}  # By operation and stream.
         if value is not None:
@@ -37,26 +39,27 @@ class Seed:
         with _torch.untransformed():
             return int(torch.randint(2**62, (), device="cpu"))
 
-    def of_set(self, place: int) -> int:
-        return hash((self.value, place))
-
     def for_sets(self, places: Sequence[int]) -> "Seed":
-        """For a call of some of the sets, whose draws must not depend on which others it has."""
-        return SeedForEach(lambda k: self.of_set(places[k]))
+        """For a call of some of the sets, which then draw just as they would in the whole call."""
+        return _Derived(self, 0, places)
+
+    def for_each(self) -> "Seed":
+        """A stream for each set. With draws of many shapes, that is quicker than shared streams."""
+        return SeedForEach(lambda k: hash((self.value, k)))
 
     def next(self) -> "Seed":
         """For a second call, whose draws must differ from those of the first."""
-        return _NextSeed(self)
+        return _Derived(self, 1, None)
 
 
-class _NextSeed(Seed):
-    def __init__(self, first: Seed) -> None:
+class _Derived(Seed):
+    def __init__(self, first: Seed, offset: int, places: Sequence[int] | None) -> None:
         super().__init__()
-        self._first = first
+        self._first, self._offset, self.places = first, offset, places
 
     @cached_property
     def value(self) -> int:
-        return self._first.value + 1
+        return self._first.value + self._offset
 
 
 class SeedForEach(Seed):
@@ -64,7 +67,13 @@ class SeedForEach(Seed):
 
     def __init__(self, of_set: Callable[[int], int]) -> None:
         super().__init__()
-        self.of_set = of_set  # type: ignore[assignment]
+        self.of_set = of_set
+
+    def for_sets(self, places: Sequence[int]) -> Seed:
+        return SeedForEach(lambda k: self.of_set(places[k]))
+
+    def for_each(self) -> Seed:
+        return self
 
     def next(self) -> Seed:
         return SeedForEach(lambda k: hash((self.of_set(k), 1)))
@@ -104,6 +113,7 @@ class Draws:
         self.seed = seed
         self.randomness = randomness
         self.sets = sets
+        self._places = sets if seed.places is None else seed.places[sets.start : sets.stop]
         self.anchor = anchor
         self.depth = len(_torch.transforms())
         self.operations = 0
@@ -135,6 +145,9 @@ class Draws:
         if type(self.seed) is SeedForEach:
             return torch.stack([block(shape, k) for k in self.sets])
         rows = policy.sets_per_stream(device, math.prod(shape), self.total)
+        if self._places is not self.sets:
+            found = {k: block((rows, *shape), k) for k in {k - k % rows for k in self._places}}
+            return torch.stack([found[k - k % rows][k % rows] for k in self._places])
         first, stop = self.sets.start, self.sets.stop
         blocks = [
             block((rows, *shape), start)[max(first - start, 0) : stop - start]
@@ -161,7 +174,7 @@ class Draws:
             return torch.stack(
                 [
                     sample(*(t[row] for t in stacked), generator=stream(0 if same else k))
-                    for row, k in enumerate(self.sets)
+                    for row, k in enumerate(self._places)
                 ]
             )
 
@@ -170,7 +183,7 @@ class Draws:
     @contextmanager
     def seeding_torch(self, device: torch.device) -> Iterator[None]:
         """Seed torch's own generators for one set, for code whose draws cannot be intercepted."""
-        index = self.sets.start if self.randomness == "different" else 0
+        index = self._places[0] if self.randomness == "different" else 0
         with policy.seeded_generators(self._mix(-1, index), device):
             state = policy.random_state(device)
             yield

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
+from hyperloss._core.numerics import widest_float
 from hyperloss._core.settings import is_number
 from hyperloss._engine import structure
-from hyperloss._engine.devices import policy
 
 # A setting's name, a constant, or the name of an operator followed by its operands.
 Expression = Any
@@ -117,7 +117,7 @@ def _operate(name: str, a: Any, b: Any) -> Any:
 def _widened(value: Any) -> Any:
     if type(value) is not Number:
         return float(value)
-    return value.tensor.to(policy.widest_float(value.tensor.device))
+    return value.tensor.to(widest_float(value.tensor.device))
 
 
 def _need_values(*values: Any) -> NoReturn:
@@ -182,7 +182,11 @@ class _NumberMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.register_hook or _torch.is_custom_function_call(func):
             _ask(self.names)  # A backward of the user's may read any of them, after the call.
-        if Number not in map(type, (*args, *kwargs.values())):
+        given = [*args, *kwargs.values()]
+        if Number not in map(type, given):
+            lists = [value for value in given if type(value) in (list, tuple)]
+            if lists and Number in map(type, structure.flatten(lists)[0]):
+                _need_values(lists)
             return func(*args, **kwargs)
         if func in _ENTERED:
             with self:
@@ -197,7 +201,9 @@ def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     others = [x for x in given if not (isinstance(x, Tensor) or x is None)]
     is_usual = all(type(x) is Number or is_number(x) for x in others)
     has_floats = any(isinstance(x, float) for x in others)
-    if not is_usual or len({t.dtype for t in tensors}) > 1 or kwargs.keys() & {"alpha", "out"}:
+    if not is_usual or len({t.dtype for t in tensors}) > 1 or "out" in kwargs:
+        _need_values(given)
+    if "alpha" in kwargs and op not in _ACTIVATIONS.values():  # It cannot be a tensor.
         _need_values(given)
     if tensors and tensors[0].is_floating_point():
         dtype = tensors[0].dtype
@@ -240,7 +246,9 @@ def _rate(name: str, position: int, op: Any, *args: Any, **kwargs: Any) -> Tenso
     return op(*map(given.get, range(len(args))), **{k: given[k] for k in kwargs})
 
 
-def _activation(formula: Any, op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _by_formula(formula: Any, op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not input.is_floating_point():
+        _need_values(args, kwargs)
     if not kwargs.pop("inplace", False):
         return _elementwise(formula, input, *args, **kwargs)
     return _in_place(formula, op, input, *args, **kwargs)
@@ -249,6 +257,11 @@ def _activation(formula: Any, op: Any, input: Tensor, *args: Any, **kwargs: Any)
 def _softplus(x: Tensor, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
     is_linear = x * beta > threshold
     return torch.where(is_linear, x, (x * beta).masked_fill(is_linear, 0).exp().log1p() / beta)
+
+
+def _filled(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """With a value for each set, `masked_fill` has no batching rule."""
+    return torch.where(mask, value, x)
 
 
 # Each has torch's derivative at its corners too.
@@ -260,14 +273,14 @@ _ACTIVATIONS = {
 }
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _ELEMENTWISE = (
-    "add sub mul div true_divide pow lt le gt ge eq ne clamp clip clamp_min clamp_max where "
-    "masked_fill lerp"
+    "add sub mul div true_divide pow lt le gt ge eq ne clamp clip clamp_min clamp_max where lerp"
 )
 # These are written in Python, with the functions above.
 _ENTERED = (F.multi_head_attention_forward, F.gumbel_softmax)
-_RULES: dict[Any, Any] = {op: partial(_activation, f) for op, f in _ACTIVATIONS.items()}
+_RULES: dict[Any, Any] = {op: partial(_by_formula, f) for op, f in _ACTIVATIONS.items()}
 _RULES |= {getattr(F, name): partial(_rate, "p", 1) for name in _DROPOUTS.split()}
 _RULES[F.scaled_dot_product_attention] = partial(_rate, "dropout_p", 4)
+_RULES |= dict.fromkeys([torch.masked_fill, Tensor.masked_fill], partial(_by_formula, _filled))
 _RULES[F.cross_entropy] = partial(_rate, "label_smoothing", 7)
 for _name in _ELEMENTWISE.split():
     _spellings = (torch, _name), (Tensor, _name), (Tensor, f"__{_name}__")

@@ -16,7 +16,7 @@ from hyperloss._engine.backends.cpu.kernel import Kernel, Routine
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.translation import translate
 from hyperloss._engine.trace.affine import Fit, Instance, Maker, NotAffine, require
-from hyperloss._engine.trace.graph import Graph
+from hyperloss._engine.trace.graph import Graph, Value, substitute
 
 _SHORTEST = 64  # Below this, the layouts that are chosen depend much on the length.
 # The other kinds have instructions in which some sizes are rounded.
@@ -25,6 +25,7 @@ _KINDS |= {"ranking", *ex.VIEWS}
 
 
 def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
+    require(len({*map(_on_scalars, kernels)}) == 1)
     if (graph_at := fit([kernel.graph for kernel in kernels])) is None:
         return None
 
@@ -46,6 +47,12 @@ def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
         return up_to(max(1 << at.length.bit_length(), _SHORTEST))(at.length, graph_at(at))
 
     return made
+
+
+def _on_scalars(kernel: Kernel) -> str:
+    """The work that torch does first, which must not depend on the length."""
+    nodes = kernel.scalars.nodes if kernel.scalars else []
+    return repr([(node.op, substitute(node.args, Value, type)) for node in nodes])
 
 
 def _lowered(like: Kernel, graph: Graph) -> tuple[Routine, int]:

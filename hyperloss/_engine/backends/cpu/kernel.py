@@ -15,7 +15,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.in_place import Overwritable
 from hyperloss._core.sizes import format_bytes
-from hyperloss._engine.backends.cpu import build
+from hyperloss._engine.backends.cpu import build, scalars
 from hyperloss._engine.backends.cpu.instructions import encode, may_share_memory
 from hyperloss._engine.backends.cpu.lowering import Lowering
 from hyperloss._engine.backends.cpu.strips import in_strips
@@ -60,6 +60,8 @@ class Kernel:
         per_set: Sequence[bool],
     ) -> None:
         graph = decomposed(graph, examples, decompositions())
+        self.scalars, graph = scalars.split_off(graph, per_set)
+        per_set = [*per_set, *[True] * (len(graph.inputs) - len(per_set))]
         translation = translate(graph, per_set)
         order = ex.in_order(x for x in translation.outputs if x is not None)
         self._work = sum(ex.work(x) for x in order if x.per_set)
@@ -101,6 +103,8 @@ class Kernel:
         self, inputs: Sequence[Tensor], count: int, overwritable: Overwritable | None
     ) -> list[Any]:
         threads, together = 1, 0
+        if self.scalars is not None:
+            inputs = [*inputs, *self.scalars(*inputs)]
         if count * self._work >= 2 * _WORK_FOR_A_THREAD:
             threads, together = self._threads(count)
         if overwritable and self._routine.may_fail_midway:

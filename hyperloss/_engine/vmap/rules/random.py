@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.numerics import at_least_float32
-from hyperloss._engine.devices import policy
+from hyperloss._core.numerics import at_least_float32, widest_float
 from hyperloss._engine.fallback import Unbatchable
 from hyperloss._engine.sandbox.mode import Mode, Rule, rule
 from hyperloss._engine.vmap.rules.common import Op, require
@@ -140,7 +139,7 @@ def multinomial(
     is_valid = (weights >= 0) & (total > 0) & total.isfinite()
     require(mode, is_valid, "multinomial expects finite weights >= 0, with a positive sum")
     if replacement and num_samples > 1:
-        ends = weights.to(policy.widest_float(input.device)).cumsum(-1).contiguous()
+        ends = weights.to(widest_float(input.device)).cumsum(-1).contiguous()
         like = ends[..., :1].expand(*ends.shape[:-1], num_samples)
         # These points lie above 0, so none falls on a class of no weight.
         points = (1 - from_tensor(mode, torch.rand_like, like)) * ends[..., -1:]
