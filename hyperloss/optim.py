@@ -14,7 +14,7 @@ Wherever an optimiser is expected, a dict of optimisers by parameter name or glo
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from numbers import Real
@@ -83,7 +83,7 @@ class Optimizer:
                 )
             object.__setattr__(new, name, value)
         if isinstance(new, _BuiltIn):
-            new._check()
+            new._check(changes)
         return new
 
 
@@ -149,8 +149,11 @@ class _BuiltIn(Optimizer):
         state |= {slot: torch.complex(real[slot], imag[slot]) for slot in real}
         return new
 
-    def _check(self) -> None:
+    def _check(self, names: Container[str] | None = None) -> None:
+        """Of these hyper-parameters, or of all."""
         for field in fields(_built_in_class(self)):
+            if names is not None and field.name not in names:
+                continue
             what, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
             if field.type is _Value:
                 _check(what, value, field.name)
@@ -272,11 +275,11 @@ class Adam(_BuiltIn):
 
     _SLOTS = ("mean", "square"), {"peak": "amsgrad"}
 
-    def _check(self) -> None:
+    def _check(self, names: Container[str] | None = None) -> None:
         for pair in self.betas.values() if isinstance(self.betas, Mapping) else [self.betas]:
             if not (callable(pair) or (isinstance(pair, tuple | list) and len(pair) == 2)):
                 raise TypeError(f"{type(self).__name__}'s betas must be a pair, but got {pair!r}.")
-        super()._check()
+        super()._check(names)
 
     def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
         first, second = self.betas
@@ -419,7 +422,7 @@ class Muon(_BuiltIn):
     _SLOTS = ("mean",), {}
     _IS_ELEMENTWISE = False
 
-    def _check(self) -> None:
+    def _check(self, names: Container[str] | None = None) -> None:
         check_choice(
             "adjust_lr_fn", self.adjust_lr_fn or "original", ("original", "match_rms_adamw")
         )
@@ -431,7 +434,7 @@ class Muon(_BuiltIn):
             raise TypeError(f"Muon's ns_coefficients must be three numbers, but got {given!r}.")
         if not (self.ns_dtype is None or getattr(self.ns_dtype, "is_floating_point", False)):
             raise TypeError(f"ns_dtype must be a floating-point dtype, but got {self.ns_dtype!r}.")
-        super()._check()
+        super()._check(names)
 
     def _options(self) -> _Options:
         iteration = tuple(self.ns_coefficients), self.ns_steps, self.ns_dtype

@@ -223,6 +223,8 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
             )
         named.setdefault(name, value)
     ordered = {name: named[name] for name in inventory.tensors if name in named}
+    if len(ordered) == len(named):
+        return ordered
     return ordered | {name: named[name] for name in sorted(named.keys() - ordered.keys())}
 
 

@@ -16,7 +16,6 @@ from hyperloss._core.recent import Recent
 from hyperloss._engine import outputs, structure
 from hyperloss._engine.arguments import Arguments, Marks, PerSet, Ragged
 from hyperloss._engine.call import Call, Observed, Stepped, Tensors
-from hyperloss._engine.devices import policy
 from hyperloss._engine.losses import without_extra
 from hyperloss._engine.outcomes import CannotSplit, Outcome
 from hyperloss._engine.sandbox import numbers
@@ -25,6 +24,7 @@ from hyperloss._engine.sandbox.named import names_in
 from hyperloss._engine.sandbox.numbers import Expression, NeedsAnswers
 from hyperloss._engine.sandbox.outside import reach_of
 from hyperloss._engine.signature import function_key, record_key
+from hyperloss._engine.trace.cache import why_not_recordable
 from hyperloss._engine.vmap.per_tile import unreached
 
 T = TypeVar("T")
@@ -44,7 +44,9 @@ class Splitter:
 
     def __init__(self) -> None:
         self._questions = Recent()  # By function.
-        self._plans = Recent(_MOST_PLANS)  # A group may be one small set, so planning would show.
+        # A group may be one small set, so planning would show. A plan holds for one kind of whole
+        # call, which is stood for by a guard on torch's settings.
+        self._kinds, self._plans = Recent(), Recent(_MOST_PLANS)
 
     def with_groups(self, call: Call, work: Callable[["Split"], T]) -> T:
         """`work`, again and again until the code has no new question."""
@@ -76,19 +78,21 @@ class Splitter:
         call = split.call
         if len(split.groups) == 1:
             return run(split.whole())
-        may_skip_planning = call.boundary is None and not policy.is_capturing(call.device)
-        may_skip_planning &= not call.observed.unreached
-        kind, outcomes = hash(split.key()), []
+        may_skip_planning = call.boundary is None
+        may_skip_planning &= not (call.observed.unreached or why_not_recordable(call))
+        kind, outcomes = self._kinds.get(key := split.key()), []
+        if may_skip_planning and not (kind and kind.hold()):
+            kind = self._kinds.put(key, _torch.SettingsGuard())
         module, bases = call.inventory.root, call.factored_bases()
         for group, stacked, given, seed in split.parts():
             key, outcome = (kind, len(group.rows), group.shapes, group.answers), None
-            if may_skip_planning and (known := self._plans.get(key)) and known[0].hold():
-                plan = known[1]._replace(bases=bases) if bases else known[1]
+            if may_skip_planning and (plan := self._plans.get(key)):
+                plan = plan._replace(bases=bases) if bases else plan
                 outcome = plan.run([*stacked.values()], module, call.fn, *given, seed)
             if outcome is None:
                 outcome = run(part := split.call_for(group, stacked, given, seed))
-                if plan := part.observed.plan:
-                    self._plans.put(key, (_torch.SettingsGuard(), plan._replace(constant={})))
+                if may_skip_planning and (plan := part.observed.plan):
+                    self._plans.put(key, plan._replace(constant={}))
                 _note_unreached(call, part, group, outcome)
             outcomes.append(outcome)
         return split.joined(outcomes)

@@ -65,9 +65,12 @@ class AnyLength:
             _torch.raise_hidden_interrupt(error)
             self._line, self._recent = None, []
             return None
+        if record.bytes > _MOST_BYTES:  # And so will any longer one.
+            self._line = line._replace(lengths=range(line.lengths.start, length))
+            return None
         (tapes := replace(line.known[0][1])).start_over()
         tapes.add(record)
-        return tapes if record.bytes <= _MOST_BYTES else None
+        return tapes
 
     def _updated_line(self) -> _Line | None:
         recent, line = [pair for pair in self._recent if pair[1].latest], self._line

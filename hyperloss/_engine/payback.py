@@ -21,15 +21,16 @@ class Payback:
         self._free, self._earned = _FREE_SHAPES, 0.0
         self._calls: Counter[int] = Counter()  # Of each kind that has no record, by its hash.
 
-    def note_use(self) -> None:
-        self._earned = min(self._earned + _WITH_A_RECORD, _FREE_SHAPES)
+    def note_use(self, share: float) -> None:
+        """`share` is the part of the user's call that this one is, if that has been split."""
+        self._earned = min(self._earned + share * _WITH_A_RECORD, _FREE_SHAPES)
 
-    def allows_shape(self, kind: Hashable) -> bool:
+    def allows_shape(self, kind: Hashable, share: float) -> bool:
         """Count a call that has no record, and say whether to make one now."""
         if self._free:
             self._free -= 1
             return True
-        self._earned = min(self._earned + _WITHOUT, _FREE_SHAPES)
+        self._earned = min(self._earned + share * _WITHOUT, _FREE_SHAPES)
         if self._count(kind) < _CALLS_OF_A_SHAPE and self._earned < 1:
             return False
         self._earned = max(self._earned - 1, 0)

@@ -283,6 +283,7 @@ class Attempt:
     def _found_kind(self) -> _Kind | None:
         """None for a new one that is not yet worth recording."""
         call, planner, key = self.call, self._planner, record_key(self.call)
+        share = call.count / call.total
         if (kind := planner.kinds.get(key)) is None:
             functions, function = planner.functions, function_key(call)
             payback, lengths = functions.get(function) or functions.put(
@@ -290,15 +291,15 @@ class Attempt:
             )
             chooses = planner.backend == "auto" and not planner.is_repeatable
             if chooses and planner.limit is None and (tapes := lengths.tapes_for(key)):
-                payback.note_use()
+                payback.note_use(share)
                 guards = GuardCache(is_one_of_many=True)
                 return planner.kinds.put(key, _Kind(tapes, payback, lengths, True, guards))
-            if self._is_asked or not chooses or payback.allows_shape(key):
+            if self._is_asked or not chooses or payback.allows_shape(key, share):
                 tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
                 lengths.note(key, tapes)
                 return planner.kinds.put(key, _Kind(tapes, payback, lengths))
         elif kind.tapes.count and len(kind.declined) < len(planner.backends):
-            kind.payback.note_use()
+            kind.payback.note_use(share)
         return kind
 
     def _check(self, kind: _Kind, backend: KernelBuilder) -> Match | Declined:

@@ -33,14 +33,10 @@ def merged(whole: Run, part: Run) -> Run:
     """A copy of `whole`, with the members of `part` as they are now. It may be called again."""
     run, rows = whole.fork(), part.numbering
     if part.steps > whole.steps:
-        has_graph = part.state.has_graph() or bool(part.state.starts)
         with run.members.ranks.together(), torch.inference_mode(False):
             state = part.whole_state()
             state = state.replaced(part.members.gather(state.flat()))
-            if not has_graph:
-                run.state = whole.state.without_graph()
-            run.put(rows, state, in_place=not has_graph)
-        run.window = part.window
+            run.put(rows, state, in_place=not run.follow_graph_of(part))
     return after_idle_steps(run, part.steps - whole.steps, rows)
 
 

@@ -35,7 +35,7 @@ class CurrentRun:
 
     def get(self) -> Run:
         if self._active is not None:
-            self.set(active.merged(self._run, self._active[0].guarded()))
+            self.set(active.merged(self._run, self._active[0].get()))
         if self.steady is not None:
             self.set(self.steady.finished())
         if (other := self._stepping) is not None:
@@ -79,7 +79,7 @@ class CurrentRun:
         """As `step`, for the members at `rows`."""
         count = self._run.members.total
         if self._active is None or self._active[0].peek().numbering != rows:
-            run = self.guarded()
+            run = self.get()
             _take_back(run, given_out)
             if not rows:
                 result = active.blank_result(run, batch, keywords)

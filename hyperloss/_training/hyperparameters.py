@@ -28,7 +28,7 @@ _USUAL = _NUMBERS | {Tensor}
 
 def checked(optimizer: T) -> T:
     """`optimizer`. Of a dict, this is a copy, which the user cannot change."""
-    if not isinstance(optimizer, Mapping):
+    if isinstance(optimizer, Optimizer) or not isinstance(optimizer, Mapping):
         _check_optimizer(optimizer)
         return optimizer
     if not optimizer or not all(isinstance(key, str) for key in optimizer):
@@ -136,7 +136,7 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def with_values(optimizer: T, values: Mapping[str, Any]) -> T:
     """As `optimizer.replace`, without the checks."""
-    if isinstance(optimizer, Mapping):
+    if not isinstance(optimizer, Optimizer):
         return {key: with_values(o, values.get(key, {})) for key, o in optimizer.items()}  # type: ignore[return-value]
     new = copy.copy(optimizer)
     for name, value in values.items():
@@ -147,8 +147,13 @@ def with_values(optimizer: T, values: Mapping[str, Any]) -> T:
 def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     """The hyper-parameters that hold any schedule, by name."""
     cls: Any = type(optimizer)
-    values = [(name, getattr(optimizer, name, 0.0)) for name in _may_be_scheduled(cls)]
-    return {n: v for n, v in values if type(v) is not float and any(map(callable, leaves(v)))}
+    found = {}
+    for name in _may_be_scheduled(cls):
+        if type(value := getattr(optimizer, name, 0)) not in _USUAL:
+            is_flat = type(value) is tuple and _NUMBERS.issuperset(map(type, value))
+            if not is_flat and (callable(value) or any(map(callable, leaves(value)))):
+                found[name] = value
+    return found
 
 
 def has_schedule(optimizer: Optimizers) -> bool:
@@ -163,8 +168,9 @@ def at_step(optimizer: Optimizers, step: int | Sequence[int], factor: float = 1.
     if not isinstance(optimizer, Optimizer):
         return {key: at_step(each, step, factor) for key, each in optimizer.items()}
     if schedules := schedules_of(optimizer):
-        values = mapped(schedules, lambda x: _scheduled(x, step) if callable(x) else x)
-        optimizer = optimizer.replace(**values)
+        for name, value in schedules.items():
+            schedules[name] = mapped(value, lambda x: _scheduled(x, step) if callable(x) else x)
+        optimizer = optimizer.replace(**schedules)
     if factor == 1 or not hasattr(optimizer, "lr"):
         return optimizer
     return with_values(optimizer, {"lr": mapped(optimizer.lr, lambda x: factor * x)})

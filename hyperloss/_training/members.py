@@ -33,7 +33,9 @@ class Members(NamedTuple):
         """This rank's rows of the members at `indices`."""
         ranks, new = self.ranks, self._replace(total=len(indices))
         if ranks.size == 1 or any(map(_is_tracked, local.values())):
-            return new.scatter({key: t[list(indices)] for key, t in self.gather(local).items()})
+            rows = torch.tensor(indices, device="cpu")
+            whole = self.gather(local).items()
+            return new.scatter({key: t.index_select(0, rows.to(t.device)) for key, t in whole})
         moving = sorted(
             {
                 indices[row]

@@ -205,6 +205,18 @@ class Run:
             ]
             self.window = Window(state.flat().values(), sum(sizes) * self.members.total)
 
+    def follow_graph_of(self, part: "Run") -> bool:
+        """Keep, cut or drop the graph, as some members' steps have. Returns whether it is kept."""
+        state, is_dropped = self.state, part._is_unguarded
+        is_kept = not is_dropped and (part.state.has_graph() or bool(part.state.starts))
+        if is_dropped and part.window is not None:
+            part.window.link((), [t for t in state.flat().values() if t.requires_grad])
+        if not is_kept:
+            cut = state._replace(starts={}).map(lambda t: t.detach() if t.requires_grad else t)
+            self.state = cut._replace(slots=cut.slots | state.masks()) if is_dropped else cut
+        self.window, self._is_unguarded = part.window, is_dropped
+        return is_kept
+
     def guard(self) -> None:
         """Before the state is used outside a step, make backward raise if its graph was dropped."""
         if self._is_unguarded and self.window is not None:

@@ -63,10 +63,6 @@ class State(NamedTuple):
     def detached(self) -> "State":
         return self._replace(starts={}).map(Tensor.detach)
 
-    def without_graph(self) -> "State":
-        """As `detached`, but a tensor that has no graph stays the same object."""
-        return self._replace(starts={}).map(lambda t: t.detach() if t.requires_grad else t)
-
     def has_graph(self) -> bool:
         return any([t.requires_grad for t in (*self.weights.values(), *self.slots.values())])  # noqa: C419
 

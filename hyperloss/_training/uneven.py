@@ -142,13 +142,16 @@ def _padded(state: State, outlines: list[dict[str, Any]]) -> State:
         return torch.zeros(len(weight), *shape, dtype=kind, device=weight.device)
 
     for key, kind in {key: kind for each in held for key, kind in each.items()}.items():
-        slots.setdefault(key, zeros(key[0], *kind))
+        if key not in slots:
+            slots[key] = zeros(key[0], *kind)
     for name, slot in [key for key in slots if not all(key in each for each in held)]:
         if not is_about_members((name, slot)):
             flags = slots.get((name, ABSENT + slot), zeros(name, [], "bool"))
             slots[name, ABSENT + slot] = flags | ((name, slot) not in state.slots)
     for name, most in steps.items():
         if any(outline["steps"].get(name, 0) < most for outline in outlines):
-            skipped = slots.get((name, SKIPPED), zeros(name, [], "int64"))
-            slots[name, SKIPPED] = skipped + most - state.steps.get(name, 0)
+            if (name, SKIPPED) not in slots:
+                slots[name, SKIPPED] = zeros(name, [], "int64")
+            if behind := most - state.steps.get(name, 0):
+                slots[name, SKIPPED] = slots[name, SKIPPED] + behind
     return state._replace(slots=dict(sorted(slots.items())), steps=steps)

@@ -12,10 +12,10 @@ from hyperloss import _torch
 from hyperloss._core.numerics import safe_sqrt, widest_float
 from hyperloss._engine import Tensors, UpdateRule, policy, row_by_row
 from hyperloss._training import hyperparameters
-from hyperloss._training.hyperparameters import Optimizers, each_of
+from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.state import ABSENT, GATE, GRADIENT, SKIPPED, State, copy_of
 from hyperloss._training.uneven import column
-from hyperloss.optim import SGD, Adam, _BuiltIn
+from hyperloss.optim import SGD, Adam, Optimizer, _BuiltIn
 
 _IS_NEW = ABSENT + "velocity"
 _CLIP = -1, "clip_norm"
@@ -127,13 +127,16 @@ def clipped(gradients: Tensors, max_norm: Any, set_axes: int) -> Tensors:
 
 
 def has_formula(optimizer: Optimizers) -> bool:
-    return all(type(each).update is _BuiltIn.update for each in each_of(optimizer))
+    if isinstance(optimizer, Optimizer):
+        return type(optimizer).update is _BuiltIn.update
+    return all(map(has_formula, optimizer.values()))
 
 
 def is_elementwise(optimizer: Optimizers) -> bool:
     """Whether the update is ours, and works on a list of entries as it does on a weight."""
-    optimizers: Any = each_of(optimizer)
-    return has_formula(optimizer) and all(each._IS_ELEMENTWISE for each in optimizers)
+    if isinstance(optimizer, Optimizer):
+        return has_formula(optimizer) and optimizer._IS_ELEMENTWISE  # type: ignore[attr-defined]
+    return all(map(is_elementwise, optimizer.values()))
 
 
 class Recipe:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hyperloss as hl
+from hyperloss._engine import behind
 from tests.helpers import (
     close,
     finite_difference,
@@ -236,6 +237,7 @@ def test_a_long_run_with_gradients_on_drops_its_graph():
     for i in range(40):
         step_both(run, members, FLAGS[i // 5])
     check(run, members)
+    assert len(behind(run.sets["0.weight"])) < 30
     with pytest.raises(RuntimeError, match="keep_graph=True"):
         run.sets["0.weight"].sum().backward()
 

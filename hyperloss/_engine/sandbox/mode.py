@@ -165,7 +165,7 @@ class Mode(TorchFunctionMode):
             else:
                 result = run(*args, **kwargs)
             if self._needs_strides(replacement, always, result) and not writes_first_argument(func):
-                result = strides.as_in_torch(result, func, args, kwargs)
+                result = strides.as_in_torch(result, func, args, kwargs, always and not self.level)
         except Exception as error:
             # If the model catches this, it takes a branch that a set on its own might not have.
             if self.level and not isinstance(error, AttributeError | TypeError):

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.recent import Recent
 from hyperloss._engine import structure
 from hyperloss._engine.devices import policy
 from hyperloss._engine.sandbox.placeholder import Placeholder
 
 Strides = tuple[int, ...]
 _OPTIONS = structure.ATOMS | {torch.Size, torch.layout, torch.memory_format, type(...)}
+_BY_OUTLINE = Recent()  # What `_strides_in_torch` gave for the first sizes that had each outline.
 
 
 def outermost_first(strides: Strides) -> list[int]:
@@ -58,18 +60,32 @@ def laid_out(tensor: Tensor, strides: Strides) -> Tensor:
     return tensor.permute(order).contiguous().permute(inverse(order))
 
 
-def as_in_torch(result: Any, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The `result` of a call, with the strides that torch would give it."""
+def as_in_torch(
+    result: Any, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], any_size: bool = False
+) -> Any:
+    """The `result` of a call, with the strides that torch would give it.
+
+    Args:
+        any_size: Whether the CPU's kernel orders the axes in the same way for all sizes. It then
+            need not run again for each new batch length.
+    """
     several = isinstance(result, tuple) and any(isinstance(part, Tensor) for part in result)
     if not (several or isinstance(result, Tensor)):
         return result
     try:
-        found = _strides_in_torch(func, _describe(args), _describe(tuple(kwargs.items())))
+        described = _describe((args, tuple(kwargs.items())))[1:]  # type: ignore[index]
     except TypeError:
         return result
     results = list(result) if several else [result]
+    outline = (func, _outline(described, [])) if any_size else None
+    if outline is None or (found := _BY_OUTLINE.get(outline)) is None:
+        found = _strides_in_torch(func, *described)
+        if outline is not None and found:
+            _BY_OUTLINE.put(outline, found)
     for i, (part, strides) in enumerate(zip(results, found, strict=False)):
-        if strides is not None and isinstance(part, Tensor) and part.ndim == len(strides):
+        if strides is None or not isinstance(part, Tensor) or part.ndim != len(strides):
+            continue
+        if not (any_size and _is_dense(part.shape, part.stride(), outermost_first(strides))):
             results[i] = laid_out(part, strides)
     return type(result)(results) if several else results[0]
 
@@ -94,6 +110,31 @@ def _describe(value: Any) -> Hashable:
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         return _Example(value.shape, value.stride(), value.dtype, value.device)
     raise TypeError(f"There is no example of a {cls.__name__}.")
+
+
+def _outline(described: Any, widths: list[int]) -> Hashable:
+    """Of a dense tensor on the CPU: the order of its axes, and which have fewer than two entries.
+
+    Attention chooses its kernel by whether the last axes are equal, so `widths` collects those.
+    """
+    if type(described) is not _Example:
+        is_nested = type(described) is tuple and described[0] not in _OPTIONS
+        return tuple([_outline(part, widths) for part in described]) if is_nested else described
+    shape, strides, dtype, device = described
+    if not (shape and device.type == "cpu" and _is_dense(shape, strides, outermost_first(strides))):
+        return described
+    widths.append(shape[-1])
+    sizes = [min(size, 2) for size in shape]
+    return *sizes, *outermost_first(strides), dtype, widths.index(shape[-1])
+
+
+def _is_dense(shape: Sequence[int], strides: Strides, order: Sequence[int]) -> bool:
+    step = 1
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
 
 
 def _example(described: Any, made: list[Tensor]) -> Any:
