@@ -25,6 +25,7 @@ nav:
       - Large pretrained models: factored.md
   - Training many models:
       - The Trainer: training.md
+      - Sweeps and early stopping: populations.md
       - Stale weights: history.md
   - Meta-learning:
       - Gradients through training: unrolling.md

@@ -126,6 +126,21 @@ def test_maml(example):
 
 
 @slow
+def test_sweep(example):
+    run = example("sweep")
+    for method in ("hyperloss:", "a loop:", "TabM:", "gradient boosting:"):
+        loss, accuracy, _ = run.figures(method)
+        assert loss < 0.25 and accuracy > 94
+
+
+@slow
+def test_federated(example):
+    run = example("federated")
+    assert run.figures("hyperloss:")[0] == pytest.approx(run.figures("a loop:")[0], abs=0.5)
+    assert run.figures("hyperloss:")[0] > 88
+
+
+@slow
 def test_grow_and_freeze(example):
     run = example("grow_and_freeze")
     (before,) = run.figures("before:")
@@ -176,17 +191,6 @@ class TestOnFashionMnist:
         accuracy, forgotten = run.figures("hypernetwork:")
         assert accuracy > 95 and forgotten < 1
         assert run.figures("fine-tuning:")[1] > 10
-
-    def test_ensemble(self, example):
-        run = example("ensemble")
-        accuracy, loss, _ = run.figures("ensemble of 8:")
-        assert accuracy > 80 and loss < run.figures("single model:")[1]
-
-    def test_population(self, example):
-        run = example("population")
-        for method in ("random search:", "random search, cosine:", "population:"):
-            assert run.figures(method)[2] > 78
-        assert run.figures("population:")[0] < run.figures("random search:")[0]
 
     def test_evolution(self, example):
         run = example("evolution")

@@ -252,6 +252,8 @@ def _stacked(items: list[Any]) -> Any:
     """A group's argument. An item that all of its sets have is passed as it is."""
     if len(items) == 1 or all(item is items[0] for item in items):
         return items[0]
+    if isinstance(items[0], Tensor):
+        return PerSet(torch.stack(items))
     flat = [*map(structure.flatten, items)]
     columns = [*zip(*(leaves for leaves, _ in flat), strict=True)]
     stacks = [isinstance(c[0], Tensor) and not isinstance(_shapes(c[0]), int) for c in columns]

@@ -174,6 +174,8 @@ class GuardedPlan(NamedTuple):
         guards, plan, update, bases, constant = self
         if (found := guards.inputs(module, fn, args, kwargs)) is None:
             return None
+        if found[0] and not _lead_with(plan.sets.size, found[0]):
+            return None
         for name, i in reversed(constant.items()) if constant else ():
             if not repeats(sets.pop(i), module.get_buffer(name)):
                 return None
@@ -261,7 +263,8 @@ def plan_loop(
     inputs, previous = match.inputs, call.arguments.given and call.arguments.given[0]
     for i, batch in enumerate(ahead.batches[: length - 1]):
         if len(batch) != len(previous or ()) or not all(map(is_, batch, previous or ())):
-            if (found := guards.inputs(module, call.fn, batch, {})) is None:
+            found = guards.inputs(module, call.fn, batch, {})
+            if found is None or not _lead_with(call.count, found[0]):
                 return None
             inputs = [*match.inputs[:sets], *found[0], *call.factored_bases(), *found[1]]
             previous = batch
@@ -289,6 +292,11 @@ def plan_loop(
     private = frozenset([i for i, place in places if place >= len(match.inputs)])
     plan = _plan(call, match, backend, programs, inputs, update.grad_enabled, private, length)
     return Launch(plan, inputs, [call.seed, *ahead.seeds[: length - 1]], update)
+
+
+def _lead_with(count: int, per_set: list[Tensor]) -> bool:
+    """Guards hold for any K."""
+    return all([tensor.shape[0] == count for tensor in per_set])  # noqa: C419
 
 
 def step_inputs(

@@ -1,7 +1,7 @@
 """The quick checks that `torch.compile` guards its own code with. They import no compiler."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,16 @@ def class_dict(cls: type) -> dict[str, Any]:
     return gc.get_referents(vars(cls))[0]
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def tensor_guard(tensors: Sequence[Tensor], any_length: Container[int] = ()) -> Callable[..., bool]:
     """A check that as many other tensors are like these, and that none of them is given twice.
 
-    It compares their class, shape, strides, dtype, device, layout and `requires_grad`.
+    It compares their class, shape, strides, dtype, device, layout and `requires_grad`. The first
+    axis may have any size in the tensors whose ids are in `any_length`.
     """
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes = [[None, *t.shape[1:]] if id(t) in any_length else [*t.shape] for t in tensors]
+    strides = [[*t.stride()] if t.layout == torch.strided else [None] * t.ndim for t in tensors]
+    check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return check.check
 
 
 class SettingsGuard:

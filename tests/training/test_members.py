@@ -196,6 +196,23 @@ def test_steps_of_the_same_members_only_check_guards_and_launch(seeds):
     assert not any(file.endswith(("planner.py", "run.py")) for file in files)
 
 
+@needs_compiler
+@pytest.mark.cpu_only
+@torch.no_grad()
+def test_guards_outlast_a_change_of_k_but_not_a_wrong_length():
+    module, (x, y) = mlp(), map(torch.stack, zip(*regression_batches(4), strict=True))
+    target, sets = native_target(module), random_sets(module, 4)
+    run = hl.Trainer(target, sets, mse, hl.optim.SGD(0.1))
+    for _ in range(4):
+        run.step(hl.PerSet(x), hl.PerSet(y))
+        target.loss(sets, mse, hl.PerSet(x), hl.PerSet(y))
+    for call in (run.step, lambda *batch: target.loss(sets, mse, *batch)):
+        with pytest.raises(ValueError, match="must be K = 4"):
+            call(hl.PerSet(x[:3]), hl.PerSet(y[:3]))
+    files = python_calls(lambda: run.step(hl.PerSet(x), hl.PerSet(y), active=[False, *[True] * 3]))
+    assert not any(file.endswith("check.py") for file in files)
+
+
 @torch.no_grad()
 def test_what_the_user_holds_stays_apart_from_inactive_members():
     run, members = population("SGD")

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import PACKAGE_DIR, TORCH_DIR
+from hyperloss._engine.arguments import PerSet
 from hyperloss._engine.guards import kinds
 from hyperloss._engine.guards.lines import Lines, is_machinery, nested, reads
 from hyperloss._engine.guards.source import Source
@@ -32,6 +33,7 @@ _MOST_LINES = 20_000
 _LONGEST = 256  # Of a container. Checking more items would take longer than the tape check.
 # The engine itself reads these of each module. "value" is that of a `PerSet`.
 _ALWAYS = {"_parameters", "_buffers", "_modules", "_forward_pre_hooks", "training", "value"}
+_PER_SET = "a PerSet argument"  # The label of its tensor.
 _TEXTS = frozenset({"__name__", "__qualname__"})
 # nn.Module looks up names for its callers, and a rule adapts the engine's own copy of a module.
 _MODULE_FILE = os.path.join(TORCH_DIR, "nn", "modules", "module.py")
@@ -61,6 +63,7 @@ class Walk:
         self._lines, self._met = lines, set[CodeType]()
         self._distinct: list[str] = []
         self._versions: dict[int, dict[str, Any]] = {}
+        self._whole: set[int] = set()  # The tensors of which the code may see more than a row.
         self._paths: set[tuple[int, str]] = set()
         self._names, self._any_name = _names(lines)
 
@@ -83,7 +86,9 @@ class Walk:
         # The code may tell two objects apart with `is`, or write to one and read the other.
         ids = ", ".join(f"id({name})" for name in self._distinct)
         source.fail_if(f"len({{{ids}}}) != {len(self._distinct)}")
-        check = source.constant(_torch.tensor_guard([*self.tensors.values()]))
+        # K may change, as when members stop early. The caller checks the length of a `PerSet`.
+        any_length = set(map(id, self.tensors.values())) - self._whole
+        check = source.constant(_torch.tensor_guard([*self.tensors.values()], any_length))
         source.fail_if(f"not {check}({', '.join(self.tensors)})")
 
     def _follow(self, expression: str | None, value: Any, label: str) -> None:
@@ -93,6 +98,8 @@ class Walk:
     def _visit(self, expression: str | None, value: Any, label: str) -> None:
         source, cls = self.source, type(value)
         self.seen.append((label, value))
+        if label is not _PER_SET and issubclass(cls, Tensor):
+            self._whole.add(id(value))
         if kinds.is_constant(value):
             if expression:
                 source.expect(expression, value)
@@ -140,7 +147,9 @@ class Walk:
             if not _torch.is_ordinary(value) or value.is_nested:
                 raise Unsupported(f"`{label}` is a sparse tensor or a subclass")
             if not self.tensors:  # For another batch length, the guards fail here and not last.
-                self.source.fail_if(f"{name}.shape != {self.source.constant(value.shape)}")
+                skip = int(label is _PER_SET)
+                shape = f"{name}.shape[1:]" if skip else f"{name}.shape"
+                self.source.fail_if(f"{shape} != {self.source.constant(value.shape[skip:])}")
             self.tensors[name] = value
             self._follow(None, cls, label)
             self._attributes(name, value, False)
@@ -261,9 +270,9 @@ class Walk:
             for key, slot in vars(parent).items() if "__slots__" in vars(parent) else ():
                 if type(slot) is MemberDescriptorType and (key in self._names or self._any_name):
                     self.instances.add(cls)
-                    self._follow(
-                        f"{source.constant(slot.__get__)}({name})", slot.__get__(value), key
-                    )
+                    held = slot.__get__(value)
+                    label = _PER_SET if cls is PerSet and isinstance(held, Tensor) else key
+                    self._follow(f"{source.constant(slot.__get__)}({name})", held, label)
 
     def _items(self, name: str, value: Any, base: Any, label: str) -> None:
         source, owner = self.source, self.source.constant(base)
