@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 from numbers import Integral
+from types import FunctionType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
-from hyperloss._engine import Target, first_difference, is_only_stored
+from hyperloss._engine import Target, first_difference
 
 
 @_torch.uncompiled
@@ -51,10 +51,13 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
         if difference := first_difference(first, other, differing, logged):
             path, a, b = difference
+            fix = "Give each kind of module its own Target."
+            if path.rpartition(".")[2] == "training":
+                fix = "Call `.train()` or `.eval()` on all of them."
             raise ValueError(
-                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets hold numbers "
-                "and tensors, but no other structure than that of the Target's module. Give each "
-                "kind of module its own Target. If the difference does not matter, use "
+                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets can hold only "
+                "the ints, floats and dense tensors that are attributes of a layer, or lie in its "
+                f"lists, dicts and plain objects. {fix} If the difference does not matter, use "
                 "`[module.state_dict() for module in modules]` as the sets."
             )
     selected = Layout(modules[0], select).shapes
@@ -63,8 +66,12 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
         rows = torch.stack([each.tensors[name].detach() for each in inventories])
         sets[name] = rows.requires_grad_(name in selected and first.tensors[name].requires_grad)
     sets |= {name: settings.as_rows(values, first.device) for name, values in differing.items()}
-    note = settings.Stacked(WeakSet(modules), common, logged)
-    settings.STACKED.update(dict.fromkeys(sets.values(), note))
+    return _noted(sets, settings.Stacked(modules, logged, lambda: common))
+
+
+def _noted(sets: dict[str, Tensor], stacked: settings.Stacked) -> dict[str, Tensor]:
+    for tensor in sets.values():
+        settings.STACKED[tensor] = stacked
     return sets
 
 
@@ -85,9 +92,22 @@ def _settings(inventories: list[Inventory]) -> tuple[dict[str, Any], dict[str, l
             continue
         if all(settings.are_equal(value, each) for each in values):
             common[name] = value
-        elif not is_only_stored(keys[0], first):
-            differing[name] = values
+            continue
+        is_mixed = len({isinstance(each, Integral) for each in values}) > 1
+        if is_mixed and _asks_for_type(type(layer), keys[0]):
+            raise ValueError(
+                f"{name!r} is an int in some modules and a float in others, and their code may "
+                "tell those apart. Sets hold one kind, so write all of them in the same way."
+            )
+        differing[name] = values
     return common, differing
+
+
+def _asks_for_type(cls: type, name: str) -> bool:
+    """Whether a method after the constructor names this attribute, and `isinstance` or `type`."""
+    members = [f for parent in cls.__mro__ for key, f in vars(parent).items() if key != "__init__"]
+    tables = [{*member.__code__.co_names} for member in members if isinstance(member, FunctionType)]
+    return any(name in t and t & {"isinstance", "type"} and t & {"int", "float"} for t in tables)
 
 
 def _is_float(cls: type, name: str) -> bool:
@@ -129,4 +149,5 @@ def repeat(module: nn.Module, k: int, select: Selection = None) -> dict[str, Ten
     views = {name: inventory.parameters[name] for name in layout.shapes}
     copies = {name: buffer.detach() for name, buffer in inventory.buffers.items()}
     sets = {name: tensor.expand(k, *tensor.shape) for name, tensor in (views | copies).items()}
-    return sets | {name: sets[name].clone(memory_format=torch.contiguous_format) for name in copies}
+    sets |= {name: sets[name].clone(memory_format=torch.contiguous_format) for name in copies}
+    return _noted(sets, settings.Stacked([module], set(), lambda: _settings([inventory])[0]))

@@ -214,6 +214,7 @@ class SGD(_BuiltIn):
     >>> no_decay_on_biases = hl.optim.SGD(0.1, weight_decay={"*.bias": 0, "*": 1e-4})
     """
 
+    lr: _Value = 1e-3
     momentum: _Value = 0.0
     weight_decay: _Value = 0.0
     nesterov: bool = False

@@ -4,18 +4,19 @@ A setting is named by its path, as in "encoder.dropout.p" or "config.rates.0".
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperloss import _torch
+from hyperloss._core.forking import cached_property
 from hyperloss._core.numerics import widest_float
 
 _DEEPEST, _LONGEST = 3, 256  # Anything deeper or longer is data, and is not searched.
@@ -32,18 +33,33 @@ class Setting(NamedTuple):
     value: Any
 
 
-@dataclass(eq=False)
 class Stacked:
-    """What `stack` knew of its modules, and did not put into the sets."""
+    """What `stack` or `repeat` knew of their modules, and did not put into the sets.
 
-    modules: WeakSet[nn.Module]
-    common: dict[str, Any]  # The settings in which they all agreed.
-    logged: set[str]  # Attributes in which they differed, but which their forward only stores.
-    # For each Target that has met the sets: those of `common` in which its module differs.
-    differences: WeakKeyDictionary[Any, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
+    Args:
+        logged: Attributes in which the modules differed, but which their forward only stores.
+        common: Gives the settings in which they all agreed.
+    """
+
+    def __init__(
+        self, modules: list[nn.Module], logged: set[str], common: Callable[[], dict[str, Any]]
+    ) -> None:
+        self.modules, self.logged, self._common = [*map(ref, modules)], logged, common
+
+    @cached_property
+    def common(self) -> dict[str, Any]:
+        return self._common()
+
+    def includes(self, module: nn.Module) -> bool:
+        return any([each() is module for each in self.modules])  # noqa: C419
+
+    @cached_property
+    def differences(self) -> WeakKeyDictionary[Any, dict[str, Any]]:
+        """For each Target that has met the sets: those of `common` in which its module differs."""
+        return WeakKeyDictionary()
 
 
-STACKED = WeakIdKeyDictionary()  # A `Stacked` for each tensor that `stack` has made.
+STACKED = WeakIdKeyDictionary()  # A `Stacked` for each tensor that they have made.
 
 
 def layers_of(root: nn.Module) -> dict[str, nn.Module]:
@@ -76,6 +92,7 @@ def settings_of(root: nn.Module, registered: Collection[Tensor]) -> dict[str, Se
         seen.add(id(layer))
         for keys, value in _leaves(attributes_of(layer), ()):
             is_tensor = type(value) is Tensor and not (value.requires_grad or value.is_nested)
+            is_tensor = is_tensor and value.layout == torch.strided
             if is_number(value) or (is_tensor and _torch.memory_key(value) not in taken):
                 found[".".join([path, *map(str, keys)]).lstrip(".")] = Setting(layer, keys, value)
     return found
@@ -99,6 +116,8 @@ def _items(value: Any) -> Any:
     if issubclass(cls, dict):
         return value
     is_plain = not (callable(value) or issubclass(cls, Tensor | ModuleType | Real | str))
+    if is_plain and is_dataclass(cls) and not hasattr(value, "__dict__"):
+        return {field.name: getattr(value, field.name, None) for field in fields(cls)}
     return getattr(value, "__dict__", None) if is_plain else None
 
 
@@ -113,12 +132,12 @@ def is_number(value: object) -> bool:
 def are_equal(a: Any, b: Any) -> bool:
     if not isinstance(a, Tensor):
         return bool(a == b or (a != a and b != b))
-    return a is b or a.is_meta or a.to_dense().equal(b.to_dense())
+    return a is b or a.is_meta or a.equal(b)
 
 
 def can_stack(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, b.layout)
+        return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
     return is_number(a) and is_number(b)
 
 
@@ -137,15 +156,20 @@ def assign(table: Any, keys: tuple[Any, ...], value: Any, copies: dict[int, Any]
     Whatever lies on the way to it is replaced by a copy, so nothing but `table` changes. `copies`
     keeps those by id, and so layers that shared an object still do.
     """
-    key, *rest = keys
-    if rest and isinstance(holder := table[key], tuple):
-        assign(items := [*holder], tuple(rest), value, copies)
-        value = getattr(holder, "_make", tuple)(items)
-    elif rest:
-        if id(holder) not in copies:
-            new = copy.copy(holder)
-            copies[id(holder)] = copies[id(new)] = new, holder  # The original keeps its id.
-        new = copies[id(holder)][0]
-        assign(new if isinstance(new, list | dict) else vars(new), tuple(rest), value, copies)
-        value = new
-    table[key] = value
+    table[keys[0]] = _replaced(table[keys[0]], keys[1:], value, copies)
+
+
+def _replaced(holder: Any, keys: tuple[Any, ...], value: Any, copies: dict[int, Any]) -> Any:
+    if not keys:
+        return value
+    if isinstance(holder, tuple):
+        assign(items := [*holder], keys, value, copies)
+        return getattr(holder, "_make", tuple)(items)
+    if id(holder) not in copies:
+        new = copy.copy(holder)
+        copies[id(holder)] = copies[id(new)] = new, holder  # The original keeps its id.
+    if isinstance(new := copies[id(holder)][0], list | dict):
+        assign(new, keys, value, copies)
+    else:
+        object.__setattr__(new, keys[0], _replaced(_items(new)[keys[0]], keys[1:], value, copies))
+    return new

@@ -30,7 +30,7 @@ from hyperloss._engine.plan import GuardedPlan
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
-from hyperloss._engine.sandbox.comparison import first_difference, is_only_stored
+from hyperloss._engine.sandbox.comparison import first_difference
 from hyperloss._engine.sandbox.draws import Seed, SeedForEach
 from hyperloss._engine.target import Backend, Target, check_target, distribution_of, evaluator_of
 from hyperloss._engine.trace.graph import Node, Value, substitute, values_in

@@ -108,6 +108,7 @@ class Observed:
     # For a trial: attributes to give the module's copy. It ends with those that have changed.
     carried: dict[Place, Any] | None = None
     plan: Any = None  # The `GuardedPlan` that ran the call, if calls like it need no planning.
+    has_float16: bool = False  # Whether any of it computes in that dtype.
     has_answers: bool = False  # Whether that plan holds only for the present values of settings.
 
 
@@ -160,6 +161,16 @@ class Call:
         """The settings that are Python numbers in the module."""
         own = self.inventory.settings if self.settings else {}
         return tuple([name for name in self.settings if not isinstance(own[name].value, Tensor)])
+
+    def may_overflow(self) -> bool:
+        """Once it is planned: whether it is in mixed precision, with float16 as the narrow dtype.
+
+        A set whose gradients are not finite must then skip its step, as with a GradScaler.
+        """
+        own = self.inventory.parameters
+        return self.observed.has_float16 and any(
+            own[name].dtype != torch.float16 for name in self.layout.shapes
+        )
 
     def for_later(self) -> "Call":
         """A copy of the call that is safe to run again after it has returned."""

@@ -77,7 +77,9 @@ class Splitter:
     def _run(self, split: "Split", run: Callable[[Call], Outcome]) -> Outcome:
         call = split.call
         if len(split.groups) == 1:
-            return run(split.whole())
+            only = run(whole := split.whole())
+            call.observed.has_float16 = whole.observed.has_float16
+            return only
         may_skip_planning = call.boundary is None
         may_skip_planning &= not (call.observed.unreached or why_not_recordable(call))
         kind, outcomes = self._kinds.get(key := split.key()), []
@@ -93,6 +95,7 @@ class Splitter:
                 outcome = run(part := split.call_for(group, stacked, given, seed))
                 if may_skip_planning and (plan := part.observed.plan):
                     self._plans.put(key, plan._replace(constant={}))
+                call.observed.has_float16 |= part.observed.has_float16
                 _note_unreached(call, part, group, outcome)
             outcomes.append(outcome)
         return split.joined(outcomes)

@@ -240,6 +240,9 @@ class Attempt:
         backend.check_call(call)
         match = self._matched(backend)
         assert self._kind is not None
+        call.observed.has_float16 = match.record.has_float16
+        if may_skip := call.update is not None and call.may_overflow():  # The caller must look.
+            call = replace(call, update=call.update._replace(rule=None))
         is_hot = self._kind.steps >= _STEPS_UNTIL_HOT and not planner.is_repeatable
         length = loop_length(call, match, is_hot)
         with _building(match):
@@ -253,6 +256,7 @@ class Attempt:
             if is_settled and (launch := self._loop(self._kind, match, length, backend)):
                 return launch
             launch = plan_call(call, match, backend)
+        is_settled = is_settled and not may_skip
         if is_settled and self._guards and call.constant.keys().isdisjoint(match.result.buffers):
             fixed = call.factored_bases(), call.constant
             call.observed.plan = GuardedPlan(self._guards, launch.plan, launch.update, *fixed)

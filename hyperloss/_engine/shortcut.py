@@ -35,8 +35,9 @@ class Shortcut:
         keys, tensors = _items(sets)
         if keys != self._keys or not self._check(*tensors):
             return None
-        if keys and STACKED.get(tensors[0], self._stacked) is not self._stacked:
-            return None  # These modules may have had other settings.
+        stacked = STACKED.get(tensors[0], self._stacked) if keys else self._stacked
+        if stacked is not self._stacked and (stacked.logged or not stacked.includes(call[0])):
+            return None  # Its modules may have had other settings than the Target's.
         if self._may_capture and policy.is_capturing(tensors[0].device):
             return None
         if not self._buffers:

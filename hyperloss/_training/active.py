@@ -7,6 +7,7 @@ active. It is merged back once anything else is asked of the Trainer.
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -14,10 +15,35 @@ from torch import Tensor
 
 from hyperloss._core.numerics import is_continuous
 from hyperloss._distributed.digest import digest
-from hyperloss._engine import Ragged, Seed, outputs, structure
-from hyperloss._training import divergence
+from hyperloss._engine import Ragged, Seed, Watched, outputs, policy, structure
+from hyperloss._training import divergence, hyperparameters, lives
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
+
+
+class Picked:
+    """The hyper-parameters from which those of the active members were picked, as copies."""
+
+    def __init__(self, whole: Run) -> None:
+        self._values = _values_of(whole)
+        self._watched = [
+            Watched(t, by_value=t.ndim == 1 and policy.reads_values_cheaply(t.device))
+            for t in self._values
+            if isinstance(t, Tensor) and t.ndim
+        ]
+
+    def are_current(self, whole: Run) -> bool:
+        """The user may change a tensor in place, or an attribute of their own optimiser."""
+        values = _values_of(whole)
+        are_same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        return are_same and all(watched.stands_for(watched.tensor) for watched in self._watched)
+
+
+def _values_of(run: Run) -> list[Any]:
+    return [
+        run.options.clip_norm,
+        *hyperparameters.leaves(hyperparameters.values_of(run.optimizer)),
+    ]
 
 
 def part_of(whole: Run, rows: list[int]) -> Run:
@@ -36,7 +62,7 @@ def merged(whole: Run, part: Run) -> Run:
         with run.members.ranks.together(), torch.inference_mode(False):
             state = part.whole_state()
             state = state.replaced(part.members.gather(state.flat()))
-            run.put(rows, state, in_place=not run.follow_graph_of(part))
+            lives.put(run, rows, state, in_place=not run.follow_graph_of(part))
     return after_idle_steps(run, part.steps - whole.steps, rows)
 
 

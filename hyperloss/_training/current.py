@@ -31,7 +31,7 @@ class CurrentRun:
         self._stepping: Run | None = None  # The copy that is taking a step.
         self.steady: SteadySteps | None = None  # Steps that have been taken since, and may go on.
         # Likewise, the run of the members that have been active since, and their indices.
-        self._active: tuple[CurrentRun, Tensor] | None = None
+        self._active: tuple[CurrentRun, Tensor, active.Picked] | None = None
 
     def get(self) -> Run:
         if self._active is not None:
@@ -77,16 +77,17 @@ class CurrentRun:
         given_out: Set[int],
     ) -> Any:
         """As `step`, for the members at `rows`."""
-        count = self._run.members.total
-        if self._active is None or self._active[0].peek().numbering != rows:
+        count, known = self._run.members.total, self._active
+        if not (known and known[0].peek().numbering == rows and known[2].are_current(self._run)):
             run = self.get()
             _take_back(run, given_out)
             if not rows:
                 result = active.blank_result(run, batch, keywords)
                 self.set(active.after_idle_steps(run.fork(), 1, rows))
                 return result
-            self._active = CurrentRun(active.part_of(run, rows)), torch.tensor(rows, device="cpu")
-        part, indices = self._active
+            part, indices = CurrentRun(active.part_of(run, rows)), torch.tensor(rows, device="cpu")
+            known = self._active = part, indices, active.Picked(run)
+        part, indices, _ = known
         batch, keywords = for_sets(batch, keywords, indices, count)
         outcome = part.steady and part.steady.step(batch, keywords, seed)
         result = outcome[0] if outcome else part.step(batch, keywords, seed, set())

@@ -28,8 +28,12 @@ def losses_of(state: State, step: Step, start: int, count: int) -> Any:
         return step.setup.evaluator.planner.run(call).result
 
 
-def lost_members(state: State, step: Step) -> Lost | None:
-    """None if the error is not one of the loss, or if no member is spared."""
+def lost_members(state: State, step: Step, are_all: bool) -> Lost | None:
+    """None if the error is not one of the loss, or if no member is spared.
+
+    Args:
+        are_all: Whether the run has no members beside those of `state`.
+    """
     state = state.map(torch.Tensor.detach)
 
     def raises(k: int, count: int = 1) -> bool:
@@ -45,6 +49,6 @@ def lost_members(state: State, step: Step) -> Lost | None:
         return None
     if not raises(smallest):
         return Lost(frozenset(filter(raises, rows)), smallest)
-    # Even the smallest weights fail, so the mistake is likely in the code or the batch. But another
-    # rank may have members that are well.
-    return Lost(frozenset(filter(raises, rows)), None) if len(rows) < step.total else None
+    # Even the smallest weights fail, so the mistake is likely in the code or the batch. But an
+    # inactive member, or one on another rank, may be well.
+    return None if are_all else Lost(frozenset(filter(raises, rows)), None)

@@ -38,7 +38,11 @@ def hand_over(run: Run, index: int) -> tuple[Any, ...]:
         run.evaluator.module, {n: t[0] for n, t in (state.weights | state.buffers).items()}
     )
     own = hyperparameters.for_rows(run.optimizer, [index], run.members.total)
-    own = hyperparameters.at_step(own, run.roster.step_of(index, run.steps))
+    step = run.roster.step_of(index, run.steps)
+    try:
+        own = hyperparameters.at_step(own, step)
+    except LookupError:  # A table of values has ended with the last step.
+        own = hyperparameters.at_step(own, max(step - 1, 0))
     optimizers, parameters = run.setup.by_parameter(own, 1), Inventory(module).parameters
 
     groups: dict[str, dict[int, dict[str, Any]]] = {}  # By class, and then by optimiser.

@@ -1,16 +1,17 @@
-"""Keeping each member's best sets, and starting members afresh."""
+"""Keeping each member's best sets, and replacing some members by others."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 
 from hyperloss._core.sets import SetsLike, in_parts
-from hyperloss._core.settings import STACKED, as_rows
+from hyperloss._core.settings import as_rows
 from hyperloss._training.run import Best, Run
 from hyperloss._training.starting import check_same_parts, read_start
-from hyperloss._training.state import GATE, State, copy_of
-from hyperloss._training.uneven import column
+from hyperloss._training.state import GATE, State, copy_of, is_about_members
+from hyperloss._training.uneven import column, with_rows
 
 
 def keep_best(run: Run, scores: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def _take_as_best(run: Run, flags: Tensor, scores: Tensor) -> None:
     tensors, flags = {}, flags[run.members.rows or slice(None)]
     for key, present in run.sets().items():
         old = present if run.best is None else run.best.tensors.get(key)
-        old = run.own(key, len(present)) if old is None else old
+        old = _own(run, key, len(present)) if old is None else old
         tensors[key] = torch.where(column(flags, present), present.detach(), old.detach())
     run.best = Best(scores, tensors)
 
@@ -38,6 +39,32 @@ def best_sets(run: Run) -> dict[str, Tensor]:
     with run.members.ranks.together():
         tensors = run.members.gather(run.best.tensors)
     return run.assembled({key: copy_of(tensor) for key, tensor in tensors.items()})
+
+
+def _own(run: Run, name: str, count: int) -> Tensor:
+    """`count` rows of the module's buffer or setting, which a member has until it differs."""
+    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
+    if name in inventory.buffers:
+        return inventory.buffers[name].detach().expand(count, *inventory.buffers[name].shape)
+    return as_rows([inventory.settings[name].value] * count, inventory.device)
+
+
+def put(run: Run, indices: Sequence[int], part: State, in_place: bool = False) -> None:
+    """Replace the members at `indices` by those of `part`, a dense state that all ranks have."""
+    local, state = range(run.members.total)[run.members.rows or slice(None)], run.dense_state()
+    places = [i for i, index in enumerate(indices) if index in local]
+    if len(places) < len(indices):
+        part = part.map(lambda tensor: tensor[places])
+    missing = {n: _own(run, n, len(local)) for n in part.buffers if n not in state.buffers}
+    state = state._replace(buffers=state.buffers | missing)
+    missing = {n: _own(run, n, len(places)) for n in state.buffers if n not in part.buffers}
+    part = part._replace(buffers=part.buffers | missing)
+    rows = torch.tensor([indices[i] - local.start for i in places], dtype=torch.int64)
+    keys = {*state.weights, *filterfalse(is_about_members, state.slots)} - state.masks().keys()
+    own = run.unshared(state) & keys if in_place else ()
+    run.restart_from_dense(with_rows(state, rows, part, own))
+    if in_place:  # All are new now, or were this run's own before.
+        run.overwritable = keys
 
 
 def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) -> None:
@@ -59,7 +86,7 @@ def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) ->
     if not torch.is_grad_enabled():
         fresh = fresh.map(Tensor.detach)
     with torch.inference_mode(False):  # The other members keep their graph.
-        run.put(indices, fresh)
+        put(run, indices, fresh)
 
     def replaced(values: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
         changes = dict(zip(indices, new, strict=False))
@@ -75,13 +102,10 @@ def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) ->
 
 def _new_members(run: Run, sets: SetsLike, count: int) -> dict[str, Tensor]:
     """`count` rows of each weight, in the form that the run has, and of any buffer or setting."""
-    named, state = read_start(run.evaluator, sets)[1], run.state
+    named, state = read_start(run.evaluator, sets, run.state.buffers)[1], run.state
     first = next(iter(named.values()))
     if len(first) not in (1, count):
         raise ValueError(f"reset got {count} indices, but {len(first)} sets. Give one for each.")
-    if isinstance(sets, dict) and (stacked := STACKED.get(next(iter(sets.values())))):
-        for name in (state.buffers.keys() & stacked.common.keys()) - named.keys():
-            named[name] = as_rows([stacked.common[name]], run.inventory.device)
     parts, bases = in_parts(
         {n: t if n in run.setup.bases else t.to_dense() for n, t in named.items()}
     )

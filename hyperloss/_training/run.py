@@ -17,7 +17,6 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.operations import tensors_in
 from hyperloss._core.sets import assembled
-from hyperloss._core.settings import as_rows
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
@@ -44,7 +43,7 @@ from hyperloss._training.members import Members
 from hyperloss._training.recomputing import Recomputer
 from hyperloss._training.roster import Roster
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.state import GATE, POSITIONS, State, is_about_members
+from hyperloss._training.state import GATE, POSITIONS, State
 from hyperloss._training.step import (
     Following,
     Lost,
@@ -251,35 +250,6 @@ class Run:
             goes_on = state._replace(weights=rest).has_graph()
             if not (goes_on or come_from_trained(weights.values())):
                 self.open_window()
-
-    def own(self, name: str, count: int) -> Tensor:
-        """`count` rows of the module's buffer or setting, which a member has until it differs."""
-        inventory = self.evaluator.latest.of(self.evaluator.module).inventory
-        if name in inventory.buffers:
-            return inventory.buffers[name].detach().expand(count, *inventory.buffers[name].shape)
-        return as_rows([inventory.settings[name].value] * count, inventory.device)
-
-    def put(self, indices: Sequence[int], part: State, in_place: bool = False) -> None:
-        """Replace the members at `indices` by those of `part`, which all ranks have whole."""
-        local, state = (
-            range(self.members.total)[self.members.rows or slice(None)],
-            self.dense_state(),
-        )
-        places = [i for i, index in enumerate(indices) if index in local]
-        if len(places) < len(indices):
-            part = part.map(lambda tensor: tensor[places])
-        missing = {n: self.own(n, len(local)) for n in part.buffers if n not in state.buffers}
-        state = state._replace(buffers=state.buffers | missing)
-        missing = {n: self.own(n, len(places)) for n in state.buffers if n not in part.buffers}
-        part = part._replace(buffers=part.buffers | missing)
-        rows = torch.tensor([indices[i] - local.start for i in places], dtype=torch.int64)
-        keys = [
-            k for k in (*state.weights, *state.slots) if type(k) is str or not is_about_members(k)
-        ]
-        own = self._unshared(state).intersection(keys) if in_place else ()
-        self.restart_from_dense(uneven.with_rows(state, rows, part, own))
-        if in_place:  # All are new now, or were this run's own before.
-            self.overwritable = set(keys) - self.state.masks().keys()
 
     def whole_state(self) -> State:
         """The state in a form whose rows all ranks can exchange."""
@@ -539,7 +509,8 @@ class Run:
         cannot_tell = is_overwritten or _torch.transformed() or memory.ran_out(error)
         if cannot_tell or isinstance(error, BatchingError):
             raise error
-        if (lost := divergence.lost_members(self.state, step)) is None:
+        are_all = step.local_count == step.total and not self.numbering
+        if (lost := divergence.lost_members(self.state, step, are_all)) is None:
             raise error
         try:
             # One member is to stand in for others, or the module itself.
@@ -594,7 +565,7 @@ class Run:
     def _plain_step(self, step: Step) -> Taken:
         """It overwrites the tensors that only this run holds, so the user's never change."""
         state = self.state if self.overwritable or self.window else self.state.detached()
-        before, overwritable = state.weights | state.slots, self._unshared(state)
+        before, overwritable = state.weights | state.slots, self.unshared(state)
         self._in_place = InPlace(overwritable)
         taken = advance(state, step, self._in_place)
         self.state = taken.state
@@ -605,7 +576,7 @@ class Run:
         self._recomputer, self._steps_with_graph = None, 0
         return taken
 
-    def _unshared(self, state: State) -> set[Any]:
+    def unshared(self, state: State) -> set[Any]:
         """The keys of the tensors that may be overwritten."""
         tensors = state.weights | state.slots
         return {key for key in self.overwritable if key in tensors and _is_unshared(tensors[key])}

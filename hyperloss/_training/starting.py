@@ -1,5 +1,6 @@
 """From the arguments of `Trainer` and `unroll` to a run."""
 
+from collections.abc import Collection
 from functools import partial
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, in_parts, unflattened
+from hyperloss._core.settings import STACKED, as_rows
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import Evaluator, LossFn
@@ -69,10 +71,20 @@ def check_step_options(options: Options) -> None:
         )
 
 
-def read_start(evaluator: Evaluator, sets: SetsLike) -> tuple[Inventory, dict[str, Tensor]]:
-    """What the module holds, and the sets by name, in its dtypes."""
+def read_start(
+    evaluator: Evaluator, sets: SetsLike, held: Collection[str] = ()
+) -> tuple[Inventory, dict[str, Tensor]]:
+    """What the module holds, and the sets by name, in its dtypes.
+
+    Args:
+        held: Settings that a run has, which stacked modules replace even if they all agree.
+    """
     inventory, checked = evaluator.read(sets)
     named = unflattened(checked.tensors, evaluator.layout)
+    if held and (stacked := STACKED.get(next(iter(checked.tensors.values())))):
+        for name in set(held).difference(named, inventory.buffers):
+            if name in stacked.common:
+                named[name] = as_rows([stacked.common[name]] * checked.count, inventory.device)
     own = inventory.tensors
     return inventory, {n: t.to(own[n].dtype) if n in own else t for n, t in named.items()}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,13 +36,14 @@ from hyperloss._engine import (
     differentiate,
     for_sets,
     outputs,
+    policy,
     structure,
     unreached,
     warn_of_no_gradients,
     with_hooks,
     without_extra,
 )
-from hyperloss._torch.autocast import autocast_dtype, autocast_to
+from hyperloss._torch.autocast import autocast_to
 from hyperloss._training import hyperparameters, uneven, update, user_update
 from hyperloss._training.batches import Batch
 from hyperloss._training.hyperparameters import Optimizers, each_of
@@ -163,24 +165,26 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
         rule = rule._replace(in_place=in_place)
         in_place.finish = partial(_updated, state, step, optimizers, clip_norm, rule)
     if step.shared:
-        stepped, buffers, shared = _with_shared_gradients(state, step)
+        call, stepped, buffers, shared = _with_shared_gradients(state, step)
     elif not setup.trained:
         with torch.enable_grad():  # The loss may take derivatives of its own.
-            result, buffers = setup.evaluator.planner.run(
-                loss_call(setup.weights(state), state, step)
-            )
+            call = loss_call(setup.weights(state), state, step)
+            result, buffers = setup.evaluator.planner.run(call)
         flags = [t.requires_grad for t in tensors_in(structure.flatten(result)[0])]
         result = result if is_differentiated() else outputs.detached(result)
         stepped = Stepped(result, differentiable=flags)
     elif _torch.transformed():
-        stepped, buffers = _under_transform(state, step)
+        call, stepped, buffers = _under_transform(state, step)
     elif setup.first_order and torch.is_grad_enabled() and step.wants_losses:
-        stepped, buffers = _with_first_order_losses(state, step)
+        call, stepped, buffers = _with_first_order_losses(state, step)
     else:
         call = _step_call(state, step, rule)
         with torch.enable_grad():
             stepped, buffers = setup.evaluator.planner.run(call)
         plan = call.observed.plan
+    if stepped.gradients and call.may_overflow():
+        are_finite = uneven.are_finite(stepped.gradients.values())
+        stepped, buffers = _skipping(are_finite, call, stepped, buffers)
 
     # Once a weight has moved, a step without gradients may just have taken another branch.
     gave_only_losses = stepped.batches > 1 and step.following and step.following.ends_in_loss
@@ -250,7 +254,7 @@ def _rule(state: State, step: Step) -> tuple[dict[str, Optimizer], Any, UpdateRu
 def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
     grad_enabled, is_repeat, ahead = torch.is_grad_enabled(), step.blueprint is not None, None
     formula: Any = rule and rule.apply
-    if rule is not None and (step.observe or _may_overflow(state) or not formula.may_fuse()):
+    if rule is not None and (step.observe or not formula.may_fuse()):
         rule = None
     if rule is not None and (following := step.following) is not None:
         later = LaterRules(state, step, rule, first=1)
@@ -274,9 +278,20 @@ def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
     return loss_call(state.weights, state, step, training)
 
 
-def _may_overflow(state: State) -> bool:
-    """Whether a member must skip a step whose gradients are not finite, as with a GradScaler."""
-    return autocast_dtype(next(iter(state.weights.values())).device) == torch.float16
+def _skipping(
+    flags: Tensor, call: Call, stepped: Stepped, buffers: Tensors
+) -> tuple[Stepped, Tensors]:
+    """For a step that only the members with these flags take. The others' buffers stay finite."""
+    if policy.reads_values_cheaply(flags.device) and not _torch.transformed() and flags.all():
+        return stepped, buffers
+    gradients, reached, kept = stepped.gradients or {}, stepped.reached, {}
+    for name, new in buffers.items():
+        old = call.stacked[name] if name in call.stacked else call.inventory.tensors[name]
+        kept[name] = new.where(new.isfinite() | uneven.column(flags, new), old.detach())
+    return stepped._replace(
+        gradients={n: g.to_dense().where(uneven.column(flags, g), 0) for n, g in gradients.items()},
+        reached={name: flags & reached[name] if name in reached else flags for name in gradients},
+    ), kept
 
 
 def _placement(step: Step, offset: int = 0) -> dict[str, Any]:
@@ -307,9 +322,6 @@ def _updated(
     if updated is None:
         if not gradients:
             return state
-        if _may_overflow(state):
-            are_finite = uneven.are_finite(gradients.values())
-            gradients, reached = uneven.skipping(are_finite, gradients, reached)
         if rule is None:
             update_rows = partial(_by_users_code, step, optimizers, clip_norm)
             return _by_runs_of_members(update_rows, state, gradients, reached)
@@ -341,19 +353,18 @@ def _advance_without(state: State, step: Step, lost: Lost) -> Taken:
         has_nan = isinstance(value, Tensor) and is_continuous(value)
         return where_lost(value, torch.nan) if has_nan else value
 
-    if source is not None:
-        patched = state.map(lambda tensor: where_lost(tensor, tensor.detach()[source]))
+    blueprint = step.blueprint or step.setup.evaluator.latest.of(step.setup.evaluator.module)
+    own, flat = blueprint.inventory.tensors, state.flat()
+    if source is not None:  # Each keeps its settings, so an error that is due to those stands.
+        keys = [key for key in flat if key.table != "buffers" or key.name in own]
+        patched = state.replaced({k: where_lost(flat[k], flat[k].detach()[source]) for k in keys})
     else:
-        blueprint = step.blueprint or step.setup.evaluator.latest.of(step.setup.evaluator.module)
-        own, flat = blueprint.inventory.tensors, state.flat()
         keys = [key for key in flat if key.name in own]  # Those of weights and buffers.
         patched = state.replaced({k: where_lost(flat[k], own[k.name].detach()) for k in keys})
     taken = advance(patched, step._replace(lost=None, following=None, stand_ins=lost.rows))
     after, parts = taken.state, structure.Parts(taken.result, structure.ATOMS | {Ragged})
     weights = {name: blanked(weight) for name, weight in after.weights.items()}
-    registered = step.setup.evaluator.latest.of(step.setup.evaluator.module).inventory.buffers
-    buffers = after.buffers | {n: t for n, t in state.buffers.items() if n not in registered}
-    after = State(weights, after.slots | state.masks(), buffers, state.starts, after.steps)
+    after = after._replace(weights=weights, slots=after.slots | state.masks(), starts=state.starts)
     result = structure.unflatten(parts.node, map(blanked, parts.leaves))
     return taken._replace(result=result, state=after, plan=None)
 
@@ -382,33 +393,34 @@ def _by_users_code(
     return updated_state(state._replace(slots=slots), step.setup.evaluator.planner.run(call).result)
 
 
-def _under_transform(state: State, step: Step) -> tuple[Stepped, Tensors]:
+def _under_transform(state: State, step: Step) -> tuple[Call, Stepped, Tensors]:
     """Under the user's own `torch.func` transform, where autograd is not available."""
     shell: list[Any] = []
     used: list[Any] = []
 
     def total(trained: Tensors) -> tuple[Tensor, tuple[list[Tensor], Tensors]]:
-        result, buffers, reached = _losses(weights, trained, state, step)
-        used[:] = unreached(without_extra(result), trained), reached
+        call, result, buffers = _losses(weights, trained, state, step)
+        used[:] = unreached(without_extra(result), trained), call.reached(), call.observed
         shell[:] = structure.flatten(result)
         tensors = [leaf for leaf in shell[0] if isinstance(leaf, Tensor)]
         return without_extra(result).sum(), (tensors, buffers)
 
     weights = step.setup.weights(state)
     trained = {name: weights[name] for name in step.setup.trained}
-    shared = loss_call(weights, state, step).shared_tensors()
+    shared = (call := loss_call(weights, state, step)).shared_tensors()
     with_gradients = torch.func.grad(total, has_aux=True)
     gradients, (tensors, buffers) = with_hooks(with_gradients, trained, shared)
     remaining = iter(tensors)
     leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in shell[0]]
-    unused, reached = used
+    unused, reached, observed = used
     gradients = {name: gradient for name, gradient in gradients.items() if name not in unused}
     if step.setup.first_order:
         gradients = {name: gradient.detach() for name, gradient in gradients.items()}
-    return Stepped(structure.unflatten(shell[1], leaves), gradients, reached=reached), buffers
+    stepped = Stepped(structure.unflatten(shell[1], leaves), gradients, reached=reached)
+    return replace(call, observed=observed), stepped, buffers
 
 
-def _with_first_order_losses(state: State, step: Step) -> tuple[Stepped, Tensors]:
+def _with_first_order_losses(state: State, step: Step) -> tuple[Call, Stepped, Tensors]:
     """The losses keep their graph, and the gradients have none."""
     weights = step.setup.weights(state)
     untracked = [name for name in step.setup.trained if not weights[name].requires_grad]
@@ -416,48 +428,54 @@ def _with_first_order_losses(state: State, step: Step) -> tuple[Stepped, Tensors
     handles = {
         n: leaves[n] if n in leaves else weights[n].view_as(weights[n]) for n in step.setup.trained
     }
-    result, buffers, reached = _losses(weights, handles, state, step)
+    call, result, buffers = _losses(weights, handles, state, step)
     gradients = differentiate(without_extra(result), handles, retain_graph=True)
     if len(leaves) == len(handles) and not outputs.reaches_beyond(result, leaves.values()):
         result = outputs.detached(result)
-    return Stepped(result, gradients, reached=reached), buffers
+    return call, Stepped(result, gradients, reached=call.reached()), buffers
 
 
-def _with_shared_gradients(state: State, step: Step) -> tuple[Stepped, Tensors, Any]:
-    """And `Taken.shared`. A member that has diverged must not spoil what all share."""
+def _with_shared_gradients(state: State, step: Step) -> tuple[Call, Stepped, Tensors, Any]:
+    """And `Taken.shared`. A member that would spoil those skips the step, and is left out."""
     handles = {name: state.weights[name].detach().requires_grad_() for name in step.setup.trained}
-    may_overflow, count = _may_overflow(state), len(handles)
+    inputs, count = [*handles.values(), *step.shared], len(handles)
 
-    def gradients_of(flags: Tensor) -> tuple[Tensors, Sequence[Tensor | None]]:
+    def gradients_of(flags: Tensor) -> tuple[Tensors, Sequence[Tensor | None], bool]:
         with torch.enable_grad(), autocast_to(losses.device, None):
-            inputs, total = [*handles.values(), *step.shared], losses.where(flags, 0).sum()
-            found = torch.autograd.grad(total, inputs, retain_graph=may_overflow, allow_unused=True)
+            total = losses.where(flags, 0).sum()
+            found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
         own = {name: g for name, g in zip(handles, found, strict=False) if g is not None}
-        return own, found[count:]
+        checks = [(g.sum() * 0).real.float() for g in found[count:] if g is not None]
+        return own, found[count:], bool(sum(checks, losses.new_zeros(())) == 0)
 
     with torch.enable_grad():
-        result, buffers, reached = _losses(state.weights, handles, state, step)
+        call, result, buffers = _losses(state.weights, handles, state, step)
         losses = without_extra(result)
     check_differentiable(losses.requires_grad)
     flags = losses.isfinite()
     if step.stand_ins:
         flags[[*step.stand_ins]] = False
-    own, sums = gradients_of(flags)
-    if may_overflow and own and not (finite := uneven.are_finite(own.values())).all():
-        own, sums = gradients_of(flags := flags & finite)
-    if may_overflow and not all(g is None or g.to_dense().isfinite().all() for g in sums):
-        sums = [None] * len(sums)
-    own, used = uneven.skipping(flags, own, reached)
-    return Stepped(outputs.detached(result), own, reached=used), buffers, (sums, int(flags.sum()))
+    own, sums, is_finite = gradients_of(flags)
+    if not is_finite and own:
+        own, sums, is_finite = gradients_of(flags := flags & uneven.are_finite(own.values()))
+    if not is_finite:  # Only a backward for each member can tell whose it is.
+        alone = torch.eye(len(flags), dtype=torch.bool, device=flags.device) & flags
+        flags = flags & flags.new_tensor([gradients_of(row)[2] for row in alone])
+        own, sums, is_finite = gradients_of(flags)
+    if not state.steps and all(gradient is None for gradient in sums):
+        warn_of_no_gradients("parameters of `shared`")
+    stepped = Stepped(outputs.detached(result), own, reached=call.reached())
+    shared = sums if is_finite else [None] * len(sums), int(flags.sum())
+    return call, *_skipping(flags, call, stepped, buffers), shared
 
 
 def _losses(
     weights: Tensors, trained: Tensors, state: State, step: Step
-) -> tuple[Any, Tensors, Tensors]:
-    """The loss function's result, the buffers, and `Stepped.reached` for `trained`."""
+) -> tuple[Call, Any, Tensors]:
+    """The call, which knows what `trained` has reached; the loss function's result; the buffers."""
     call = loss_call(weights | trained, state, step)
     call.observed.unreached = {name: set() for name in trained}
-    return *step.setup.evaluator.planner.run(call), call.reached()
+    return call, *step.setup.evaluator.planner.run(call)
 
 
 def _by_runs_of_members(

@@ -173,7 +173,8 @@ class Trainer:
     @_torch.entry_point
     def sets(self, sets: SetsLike) -> None:
         self._handout.absorb()
-        run = self._current.assigned(read_start(self._run.evaluator, sets)[1])
+        named = read_start(self._run.evaluator, sets, self._run.state.buffers)[1]
+        run = self._current.assigned(named)
         self._handout.close()
         self._current.set(run)
 

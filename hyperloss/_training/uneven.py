@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._engine import Tensors, policy
+from hyperloss._engine import Tensors
 from hyperloss._training.state import ABSENT, SKIPPED, State, is_about_members
 
 
@@ -32,16 +32,6 @@ def only_where_reached(state: State, updated: Tensors, reached: Mapping[str, Ten
             if type(key) is str:
                 found[key, SKIPPED] = old.get((key, SKIPPED), 0) + (~flags).long()
     return found
-
-
-def skipping(
-    flags: Tensor, gradients: Tensors, reached: Mapping[str, Tensor]
-) -> tuple[Tensors, Mapping[str, Tensor]]:
-    """The gradients and `reached` of a step that only the members with these flags take."""
-    if policy.reads_values_cheaply(flags.device) and not _torch.transformed() and flags.all():
-        return gradients, reached
-    zeroed = {name: g.to_dense().where(column(flags, g), 0) for name, g in gradients.items()}
-    return zeroed, {name: flags & reached[name] if name in reached else flags for name in gradients}
 
 
 def are_finite(gradients: Collection[Tensor]) -> Tensor:

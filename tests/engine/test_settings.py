@@ -26,7 +26,7 @@ from tests.helpers import (
 Pair = namedtuple("Pair", "low high")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Config:
     gain: float
     bounds: Pair
@@ -56,6 +56,13 @@ def using(fn):
 def with_hook(x, gain):
     x.register_hook(lambda gradient: gain * gradient) if x.requires_grad else None
     return x
+
+
+def guarded_inverse(x, value):
+    try:
+        return x * (1 / value)
+    except ZeroDivisionError:
+        return x
 
 
 def in_place(x, gain):
@@ -100,6 +107,7 @@ APART = {
     "type": (using(lambda x, v: x * v if type(v) is float else x), FLOATS, 3),
     "constructor": (using(lambda x, v: x * torch.tensor([v, 1, 1, v])), FLOATS, 3),
     "caught": (using(lambda x, v: x * float(f"{v:.1f}")), FLOATS, 3),
+    "division": (using(guarded_inverse), [0.0, 2.0, 0.5, 0.0], 3),
     "eps": (lambda v: mlp(nn.LayerNorm(4, eps=v)), FLOATS, 3),
     "momentum": (lambda v: mlp(nn.BatchNorm1d(4, momentum=v / 2)), FLOATS, 3),
     "function": (using(Reverse.apply), FLOATS, 3),
@@ -180,7 +188,14 @@ def attending(p):
     return nn.Sequential(nn.Linear(3, 4), layer, nn.Dropout(0.5))
 
 
-@pytest.mark.parametrize("make", [lambda p: mlp(nn.Dropout(p), nn.Dropout(0.5)), attending])
+def recurrent(p):
+    lstm = nn.LSTM(3, 4, num_layers=2, dropout=p)
+    return Lambda(lambda self, x: F.dropout(self.lstm(x)[0], 0.5, self.training), lstm=lstm)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda p: mlp(nn.Dropout(p), nn.Dropout(0.5)), attending, recurrent]
+)
 def test_each_set_drops_as_it_would_among_sets_of_its_own_rate(target_of, make):
     rates, x = [0, 0.2, 0.6], torch.randn(2, 5, 3)
     modules = [make(p) for p in rates]
@@ -188,6 +203,8 @@ def test_each_set_drops_as_it_would_among_sets_of_its_own_rate(target_of, make):
     torch.manual_seed(0)
     found = target(sets, x)
     assert "groups:" not in target.explain(sets, x)
+    close(target.eval()(sets, x)[2], copy.deepcopy(modules[2]).eval()(x))
+    target.train()
     for k, module in enumerate(modules):
         torch.manual_seed(0)
         close(found[k], hl.Target(module, backend="loop")(hl.stack([module] * 3), x)[k])
@@ -224,6 +241,32 @@ def test_modules_that_agree_with_each_other_but_not_with_the_target(target_of, n
         modules, x = [make(value) for _ in range(3)], torch.randn(5, 3)
         for _ in range(3):
             close(target(hl.stack(modules), x), torch.stack([module(x) for module in modules]))
+
+
+def test_so_does_a_module_that_is_repeated():
+    make, x = TOGETHER["leaky"][0], torch.randn(5, 3)
+    target = hl.Target(make(0.1))
+    for module in (*[target.module] * 4, make(0.5)):
+        close(target(hl.repeat(module, 2), x)[1], module(x))
+
+
+def test_ints_beside_floats_are_refused_if_the_code_tells_them_apart():
+    class Top(nn.Linear):
+        def forward(self, x):
+            return x[: self.keep if isinstance(self.keep, int) else round(self.keep * len(x))]
+
+    modules = Top(1, 1), Top(1, 1)
+    modules[0].keep, modules[1].keep = 1, 0.5
+    with pytest.raises(ValueError, match="'keep' is an int in some modules and a float in others"):
+        hl.stack(modules)
+
+
+def test_what_the_forward_has_stored_is_carried_too():
+    modules = [Lambda(lambda self, x: setattr(self, "last", x), net=mlp()) for _ in range(2)]
+    for module in modules:
+        module(torch.randn(2))
+    found = hl.Target(modules[0]).map(copy.deepcopy(hl.stack(modules)), lambda model: model.last)
+    close(found, torch.stack([module.last for module in modules]))
 
 
 def test_a_later_change_to_the_targets_module_holds_for_all():
@@ -304,6 +347,7 @@ def viewing(k):
         lambda k: using(torch.mul)(bool(k)),
         lambda k: using(torch.mul)([None, 0.5][k]),
         lambda k: using(torch.mul)(torch.ones(k + 1)),
+        lambda k: using(torch.mul)((k * torch.eye(2)).to_sparse()),
         viewing,
     ],
 )

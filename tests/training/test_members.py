@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -325,6 +326,8 @@ def test_a_member_that_made_the_loss_raise_can_start_afresh():
         run.sets["0.weight"][2] = torch.nan
         with pytest.warns(RuntimeWarning, match="Members 2 seem"):
             losses = run.step(*batch, active=[False, True, True])
+        with pytest.warns(RuntimeWarning, match="Members 2 seem"):
+            assert run.step(*batch, active=[False, False, True]).isnan().all()
         assert run.sets["1.negative_slope"].equal(sets["1.negative_slope"])
         run.reset(losses.isnan() & torch.tensor([False, True, True]), hl.stack(modules[2:]))
         close(run.step(*batch)[::2], fresh.step(*batch)[::2])
@@ -409,21 +412,58 @@ def test_what_torch_cannot_go_on_with(optimizer, options, message):
 
 @pytest.mark.parametrize("optimizer", [hl.optim.Adam(0.01), Adagrad(0.01)])
 @pytest.mark.parametrize("way", ["auto", "vmap"])
+@pytest.mark.parametrize("is_inside", [False, True])
 @torch.no_grad()
-def test_a_step_that_overflows_float16_is_skipped_for_that_member(target_of, optimizer):
+def test_a_step_that_overflows_float16_is_skipped_for_that_member(target_of, optimizer, is_inside):
     module, (x, y) = mlp().float(), (t.float() for t in regression_batches(1)[0])
     sets, scales = random_sets(module), torch.tensor([[1, 1e9, 1], [1, 1, 1e9], [1, 1, 1]]).float()
 
     def loss_fn(model, scale):
-        return scale * F.mse_loss(model(x).float(), y)
+        with torch.autocast(x.device.type, torch.float16) if is_inside else nullcontext():
+            return scale * F.mse_loss(model(x).float(), y)
 
     run, twin = (hl.Trainer(target_of(module), sets, loss_fn, optimizer) for _ in range(2))
-    with torch.autocast(x.device.type, torch.float16):
-        for scale in scales:
+    with torch.autocast(x.device.type, torch.float16, enabled=not is_inside):
+        for scale in [scales[2]] * 3 + [*scales]:
             run.step(hl.PerSet(scale))
             twin.step(torch.ones(()).float(), active=scale == 1)
     close(run.sets, twin.sets, atol=1e-4)
     assert all((run.sets[name] != sets[name]).flatten(1).any(1).all() for name in sets)
+
+
+@torch.no_grad()
+def test_a_rate_that_is_changed_in_place_reaches_the_active_members():
+    lr, batch = torch.tensor(RATES), regression_batches(1)[0]
+    for optimizer in (hl.optim.SGD(lr), Adagrad(lr)):
+        run = hl.Trainer(hl.Target(mlp()), random_sets(mlp()), mse, optimizer)
+        lr.fill_(0.1)
+        for _ in range(4):
+            run.step(*batch, active=FLAGS[0])
+        lr.data.zero_()
+        close(*[run.step(*batch, active=FLAGS[0]) for _ in range(2)], equal_nan=True)
+
+
+@torch.no_grad()
+def test_assigned_modules_bring_their_settings_and_a_bad_one_is_an_error():
+    modules, batch = [mlp(nn.Dropout(p)) for p in (0.0, 0.2, 0.4)], regression_batches(1)[0]
+    run = hl.Trainer(hl.Target(modules[0]), hl.stack(modules), mse, hl.optim.SGD([0.1].__getitem__))
+    run.sets["1.p"][2] = 1.05
+    with pytest.raises((RuntimeError, ValueError), match="between 0 and 1"):
+        run.step(*batch)
+    run.sets = hl.stack(mlp(nn.Dropout(0.0)) for _ in range(3))
+    assert not run.sets["1.p"].any() and run.step(*batch).isfinite().all()
+    assert run.to_torch(0)[1].param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.filterwarnings("ignore::hyperloss.BatchingWarning")
+@torch.no_grad()
+def test_a_cumulative_average_counts_each_members_own_batches(target_of):
+    members = [Member(mlp(nn.BatchNorm1d(4, momentum=None)), "SGD", lr) for lr in RATES]
+    sets, optimizer = hl.stack(m.module for m in members), hl.optim.SGD(rate, **OPTIMIZERS["SGD"])
+    run = hl.Trainer(target_of(copy.deepcopy(members[0].module)), sets, mse, optimizer)
+    for flags in FLAGS:
+        step_both(run, members, flags)
+    close(run.sets, hl.stack(member.module for member in members))
 
 
 def saved_run():

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
-from tests.helpers import close, mlp, mse, random_sets, regression_batches
+from tests.helpers import (
+    close,
+    mlp,
+    mse,
+    native_target,
+    needs_compiler,
+    random_sets,
+    regression_batches,
+)
 from tests.training.test_members import FLAGS, through_a_file
 
 
@@ -102,6 +110,46 @@ def test_a_member_that_has_diverged_is_left_out_of_the_mean(target_of, loss_fn):
         for batch in batches:
             run.step(*batch)
     close(module.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("culprit", ["everywhere", "in the trunk", "input"])
+def test_so_is_one_whose_gradient_or_data_is_nan(target_of, culprit):
+    def loss_fn(model, x, y, flag):
+        error = model[0](x) if culprit == "in the trunk" else model(x)
+        x = x + torch.where((flag == 0) & (culprit == "input"), torch.nan, 0)
+        return mse(model, x, y) + (flag * error.square().sum()).sqrt()
+
+    module, batch = mlp(nn.BatchNorm1d(4)), regression_batches(1)[0]
+    sets, twin = random_sets(module, select="3"), copy.deepcopy(module)
+    flags = torch.tensor([1, 0, 1])
+    for each, active in ((module, None), (twin, flags == 1)):
+        shared = torch.optim.SGD(each.parameters(), 0.1)
+        run = hl.Trainer(target_of(each, "3"), sets, loss_fn, hl.optim.SGD(0.1), shared=shared)
+        run.step(*batch, hl.PerSet(flags), active=active)
+        assert all(tensor.isfinite().all() for tensor in run.sets.values())
+    close(module.state_dict(), twin.state_dict())
+
+
+@needs_compiler
+@pytest.mark.cpu_only
+def test_a_trunk_with_batch_norm_runs_once_for_all():
+    modules, (x, y) = [mlp(nn.BatchNorm1d(4))], regression_batches(1)[0]
+    modules += [copy.deepcopy(modules[0]) for _ in range(2)]
+    modules[1][1].running_mean += 1
+    target, sets = native_target(copy.deepcopy(modules[0]), "3"), hl.stack(modules, "3")
+    for _ in range(4):
+        close(target.loss(sets, mse, x, y), torch.stack([mse(module, x, y) for module in modules]))
+    close(sets, hl.stack(modules, "3"))
+    with torch.profiler.profile() as profile:
+        target.loss(sets, mse, x, y)
+    assert sum(event.name == "aten::tanh" for event in profile.events()) == 1
+
+
+def test_parameters_that_the_loss_does_not_use_give_a_warning():
+    module, shared = mlp(), torch.optim.SGD(mlp().parameters())
+    run = hl.Trainer(hl.Target(module), random_sets(module), mse, hl.optim.SGD(), shared=shared)
+    with pytest.warns(RuntimeWarning, match="none of the parameters of `shared`"):
+        run.step(*regression_batches(1)[0])
 
 
 @pytest.mark.parametrize("way", ["auto", "vmap"])

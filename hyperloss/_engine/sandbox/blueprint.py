@@ -172,6 +172,8 @@ class LatestBlueprint:
 
         That counts as it was when the Target was made. A later change to it is meant for all sets.
         """
+        if stacked.includes(module):
+            return {}
         if self not in stacked.differences:
             first = self._first_settings = (
                 self._first_settings or self.of(module).inventory.settings
@@ -179,7 +181,7 @@ class LatestBlueprint:
             stacked.differences[self] = {
                 name: value
                 for name, value in stacked.common.items()
-                if module not in stacked.modules and name in first
+                if name in first
                 if can_stack(value, first[name].value) and not are_equal(value, first[name].value)
             }
         return stacked.differences[self]

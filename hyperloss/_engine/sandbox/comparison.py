@@ -48,7 +48,7 @@ def first_difference(
             x, y = (each.get(name) for each in settings)
             if name in logged or comparison.same(x, y):
                 continue
-            if not is_only_stored(name, a):
+            if not _is_only_stored(name, a):
                 # The outermost values whose descriptions are short enough to show the difference.
                 texts = [tuple(map(_short, pair)) for pair in reversed(comparison.differing)]
                 shown = next((pair for pair in texts if pair[0] != pair[1]), texts[0])
@@ -88,7 +88,7 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
     return found | attributes_of(layer)
 
 
-def is_only_stored(name: str, inventory: Inventory) -> bool:
+def _is_only_stored(name: str, inventory: Inventory) -> bool:
     """Whether the forward writes this attribute, as for logging, and no method reads it."""
     layers = layers_of(inventory.root)
     hooks = [

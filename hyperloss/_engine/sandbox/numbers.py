@@ -109,7 +109,8 @@ def _operate(name: str, a: Any, b: Any) -> Any:
             _ask([expression])
         return _need_values(a, b) if answers[expression] is None else answers[expression]
     is_int = isinstance(a, int) and isinstance(b, int) and name != "truediv"
-    if is_int and name == "pow":  # The sign of the exponent decides whether that is an int.
+    # Here Python would raise, or give another type than a tensor does.
+    if (name == "truediv" and b == 0) or (name == "pow" and (is_int or a <= 0)):
         _need_values(a, b)
     return Number(expression, getattr(operator, name)(_widened(a), _widened(b)), is_int)
 
@@ -212,6 +213,8 @@ def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     else:
         _need_values(given)
     wide = torch.promote_types(dtype, torch.float32)  # In which torch's kernels compute.
+    if dtype != wide and op.__name__.strip("_") in ("pow", "softplus", *_COMPARISONS):
+        _need_values(given)  # These round otherwise in half precision, or under autocast.
     like = next(x for x in given if type(x) is Number).tensor
 
     def converted(value: Any) -> Any:
@@ -244,6 +247,11 @@ def _rate(name: str, position: int, op: Any, *args: Any, **kwargs: Any) -> Tenso
     like = next(value for value in given.values() if isinstance(value, Tensor))
     given[key] = given[key].tensor.to(torch.promote_types(like.dtype, torch.float32))
     return op(*map(given.get, range(len(args))), **{k: given[k] for k in kwargs})
+
+
+def _recurrent(op: Any, *args: Any) -> Tensor:
+    """A packed sequence comes as two arguments."""
+    return _rate("dropout", 5 if isinstance(args[3], bool) else 6, op, *args)
 
 
 def _by_formula(formula: Any, op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -281,6 +289,7 @@ _RULES: dict[Any, Any] = {op: partial(_by_formula, f) for op, f in _ACTIVATIONS.
 _RULES |= {getattr(F, name): partial(_rate, "p", 1) for name in _DROPOUTS.split()}
 _RULES[F.scaled_dot_product_attention] = partial(_rate, "dropout_p", 4)
 _RULES |= dict.fromkeys([torch.masked_fill, Tensor.masked_fill], partial(_by_formula, _filled))
+_RULES |= dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent)
 _RULES[F.cross_entropy] = partial(_rate, "label_smoothing", 7)
 for _name in _ELEMENTWISE.split():
     _spellings = (torch, _name), (Tensor, _name), (Tensor, f"__{_name}__")

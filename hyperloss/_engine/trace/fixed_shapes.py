@@ -1,5 +1,7 @@
 """Torch calls that a graph cannot hold as they are, though only a shared tensor stands in the way.
 
+With them goes a BatchNorm of shared values, which would make all after it differ between the sets.
+
 Each is spelled out in two parts: work on the shared tensor, which stays off the tape, and operators
 whose results have fixed shapes.
 """
@@ -9,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Varies = Callable[[Tensor], bool]
@@ -22,6 +25,8 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 def spelled_out(func: Any, args: Any, kwargs: Any, varies: Varies) -> Callable[[], Any] | None:
     """What to run in place of the call, if anything. A call that would raise is left alone."""
+    if func is F.batch_norm and len(args) == 3 and len(kwargs) == 5:
+        return _shared_batch_norm(varies, *args, **kwargs)
     if kwargs or len(args) < 2:
         return None
     if func in _INDEXING:
@@ -38,6 +43,29 @@ def spelled_out(func: Any, args: Any, kwargs: Any, varies: Varies) -> Callable[[
         if fits and has_same_gradient and matrix.dtype == dense.dtype:
             return partial(_sparse_product, matrix, dense)
     return None
+
+
+def _shared_batch_norm(
+    varies: Varies, input: Tensor, *running: Any, **options: Any
+) -> Callable[[], Any] | None:
+    """In training, the output does not depend on the running statistics, which each set has."""
+    weight, bias, momentum, eps = (options[key] for key in ("weight", "bias", "momentum", "eps"))
+    is_usual = options["training"] and type(momentum) is type(eps) is float and eps > 0
+    if not (is_usual and all(t is not None and varies(t) for t in running)):
+        return None
+    if any(t is not None and varies(t) for t in (input, weight, bias)):
+        return None
+    if any(t.shape != input.shape[1:2] for t in running) or input.numel() <= input.shape[1]:
+        return None
+
+    def run() -> Tensor:
+        found = [input.new_zeros(t.shape, dtype=t.dtype) for t in running]
+        output = torch.batch_norm(input, weight, bias, found[0], found[1], True, 1.0, eps, True)
+        for statistic, new in zip(running, found, strict=True):
+            statistic.mul_(1 - momentum).add_(new * momentum)
+        return output
+
+    return run
 
 
 def _sparse_product(matrix: Tensor, dense: Tensor) -> Tensor:

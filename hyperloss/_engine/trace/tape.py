@@ -78,6 +78,10 @@ class Record:
         return {node.op: node for node in self.graph.nodes}
 
     @cached_property
+    def has_float16(self) -> bool:
+        return any(value.dtype == torch.float16 for value in self.graph.allocated())
+
+    @cached_property
     def multiplications(self) -> int:
         return self.graph.multiplications()
 

@@ -45,6 +45,7 @@ class Tiles(NamedTuple):
     def run(self) -> Outcome:
         call, plan = self
         _check_result_fits(call, plan)
+        call.observed.has_float16 = plan.has_float16
         if _shares_a_prefix(call, plan):
             call = replace(call, prefix=Prefix(call.inventory.tensors.values()))
         try:

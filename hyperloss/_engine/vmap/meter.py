@@ -17,6 +17,7 @@ class Meter(_torch.OperatorMode):
         self.total = 0
         self.largest = 0
         self.most_elements = 0
+        self.has_float16 = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -30,4 +31,5 @@ class Meter(_torch.OperatorMode):
                     self.total += tensor.nbytes
                     self.largest = max(self.largest, tensor.nbytes)
                     self.most_elements = max(self.most_elements, tensor.numel())
+                    self.has_float16 |= tensor.dtype == torch.float16
         return result

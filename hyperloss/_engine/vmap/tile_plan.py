@@ -56,6 +56,7 @@ class TilePlan:
     recomputes: bool = True  # Whether the code may be run again during backward.
     repeats: bool = True  # Whether the first set gave the same result in each trial.
     in_turn: RunInTurn | None = None  # Why each set must run exactly once, if so.
+    has_float16: bool = False  # Whether the code computes in it, as under an autocast of its own.
 
     def fitted_to_device(self, call: Call) -> "TilePlan":
         """With smaller tiles, if memory has been taken since, as by an optimiser's state."""
@@ -117,7 +118,8 @@ def plan_in_turn(call: Call, why: RunInTurn, warns: bool) -> TilePlan:
     likely = [*call.inventory.buffers, *call.argument_labels(), *call.factored()]
     obstacle = Obstacle("The model or loss", why.cause, why.fix) if warns else None
     precautions = Precautions(frozenset(() if why.is_random else likely))
-    return TilePlan(1, why.cause, 1, 0, None, precautions, obstacle=obstacle, in_turn=why)
+    plan = TilePlan(1, why.cause, 1, 0, None, precautions, obstacle=obstacle, in_turn=why)
+    return replace(plan, has_float16=autocast_dtype(call.device) == torch.float16)
 
 
 class _Trial(NamedTuple):
@@ -185,7 +187,7 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
 
     # Loss scaling must reach a half-precision backward before its values underflow.
     dtypes = {autocast_dtype(call.device), *(value.dtype for value in call.stacked.values())}
-    at_once = closed and free and torch.float16 not in dtypes
+    has_float16 = alone.has_float16 or torch.float16 in dtypes
     plan = TilePlan(
         tile,
         reason,
@@ -193,7 +195,8 @@ def make_plan(call: Call, backend: str, limit: int | None) -> TilePlan:
         shared_bytes,
         None,
         precautions,
-        per_tile=at_once,
+        per_tile=closed and free and not has_float16,
+        has_float16=has_float16,
         always_vmap=backend == "vmap",
         result_bytes=result_bytes,
         follows_device=room is not None,

@@ -106,9 +106,13 @@ def layers(mode: Mode, op: Op, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
         batch_sizes, hx, parameters, has_biases, num_layers, p, train, bidirectional = args
     else:
         hx, parameters, has_biases, num_layers, p, train, bidirectional, batch_first = args
-    p = p if train and num_layers > 1 else 0.0
+    if not (train and num_layers > 1) and (isinstance(p, Tensor) or p):
+        place = 5 if packed else 4
+        p, args = 0.0, (*args[:place], 0.0, *args[place + 1 :])
     # torch's kernels draw their own dropout.
-    if not p and mode.is_plain() and policy.uses_recurrent_kernels(input.device):
+    drops = isinstance(p, Tensor) or p != 0
+    mode.draws.operations += 0 if drops else num_layers - 1  # As in the rule for dropout.
+    if not drops and mode.is_plain() and policy.uses_recurrent_kernels(input.device):
         if not mode.level and policy.recurrent_kernels_differentiate_twice(input.device):
             return op(input, *args)
         if not packed and (found := _by_torch(mode, op, input, *args)):
@@ -129,7 +133,7 @@ def layers(mode: Mode, op: Op, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     initial = list(zip(*(part.unbind() for part in state), strict=True))
     final: list[Hidden] = []
     for layer in range(num_layers):
-        rows = drop(mode, rows, p) if layer else rows
+        rows = drop(mode, rows, p) if layer and drops else rows
         runs = [
             _scan(mode, _LAYERS[op], rows, sizes, initial[i], weights[i], bool(i % directions))
             for i in range(layer * directions, (layer + 1) * directions)
