@@ -91,6 +91,24 @@ def ragged(width, are_new=False):
     return training([mlp(width, nn.BatchNorm1d(width)) for _ in range(K)], batches)
 
 
+def heads(width):
+    module, batch = mlp(width), data(64)
+    modules, trunk = [mlp(width) for _ in range(K)], copy.deepcopy(module[:-1])
+    own, shared = hl.stack(modules, "4"), adam(module[:-1])[0]
+    run = hl.Trainer(hl.Target(module, "4"), own, loss_fn, hl.optim.Adam(), shared=shared)
+    (optimizer,) = adam(nn.ModuleList([trunk, *(each[-1] for each in modules)]))
+
+    def loop():
+        optimizer.zero_grad()
+        features = trunk(batch[0])
+        losses = torch.stack([loss_fn(each[-1], features, batch[1]) for each in modules])
+        losses.sum().backward()  # Adam does not mind the scale of the trunk's gradient.
+        optimizer.step()
+        return [losses]
+
+    return {"one trunk, and a loop over the heads": loop}, lambda: [run.step(*batch)]
+
+
 def per_example(width):
     module, (x, y) = mlp(width), data(64)
     target, parameters = hl.Target(module), dict(module.named_parameters())
@@ -127,6 +145,7 @@ JOBS = {
     "Muon": with_muon,
     "`Ragged`, 20 to 200 rows, the same at each step": ragged,
     "`Ragged`, 20 to 2,000 rows, new at each step": lambda width: ragged(width, are_new=True),
+    "heads on a `shared` trunk": heads,
     "gradients of 64 examples": per_example,
 }
 

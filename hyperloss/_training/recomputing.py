@@ -35,9 +35,10 @@ from hyperloss._engine import (
     without_extra,
 )
 from hyperloss._training import hyperparameters
+from hyperloss._training.advancing import advance
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import State
-from hyperloss._training.step import Step, Taken, advance
+from hyperloss._training.step import Step, Taken
 
 _SAMPLES = 16  # Of each set's entries of a weight, by which a step is recognised.
 

@@ -37,6 +37,7 @@ from hyperloss._engine import (
     without_extra,
 )
 from hyperloss._training import divergence, hyperparameters, shared, sparse, uneven
+from hyperloss._training.advancing import advance, planned_call
 from hyperloss._training.batches import Batch
 from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.members import Members
@@ -44,16 +45,7 @@ from hyperloss._training.recomputing import Recomputer
 from hyperloss._training.roster import Roster
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import GATE, POSITIONS, State
-from hyperloss._training.step import (
-    Following,
-    Lost,
-    Setup,
-    Step,
-    Taken,
-    advance,
-    loss_call,
-    planned_call,
-)
+from hyperloss._training.step import Following, Lost, Setup, Step, Taken, loss_call
 from hyperloss._training.update import is_elementwise
 from hyperloss._training.user_update import Transform
 from hyperloss._training.window import Window, come_from_trained

@@ -13,10 +13,11 @@ from hyperloss import _torch
 from hyperloss._core.in_place import InPlace
 from hyperloss._engine import GuardedPlan, Seed, Tensors, policy
 from hyperloss._training import hyperparameters
+from hyperloss._training.advancing import LaterRules, updated_state
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
 from hyperloss._training.state import POSITIONS
-from hyperloss._training.step import LaterRules, Taken, updated_state
+from hyperloss._training.step import Taken
 
 
 class SteadySteps:
