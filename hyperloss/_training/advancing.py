@@ -245,10 +245,8 @@ def _by_users_code(
     fn, arguments = user_update.call_for(optimizers, *options)
     count, seed = len(next(iter(gradients.values()))), step.seed.next()
     given = Arguments(arguments, {}, count)
-    placement = placement(step, rows.start if rows else 0)
-    call = step.setup.evaluator.call(
-        Sets(count, {}), fn, given, is_loss=False, seed=seed, **placement
-    )
+    fields = placement(step, rows.start if rows else 0)
+    call = step.setup.evaluator.call(Sets(count, {}), fn, given, is_loss=False, seed=seed, **fields)
     # The user's `update` gives a parameter's whole state, and may have removed some of it.
     slots = {k: t for k, t in state.slots.items() if k[0] not in gradients or k[1] == GATE}
     return updated_state(state._replace(slots=slots), step.setup.evaluator.planner.run(call).result)
