@@ -63,7 +63,7 @@ def training(modules, batches, optimizer=None, by_hand=adam, active=None):
         losses = run.step(*batch, active=active)
         return [losses if active is None else losses[active]]
 
-    return {"loop": loop}, ours
+    return {"loop" if active is None else "a loop over those": loop}, ours
 
 
 def slopes(width):

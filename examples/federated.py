@@ -79,6 +79,7 @@ def by_hand(server):
 
 
 print(f"{clients} clients, with {sizes.min()} to {sizes.max()} examples each")
+torch.optim.SGD(start.parameters())  # The first one imports much, which is not timed.
 figure, axis = plt.subplots(figsize=(6, 3.5), layout="constrained")
 for name, job in {"hyperloss": with_hyperloss, "a loop": by_hand}.items():
     server, begun, curve = copy.deepcopy(start), time.perf_counter(), []

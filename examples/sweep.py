@@ -133,6 +133,7 @@ def greedy_ensemble(candidates, rows, size=20):
     return total / size
 
 
+torch.optim.SGD([torch.zeros(1)])  # The first one imports much, which is not timed.
 jobs = {"hyperloss": with_hyperloss, "a loop": by_hand, "TabM": with_tabm}
 results = {}
 for name, job in (jobs | {"gradient boosting": with_boosting}).items():

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -119,7 +119,8 @@ class Run:
             hyperparameters.checked(optimizer),
         )
         weights = {key: t for key, t in start.items() if weight_of(key) in inventory.parameters}
-        self.roster, self.best = Roster(), cast(Best | None, None)
+        self.roster = Roster()
+        self.best: Best | None = None
         self.numbering: Sequence[int] = ()  # If it holds only the active members: their indices.
         self.inventory, self.options, self.steps = inventory, options, 0
         count = len(next(iter((weights or masks).values())))

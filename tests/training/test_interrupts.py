@@ -187,6 +187,31 @@ def test_other_changes_happen_whole_or_not_at_all(change, stride):
     sweep(attempt, count, max(stride * count // 300, 1) if stride > 1 else 1)
 
 
+@pytest.mark.parametrize("stride", [40, *slow(2)])
+@torch.no_grad()
+def test_a_change_of_the_active_members_happens_whole_or_not_at_all(stride):
+    batch, make = regression_batches(1)[0], small_run("auto", hl.optim.Adam(0.1))
+    flags = [[True, True], [True, False], [False, True], [True, True]]
+
+    def after(count):
+        run = make()
+        for each in flags[:count]:
+            run.step(*batch, active=each)
+        return run
+
+    def attempt(moment):
+        run = after(2)
+        interrupted(lambda: run.step(*batch, active=flags[2]), moment)
+        has_stepped = run.steps == 3
+        for each in flags[run.steps :]:
+            run.step(*batch, active=each)
+        close(tensors_of(run), expected)
+        return has_stepped
+
+    expected, run = [tensors_of(after(4)) for _ in range(4)][-1], after(2)
+    sweep(attempt, interrupted(lambda: run.step(*batch, active=flags[2]), 0), stride)
+
+
 def test_a_history_never_holds_half_a_set():
     module = nn.Linear(1, 1)
     history = hl.History(module, 1)
