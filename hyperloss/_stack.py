@@ -15,7 +15,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.selection import Selection
 from hyperloss._core.sets import check_current, describe
-from hyperloss._engine import Target, first_difference
+from hyperloss._engine import Stacked, Target, first_difference
 
 
 @_torch.uncompiled
@@ -66,13 +66,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
         rows = torch.stack([each.tensors[name].detach() for each in inventories])
         sets[name] = rows.requires_grad_(name in selected and first.tensors[name].requires_grad)
     sets |= {name: settings.as_rows(values, first.device) for name, values in differing.items()}
-    return _noted(sets, settings.Stacked(modules, logged, lambda: common))
-
-
-def _noted(sets: dict[str, Tensor], stacked: settings.Stacked) -> dict[str, Tensor]:
-    for tensor in sets.values():
-        settings.STACKED[tensor] = stacked
-    return sets
+    return Stacked(modules, logged, lambda: common).note(sets)
 
 
 def _settings(inventories: list[Inventory]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -82,13 +76,7 @@ def _settings(inventories: list[Inventory]) -> tuple[dict[str, Any], dict[str, l
         values = [each.settings[name].value for each in inventories if name in each.settings]
         if len(values) < len(inventories) or not all(settings.can_stack(value, v) for v in values):
             continue
-        # In torch's own layers, such an int is a size, a stride or an axis.
-        is_structure = (
-            type(layer).__module__.startswith("torch.nn.")
-            and all(isinstance(each, Integral) for each in values)
-            and not any(_is_float(cls, keys[0]) for cls in type(layer).__mro__)
-        )
-        if is_structure:
+        if settings.is_structure(layer, keys, values):
             continue
         if all(settings.are_equal(value, each) for each in values):
             common[name] = value
@@ -108,11 +96,6 @@ def _asks_for_type(cls: type, name: str) -> bool:
     members = [f for parent in cls.__mro__ for key, f in vars(parent).items() if key != "__init__"]
     tables = [{*member.__code__.co_names} for member in members if isinstance(member, FunctionType)]
     return any(name in t and t & {"isinstance", "type"} and t & {"int", "float"} for t in tables)
-
-
-def _is_float(cls: type, name: str) -> bool:
-    """Whether the constructor takes a float by this name, which a user may write as 0 or 1."""
-    return "float" in str(getattr(cls.__init__, "__annotations__", {}).get(name))  # type: ignore[misc]
 
 
 def _describe(tensor: Tensor | None) -> str:
@@ -150,4 +133,4 @@ def repeat(module: nn.Module, k: int, select: Selection = None) -> dict[str, Ten
     copies = {name: buffer.detach() for name, buffer in inventory.buffers.items()}
     sets = {name: tensor.expand(k, *tensor.shape) for name, tensor in (views | copies).items()}
     sets |= {name: sets[name].clone(memory_format=torch.contiguous_format) for name in copies}
-    return _noted(sets, settings.Stacked([module], set(), lambda: _settings([inventory])[0]))
+    return Stacked([module], set(), lambda: _settings([inventory])[0]).note(sets)

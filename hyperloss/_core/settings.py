@@ -4,19 +4,16 @@ A setting is named by its path, as in "encoder.dropout.p" or "config.rates.0".
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperloss import _torch
-from hyperloss._core.forking import cached_property
 from hyperloss._core.numerics import widest_float
 
 _DEEPEST, _LONGEST = 3, 256  # Anything deeper or longer is data, and is not searched.
@@ -31,35 +28,6 @@ class Setting(NamedTuple):
     layer: nn.Module
     keys: tuple[Any, ...]  # The layer's attribute, and then any attributes or items within that.
     value: Any
-
-
-class Stacked:
-    """What `stack` or `repeat` knew of their modules, and did not put into the sets.
-
-    Args:
-        logged: Attributes in which the modules differed, but which their forward only stores.
-        common: Gives the settings in which they all agreed.
-    """
-
-    def __init__(
-        self, modules: list[nn.Module], logged: set[str], common: Callable[[], dict[str, Any]]
-    ) -> None:
-        self.modules, self.logged, self._common = [*map(ref, modules)], logged, common
-
-    @cached_property
-    def common(self) -> dict[str, Any]:
-        return self._common()
-
-    def includes(self, module: nn.Module) -> bool:
-        return any([each() is module for each in self.modules])  # noqa: C419
-
-    @cached_property
-    def differences(self) -> WeakKeyDictionary[Any, dict[str, Any]]:
-        """For each Target that has met the sets: those of `common` in which its module differs."""
-        return WeakKeyDictionary()
-
-
-STACKED = WeakIdKeyDictionary()  # A `Stacked` for each tensor that they have made.
 
 
 def layers_of(root: nn.Module) -> dict[str, nn.Module]:
@@ -127,6 +95,17 @@ def is_number(value: object) -> bool:
         return True
     is_real = issubclass(type(value), Real) and type(value).__module__ in ("builtins", "numpy")
     return is_real and type(value) is not bool and abs(value) < 2**53  # type: ignore[arg-type]
+
+
+def is_structure(layer: nn.Module, keys: tuple[Any, ...], values: list[Any]) -> bool:
+    """In torch's own layers, an int is a size, a stride or an axis, unless a float would do."""
+    cls = type(layer)
+    if not cls.__module__.startswith("torch.nn.") or not all(
+        isinstance(v, Integral) for v in values
+    ):
+        return False
+    types = [getattr(vars(parent).get("__init__"), "__annotations__", {}) for parent in cls.__mro__]
+    return not any("float" in str(table.get(keys[0])) for table in types)
 
 
 def are_equal(a: Any, b: Any) -> bool:

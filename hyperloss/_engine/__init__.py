@@ -32,6 +32,7 @@ from hyperloss._engine.sandbox.blueprint import Blueprint
 from hyperloss._engine.sandbox.closures import frozen
 from hyperloss._engine.sandbox.comparison import first_difference
 from hyperloss._engine.sandbox.draws import Seed, SeedForEach
+from hyperloss._engine.stacked import Stacked
 from hyperloss._engine.target import Backend, Target, check_target, distribution_of, evaluator_of
 from hyperloss._engine.trace.graph import Node, Value, substitute, values_in
 from hyperloss._engine.trace.tracer import Tracer

@@ -1,6 +1,6 @@
 """Checking the arguments of a call, and handing it to the planner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.layout import Layout
 from hyperloss._core.sets import Sets, SetsLike, read_sets
-from hyperloss._core.settings import STACKED, as_rows
+from hyperloss._core.settings import as_rows
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import sharding
 from hyperloss._engine.arguments import Arguments
@@ -21,9 +21,9 @@ from hyperloss._engine.losses import check_function
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.planner import Planner
 from hyperloss._engine.sandbox.blueprint import Blueprint, LatestBlueprint
-from hyperloss._engine.sandbox.comparison import check_not_read
 from hyperloss._engine.sandbox.draws import Seed
 from hyperloss._engine.shortcut import shortcut_for
+from hyperloss._engine.stacked import Stacked
 
 
 class Evaluator(NamedTuple):
@@ -36,19 +36,20 @@ class Evaluator(NamedTuple):
     planner: Planner
     latest: LatestBlueprint
 
-    def read(self, sets: SetsLike) -> tuple[Inventory, Sets]:
-        """What the module holds now, and `sets` checked against that."""
-        inventory = self.latest.of(self.module).inventory
-        return inventory, self._read(sets, inventory)
+    def read(self, sets: SetsLike, held: Collection[str] = ()) -> tuple[Inventory, Sets]:
+        """What the module holds now, and `sets` checked against that.
 
-    def _read(self, sets: SetsLike, inventory: Inventory, fn: Any = None) -> Sets:
+        A setting that all stacked modules had alike becomes part of the sets, if the Target's
+        module has another value, or if it is one of `held`.
+        """
+        inventory = self.latest.of(self.module).inventory
         checked = read_sets(sets, self.layout, inventory)
-        if stacked := STACKED.get(next(iter(checked.tensors.values()))):
-            check_not_read(stacked.logged, fn)
-            for name, value in self.latest.differences(self.module, stacked).items():
-                if name in inventory.settings and name not in checked.tensors:
-                    checked.tensors[name] = as_rows([value] * checked.count, inventory.device)
-        return checked
+        if stacked := Stacked.behind(next(iter(checked.tensors.values()))):
+            for name in [*stacked.differences(self.module, self.latest), *held]:
+                if name not in checked.tensors and name in stacked.common:
+                    values = [stacked.common[name]] * checked.count
+                    checked.tensors[name] = as_rows(values, inventory.device)
+        return inventory, checked
 
     def call(
         self,
@@ -119,7 +120,9 @@ class Evaluator(NamedTuple):
     ) -> tuple[Sets, Call]:
         check_function(fn, "loss_fn" if fields["is_loss"] else "fn")
         blueprint = self.latest.of(self.module)
-        checked = self._read(sets, blueprint.inventory, fn)
+        checked = read_sets(sets, self.layout, blueprint.inventory)
+        if stacked := Stacked.behind(next(iter(checked.tensors.values()))):
+            stacked.check_call(self.module, self.latest, checked.tensors, fn)
         arguments = Arguments(args, kwargs, checked.count)
         return checked, self.call(checked, fn, arguments, blueprint, **fields)
 

@@ -1,16 +1,17 @@
 """From the sets, as the user gives them, straight to a guarded plan."""
 
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.sets import Sets, SetsLike
-from hyperloss._core.settings import STACKED
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import policy
 from hyperloss._engine.outcomes import Outcome
 from hyperloss._engine.plan import GuardedPlan
+from hyperloss._engine.stacked import Stacked
 
 
 class Shortcut:
@@ -20,7 +21,7 @@ class Shortcut:
         self.is_loss, self._type, self._settings = call.is_loss, type(sets), _torch.SettingsGuard()
         self._plan: GuardedPlan = call.observed.plan
         self._keys, tensors = _items(sets)
-        self._stacked = STACKED.get(tensors[0])
+        self._first, self._stacked = ref(tensors[0]), Stacked.behind(tensors[0])
         self._check = _torch.tensor_guard(tensors)
         places = {id(tensor): i for i, tensor in enumerate(tensors)}
         order = {name: places[id(tensor)] for name, tensor in checked.tensors.items()}
@@ -35,9 +36,10 @@ class Shortcut:
         keys, tensors = _items(sets)
         if keys != self._keys or not self._check(*tensors):
             return None
-        stacked = STACKED.get(tensors[0], self._stacked) if keys else self._stacked
-        if stacked is not self._stacked and (stacked.logged or not stacked.includes(call[0])):
-            return None  # Its modules may have had other settings than the Target's.
+        stacked = Stacked.behind(tensors[0]) if keys and tensors[0] is not self._first() else None
+        is_new = stacked is not self._stacked
+        if stacked and is_new and (stacked.logged or not stacked.includes(call[0])):
+            return None  # Its modules have not been compared with the Target's.
         if self._may_capture and policy.is_capturing(tensors[0].device):
             return None
         if not self._buffers:

@@ -16,6 +16,11 @@ from hyperloss._training.uneven import column, with_rows
 
 def keep_best(run: Run, scores: Tensor) -> Tensor:
     """Returns the flags of the members that have improved."""
+    if run.options.shared is not None:
+        raise ValueError(
+            "keep_best cannot be used with `shared=`: a member's earlier sets would not fit the "
+            "present shared parameters. Keep `run.state_dict()` at the best score instead."
+        )
     before = torch.full_like(scores, torch.inf) if run.best is None else run.best.scores
     improved = scores < before
     _take_as_best(run, improved, torch.where(improved, scores, before))

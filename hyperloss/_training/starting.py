@@ -12,7 +12,6 @@ from hyperloss._core.factors import part_label, weight_of
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import MasksLike, maskable, read_masks
 from hyperloss._core.sets import SetsLike, in_parts, unflattened
-from hyperloss._core.settings import STACKED, as_rows
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
 from hyperloss._engine import Evaluator, LossFn
@@ -79,12 +78,8 @@ def read_start(
     Args:
         held: Settings that a run has, which stacked modules replace even if they all agree.
     """
-    inventory, checked = evaluator.read(sets)
+    inventory, checked = evaluator.read(sets, held)
     named = unflattened(checked.tensors, evaluator.layout)
-    if held and (stacked := STACKED.get(next(iter(checked.tensors.values())))):
-        for name in set(held).difference(named, inventory.buffers):
-            if name in stacked.common:
-                named[name] = as_rows([stacked.common[name]] * checked.count, inventory.device)
     own = inventory.tensors
     return inventory, {n: t.to(own[n].dtype) if n in own else t for n, t in named.items()}
 

@@ -33,14 +33,14 @@ def lives(seeds, has_shared):
             for i, flags in enumerate(FLAGS):
                 losses.append(trainer.step(*ragged([4, 5, 4]), active=flags).nan_to_num(9))
                 if i == 2:
-                    trainer.keep_best(losses[-1])
+                    has_shared or trainer.keep_best(losses[-1])
                     trainer.reset([2], hl.stack([make(0.3)], select))
                 if i == 5:
                     trainer.select([2, 0, 1])
                     trainer.load_state_dict(trainer.state_dict())
         alone, adam, _ = trainer.to_torch(2)
         own = alone.state_dict(), adam.state_dict()["state"], trainer.member_steps
-        return losses, dict(trainer.sets), trainer.best, module.state_dict(), own
+        return losses, dict(trainer.sets), has_shared or trainer.best, module.state_dict(), own
 
     same_as_alone(run)
 

@@ -233,21 +233,42 @@ def test_a_loss_reads_the_settings_too(target_of):
 
 
 @pytest.mark.parametrize("name", ["leaky", "tensor"])
-def test_modules_that_agree_with_each_other_but_not_with_the_target(target_of, name):
+def test_modules_that_agree_with_each_other_but_not_with_the_target(name):
     make, values = TOGETHER[name]
-    own = values[0] + 0.0
-    target = check(target_of, make, [values[1]] * 3, own)[0]
-    for value in (values[2], own, values[3]):
-        modules, x = [make(value) for _ in range(3)], torch.randn(5, 3)
-        for _ in range(3):
-            close(target(hl.stack(modules), x), torch.stack([module(x) for module in modules]))
+    target, x = hl.Target(make(values[0] + 0.0)), torch.randn(5, 3)
+    modules = [make(values[1]) for _ in range(3)]
+    expected, sets = torch.stack([module(x) for module in modules]), hl.stack(modules)
+    for _ in range(4):
+        target(hl.stack([target.module] * 3), x)
+    slices = {name: rows[:2] for name, rows in sets.items()}
+    for refused in (sets, slices, hl.repeat(modules[0], 3)):
+        with pytest.raises(ValueError, match="since they all agree, the sets do not hold it"):
+            target(refused, x)
+    close(hl.to_module(target, sets, 1)(x), expected[1])
+    run = hl.Trainer(target, sets, lambda model: model(x).sum(), hl.optim.SGD(0.1))
+    close(target({name: rows.clone() for name, rows in run.sets.items()}, x), expected)
 
 
-def test_so_does_a_module_that_is_repeated():
-    make, x = TOGETHER["leaky"][0], torch.randn(5, 3)
-    target = hl.Target(make(0.1))
-    for module in (*[target.module] * 4, make(0.5)):
-        close(target(hl.repeat(module, 2), x)[1], module(x))
+@pytest.mark.parametrize("other", [nn.Tanh(), nn.Softmax(0), nn.Sequential(nn.Softmax(1))])
+def test_modules_of_another_structure_than_the_targets_are_refused(other):
+    target, x = hl.Target(nn.Sequential(nn.Linear(3, 2), other)), torch.randn(5, 3)
+    modules = [nn.Sequential(nn.Linear(3, 2), nn.Softmax(1)) for _ in range(2)]
+    for use in (lambda sets: target(sets, x), lambda sets: hl.to_module(target, sets, 0)):
+        with pytest.raises(ValueError, match="the modules that these sets came from have"):
+            use(hl.stack(modules))
+    found = target([module.state_dict() for module in modules], x)
+    close(found[1], other(modules[1][0](x)))
+
+
+def test_the_targets_mode_hooks_and_caches_are_its_own():
+    def forward(self, x):
+        self.table = torch.arange(2.0) if self.table is None else self.table
+        return self.net(x) + self.table
+
+    modules = [Lambda(forward, net=nn.Linear(3, 2), table=None) for _ in range(3)]
+    own, x = modules.pop().eval(), torch.randn(5, 3)
+    own(x), own.register_forward_hook(lambda module, args, output: 2 * output)
+    close(hl.Target(own)(hl.stack(modules), x)[1], 2 * modules[1](x))
 
 
 def test_ints_beside_floats_are_refused_if_the_code_tells_them_apart():

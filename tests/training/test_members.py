@@ -466,54 +466,58 @@ def test_a_cumulative_average_counts_each_members_own_batches(target_of):
     close(run.sets, hl.stack(member.module for member in members))
 
 
-def saved_run():
-    """The run in trainer-v3.pt, before its first step."""
+def saved_run(kind):
+    """One of the runs in trainer-v3.pt, before its first step."""
     torch.manual_seed(0)
     modules = [mlp(nn.Dropout(p), nn.BatchNorm1d(4)) for p in (0, 0.2, 0.4)]
     optimizer = {"0.weight": hl.optim.Muon(rate, ns_dtype=None), "*": hl.optim.Adam(eps_root=0.1)}
     select, shared = ["0", "2"], torch.optim.AdamW(modules[0][-1].parameters())
     arguments = hl.Target(modules[0], select), hl.stack(modules, select), mse, optimizer
-    return hl.Trainer(*arguments, seeds=[4, 5, 6], shared=shared), regression_batches(len(FLAGS))
+    run = hl.Trainer(*arguments, seeds=[4, 5, 6], shared=shared if kind == "shared" else None)
+    return run, regression_batches(len(FLAGS))
 
 
-def advance(run, batches, steps):
+def advance(kind, run, batches, steps):
     for i in steps:
-        run.keep_best(run.step(*batches[i], active=FLAGS[i]))
+        losses = run.step(*batches[i], active=FLAGS[i])
+        if kind == "best":
+            run.keep_best(losses)
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_format_version_3_resumes(is_stored):
-    (run, batches), (resumed, _) = saved_run(), saved_run()
-    advance(run, batches, range(4))
-    stored = Path(__file__).with_name("trainer-v3.pt")
-    state = torch.load(stored, weights_only=True) if is_stored else through_a_file(run.state_dict())
-    resumed.load_state_dict(state)
+@pytest.mark.parametrize("kind", ["best", "shared"])
+def test_format_version_3_resumes(kind, is_stored):
+    (run, batches), (resumed, _) = saved_run(kind), saved_run(kind)
+    advance(kind, run, batches, range(4))
+    stored = torch.load(Path(__file__).with_name("trainer-v3.pt"), weights_only=True)
+    resumed.load_state_dict(stored[kind] if is_stored else through_a_file(run.state_dict()))
     for each in (run, resumed):
-        advance(each, batches, range(4, len(FLAGS)))
+        advance(kind, each, batches, range(4, len(FLAGS)))
     found, expected = (each.state_dict() for each in (resumed, run))
-    for key in ("sets", "state", "best", "member_steps", "seeds"):
+    for key in ("sets", "state", "member_steps", "seeds"):
         close(found[key], expected[key], **({} if is_stored else {"rtol": 0, "atol": 0}))
-    close(found["shared"]["parameters"], expected["shared"]["parameters"])
+    part = "sets" if kind == "best" else "parameters"
+    close(found[kind][part], expected[kind][part])
 
 
 @pytest.mark.parametrize(
-    "damage",
+    ("kind", "damage"),
     [
-        lambda state: state.update(member_steps=[1, 9, 1]),
-        lambda state: state.update(seeds=[1]),
-        lambda state: state["best"].update(scores=torch.ones(2)),
-        lambda state: state["best"]["sets"].pop("0.bias"),
-        lambda state: state["shared"]["parameters"].pop(),
-        lambda state: state["shared"].pop("state"),
-        lambda state: state["hyperparameters"].pop("*"),
+        ("best", lambda state: state.update(member_steps=[1, 9, 1])),
+        ("best", lambda state: state.update(seeds=[1])),
+        ("best", lambda state: state["best"].update(scores=torch.ones(2))),
+        ("best", lambda state: state["best"]["sets"].pop("0.bias")),
+        ("shared", lambda state: state["shared"]["parameters"].pop()),
+        ("shared", lambda state: state["shared"].pop("state")),
+        ("shared", lambda state: state["hyperparameters"].pop("*")),
     ],
 )
-def test_a_damaged_state_changes_nothing(damage):
-    (run, batches), (other, _) = saved_run(), saved_run()
-    advance(run, batches, range(2))
+def test_a_damaged_state_changes_nothing(kind, damage):
+    (run, batches), (other, _) = saved_run(kind), saved_run(kind)
+    advance(kind, run, batches, range(2))
     damage(state := run.state_dict())
     with pytest.raises(ValueError, match=r"damaged|`shared` was"):
         other.load_state_dict(state)
-    advance(other, batches, range(2))
+    advance(kind, other, batches, range(2))
     close(other.sets, run.sets)

@@ -183,3 +183,11 @@ def test_bad_input(make, error, message):
     sets = random_sets(module, select="2")
     with pytest.raises(error, match=message):
         hl.Trainer(hl.Target(module, "2"), sets, mse, hl.optim.SGD(0.1), shared=make(module))
+
+
+def test_earlier_members_are_not_paired_with_the_present_shared_parameters():
+    module = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1))
+    shared, sets = torch.optim.SGD(module[0].parameters()), hl.stack([module] * 2, "1")
+    run = hl.Trainer(hl.Target(module, "1"), sets, mse, hl.optim.SGD(0.1), shared=shared)
+    with pytest.raises(ValueError, match="keep_best cannot be used with `shared=`"):
+        run.keep_best([1.0, 2.0])

@@ -12,7 +12,7 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._core.holder import Holder
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.settings import Stacked, are_equal, can_stack
+from hyperloss._core.settings import Setting
 from hyperloss._engine import structure
 from hyperloss._engine.sandbox.named import Names
 
@@ -167,24 +167,10 @@ class LatestBlueprint:
     def __reduce__(self) -> tuple[Any, ...]:
         return LatestBlueprint, ()
 
-    def differences(self, module: nn.Module, stacked: Stacked) -> dict[str, Any]:
-        """The settings that all stacked modules had alike, but otherwise than the Target's module.
-
-        That counts as it was when the Target was made. A later change to it is meant for all sets.
-        """
-        if stacked.includes(module):
-            return {}
-        if self not in stacked.differences:
-            first = self._first_settings = (
-                self._first_settings or self.of(module).inventory.settings
-            )
-            stacked.differences[self] = {
-                name: value
-                for name, value in stacked.common.items()
-                if name in first
-                if can_stack(value, first[name].value) and not are_equal(value, first[name].value)
-            }
-        return stacked.differences[self]
+    def first_settings(self, module: nn.Module) -> dict[str, Setting]:
+        """As they were when the Target was made. A later change is meant for all sets."""
+        self._first_settings = self._first_settings or self.of(module).inventory.settings
+        return self._first_settings
 
     def of(self, module: nn.Module) -> Blueprint:
         known = self._blueprint

@@ -25,12 +25,12 @@ _DEEPEST = 40
 
 
 def first_difference(
-    a: Inventory, b: Inventory, carried: Collection[str], logged: set[str]
+    a: Inventory, b: Inventory, carried: Collection[str], logged: set[str], state: bool = True
 ) -> tuple[str, str, str] | None:
     """The path of a layer or an attribute that differs, and its value in each module.
 
     The `carried` settings do not count. Nor do attributes that the forward stores and no method
-    reads, which go into `logged`.
+    reads, which go into `logged`. If `state` is False, nothing that the forward stores counts.
     """
     layers_a, layers_b = layers_of(a.root), layers_of(b.root)
     tables = {id(layer): _settings(layer) for layer in (*layers_a.values(), *layers_b.values())}
@@ -48,7 +48,7 @@ def first_difference(
             x, y = (each.get(name) for each in settings)
             if name in logged or comparison.same(x, y):
                 continue
-            if not _is_only_stored(name, a):
+            if not _is_only_stored(name, a, may_be_read=not state):
                 # The outermost values whose descriptions are short enough to show the difference.
                 texts = [tuple(map(_short, pair)) for pair in reversed(comparison.differing)]
                 shown = next((pair for pair in texts if pair[0] != pair[1]), texts[0])
@@ -88,7 +88,7 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
     return found | attributes_of(layer)
 
 
-def _is_only_stored(name: str, inventory: Inventory) -> bool:
+def _is_only_stored(name: str, inventory: Inventory, may_be_read: bool) -> bool:
     """Whether the forward writes this attribute, as for logging, and no method reads it."""
     layers = layers_of(inventory.root)
     hooks = [
@@ -98,7 +98,9 @@ def _is_only_stored(name: str, inventory: Inventory) -> bool:
     classes = {parent for layer in layers.values() for parent in type(layer).__mro__}
     methods = [item for cls in classes for item in vars(cls).items() if item[0] != "__init__"]
     is_written = name in stored(Reach(roots, libraries=True).code)
-    return is_written and name not in influential(Reach(roots + methods, libraries=True).code)
+    if may_be_read or not is_written:
+        return is_written
+    return name not in influential(Reach(roots + methods, libraries=True).code)
 
 
 class _Comparison:
