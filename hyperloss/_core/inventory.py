@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -99,10 +99,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    """A deep copy that also handles the non-leaf weights that hooks cache, unlike `deepcopy`."""
+def copy_module(module: nn.Module, made: Mapping[int, Any] | None = None) -> nn.Module:
+    """A deep copy that also handles the non-leaf weights that hooks cache, unlike `deepcopy`.
+
+    Args:
+        made: By id, the objects that have their copies already.
+    """
     cached = [t for m in module.modules() for t in vars(m).values() if isinstance(t, Tensor)]
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
+    copies = {id(t): t.detach().clone() for t in cached if not t.is_leaf}
+    return copy.deepcopy(module, copies | dict(made or {}))
 
 
 def copy_with(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -71,7 +71,7 @@ def resize(
     Returns:
         The indices of the input's features that stay, or None if the input is not of floats.
     """
-    inventory, optimizers = Inventory(module := unwrapped(module)), read_optimizers(optimizer)
+    module, optimizers = unwrapped(module), read_optimizers(optimizer)
     check_count("grow_inputs", grow_inputs, 0)
     if mask is not None and (keep or grow or grow_inputs or keep_inputs is not None):
         raise ValueError("Pass either mask, or keep and grow. They would count units differently.")
@@ -92,8 +92,15 @@ def resize(
         if kept is not None and draft.edits:
             kept = kept[draft.edits[0].sources.get(Slot(INPUT, axis), slice(None))]
         draft.grow(counts)
-    changes, cut = draft.changes(inventory), draft.cuts().keys()
-    if outside := holders_outside(inventory, cut):
+    adopt(module, draft, optimizers)
+    return kept
+
+
+def adopt(module: nn.Module, draft: Draft, optimizers: list[torch.optim.Optimizer]) -> None:
+    """Make the module what its draft has become. If that is refused, nothing has changed."""
+    inventory = Inventory(module)
+    changes, cuts = draft.changes(inventory), draft.cuts()
+    if outside := holders_outside(inventory, cuts):
         raise ValueError(
             f"The resize reaches a weight that is tied to a {type(outside[0]).__name__} outside "
             "the module. Pass a module that holds both layers."
@@ -102,7 +109,7 @@ def resize(
         warn(warning, UserWarning)
     with uninterrupted():
         commit(changes, optimizers)
-        units_changed(inventory.tensors[name] for name in cut)
+        units_changed(inventory.tensors[name] for name in cuts)
         for edit in draft.edits:
             restructure(module, edit.records)
             for path in removed_layers(edit.records):
@@ -111,9 +118,12 @@ def resize(
                 )
         staying = set(module.parameters())
         forget({p for p in inventory.parameters.values() if p not in staying}, optimizers)
-        for _, model in pretrained.models_in(module) if draft.edits else ():
+        for path, model in pretrained.models_in(module) if draft.edits else ():
             pretrained.update_config(model)
-    return kept
+            prefix = layers.key(path, "")
+            pretrained.update_generation(
+                model, {n.removeprefix(prefix): c for n, c in cuts.items()}
+            )
 
 
 def _items(argument: str, given: Mapping[str, Any] | None) -> Any:

@@ -1,18 +1,23 @@
 """Which attributes of a module may hold a size that an edit changes, such as `num_heads`."""
 
+import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss._editing.resize import layers
-from hyperloss._editing.resize.structure import ATTRIBUTE
+from hyperloss._editing.resize.rewriting import HEAD_COUNT, rewritten
+from hyperloss._editing.resize.structure import ATTRIBUTE, FIRST_HEADS, OF_CONFIG
 from hyperloss._editing.resize.units import Units
 from hyperloss._engine import Value, values_in
 
-HEAD_COUNT = re.compile(r"heads|^(n|num)_?(\w+_)?head$")
+EXPERT_COUNT = re.compile(r"(^|_)experts?$")
+_QUERIES_FOR_EACH_KEY = re.compile(r"(key_value|kv)_groups$|^n_rep$|queries_per_kv$")
+
+NewSize = Callable[[Tensor], int]  # From the units along an axis to its size after the edit.
 
 
 class Attribute(NamedTuple):
@@ -21,41 +26,68 @@ class Attribute(NamedTuple):
     owner: type[nn.Module]
     name: str
 
-    def counts_heads(self) -> bool:
-        return bool(HEAD_COUNT.search(self.name))
+    def is_count(self) -> bool:
+        """Whether its name says that it follows, even if the example runs without that."""
+        patterns = HEAD_COUNT, EXPERT_COUNT, _QUERIES_FOR_EACH_KEY
+        return self.name != FIRST_HEADS and any(pattern.search(self.name) for pattern in patterns)
 
 
-def candidates(
-    units: Units, new_size: Callable[[Tensor], int]
-) -> dict[Attribute, dict[str, Tensor]]:
+def candidates(units: Units, new_size: NewSize) -> dict[Attribute, dict[str, Tensor]]:
     """The attributes that equal a size which changes in their module's own forward.
 
     That may be chance. With each come the records that would change it.
-
-    Args:
-        new_size: From the units along an axis to the size of that axis after the edit.
     """
     seen: dict[str, set[Value]] = {}
     for node, scope in zip(units.recording.nodes, units.recording.scopes, strict=True):
         seen.setdefault(scope, set()).update(node.operands(), values_in(node.result))
     found: dict[Attribute, dict[str, Tensor]] = {}
-    for path, values in seen.items():
+    for path in units.recording.calls:
         layer = units.inventory.root.get_submodule(path)
         if layers.is_weighted(layer) or isinstance(layer, (*layers.NORMS, nn.MultiheadAttention)):
             continue
-        sizes = {name: value for name, value in vars(layer).items() if _is_size(value)}
-        changes: dict[int, set[int]] = {}
-        for value in values if sizes else ():
-            for members in units.axes(value).values():
-                if (size := new_size(members)) != len(members):
-                    changes.setdefault(len(members), set()).add(size)
-        new = {old: min(options) for old, options in changes.items() if len(options) == 1}
+        sizes = {name: value for name, value in _attributes(layer) if _is_size(value)}
+        axes = (m for value in seen.get(path, ()) if sizes for m in units.axes(value).values())
+        usual = _changes((len(members), new_size(members)) for members in axes)
         for name, old in sizes.items():
+            new = usual
+            if EXPERT_COUNT.search(name):
+                near = (e for e in units.experts if layers.are_nested(path, e.block))
+                new = _changes((len(e.units), new_size(e.units)) for e in near)
+            elif _QUERIES_FOR_EACH_KEY.search(name):
+                tables = (shared.queries for shared in units.shared if shared.scope == path)
+                new = _changes((len(t[0]), max(map(new_size, t))) for t in tables)
             changed = new.get(old, old) if type(old) is int else [new.get(n, n) for n in old]
             if changed != (old if type(old) is int else list(old)):
-                records = found.setdefault(Attribute(type(layer), name), {})
-                records[layers.key(path, ATTRIBUTE + name)] = torch.tensor(changed, device="cpu")
+                values = {name: changed}
+                if HEAD_COUNT.search(name) and type(old) is int and _may_rewrite(layer, old):
+                    values[FIRST_HEADS] = old
+                for key, value in values.items():
+                    records = found.setdefault(Attribute(type(layer), key), {})
+                    records[layers.key(path, ATTRIBUTE + key)] = torch.tensor(value, device="cpu")
     return found
+
+
+def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    """With the counts of heads that its forward reads from a config."""
+    yield from vars(layer).items()
+    if "config" in vars(layer):
+        code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+        for name in filter(HEAD_COUNT.search, getattr(code, "co_names", ())):
+            if name not in vars(layer):
+                yield OF_CONFIG + name, getattr(layer.config, name, None)
+
+
+def _may_rewrite(layer: Any, heads: int) -> bool:
+    return not hasattr(layer, "made_with_heads") and rewritten(layer.__class__, heads) is not None
+
+
+def _changes(pairs: Iterator[tuple[int, int]]) -> dict[int, int]:
+    """The new size for each old one that changes, and always in the same way."""
+    options: dict[int, set[int]] = {}
+    for old, new in pairs:
+        if old != new:
+            options.setdefault(old, set()).add(new)
+    return {old: min(sizes) for old, sizes in options.items() if len(sizes) == 1}
 
 
 def _is_size(value: Any) -> bool:

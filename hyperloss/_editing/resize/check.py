@@ -2,11 +2,12 @@
 
 The graph does not show which sizes are written into the Python code, and an unusual operator may
 mix units unnoticed. So each edit is tested with random weights: every layer's output must match
-that of the unedited module with the outgoing weights of the removed units set to zero.
+that of the unedited module with the outgoing weights of the removed units set to zero. The
+copies are lazy, so only the weights of the layer that is running take memory.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain, combinations, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,21 +15,23 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize import attributes, layers
 from hyperloss._editing.resize.attributes import Attribute
+from hyperloss._editing.resize.borrowing import borrow, in_float32, replace
 from hyperloss._editing.resize.edit import NEW, Edit
-from hyperloss._editing.resize.example import Example
+from hyperloss._editing.resize.example import Example, tensors_in
 from hyperloss._editing.resize.structure import removed_layers
 
 Part = TypeVar("Part")
 _MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
+_SKETCH = 16  # To so many random sums of its positions is the output of a layer reduced.
 # What a forward may raise when one of its sizes is wrong.
 _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
 
 
 class _Failure(NamedTuple):
-    progress: int  # How many outputs of layers were right before it.
+    seen: list[str]  # The layers whose outputs were right before it.
     message: str
 
 
@@ -39,8 +42,13 @@ class _Differs(Exception):
 class Checker:
     """Tests edits of one module, which it does not change."""
 
+    @torch.no_grad()
     def __init__(self, module: nn.Module, example: Example) -> None:
         self.module, self.example = _randomised(module), example.widened()
+        if example.row_count() > 2:  # Two rows show as much, if they run the same layers.
+            few = self.example.rows(slice(2))
+            if layers_run(self.module, few) == (layers_run(self.module, self.example) or set()):
+                self.example = few
         other = self.example.in_mode(not example.training)
         self.runs_in_other_mode = layers_run(self.module, other) is not None
         self._following: set[Attribute] = set()  # Those that earlier edits needed.
@@ -50,20 +58,12 @@ class Checker:
         """Add the attributes that must follow to the edit. Raise ValueError if it cannot work.
 
         Args:
-            exact: Whether the outputs must stay as they are. Otherwise, norms may see fewer units.
+            exact: Whether the outputs must stay as they are. Otherwise, norms may see fewer units,
+                and routers fewer experts.
         """
-        before = copy_module(self.module)
+        before = borrow(self.module, lazy=True)
         edit.disconnect(before)
-        for layer in () if exact or edit.grows else before.modules():
-            if isinstance(layer, layers.MIXING):
-                vars(layer)["forward"] = partial(_affine, layer)
-        expected: dict[str, list[Tensor]] = {}
-
-        def keep(name: str, arguments: Any, output: Tensor) -> None:
-            expected.setdefault(name, []).append(output.clone())
-
-        outputs = self.example.watch(before, _weighted(before), keep)
-        outputs = outputs if exact or edit.grows else []
+        expected = _Expected(before, self.example, edit, exact)
         options = attributes.candidates(edit.units, edit.new_size)
         gone = tuple(f"{path}." for path in removed_layers(edit.records))
 
@@ -72,16 +72,17 @@ class Checker:
             return edit.records | {key: value for key, value in items if not key.startswith(gone)}
 
         def attempt(chosen: set[Attribute]) -> _Failure | None:
-            after, seen = copy_module(before), list[str]()
+            after, seen = borrow(before, lazy=True), list[str]()
             edit.apply(after, self.example, records(chosen))
-            message = self._difference(after, edit, expected, outputs, seen)
-            return None if message is None else _Failure(len(seen), message)
+            message = self._difference(after, edit, expected, seen)
+            return None if message is None else _Failure(seen, message)
 
-        chosen = {a for a in options if a.counts_heads() or a in self._following}
+        chosen = {a for a in options if a.is_count() or a in self._following}
         failure = attempt(chosen)
         while failure:
-            for guess in _guesses(chosen, list(options)):
-                if (outcome := attempt(guess)) is None or outcome.progress > failure.progress:
+            suspects = _running_after(edit, failure.seen)
+            for guess in _guesses(chosen, [a for a in options if a.owner in suspects]):
+                if (outcome := attempt(guess)) is None or len(outcome.seen) > len(failure.seen):
                     chosen, failure = guess, outcome
                     break
             else:
@@ -91,45 +92,18 @@ class Checker:
         return edit
 
     def _difference(
-        self,
-        after: nn.Module,
-        edit: Edit,
-        expected: Mapping[str, list[Tensor]],
-        outputs: Sequence[Tensor],
-        seen: list[str],
+        self, after: nn.Module, edit: Edit, expected: "_Expected", seen: list[str]
     ) -> str | None:
         """Why `after` fails the test, or None. Adds each layer whose output is right to `seen`."""
-
-        def compare(name: str, arguments: Any, new: Tensor) -> None:
-            axis, number = layers.channel_axis(after.get_submodule(name)), seen.count(name)
-            if number >= len(expected.get(name, ())):
-                raise _Differs(name)
-            old, new = expected[name][number].movedim(axis, 0), new.movedim(axis, 0)
-            value = edit.units.recording.calls[name][number].output
-            members = edit.units.along(value, axis)
-            source = list(range(len(old))) if members is None else edit.source(members)
-            if len(source) != len(new):
-                raise _Differs(name)
-            was_rescaled = edit.normed and NEW in source
-            old, new = old[[i for i in source if i != NEW]], new[[i != NEW for i in source]]
-            if not was_rescaled and not agree(new, old):
-                raise _Differs(name)
-            seen.append(name)
-
         example, reason = edit.example_after(self.example), edit.units.why_fixed(edit.copies != 1)
         try:
-            results = example.watch(after, _weighted(after), compare)
+            results = example.watch(after, expected.watched(after), partial(expected.compare, seen))
         except _Differs as layer:
             cause = reason or "something before it computes across units, or relies on their order"
             return f"The resize would change what reaches '{layer}': {cause}."
         except _SIZE_ERRORS as error:
             cause = (str(error).strip() or repr(error)).splitlines()[0]
-            return (
-                f"The resized module would not run ({cause}). "
-                "Its forward may have a size written into it, as in `x.view(-1, 400)`, or take "
-                "it from another layer, as in `x.shape[-1] // self.n_head`. Or it may need as "
-                "many units in each piece of a `chunk`."
-            )
+            return f"The resized module would not run ({cause}). {_hint(edit)}"
         other = example.in_mode(not example.training)
         if self.runs_in_other_mode and layers_run(after, other) is None:
             mode = "train" if other.training else "eval"
@@ -137,7 +111,7 @@ class Checker:
                 f"The resized module would not run in {mode} mode, "
                 "where its forward uses other layers or has a size written into it."
             )
-        for old, new in zip(outputs, results, strict=False):
+        for old, new in zip(expected.results, results, strict=False):
             if edit.grows and new.shape == old.shape and not agree(new, old):
                 return (
                     "The new units would change the module's output: they are summed into it, as "
@@ -146,6 +120,110 @@ class Checker:
             if not edit.grows and not agree(new, old):
                 return "Removing the units would change the module's output."
         return None
+
+
+class _Expected:
+    """What the layers of the unedited module give, to compare those of the edited one with.
+
+    A module that mixes the units which go with the others cannot give the same. So its input is
+    compared, and its output is replaced by what it gave before.
+    """
+
+    def __init__(self, before: nn.Module, example: Example, edit: Edit, exact: bool) -> None:
+        units, self._edit, changed = edit.units, edit, edit.copies != 1
+        mixers = {units.mixers[w] for m, w in units.fixed if w in units.mixers and changed[m].any()}
+        self._mixers = set() if exact or edit.grows else mixers | edit.norms.keys()
+        self._mixers -= {p for p, (n, _) in edit.norms.items() if isinstance(n, _torch.RunningNorm)}
+        self._calls: dict[str, list[tuple[Tensor, ...]]] = {}
+        results = example.watch(before, self.watched(before), self._keep)
+        self.results = results if exact or edit.grows else []
+
+    def watched(self, module: nn.Module) -> list[str]:
+        return [*_weighted(module), *(n for n, _ in module.named_modules() if n in self._mixers)]
+
+    def _keep(self, name: str, arguments: Any, output: Any) -> None:
+        if name in self._mixers:
+            kept = tuple(tensors_in(value)[0].clone() for value in (arguments, output))
+        else:
+            kept = (_sketch(output, self._axis(name)),)
+        self._calls.setdefault(name, []).append(kept)
+
+    def _axis(self, name: str) -> int:
+        return layers.channel_axis(self._edit.units.inventory.root.get_submodule(name))
+
+    def compare(self, seen: list[str], name: str, arguments: Any, new: Any) -> Any:
+        edit, number, result = self._edit, seen.count(name), None
+        if number >= len(self._calls.get(name, ())):
+            raise _Differs(name)
+        calls = edit.units.recording.calls.get(name, [])
+        call = calls[number] if number < len(calls) else None  # Random weights may route otherwise.
+        old = self._calls[name][number]
+        if call and name in self._mixers:
+            input, output = map(self._sliced, old, (call.input, call.output))
+            is_same = agree(tensors_in(arguments)[0], input)
+            is_same &= tensors_in(new)[0].shape == output.shape
+            result = (output, *new[1:]) if call.items else output
+        else:
+            members = edit.units.along(call.output if call else None, self._axis(name))
+            source = list(range(len(old[0]))) if members is None else edit.source(members)
+            is_same = len(source) == len(new := _sketch(new, self._axis(name)))
+            if is_same and not (edit.normed and NEW in source):  # Or else it was rescaled.
+                staying = [i != NEW for i in source]
+                is_same = agree(new[staying], old[0][[i for i in source if i != NEW]])
+        if not is_same:
+            raise _Differs(name)
+        seen.append(name)
+        return result
+
+    def _sliced(self, tensor: Tensor, value: Any) -> Tensor:
+        for axis, members in self._edit.units.axes(value).items():
+            if len(members) == tensor.shape[axis]:
+                tensor = tensor.movedim(axis, 0)[self._edit.source(members)].movedim(0, axis)
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _sketch(output: Tensor, axis: int) -> Tensor:
+    """A row for each unit, which all its positions have a part in."""
+    rows = output.movedim(axis, -1).reshape(-1, output.shape[axis] or 1).nan_to_num(0, 0, 0)
+    factors = _factors(len(rows)).to(rows)
+    return rows.T[: output.shape[axis]] @ factors
+
+
+@lru_cache(8)
+def _factors(count: int) -> Tensor:
+    return torch.randn(count, _SKETCH, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def _hint(edit: Edit) -> str:
+    owners = edit.units.inventory.owners
+    for slot in edit.sources:
+        if slot.axis == 0 and isinstance(owners.get(slot.name), nn.Embedding):
+            return (
+                f"The resize also removes rows of {slot.layer!r}, and renumbers the others. "
+                "The example may have only ids that are left."
+            )
+    return (
+        "Its forward may have a size written into it, as in `x.view(-1, 400)`, or take it from "
+        "another layer. Or it may need as many units in each piece of a `chunk`."
+    )
+
+
+def _running_after(edit: Edit, seen: list[str]) -> set[type]:
+    """The classes whose forward runs between the last layer that was `seen` and the next one."""
+    recording, root = edit.units.recording, edit.units.inventory.root
+    calls = recording.calls.get(seen[-1], []) if seen else []
+    start = calls[min(seen.count(seen[-1]), len(calls)) - 1].nodes.start if calls else 0
+    gone = tuple(f"{path}." for path in removed_layers(edit.records))
+    later = [n for n in _weighted(root) if not f"{n}.".startswith(gone)]
+    ends = (
+        c.nodes.stop for n in later for c in recording.calls.get(n, ()) if c.nodes.start > start
+    )
+    stop = min(ends, default=len(recording.nodes))
+    return {
+        type(root.get_submodule(name))
+        for name, calls in recording.calls.items()
+        if any(call.nodes.start <= stop and call.nodes.stop >= start for call in calls)
+    }
 
 
 def _guesses(chosen: set[Attribute], options: list[Attribute]) -> Iterator[set[Attribute]]:
@@ -171,11 +249,12 @@ def failing(parts: Sequence[Part], attempt: Callable[[list[Part]], object]) -> d
     return search(0, len(parts)) if parts else {}
 
 
-def agree(actual: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
+    """To within the rounding of their dtype, and of any further `dtypes`."""
     if actual.shape != expected.shape or not expected.numel():
         return actual.shape == expected.shape
     largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    tolerance = torch.finfo(expected.dtype).eps ** 0.45 * largest
+    tolerance = max(torch.finfo(t).eps for t in (expected.dtype, *dtypes)) ** 0.45 * largest
     return actual.allclose(expected, 0, tolerance, equal_nan=True)
 
 
@@ -194,24 +273,22 @@ def _weighted(module: nn.Module) -> list[str]:
     return [name for name, layer in module.named_modules() if layers.is_weighted(layer)]
 
 
-@torch.no_grad()
 def _randomised(module: nn.Module) -> nn.Module:
     """A copy with random weights, because zeros in the real ones could hide a mistake."""
-    copy, generator = copy_module(module), torch.Generator().manual_seed(0)
+    copy, generator = in_float32(module), torch.Generator().manual_seed(0)
     inventory = Inventory(copy)
     for name, tensor in inventory.tensors.items():
-        if tensor.dtype in (torch.float16, torch.bfloat16):
-            tensor.data = tensor.float()
         is_learned = name in inventory.parameters or "running_" in name
         if tensor.is_floating_point() and tensor.numel() and is_learned:
-            noise = torch.rand(tensor.shape, generator=generator, device="cpu")
-            fan_in = tensor.shape[1:].numel() if tensor.ndim > 1 else 0
-            tensor.copy_((noise - 0.5) * (24 / fan_in) ** 0.5 if fan_in else noise / 2 + 0.25)
+            # The rows are windows that slide over one sequence, which takes little memory.
+            length = tensor.shape[-1] if tensor.ndim else 1
+            rows, fan_in = tensor.numel() // length, tensor.shape[1:].numel()
+            noise = torch.rand(7 * rows + length, generator=generator, device="cpu")
+            noise = (noise - 0.5) * (24 / fan_in) ** 0.5 if tensor.ndim > 1 else noise / 2 + 0.25
+            windows = noise.to(tensor).unfold(0, length, 7)[:rows]
+            replace(tensor, partial(_copied, windows, tensor.shape))
     return copy
 
 
-def _affine(layer: Any, input: Tensor) -> Tensor:
-    shape = [-1, *[1] * (input.ndim - 2)] if isinstance(layer, nn.GroupNorm) else None
-    weight, bias = (getattr(layer, key, None) for key in ("weight", "bias"))
-    output = input if weight is None else input * weight.view(shape or weight.shape)
-    return output if bias is None else output + bias.view(shape or bias.shape)
+def _copied(windows: Tensor, shape: torch.Size) -> Tensor:
+    return windows.clone(memory_format=torch.contiguous_format).view(shape)

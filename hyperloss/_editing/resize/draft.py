@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperloss import _torch
 from hyperloss._core.errors import check_count, listing, warn
 from hyperloss._core.factors import spread
-from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, check_finite, check_masks, pruned_names
 from hyperloss._core.sets import resolve_names
 from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.borrowing import borrow_for, change, in_float32
 from hyperloss._editing.resize.check import Checker, agree, layers_run
 from hyperloss._editing.resize.edit import Edit, carried
 from hyperloss._editing.resize.example import Example
@@ -24,38 +26,41 @@ from hyperloss._editing.surgery import Change
 
 
 class Draft:
-    """A copy of the module, and the edits applied to it so far. Layers are given by name."""
+    """A borrowed copy of the module, and the edits made to it so far. Layers go by name."""
 
     def __init__(self, module: nn.Module, example: Example) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError("TorchScript has fixed sizes. Resize the module before you script it.")
-        self.module, self.example = replace_all_attention(copy_module(module)).eval(), example
         self.edits: list[Edit] = []
         self.warnings: list[str] = []
-        self.module.zero_grad()
-        try:
-            with torch.no_grad():
-                example.run(self.module)
-        except Exception as error:
-            raise ValueError(f"The module does not run on example_input: {error}") from error
-        # A layer that runs in train mode only, such as an auxiliary head, must follow too.
         training = example.in_mode(training=True)
-        with torch.no_grad():
-            in_train, in_eval = (layers_run(self.module, e) or set() for e in (training, example))
-        self.example = training if in_train > in_eval else example
-        self.in_eval = in_eval  # The weighted layers that run in eval mode.
+
+        @torch.no_grad()
+        def run(copy: nn.Module) -> None:
+            try:
+                example.run(replace_all_attention(copy).eval())
+            except Exception as error:
+                raise ValueError(f"The module does not run on example_input: {error}") from error
+            in_train, in_eval = (layers_run(copy, each) or set() for each in (training, example))
+            # A layer that runs in train mode only, such as an auxiliary head, must follow too.
+            self.example = training if in_train > in_eval else example
+            self.in_eval = in_eval  # The weighted layers that run in eval mode.
+
+        self.module = borrow_for(module, run)
 
     def follow(self, mask: Mapping[str, Tensor]) -> None:
-        named = read_mask(mask, self.module)
-        for name, parameter in Inventory(self.module).parameters.items():
-            if name in named:
-                parameter.mul_(named[name])
-        expected = self.example.in_mode(training=False).run(self.module)
+        named, parameters = read_mask(mask, self.module), Inventory(self.module).parameters
+        for name in named.keys() & parameters.keys():
+            change(parameters[name], lambda weight: weight.clone().mul_(named[name]))  # noqa: B023
+        # In half precision, the rounding errors of a deep network would look like a mistake.
+        example = self.example.in_mode(training=False).widened()
+        expected = example.run(in_float32(self.module))
         emptying = Emptying(self.module, self.example, named)
         self.warnings += filter(None, [emptying.warning()])
-        self._make(emptying.edit)
-        actual = self.example.in_mode(training=False).run(self.module)
-        if not all(map(agree, actual, expected)):
+        self.make(emptying.edit)
+        dtypes = {p.dtype for p in parameters.values() if p.is_floating_point()}
+        agree_in_dtypes = partial(agree, dtypes=dtypes)  # Constants were rounded into the biases.
+        if not all(map(agree_in_dtypes, example.run(in_float32(self.module)), expected)):
             raise ValueError("Removing the mask's empty units would change the module's outputs.")
 
     def shrink(self, wanted: Mapping[str, Any]) -> None:
@@ -76,7 +81,7 @@ class Draft:
         for slot, own in units.slots.items():
             if gone[own].all():
                 raise ValueError(f"The resize would leave {slot.layer!r} with no units.")
-        self._make(Checker(self.module, self.example).complete(Edit(units, ~gone), exact=False))
+        self.make(Checker(self.module, self.example).complete(Edit(units, ~gone), exact=False))
 
     def grow(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
@@ -91,7 +96,7 @@ class Draft:
                 if count % size:
                     raise ValueError(f"{name!r} can only grow by {size} units at a time.")
                 edit = Edit(units, 1 + units.flags([members[-1]]) * (count // size))
-                self._make(Checker(self.module, self.example).complete(edit, exact=False))
+                self.make(Checker(self.module, self.example).complete(edit, exact=False))
         if mismatched := [name for name, goal in goals.items() if self._width(name) != goal]:
             raise ValueError(
                 f"{listing(mismatched)} is tied to a layer that is to grow by another number."
@@ -118,10 +123,10 @@ class Draft:
             Change(name, old, new[name], partial(carry, name))
             for name, old in inventory.tensors.items()
             if name in new
-            and (name in cuts or (name in inventory.parameters and not old.equal(new[name])))
+            and (name in cuts or (name in inventory.parameters and not _is_same(old, new[name])))
         ]
 
-    def _make(self, edit: Edit) -> None:
+    def make(self, edit: Edit) -> None:
         if edit.sources:
             sizes = {len(edit.units.slots[slot]) for slot in edit.sources}
             idle = edit.units.idle().items()
@@ -156,6 +161,10 @@ class Draft:
             )
         members = units.slots[Slot(weight, layers.writing_axis(layer))]
         return members[torch.arange(size := self._width(name), device="cpu") * len(members) // size]
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return _torch.memory_key(a) == _torch.memory_key(b) or a.equal(b)
 
 
 def read_mask(mask: Mapping[str, Tensor], module: nn.Module) -> Mask:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +10,17 @@ from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize import blocks, layers
+from hyperloss._editing.resize.borrowing import assign, change, value_of
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.structure import removed_layers, restructure
 from hyperloss._editing.resize.units import INPUT, Units
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._editing.surgery import Change, commit
 
 NEW = -1
 
 
 class Edit:
-    """It can be applied to any copy of the module that the `units` were found in.
+    """It can be applied to any borrowed copy of the module that the `units` were found in.
 
     Args:
         copies: For each unit, 0 to remove it, 1 to keep it, and more to add units of its shape.
@@ -88,8 +89,9 @@ class Edit:
         """Zero the weights that read the units which are to go."""
         tensors = Inventory(module).tensors
         for slot in self.sources.keys() & self.units.readers:
-            gone = self.copies[self.units.slots[slot]] == 0
-            tensors[slot.name].detach().movedim(slot.axis, 0)[gone] = 0
+            weight, gone = tensors[slot.name], self.copies[self.units.slots[slot]] == 0
+            index = gone.nonzero()[:, 0].to(weight.device)
+            change(weight, partial(torch.index_fill, dim=slot.axis, index=index, value=0))
 
     def apply(
         self, module: nn.Module, example: Example, records: Mapping[str, Tensor] | None = None
@@ -98,15 +100,17 @@ class Edit:
         records = self.records if records is None else records
         outputs = _outputs_of(module, example, removed_layers(records))
         inventory = Inventory(module)
-        values: dict[str, Tensor] = {}
         for slot, indices in self.cuts():
-            old = values.get(slot.name, inventory.tensors[slot.name].detach()).movedim(slot.axis, 0)
-            source = torch.tensor(indices, dtype=torch.long, device=old.device)
+            tensor = inventory.tensors[slot.name]
+            source = torch.tensor(indices, dtype=torch.long, device=tensor.device)
             if count := int((source == NEW).sum()):
+                old = value_of(tensor).detach().movedim(slot.axis, 0)
                 old = torch.cat(self._with_new(inventory.owners[slot.name], slot, old, count))
                 source[source == NEW] = torch.arange(len(old) - count, len(old), device=old.device)
-            values[slot.name] = old[source].movedim(0, slot.axis)
-        commit([Change(n, inventory.tensors[n], v, lambda t: t) for n, v in values.items()], [])
+                assign(tensor, old[source].movedim(0, slot.axis))
+            else:
+                shape = [len(source) if a == slot.axis else n for a, n in enumerate(tensor.shape)]
+                change(tensor, partial(torch.index_select, dim=slot.axis, index=source), shape)
         restructure(module, records, is_draft=True)
         for path, output in outputs.items():
             layer: Any = module.get_submodule(path)

@@ -70,12 +70,25 @@ class Example:
         """The example with half-precision tensors as float32, for a module converted likewise."""
         return replace(self, leaves=[_widened(leaf) for leaf in self.leaves])
 
+    def rows(self, rows: slice) -> "Example":
+        return replace(self, leaves=[v[rows] if _has_rows(v) else v for v in self.leaves])
+
+    def row_count(self) -> int:
+        """The length that all tensors have, or 1 if they differ."""
+        lengths = {len(leaf) for leaf in self.leaves if _has_rows(leaf)}
+        return lengths.pop() if len(lengths) == 1 else 1
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With copies of the tensors, which the forward may write to."""
+        leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = structure.unflatten(self.node, leaves)
+        return args, kwargs
+
     def run(self, module: nn.Module) -> list[Tensor]:
         """`module` must be a copy, since this sets its mode."""
         for layer in module.modules():
             layer.training = self.training and not _is_torch_layer(layer)
-        leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        args, kwargs = structure.unflatten(self.node, leaves)
+        args, kwargs = self.arguments()
         device = next((p.device for p in module.parameters()), torch.device("cpu"))
         with policy.seeded_generators(0, device), _Plain():
             result = module(*args, **kwargs)
@@ -87,12 +100,15 @@ class Example:
         return list(filter(is_continuous, tensors_in(result)))
 
     def watch(
-        self, module: nn.Module, names: Iterable[str], hook: Callable[[str, Any, Any], None]
+        self, module: nn.Module, names: Iterable[str], hook: Callable[[str, Any, Any], Any]
     ) -> list[Tensor]:
-        """`run`, with a call of `hook(name, arguments, output)` after each of these submodules."""
+        """`run`, with a call of `hook(name, arguments, output)` after each of these submodules.
 
-        def after(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            hook(name, (*args, *kwargs.values()), output)
+        Unless it returns None, its result takes the place of the output.
+        """
+
+        def after(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            return hook(name, (*args, *kwargs.values()), output)
 
         with ExitStack() as stack:
             for name in names:
@@ -103,6 +119,10 @@ class Example:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in structure.flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0
 
 
 def _is_torch_layer(layer: nn.Module) -> bool:

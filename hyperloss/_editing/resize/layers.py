@@ -15,13 +15,24 @@ SIZES = "resized"  # The buffer in which a norm may keep its numbers of units an
 # Attributes that repeat the width of one of their module's layers.
 _INNER_WIDTHS = (
     *("all_head_size", "inner_dim", "attn_dim"),
-    *("intermediate_size", "hidden_features", "ffn_dim", "d_ff"),
+    *("intermediate_size", "intermediate_dim", "hidden_features", "ffn_dim", "d_ff"),
 )
+# Attributes that keep the width near a module's end, from which a new classifier is made.
+_LAST_WIDTHS = ("num_features", "head_hidden_size", "in_features", "last_channel")
 
 
 def key(path: str, attribute: str) -> str:
     """As in a state dict."""
     return f"{path}.{attribute}" if path else attribute
+
+
+def is_in(path: str, outer: str) -> bool:
+    """Whether a module is the `outer` one or a part of it."""
+    return f"{path}.".startswith(key(outer, ""))
+
+
+def are_nested(a: str, b: str) -> bool:
+    return is_in(a, b) or is_in(b, a)
 
 
 def is_weighted(layer: nn.Module) -> bool:
@@ -68,6 +79,11 @@ def width(layer: Any) -> int | None:
     return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
 
 
+def input_width(layer: Any) -> int | None:
+    names = "in_features", "in_channels", "nx"
+    return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
+
+
 def needs_sizes(layer: Any, groups: int) -> bool:
     """Whether a norm's tensors would not show its sizes, once it has so many groups."""
     has_no_tensors = (
@@ -79,6 +95,7 @@ def needs_sizes(layer: Any, groups: int) -> bool:
 def relabel(module: nn.Module) -> None:
     """Update size attributes, such as `in_features`, to match the tensors, in every layer."""
     before = {layer: width(layer) for layer in module.modules() if is_weighted(layer)}
+    inputs = {layer: input_width(layer) for layer in before}
     for layer in module.modules():
         _relabel(layer)
     for parent in module.modules():
@@ -87,6 +104,14 @@ def relabel(module: nn.Module) -> None:
             same = [c for c in parent.children() if type(value) is int and before.get(c) == value]
             if same:
                 setattr(parent, name, width(same[0]))
+        for name in vars(parent).keys() & _LAST_WIDTHS if parent not in before else ():
+            ends = [
+                new(layer)
+                for layer in parent.modules()
+                for old, new in ((inputs, input_width), (before, width))
+                if type(vars(parent)[name]) is int and old.get(layer) == vars(parent)[name]
+            ]
+            vars(parent).update({name: ends[-1]} if ends else {})
 
 
 def _relabel(layer: Any) -> None:

@@ -17,6 +17,8 @@ from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.structure import (
     ATTRIBUTE,
     AWAY,
+    FIRST_HEADS,
+    attribute_of,
     records_in,
     removed_layers,
     restructure,
@@ -96,8 +98,8 @@ def applicable(module: nn.Module, records: Mapping[str, Tensor]) -> dict[str, Te
     by_path, found = dict(module.named_modules(remove_duplicate=False)), {}
     for key, record in records.items():
         path, _, name = key.rpartition(".")
-        attribute = name.removeprefix(ATTRIBUTE)
-        if path in by_path and (name in (layers.SIZES, AWAY) or hasattr(by_path[path], attribute)):
+        is_general = name in (layers.SIZES, AWAY, ATTRIBUTE + FIRST_HEADS)
+        if path in by_path and (is_general or attribute_of(by_path[path], name) is not None):
             found[key] = record
     return found
 
@@ -181,8 +183,7 @@ def _input_width(layer: Any) -> int:
     """The number of features or channels that a layer reads, 1 for ids, or 0 if it is unknown."""
     if isinstance(layer, nn.Embedding):
         return 1
-    names = ("in_features", "in_channels", "nx") if layers.is_weighted(layer) else ()
-    return next((getattr(layer, name) for name in names if hasattr(layer, name)), 0)
+    return (layers.is_weighted(layer) and layers.input_width(layer)) or 0
 
 
 def _inputs(first: Any, widths: Iterable[int]) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hyperloss._core.errors import listing
 from hyperloss._core.layers import TRANSPOSED
 from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.borrowing import change
 from hyperloss._editing.resize.check import Checker, failing
 from hyperloss._editing.resize.edit import Edit
 from hyperloss._editing.resize.example import Example
@@ -31,12 +32,12 @@ class Emptying:
     """Works out the `edit`, and changes `module` so that it does not use the units that go.
 
     Args:
-        module: A copy, whose weights are masked already.
+        module: A borrowed copy, whose weights are masked already.
         mask: Tensors that broadcast against the parameters.
     """
 
     def __init__(self, module: nn.Module, example: Example, mask: Mapping[str, Tensor]) -> None:
-        self.units = units = Units(module, example)
+        self.units = units = Units(module, example, query_heads=True)
         self._reasons: list[tuple[Tensor, str]] = []
         self._masked = {
             s: zeros_along(units, s, mask[s.name]) for s in units.slots if s.name in mask
@@ -45,9 +46,11 @@ class Emptying:
         tensors = units.inventory.tensors
         unwritten = self._in_all({s: zeros_along(units, s, tensors[s.name]) for s in units.writers})
         self.going = unread | unwritten
+        for keys, queries, _ in units.shared:
+            self.going[keys] = self.going[queries].all(1)
         for members, why in units.fixed:
             self._spare(units.flags([members]), why)
-        constants = _Constants(units, example, self.going & ~unread)
+        constants = _Constants(units, example, self.going & unwritten & ~unread)
         self._spare(constants.varying, "the next layer cannot take over what they output")
         self._spare(constants.carriers, "each carries the constant outputs of the units that went")
         self._spare_parts()
@@ -104,6 +107,13 @@ class Emptying:
                 counts = self.going[pieces].cumsum(1)
                 why = "the pieces of a `chunk` or `split` must stay equally wide"
                 changed |= self._spare(units.flags([pieces[counts > counts[:, -1].min()]]), why)
+            for keys, queries, _ in units.shared:
+                stays = ~(self.going[keys] & self.going[queries].all(1))
+                self._spare(units.flags([keys[stays]]), _ONLY_PARTLY)
+                counts = self.going[queries[stays]].cumsum(1)
+                fewest = min([queries.shape[1] - 1, *counts[:, -1].tolist()])
+                why = "every head of keys must serve as many heads of queries"
+                changed |= self._spare(units.flags([queries[stays][counts > fewest]]), why)
 
     def _feasible(self, checker: Checker) -> Edit:
         units, edits = self.units, [Edit(self.units, torch.ones_like(self.going))]
@@ -111,7 +121,9 @@ class Emptying:
         def attempt(parts: list[Tensor]) -> None:
             edits.append(checker.complete(Edit(units, ~units.flags(parts)), exact=True))
 
-        together = units.tied([*units.normalized, *(p.reshape(1, -1) for p in units.chunks)])
+        heads = [torch.cat([keys, queries.flatten()]) for keys, queries, _ in units.shared]
+        rows = (table.reshape(1, -1) for table in (*units.chunks, *heads))
+        together = units.tied([*units.normalized, *rows])
         families = units.families(self.going)
         kinds = units.tied(together[family][None] for family in families)[together]
         parts = [
@@ -209,6 +221,8 @@ class _Reader:
 
     def take_over(self, going: Tensor) -> None:
         columns = going[self.members].nonzero()[:, 0].tolist()
+        for parameter in self.layer.parameters(recurse=False):
+            change(parameter, Tensor.clone)
         weight = self.layer.weight.transpose(1, self.axis)
         total = weight[:, columns].movedim(1, -1) @ self.constants[columns]
         if self.carrier is not None:

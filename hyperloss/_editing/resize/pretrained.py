@@ -19,10 +19,11 @@ from torch import nn
 
 from hyperloss import _torch
 from hyperloss._core.errors import listing
-from hyperloss._editing.resize.attributes import HEAD_COUNT
+from hyperloss._editing.resize.attributes import EXPERT_COUNT
 from hyperloss._editing.resize.loading import applicable, reshape
-from hyperloss._editing.resize.replacements import Constant
-from hyperloss._editing.resize.structure import ATTRIBUTE, AWAY, records_in, removed_layers
+from hyperloss._editing.resize.replacements import Constant, OwnConfig
+from hyperloss._editing.resize.rewriting import HEAD_COUNT
+from hyperloss._editing.resize.structure import AWAY, attribute_of, records_in, removed_layers
 from hyperloss._io.storage import PathLike
 
 _KEY, _VERSION = "hyperloss_resized", 1
@@ -74,6 +75,12 @@ def load_pretrained(cls: Any, folder: PathLike, **kwargs: Any) -> nn.Module:
         cls = _resizing(cls, saved, folder)
     model, report = cls.from_pretrained(folder, **kwargs | {"output_loading_info": True})
     _check_loaded(model, report, config, folder)
+    if saved is not None:
+        _allocate_cache_late(model)
+    # torch's grouped product needs rows of whole 16 bytes, which a mask of one's own may not leave.
+    stacks = [p for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name]
+    if any(size * p.element_size() % 16 for p in stacks for size in p.shape[1:]):
+        model.set_experts_implementation("eager")
     return (model, report) if kwargs.get("output_loading_info") else model  # type: ignore[return-value]
 
 
@@ -176,16 +183,51 @@ def update_config(model: Any) -> None:
         config.update(changes)
         for key in records:
             path, _, name = key.rpartition(".")
-            delattr(model.get_submodule(path), name)
+            delattr(layer := model.get_submodule(path), name)
+            if isinstance(vars(layer).get("config"), OwnConfig):
+                layer.config = layer.config.shared
     else:
         before = shapes_of(_skeleton(type(model), model.config, {}))
         saved = {"version": _VERSION, "class": type(model).__name__}
         saved["shapes"] = {key: list(s) for key, s in shapes.items() if s and before.get(key) != s}
         saved["records"] = {key: record.tolist() for key, record in records.items()}
         setattr(config, _KEY, saved)
+        _allocate_cache_late(model)
     for layer in model.modules():
-        if id(vars(layer).get("config")) in copies:
-            layer.config = copies[id(layer.config)]
+        own = vars(layer).get("config")
+        table, key = (
+            (vars(own), "shared") if isinstance(own, OwnConfig) else (vars(layer), "config")
+        )
+        if id(table.get(key)) in copies:
+            table[key] = copies[id(table[key])]
+
+
+def _allocate_cache_late(model: Any) -> None:
+    """`generate` sizes a static cache by the config. Told None, it waits for the first keys."""
+    if hasattr(model, "_get_static_cache_init_shape"):
+        model._get_static_cache_init_shape = type(None)
+
+
+def update_generation(model: Any, cuts: Mapping[str, list[tuple[int, list[int]]]]) -> None:
+    """Renumber the heads that Whisper's timestamps come from. `cuts` is as from a `Draft`."""
+    old = getattr(getattr(model, "generation_config", None), "alignment_heads", None)
+    if not old:
+        return
+    names = {layer: name for name, layer in model.named_modules()}
+    places: dict[tuple[int, int], list[int]] = {}
+    attentions = enumerate(block.encoder_attn for block in model.get_decoder().layers)
+    staying = [pair for pair in attentions if not isinstance(pair[1], Constant)]
+    for place, (number, layer) in enumerate(staying):
+        sources = [s for axis, s in cuts.get(f"{names[layer]}.out_proj.weight", ()) if axis == 1]
+        for head in range(layer.out_proj.in_features // layer.head_dim):
+            column = head * layer.head_dim
+            for source in reversed(sources):
+                column = source[column] if column >= 0 else column
+            places[number, column // layer.head_dim] = [place, head]
+    kept = [places[layer, head] for layer, head in old if (layer, head) in places]
+    model.generation_config = copy.deepcopy(model.generation_config)
+    # If none is left, those of the later layers stand in, as for a model whose heads are not known.
+    model.generation_config.alignment_heads = kept or [*places.values()][len(places) // 2 :]
 
 
 def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
@@ -198,16 +240,19 @@ def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
     settings = model.config.to_dict()
     options: list[list[dict[str, int]]] = []
     for name, value in settings.items():
-        if _INNER_WIDTH.search(name):  # None stands for a default, as GPT-2's `n_inner` does.
+        # None stands for a default, as GPT-2's `n_inner` does.
+        if _INNER_WIDTH.search(name) or (EXPERT_COUNT.search(name) and value):
             widths = sorted({new for old, new in sizes if value in (old, None)})
             options.append([{}, *({name: width} for width in widths)])
     heads = {n: v for n, v in settings.items() if HEAD_COUNT.search(n) and type(v) is int}
     size = next((vars(m)["head_dim"] for m in model.modules() if "head_dim" in vars(m)), None)
     options.append([{}])
     for share in sorted({Fraction(new, old) for old, new in sizes}):
-        if heads and all((count * share).denominator == 1 for count in heads.values()):
-            fewer = {name: int(count * share) for name, count in heads.items()}
-            options[-1] += [fewer, fewer | {"head_dim": size}] if size else [fewer]
+        for counts in (heads, {n: count for n, count in heads.items() if "key_value" not in n}):
+            if counts and all((count * share).denominator == 1 for count in counts.values()):
+                fewer = {name: int(count * share) for name, count in counts.items()}
+                more = [fewer, fewer | {"head_dim": size}] if size else [fewer]
+                options[-1] += [option for option in more if option not in options[-1]]
     for parts in islice(product(*options), _MOST_CONFIGS):
         changes = {name: value for part in parts for name, value in part.items()}
         if shapes_of(_skeleton(type(model), model.config, changes)) == shapes:
@@ -234,7 +279,7 @@ def _skeleton(cls: Any, config: Any, changes: Mapping[str, int]) -> nn.Module | 
 def _has_attributes(model: Any, records: Mapping[str, torch.Tensor]) -> bool:
     for key, record in records.items():
         path, _, name = key.rpartition(".")
-        value = getattr(model.get_submodule(path), name.removeprefix(ATTRIBUTE), None)
+        value = attribute_of(model.get_submodule(path), name)
         if (list(value) if isinstance(value, tuple) else value) != record.tolist():
             return False
     return True

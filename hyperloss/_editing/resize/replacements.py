@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 
@@ -47,16 +46,56 @@ class Constant(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        input = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
-        shape = list(input.shape)
-        shape[self.axis] = self.width
-        output = input.new_zeros(shape)
-        if self.constant is not None:
-            output += self.constant.view(-1, *[1] * (-1 - self.axis))
+        output = self.given(_tensors(*args, **kwargs))
         return (output, *[None] * (self.items - 1)) if self.items else output
+
+    def given(self, inputs: list[Tensor]) -> Tensor:
+        shape = list(inputs[0].shape)
+        shape[self.axis] = self.width
+        constant, output = self.constant, inputs[0].new_zeros(1)
+        if constant is not None:
+            output = constant.to(output.dtype).view([-1] + [1] * (-1 - self.axis))
+        for input in inputs:
+            # A sum of nothing. It gives the layers before this one, such as the branch's norm, the
+            # gradient of zero without which DistributedDataParallel would wait for them.
+            if input.requires_grad and input.dim() > 0:
+                output = output + input[:0].sum().to(output.dtype)
+        return output.expand(shape).clone(memory_format=torch.contiguous_format)
 
     def __repr__(self) -> str:
         return f"Constant(width={self.width})"
+
+
+def _tensors(*args: Any, **kwargs: Any) -> list[Tensor]:
+    """The arguments that are tensors, and the tensors in those that are lists."""
+    lists = [a if isinstance(a, list | tuple) else [a] for a in (*args, *kwargs.values())]
+    return [item for items in lists for item in items if isinstance(item, Tensor)]
+
+
+class UnaryConstant(Constant):
+    """For a module that took one argument. TorchScript can compile this one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(_tensors(*args, **kwargs))
+
+    def forward(self, input: Any) -> Tensor:
+        if torch.jit.isinstance(input, list[Tensor]):
+            return self.given(input)
+        assert isinstance(input, Tensor)
+        return self.given([input])
+
+
+class OwnConfig:
+    """One layer's view of the config that all layers share, with some values of its own."""
+
+    def __init__(self, config: Any, values: dict[str, int]) -> None:
+        vars(self).update(vars(config) if isinstance(config, OwnConfig) else {"shared": config})
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "shared":
+            raise AttributeError(name)
+        return getattr(self.shared, name)
 
 
 class ResizedAttention(nn.MultiheadAttention):
@@ -81,10 +120,22 @@ class ResizedAttention(nn.MultiheadAttention):
         self.num_heads = inner // self.head_dim
         self.kdim, self.vdim = (weight.shape[1] for weight in self._weights()[1:])
 
-    def _weights(self) -> tuple[Tensor, ...]:
-        if self.in_proj_weight is None:
-            return self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        return self.in_proj_weight.tensor_split(3)
+    def _weights(self) -> list[Tensor]:
+        fused = self.in_proj_weight
+        weights: list[Tensor] = []
+        if fused is not None:
+            return list(fused.tensor_split(3))
+        for weight in (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight):
+            assert weight is not None
+            weights.append(weight)
+        return weights
+
+    def _heads(self, x: Tensor, part: int) -> Tensor:
+        """The queries, keys or values, as `[batch, heads, tokens, head_dim]`."""
+        bias = self.in_proj_bias
+        x = F.linear(x, self._weights()[part], None if bias is None else bias.tensor_split(3)[part])
+        x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
+        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def forward(
         self,
@@ -97,32 +148,32 @@ class ResizedAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        is_batched = query.ndim == 3
-        axes = "t" if not is_batched else "b t" if self.batch_first else "t b"
-        flat, split = f"{axes} (h d)", f"{'b' if is_batched else '1'} h t d"
-        sizes = {"h": self.num_heads, "d": self.head_dim}
-        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.tensor_split(3)
-        q, k, v = (
-            rearrange(F.linear(x, weight, bias), f"{flat} -> {split}", **sizes)
-            for x, weight, bias in zip((query, key, value), self._weights(), biases, strict=True)
-        )
+        q, k, v = self._heads(query, 0), self._heads(key, 1), self._heads(value, 2)
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal only describes attn_mask, so pass that mask as well.")
-        masks = []
+        mask: Tensor | None = None
         if attn_mask is not None:
-            masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (len(q), -1)))
+            mask = _added(
+                attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (len(q), -1)), q
+            )
         if key_padding_mask is not None:
-            masks.append(key_padding_mask[..., None, None, :])
-        added = [m if m.is_floating_point() else torch.where(m, -torch.inf, 0) for m in masks]
-        mask = sum(added[1:], added[0]).to(q.dtype) if added else None
-        dropout, weights = self.dropout if self.training else 0.0, None
-        if need_weights or not self.num_heads:
+            padding = _added(key_padding_mask.unsqueeze(-2).unsqueeze(-2), q)
+            mask = padding if mask is None else mask + padding
+        dropout, is_batched = self.dropout if self.training else 0.0, query.dim() == 3
+        weights: Tensor | None = None
+        if need_weights or self.num_heads == 0:
             scores = q @ k.mT * self.head_dim**-0.5
-            weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
-            heads = weights @ v
-            weights = weights.mean(1).nan_to_num() if average_attn_weights else weights
-            weights = weights if is_batched else weights[0]
+            shares = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
+            heads = shares @ v
+            shares = shares.mean(1).nan_to_num() if average_attn_weights else shares
+            weights = shares if is_batched else shares[0]
         else:
             heads = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        output = self.out_proj(rearrange(heads, f"{split} -> {flat}"))
-        return output, weights if need_weights else None
+        flat = heads.transpose(1, 2).flatten(2)
+        flat = flat[0] if not is_batched else flat if self.batch_first else flat.transpose(0, 1)
+        return self.out_proj(flat), weights if need_weights else None
+
+
+def _added(mask: Tensor, like: Tensor) -> Tensor:
+    """A mask as what is added to the scores."""
+    return (mask if mask.is_floating_point() else torch.where(mask, -torch.inf, 0.0)).to(like.dtype)

@@ -5,6 +5,8 @@ in the state dict:
 
 - `resized`, on a norm: its numbers of units and of groups.
 - `resized_<attribute>`: the new value of an attribute, such as `num_heads`.
+- `resized_config_<attribute>`: likewise, for one that the layer reads from a shared config.
+- `resized_first_heads`: the layer's forward is rewritten, and it was made with so many heads.
 - `resized_away`: the layer is now a `Constant`, with these arguments.
 """
 
@@ -15,10 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._editing.resize import layers
-from hyperloss._editing.resize.replacements import Constant, ResizedAttention
+from hyperloss._editing.resize.replacements import (
+    Constant,
+    OwnConfig,
+    ResizedAttention,
+    UnaryConstant,
+)
+from hyperloss._editing.resize.rewriting import rewrite
 
 AWAY = f"{layers.SIZES}_away"
 ATTRIBUTE = f"{layers.SIZES}_"  # Before the attribute's name.
+OF_CONFIG, FIRST_HEADS = "config_", "first_heads"
 
 
 def records_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -36,6 +45,14 @@ def removed_layers(records: Mapping[str, Tensor]) -> list[str]:
     return [key.removesuffix(f".{AWAY}") for key in records if key.endswith(f".{AWAY}")]
 
 
+def attribute_of(layer: nn.Module, record: str) -> Any:
+    """The present value of the attribute that a record of this name sets, or None."""
+    name = record.removeprefix(ATTRIBUTE)
+    if name.startswith(OF_CONFIG):
+        return getattr(vars(layer).get("config"), name.removeprefix(OF_CONFIG), None)
+    return getattr(layer, name, None)
+
+
 def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool = False) -> None:
     """Act on the records and keep them, and then relabel every layer. New Constants hold zeros.
 
@@ -46,7 +63,8 @@ def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool
         if not isinstance(old, Constant):
             axis, width, items = records[layers.key(path, AWAY)].tolist()
             name, weight = max(reversed([*old.named_parameters()]), key=lambda pair: pair[1].ndim)
-            new = Constant(axis, width, items, weight.detach())
+            is_unary = not items and layers.argument_count(old) == 1
+            new = (UnaryConstant if is_unary else Constant)(axis, width, items, weight.detach())
             if not is_draft:
                 new.mark_absence_of(name, weight.detach())
             new.train(old.training)
@@ -61,8 +79,13 @@ def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool
         )
     layers.relabel(module)
     for path, name, record in layers_and_records:
-        if name not in (layers.SIZES, AWAY):
-            layer, attribute = module.get_submodule(path), name.removeprefix(ATTRIBUTE)
+        layer, attribute = module.get_submodule(path), name.removeprefix(ATTRIBUTE)
+        if attribute == FIRST_HEADS:
+            rewrite(layer, int(record))
+        elif attribute.startswith(OF_CONFIG):
+            own = {attribute.removeprefix(OF_CONFIG): int(record)}
+            vars(layer)["config"] = OwnConfig(layer.config, own)
+        elif name not in (layers.SIZES, AWAY):
             setattr(layer, attribute, type(getattr(layer, attribute))(record.tolist()))
     _replace_attention(module)
 

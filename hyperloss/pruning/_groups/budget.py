@@ -30,14 +30,20 @@ class Budget:
         self.catalogue, self.cost, self.multiple = catalogue, cost, multiple
         widths = catalogue.widths()
         chains: dict[Any, list[int]] = {}
+        experts = {catalogue.group(each.units) for each in catalogue.units.experts}
         for group, (name, size) in enumerate(zip(catalogue.names, catalogue.sizes, strict=True)):
             without_block_number = re.sub(r"(^|\.)\d+(?=\.)", r"\1*", name, count=1)
-            chains.setdefault((without_block_number, size) if uniform else group, []).append(group)
+            # The loss that balances the experts' load needs as many of them in every block.
+            is_chained = uniform or group in experts
+            chains.setdefault((without_block_number, size) if is_chained else group, []).append(
+                group
+            )
         self.chains, self.allowed = list(chains.values()), []
-        for chain in self.chains:
-            size, step = catalogue.sizes[chain[0]], multiple // math.gcd(multiple, widths[chain[0]])
-            may_go = catalogue.removable[chain[0]] and not uniform
-            self.allowed.append([*range(0 if may_go else step, size, step), size])
+        for first, *_ in self.chains:
+            size, step = catalogue.sizes[first], multiple // math.gcd(multiple, widths[first])
+            step = math.lcm(1 if first in experts else step, catalogue.steps[first])
+            sizes = [n for n in range(step, size, step) if n >= catalogue.fewest[first]]
+            self.allowed.append([0] * (catalogue.removable[first] and not uniform) + sizes + [size])
         self._chain_of = torch.empty(len(widths), dtype=torch.long, device="cpu")
         for number, chain in enumerate(self.chains):
             self._chain_of[chain] = number
@@ -50,14 +56,17 @@ class Budget:
         """Flags the `eligible` members that stay, at a cost of at most `goal`."""
         check_finite({"the groups": scores})
         parts = scores.double().masked_fill(~eligible, -torch.inf).split(self.catalogue.sizes)
-        ranked = [part.sort(descending=True, stable=True) for part in parts]
+        orders = [part.argsort(descending=True, stable=True) for part in parts]
+        for group, rows in self.catalogue.rows.items():  # The best of each row, then the next.
+            within = parts[group][rows].argsort(descending=True, stable=True)
+            orders[group] = rows.gather(1, within).T.flatten()
         now = self.catalogue.counts(eligible)
         slopes = self.cost.slopes(now.clamp(min=1))
         # For each chain, what each step up is worth for its cost. These fall from step to step.
         worths = []
         for chain, allowed in zip(self.chains, self.allowed, strict=True):
             sizes = torch.tensor([n for n in allowed if n <= now[chain].min()], device="cpu")
-            total = torch.stack([ranked[group].values for group in chain]).sum(0)
+            total = torch.stack([parts[group][orders[group]] for group in chain]).sum(0)
             sums = torch.cat([slopes.new_zeros(1), total.cumsum(0)])[sizes]
             worth = sums.diff() / (sizes.diff() * slopes[chain].sum())
             worths.append(worth.nan_to_num(torch.inf, torch.inf).cummin(0).values)
@@ -80,7 +89,7 @@ class Budget:
         if self._cost_of(taken) < (1 - TOLERANCE) * goal:
             taken = self._traded(taken, worths, goal)
         counts = self._counts(taken)
-        keep = torch.cat([r.indices.argsort() < n for r, n in zip(ranked, counts, strict=True)])
+        keep = torch.cat([own.argsort() < n for own, n in zip(orders, counts, strict=True)])
         self._check_ranked(scores, eligible, keep)
         return keep
 

@@ -1,6 +1,7 @@
 """The groups of a module: its units that can go, sorted into those that are alike."""
 
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory, unwrapped
 from hyperloss._core.selection import Selection, select_names
+from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.check import Checker, failing
 from hyperloss._editing.resize.draft import Draft, check_unmasked
 from hyperloss._editing.resize.edit import Edit
@@ -24,26 +26,42 @@ class Catalogue:
     GroupNorm do. The members of all groups are numbered in one row, group after group. The number
     `size` stands for all the units that stay in any case.
 
+    Args:
+        exact: Whether to offer only units that a mask can stand for. Otherwise, those that pass
+            through a norm and whole experts are offered too.
+        query_heads: Whether the members of a grouped-query attention are its heads of queries.
+
     Attributes:
-        module: A private copy, in eval mode.
+        module: A borrowed copy, in eval mode.
         selected: The names of the parameters whose cost counts.
         sizes: The number of members of each group.
         slots: For each group, the slot of the first weight that makes its units.
         removable: For each group, whether all its members may go.
+        is_exact: For each group, whether a mask can stand for its removal.
+        steps: For each group, the number of which its size must be a multiple.
+        fewest: For each group, how many members it must keep, unless all go.
+        rows: For groups of query heads, a table of their places. Each row loses as many.
         left_out: For layers whose units belong to no group, the reason.
     """
 
     def __init__(
-        self, module: nn.Module, example: Example, select: Selection, exclude: Selection
+        self,
+        module: nn.Module,
+        example: Example,
+        select: Selection,
+        exclude: Selection,
+        *,
+        exact: bool = True,
+        query_heads: bool = False,
     ) -> None:
         inventory = Inventory(module := unwrapped(module))
         check_unmasked(inventory)
         self.selected = set(select_names(inventory, select))
         excluded = [] if exclude is None else select_names(inventory, exclude, "exclude")
-        draft = Draft(module, example)
-        self.module, self.example = draft.module.requires_grad_(False), draft.example
+        self.draft = draft = Draft(module, example)
+        self.module, self.example = draft.module, draft.example
         self.in_eval = draft.in_eval
-        self.units = units = Units(self.module, self.example)
+        self.units = units = Units(self.module, self.example, query_heads)
         self.checker = Checker(self.module, self.example)
         self.left_out = dict.fromkeys(units.idle(), "they did not run on the example")
         # The pieces of a chunk stay equally wide if they lose the units at the same places.
@@ -53,10 +71,17 @@ class Catalogue:
         unwanted = [s for s in self._writers if s.name not in self.selected or s.name in excluded]
         able = self._flags([units.slots[slot] for slot in self._writers])
         able &= ~self._flags([units.slots[slot] for slot in unwanted])
+        adapters = _adapter_weights(inventory)
+        others = self._flags([units.slots[s] for s in self._writers if s.name not in adapters])
+        self._leave_out(able & ~others, "they are the rank of an adapter, which its config states")
+        able &= others & ~self._flags([shared.keys for shared in units.shared])
+        self._mixed = self._flags([m for m, why in units.fixed if why in units.mixers])
         for members, why in units.fixed:
-            self._leave_out(able & (fixed := self._flags([members])), why)
-            able &= ~fixed
-        able &= self._flags([units.slots[slot] for slot in units.readers])
+            if exact or why not in units.mixers:
+                self._leave_out(able & (fixed := self._flags([members])), why)
+                able &= ~fixed
+        read = [units.slots[slot] for slot in units.readers]
+        able &= self._flags([*read, *(experts.units for experts in units.experts)])
         families = self._that_can_shrink(units.families(able, self._merged))
         found = []
         for family, can_go in zip(families, self._that_can_go(families), strict=True):
@@ -75,10 +100,19 @@ class Catalogue:
         numbers[in_order] = torch.arange(self.size, device="cpu")
         self._numbers = numbers[self._merged]
         self.group_of = torch.repeat_interleave(torch.tensor([*self.sizes, 1], device="cpu"))
+        self.is_exact = [not self._mixed[family].any() for family, _ in found]
+        tables = [self._rows(family) for family, _ in found]
+        self.rows = {group: table for group, table in enumerate(tables) if len(table) > 1}
+        self.steps = [self._step(family) for family, _ in found]
+        self.fewest = [self._fewest(family) for family, _ in found]
 
     def members(self, units: Tensor) -> Tensor:
         """The member that each of these units belongs to."""
         return self._numbers[units]
+
+    def group(self, units: Tensor) -> int:
+        """That of the first of these units. The number of groups stands for none."""
+        return int(self.group_of[self.members(units.flatten()[0])])
 
     def stays(self, keep: Tensor) -> Tensor:
         """For each unit, whether it stays if these members are kept."""
@@ -108,7 +142,30 @@ class Catalogue:
 
     def edit(self, keep: Tensor) -> Edit:
         """The checked edit that removes the members which `keep` does not flag."""
-        return self.checker.complete(Edit(self.units, self.stays(keep)), exact=True)
+        return self._checked(Edit(self.units, self.stays(keep)))
+
+    def _checked(self, edit: Edit) -> Edit:
+        return self.checker.complete(edit, exact=bool(edit.copies[self._mixed].all()))
+
+    def _rows(self, family: Tensor) -> Tensor:
+        for shared in self.units.shared:
+            if (queries := self._merged[shared.queries]).flatten().sort().values.equal(family):
+                return torch.searchsorted(family, queries)
+        return torch.arange(len(family), device="cpu")[None]
+
+    def _step(self, family: Tensor) -> int:
+        """torch's grouped product needs rows of whole 16 bytes, in any dtype that experts get."""
+        inventory, slots = self.units.inventory, self.units.slots
+        is_stacked = any(
+            torch.isin(family[0], slots[slot])
+            for slot in self.units.readers
+            if inventory.tensors[slot.name].ndim == 3
+            if not layers.is_weighted(inventory.owners[slot.name])
+        )
+        return 8 if is_stacked and not len(family) % 8 else len(self._rows(family))
+
+    def _fewest(self, family: Tensor) -> int:
+        return max([1, *(e.fewest for e in self.units.experts if torch.isin(family[0], e.units))])
 
     def _flags(self, units: Sequence[Tensor]) -> Tensor:
         return self.units.flags(self._merged[some] for some in units)
@@ -125,7 +182,7 @@ class Catalogue:
         return Edit(self.units, ~self.units.flags(parts)[self._merged])
 
     def _attempt(self, parts: Sequence[Tensor]) -> None:
-        self.checker.complete(self._without(parts), exact=True)
+        self._checked(self._without(parts))
 
     def _that_can_shrink(self, families: list[Tensor]) -> list[Tensor]:
         """Each loses a random part, and keeps two members if it can, since one would broadcast.
@@ -134,23 +191,65 @@ class Catalogue:
         any sizes which the code needs to be equal.
         """
         generator, parts = torch.Generator().manual_seed(0), []
-        roles = [re.sub(r"\d+", "*", self._first_writer(family).name) for family in families]
+        roles = [*map(self._role, families)]
         for number, (family, role) in enumerate(zip(families, roles, strict=True)):
-            turn, least = roles.index(role) + roles[:number].count(role), max(len(family) // 3, 1)
-            count = min(least + turn % max(len(family) - 1 - least, 1), len(family) - 1)
-            order = torch.randperm(len(family), generator=generator, device="cpu")
-            parts.append(family[order[:count]])
-        failures = failing(parts, self._attempt)
+            size, rows = len(family) // (step := self._step(family)), self._rows(family)
+            turn, least = roles.index(role) + roles[:number].count(role), max(size // 3, 1)
+            count = min(least + turn % max(size - 1 - least, 1), size - self._fewest(family))
+            order = torch.randperm(rows.shape[1], generator=generator, device="cpu")
+            parts.append(family[rows[:, order[: count * step // len(rows)]].flatten()])
+        failures = self._failing(parts, roles)
         for index, error in failures.items():
             self._leave_out(self.units.flags([families[index]]), error[0].lower() + error[1:-1])
         return [family for index, family in enumerate(families) if index not in failures]
 
     def _that_can_go(self, families: list[Tensor]) -> list[bool]:
-        likely = []
+        likely, queries = [], self._flags([shared.queries for shared in self.units.shared])
         for index, family in enumerate(families):
-            with suppress(ValueError):  # This costs no run of the module.
-                self._without([family])
-                likely.append(index)
-        failures = failing([families[index] for index in likely], self._attempt)
+            if not (self._mixed[family].any() or queries[family].any()):
+                with suppress(ValueError):  # This costs no run of the module.
+                    self._without([family])
+                    likely.append(index)
+        parts = [families[index] for index in likely]
+        failures = self._failing(parts, [*map(self._role, parts)])
         able = {index for place, index in enumerate(likely) if place not in failures}
         return [index in able for index in range(len(families))]
+
+    def _role(self, family: Tensor) -> str:
+        """The same for the groups that have the same place in different blocks."""
+        return re.sub(r"\d+(?=\.)", "*", self._first_writer(family).name)
+
+    def _failing(self, parts: list[Tensor], roles: list[str]) -> dict[int, str]:
+        """As `failing`, but quick where the parts of one role all fail, as they usually do."""
+        places = {role: [i for i, r in enumerate(roles) if r == role] for role in roles}
+
+        def attempt(chosen: list[list[int]]) -> None:
+            self._attempt([parts[index] for indices in chosen for index in indices])
+
+        kinds, found = [*places.values()], dict[int, str]()
+        failures = failing(kinds, attempt)
+        accepted = [kind for place, kind in enumerate(kinds) if place not in failures]
+        for place, error in failures.items():
+            kind, errors = kinds[place], dict.fromkeys(range(len(kinds[place])), error)
+
+            def beside_accepted(indices: list[int]) -> None:
+                attempt([*accepted, indices])
+
+            # If the first and the last each fail alone, those between are taken to fail too.
+            if len(kind) > 1 and len(failing([kind[0], kind[-1]], beside_accepted)) < 2:
+                errors = failing(kind, beside_accepted)
+            found |= {kind[index]: message for index, message in errors.items()}
+            accepted.append([index for index in kind if index not in found])
+        return found
+
+
+def _adapter_weights(inventory: Inventory) -> set[str]:
+    """Those that PEFT has put beside a layer."""
+    kind = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
+    return {
+        inventory.names[id(parameter)]
+        for layer in inventory.modules.values()
+        if isinstance(layer, kind)
+        for name, parameter in layer.named_parameters()
+        if not name.startswith("base_layer.")
+    }

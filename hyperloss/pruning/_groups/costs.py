@@ -15,14 +15,15 @@ from hyperloss.pruning._groups.catalogue import Catalogue
 # A cost, the units along the axes that it grows with, and its layer.
 Term = tuple[int, list[Tensor], str]
 
-_FOLLOWED = ("mm", "bmm", "addmm", "baddbmm", "convolution")  # These are in `Units.products`.
+# These are in `Units.products`.
+_FOLLOWED = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_grouped_mm", "grouped_mm_fallback")
 _PRODUCT = re.compile(
     r"(mm|mv|dot|conv|convolution|attention|cdist|dist|rnn|lstm|gru)(_|$)|gemm|matmul|^_?(tri|bi)?linear"
 )
 
 
 class Cost:
-    """A sum of terms, each of which is in proportion to the widths of at most two axes."""
+    """A sum of terms, each of which is in proportion to the widths of at most three axes."""
 
     def __init__(self, catalogue: Catalogue, kind: str) -> None:
         self.kind = kind
@@ -35,10 +36,10 @@ class Cost:
             found = [share for share in found if share[:-1].any()]
             factors.append(factor)
             self._layers.append(layer)
-            shares.append(torch.stack([*found, whole, whole][:2]))
+            shares.append(torch.stack([*found, whole, whole, whole][:3]))
         self._factors = torch.tensor(factors, dtype=torch.double, device="cpu")
         # For each term and axis, the share of that axis in each group, and lastly in none.
-        self._shares = torch.stack(shares) if shares else whole.new_zeros(0, 2, len(whole))
+        self._shares = torch.stack(shares) if shares else whole.new_zeros(0, 3, len(whole))
         self.dense = self(self.sizes)
 
     def __call__(self, counts: Tensor) -> float:
@@ -46,7 +47,8 @@ class Cost:
 
     def slopes(self, counts: Tensor) -> Tensor:
         """For each group, about what one more member would cost."""
-        others = self._widths(counts).flip(1) * self._factors[:, None]
+        widths = self._widths(counts)
+        others = widths.roll(1, 1) * widths.roll(2, 1) * self._factors[:, None]
         return (others[..., None] * self._shares[..., :-1]).sum((0, 1)) / self.sizes
 
     def largest_at(self, counts: Tensor) -> str:
@@ -110,8 +112,6 @@ def _count(node: Node) -> int | None:
         return 2 * math.prod(factors[-2].shape)
     if name in ("addmm", "baddbmm", "addbmm"):  # The first two are the in-place forms.
         return 2 * math.prod(factors[1].shape) * factors[2].shape[-1]
-    if name.startswith("grouped_mm") and len(factors[1].shape) == 3:  # As for fused experts.
-        return 2 * size * factors[0].shape[-1]
     if name == "trilinear" and len(factors[1].shape) == 3:  # As for `nn.Bilinear`.
         return 2 * size * math.prod(factors[1].shape[1:])
     if name in ("cdist_forward", "euclidean_dist"):

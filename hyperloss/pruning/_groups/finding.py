@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from hyperloss._core.errors import check_choice, listing, warn
-from hyperloss._core.inventory import copy_module, unwrapped
+from hyperloss._core.inventory import unwrapped
 from hyperloss._core.masks import Mask
 from hyperloss._core.selection import Selection
+from hyperloss._editing.resize.borrowing import borrow
 from hyperloss._editing.resize.example import Example
 from hyperloss._engine import LossFn
 from hyperloss._io.progress import progress_bar
@@ -132,7 +133,7 @@ class _Called(Exception):
 
 def _example(module: nn.Module, run: LossFn, batch: Batch) -> Example:
     """The arguments with which `run` calls the module."""
-    examples, copy = [], copy_module(unwrapped(module))
+    examples, copy = [], borrow(unwrapped(module))
 
     def stop(layer: nn.Module, args: Any, kwargs: Any) -> None:
         examples.append(Example.of(layer, args, kwargs))

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, mark_entrywise
+from hyperloss._editing.resize.borrowing import borrow
 from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._engine import LossFn, PerSet, Target, evaluator_of, structure
 from hyperloss._sharing import scaled
@@ -51,7 +52,7 @@ class Gates:
         flops = self._flops(self.catalogue.counts(keep))
         if not (keep & ~self._present).any() and flops >= _SHRINK_AT * self._present_flops:
             return
-        module, example = copy_module(self.catalogue.module), self.catalogue.example
+        module, example = borrow(self.catalogue.module), self.catalogue.example
         if not keep.all():
             with torch.no_grad():
                 self.catalogue.edit(keep).apply(module, example)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.units.following import Follower
+from hyperloss._editing.resize.units import mixing
+from hyperloss._editing.resize.units.following import Follower, Shared
 from hyperloss._editing.resize.units.labels import Slot, Ties, by_index, varying
 from hyperloss._editing.resize.units.recording import record
 from hyperloss._editing.resize.units.rules import follow
@@ -26,6 +27,9 @@ INPUT = "<input>"  # The name in the slot of the input's features.
 class Units:
     """`module` must be a copy, as for `Example.run`.
 
+    Args:
+        query_heads: Whether heads of queries that share their keys are units of their own.
+
     Attributes:
         count: One more than the highest unit's number.
         slots: For each axis of each tensor, the unit at each index. A norm also has a slot named
@@ -33,17 +37,20 @@ class Units:
         writers: The slots that make units, such as a Linear's rows, each with its results.
         readers: The slots that sum over units, such as a Linear's columns, likewise.
         fixed: Units that cannot go without changing the outputs, with the reason.
+        mixers: For those reasons that lie in a norm or in a mixture of experts, that module.
+        experts: The mixtures whose experts are units.
+        shared: The heads of keys and of values that have such heads of queries.
         refused: Units that cannot be resized at all, with the reason.
         normalized: For each GroupNorm, the units of each group.
         chunks: For each split into equal pieces, the units of each piece.
         products: The matrix products and convolutions, with the units along their `widths`.
     """
 
-    def __init__(self, module: nn.Module, example: Example) -> None:
+    def __init__(self, module: nn.Module, example: Example, query_heads: bool = False) -> None:
         self.recording = recording = record(module, example)
         self.inventory = Inventory(module)
         with torch.device("cpu"):
-            found = Follower(recording, self.inventory)
+            found = Follower(recording, self.inventory, query_heads)
             if recording.features is not None:
                 slot = Slot(INPUT, example.axis)
                 found.labels[recording.features] = found.add_slot(slot, recording.features)
@@ -53,6 +60,7 @@ class Units:
             for value in found.labels.keys() & recording.outputs:
                 found.fixed.append((found.labels[value], "they are outputs of the module"))
             refused = list(self._read_layers(module, found))
+            experts, routing = mixing.experts(found)
 
         self._labels, self._unit_of = found.labels, found.ties.lowest()
         units = self._unit_of.__getitem__
@@ -61,6 +69,10 @@ class Units:
         self.writers, self.readers = found.writers, found.readers
         self.refused = [(units(labels).flatten(), why) for labels, why in refused]
         self.fixed = self.refused + [(units(labels).flatten(), why) for labels, why in found.fixed]
+        self.mixers = mixing.norms(found, recording) | routing
+        self.experts = [each._replace(units=units(each.units)) for each in experts]
+        self.shared = [Shared(units(keys), units(queries), s) for keys, queries, s in found.shared]
+        self._axes: dict[Value | None, dict[int, Tensor]] = {}
         self.normalized = list(map(units, found.normalized))
         self.chunks = list(map(units, found.chunks))
         self.products = [p._replace(widths=list(map(units, p.widths))) for p in found.products]
@@ -113,8 +125,10 @@ class Units:
         """The axes of a value that count units, with those units."""
         if value not in self._labels:
             return {}
-        found = {axis: self.along(value, axis) for axis in varying(self._labels[value])}
-        return {axis: units for axis, units in found.items() if units is not None}
+        if value not in self._axes:
+            found = {axis: self.along(value, axis) for axis in varying(self._labels[value])}
+            self._axes[value] = {axis: units for axis, units in found.items() if units is not None}
+        return self._axes[value]
 
     def why_fixed(self, flags: Tensor) -> str | None:
         return next((why for units, why in self.fixed if flags[units].any()), None)

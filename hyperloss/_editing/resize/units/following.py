@@ -31,6 +31,15 @@ class Product(NamedTuple):
     widths: list[Tensor]  # The labels along one or two of its axes.
     weight: str | None
     scope: str
+    result: Value
+
+
+class Shared(NamedTuple):
+    """Heads of keys or values, each of which serves several heads of queries."""
+
+    keys: Tensor
+    queries: Tensor  # With a row for each of the `keys`.
+    scope: str
 
 
 class Follower:
@@ -43,11 +52,16 @@ class Follower:
         writers: The axes along which a weight makes units, such as a Linear's rows.
         readers: The axes along which a weight sums over units, such as a Linear's columns.
         fixed: Labels whose units cannot go without changing the outputs, with the reason.
+        causes: For such a reason, the operator's name, its scope and its node.
+        shared: With `query_heads`, the heads that are left apart from their queries.
         normalized: Tables with a row of labels for each group of a GroupNorm.
         chunks: Tables with a row of labels for each of the equal pieces of a split.
     """
 
-    def __init__(self, recording: Recording, inventory: Inventory) -> None:
+    def __init__(self, recording: Recording, inventory: Inventory, query_heads: bool) -> None:
+        self.query_heads = query_heads
+        self.shared: list[Shared] = []
+        self.causes: dict[str, tuple[str, str, Node]] = {}
         self.ties, self.inventory, self._needed = Ties(), inventory, recording.needed()
         self.slots: dict[Slot, Tensor] = {}
         self.labels: dict[Value, Tensor] = {}
@@ -87,7 +101,9 @@ class Follower:
     def fix(self, labels: Tensor, why: str) -> None:
         if not self._needed.isdisjoint(self.results):
             place = repr(self.scope) if self.scope else "the module's forward"
-            self.fixed.append((labels, f"{why} `{self.name.strip('_')}` in {place}"))
+            why = f"{why} `{self.name.strip('_')}` in {place}"
+            self.fixed.append((labels, why))
+            self.causes[why] = self.name, self.scope, self.node
 
     def give(self, result: Value, labels: Tensor | None) -> None:
         if labels is not None and (labels := compact(labels)) is not None:

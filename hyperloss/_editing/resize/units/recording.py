@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ class Call(NamedTuple):
     input: Value | None  # Its first tensor argument.
     output: Value | None  # Its result, or the first item of that.
     items: int  # The length of a result that is a tuple, and otherwise 0.
+    results: list[Value]  # All the tensors in its result.
+    nodes: range
 
 
 @dataclass
@@ -53,7 +56,14 @@ class _Recorder(Tracer):
         self.running = [""]
         self.scopes: list[str] = []
         self.calls: dict[str, list[Call]] = {}
-        self._inputs: list[Value | None] = []
+        self._entered: list[tuple[Value | None, int]] = []
+
+    def _new_value(self, tensor: Tensor) -> Value:
+        """The tensor is not held, or recording would keep every activation."""
+        key, values = id(tensor), self.values
+        watch: Any = ref(tensor, lambda _: values.pop(key, None))
+        values[key] = (value := Value(tensor)), watch
+        return value
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         super().add(op, args, kwargs, result)
@@ -68,13 +78,15 @@ class _Recorder(Tracer):
 
     def enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         self.running.append(name)
-        self._inputs.append(next(map(self.value_of, tensors_in((args, kwargs))), None))
+        first = next(map(self.value_of, tensors_in((args, kwargs))), None)
+        self._entered.append((first, len(self.graph.nodes)))
 
     def leave(self, layer: nn.Module, args: Any, result: Any) -> None:
         items = len(result) if type(result) is tuple else 0
         first = result[0] if items else result
         output = self.value_of(first) if isinstance(first, Tensor) else None
-        call = Call(self._inputs.pop(), output, items)
+        (input, start), results = self._entered.pop(), [*map(self.value_of, tensors_in(result))]
+        call = Call(input, output, items, results, range(start, len(self.graph.nodes)))
         self.calls.setdefault(self.running.pop(), []).append(call)
 
 
@@ -96,4 +108,5 @@ def record(module: nn.Module, example: Example) -> Recording:
             results = example.run(module)
     outputs = [recorder.value_of(result) for result in results]
     nodes = recorder.graph.nodes
+    recorder.values.clear()
     return Recording(nodes, recorder.scopes, recorder.calls, names, inputs, features, outputs)

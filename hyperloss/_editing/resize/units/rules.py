@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.layers import output_axis
-from hyperloss._editing.resize.units.following import Follower, Product
+from hyperloss._editing.resize.units.following import Follower, Product, Shared
 from hyperloss._editing.resize.units.labels import (
     Slot,
     along,
@@ -84,7 +84,7 @@ def _matrix_product(
         )
         name, axes = follower.weights[weight]
         made = -3 - summed
-        writer, reader = _roles(follower, name, axes, made % ndim, summed % ndim)
+        writer, reader = _roles(follower, name, axes, made % axes[0].ndim, summed % axes[0].ndim)
         follower.writers.setdefault(Slot(name, writer), []).append(result)
         follower.readers.setdefault(Slot(name, reader), []).append(result)
         tables = [by_index(axes[reader], summed, inner)]
@@ -95,7 +95,7 @@ def _matrix_product(
     else:
         widths, labels = _activations_product(follower, left, right)
     flops = 2 * inner * math.prod(result.shape)
-    follower.products.append(Product(flops, widths, name, follower.scope))
+    follower.products.append(Product(flops, widths, name, follower.scope, result))
     added = None if bias is None else follower.of(bias, unit_axis([labels]))
     added = None if added is None else follower.fitted(added, result.shape)
     found = [one for one in (labels, added) if one is not None and one.any()]
@@ -118,7 +118,8 @@ def _activations_product(
     shape, zero = follower.results[0].shape, torch.zeros((), dtype=torch.int32)
     a, b = (follower.labels.get(v, zero.view([1] * len(shape))) for v in (left, right))
     if len(shape) == 3 and max(len(a), len(b)) > 1:  # Each product of the batch is one head's.
-        heads = follower.join([a, b], 0, shape[0])
+        heads = _query_heads(follower, a, b) if follower.query_heads else None
+        heads = follower.join([a, b], 0, shape[0]) if heads is None else heads
         return [heads], along(heads, 0, 3)
     widths = []
     if a.shape[-1] > 1 or b.shape[-2] > 1:
@@ -133,6 +134,18 @@ def _activations_product(
     for labels in kept:
         follower.fix(labels, "they are paired with other units by")
     return widths, zero.view([1] * len(shape))
+
+
+def _query_heads(follower: Follower, a: Tensor, b: Tensor) -> Tensor | None:
+    """The head of each product, if every head on the right serves several on the left."""
+    queries, keys = (follower.join([labels], 0, max(len(a), len(b))) for labels in (a, b))
+    pairs = torch.stack([keys, queries], 1).unique(dim=0)
+    shared, counts = pairs[:, 0].unique(return_counts=True)
+    is_even = counts.min() == counts.max() > 1 and len(pairs) == len(queries.unique())
+    if not (is_even and pairs.all()):
+        return None
+    follower.shared.append(Shared(shared, pairs[:, 1].view(len(shared), -1), follower.scope))
+    return queries
 
 
 def _biased_product(follower: Follower, bias: Value, left: Value, right: Value) -> None:
@@ -159,7 +172,7 @@ def _convolution(follower: Follower, input: Value, weight: Value, bias: Any, *op
         labels = follower.ties.join([outputs, slots[transposed]])
         widths = [follower.ties.join([inputs, slots[not transposed]]), labels]
     flops = 2 * math.prod((input if transposed else result).shape) * math.prod(weight.shape[1:])
-    follower.products.append(Product(flops, widths, name, follower.scope))
+    follower.products.append(Product(flops, widths, name, follower.scope, result))
     follower.give(result, along(labels, 1, len(result.shape)))
 
 
@@ -255,6 +268,8 @@ def _write(follower: Follower, base: Value, view: Value, *place: Any) -> None:
 _RULES: dict[str, Callable[..., None]] = {
     "mm": _matrix_product,
     "bmm": _matrix_product,
+    "_grouped_mm": _matrix_product,
+    "grouped_mm_fallback": _matrix_product,  # Transformers' own.
     "addmm": _biased_product,
     "baddbmm": _biased_product,
     "convolution": _convolution,
