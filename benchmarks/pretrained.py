@@ -1,15 +1,17 @@
-"""distilgpt2 and its loss, for the benchmarks of pruning."""
+"""Language models and their loss, for the benchmarks of pruning."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-def load(device: str) -> nn.Module:
+
+def load(device: str, name: str = DISTILGPT2, dtype: torch.dtype = torch.float32) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return model.eval().requires_grad_(False).to(device)
 
 

@@ -27,9 +27,9 @@ MASKS = {
 }
 
 
-def pieces(path, count, device, length=LENGTH):
+def pieces(path, count, device, length=LENGTH, name=pretrained.DISTILGPT2):
     """`count` pieces of the text, spread evenly over it."""
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer(path.read_text("utf-8"), verbose=False)["input_ids"])
     rows = tokens.unfold(0, length + 1, length)
     return rows[:: max(len(rows) // count, 1)][:count].to(device)

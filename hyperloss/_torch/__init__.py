@@ -85,6 +85,7 @@ from hyperloss._torch.modules import (
     BatchNorm,
     RunningNorm,
     add_forward_hook,
+    call_uncompiled,
     convolution_of,
     derived_attributes,
     is_inside_encoder,

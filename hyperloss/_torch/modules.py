@@ -24,6 +24,11 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # Instance norm too.
 
 
+def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with its hooks, whatever its `COMPILED_CALL` is."""
+    return module._call_impl(*args, **kwargs)
+
+
 def wrapped_child(module: nn.Module) -> str | None:
     """For a compiled or data-parallel wrapper, the attribute that holds the real module."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):

@@ -7,6 +7,8 @@ from hyperloss.pruning._applying import apply_mask, make_permanent
 from hyperloss.pruning._files import load_mask, load_pruned, save_mask, save_pruned
 from hyperloss.pruning._finding import find_mask
 from hyperloss.pruning._groups.listing import Groups, list_groups
+from hyperloss.pruning._groups.shrinking import shrink
+from hyperloss.pruning._refit.masks import refit
 from hyperloss.pruning._scores import Scores
 from hyperloss.pruning._scoring import score_masks
 from hyperloss.pruning._summary import Summary, summarize
@@ -22,9 +24,11 @@ __all__ = [
     "load_mask",
     "load_pruned",
     "make_permanent",
+    "refit",
     "save_mask",
     "save_pruned",
     "score_masks",
+    "shrink",
     "summarize",
     "top_mask",
 ]

@@ -1,7 +1,6 @@
 """`find_mask`: from a module and some data to a mask."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain, islice
 from typing import Any, cast
@@ -15,7 +14,7 @@ from hyperloss._core.masks import Mask, maskable, unpruned_entries, with_origina
 from hyperloss._core.selection import Selection
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Distributed, Ranks
-from hyperloss._engine import Backend, LossFn, policy
+from hyperloss._engine import Backend, LossFn
 from hyperloss._io.progress import progress_bar
 from hyperloss._io.storage import PathLike
 from hyperloss._training import hyperparameters
@@ -24,6 +23,7 @@ from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.run import check_training
 from hyperloss.optim import SGD
 from hyperloss.pruning._axes import Axes, observed_axes
+from hyperloss.pruning._calls import device_of, forward_on, seeded
 from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_release
 from hyperloss.pruning._criteria import UserCriterion, by_user, plain_copy
 from hyperloss.pruning._fingerprints import FingerprintedStream, of_loss, of_start, same_draws
@@ -34,7 +34,7 @@ from hyperloss.pruning._methods import METHODS, check_weights, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
 from hyperloss.pruning._problem import Problem, solve
 from hyperloss.pruning._prunable import read_selection
-from hyperloss.pruning._scorer import Scorer, describe, forward_on
+from hyperloss.pruning._scorer import Scorer, describe
 from hyperloss.pruning._sparsities import as_list
 
 
@@ -51,6 +51,7 @@ def find_mask(
     cost: str | None = None,
     multiple: int = 1,
     uniform: bool = False,
+    query_heads: bool = False,
     select: Selection = None,
     exclude: Selection = None,
     optimizer: Optimizers | None = None,
@@ -73,8 +74,9 @@ def find_mask(
     for retraining. To prune a trained module that is to be used as it is, choose "wanda".
 
     With `pattern="groups"`, it finds which channels, heads and feed-forward units of a trained
-    module to keep, for use without retraining. Pass that mask to `resize`. Its methods are
-    "search", whose mask also rescales the units that stay, "fisher" and "magnitude".
+    module to keep. Pass that mask to `resize`. Its methods are "search", whose mask also rescales
+    the units that stay, "reconstruction", whose mask is for `refit`, "fisher", "magnitude" and a
+    function. If you want just the smaller module, `shrink` gives a better one.
 
     >>> mask = hl.pruning.find_mask(nn.Linear(10, 10), None, None, 0.9, method="magnitude")
     >>> int(mask["weight"].sum())
@@ -104,6 +106,7 @@ def find_mask(
         multiple: For "groups", a number of which every pruned width is a multiple.
         uniform: For "groups", whether all blocks keep the same widths. A Hugging Face model then
             loads with plain `from_pretrained`.
+        query_heads: For "groups", as for `shrink`.
         select: Which weights to prune, as for `Target`; only those with two or more axes count.
             None is all but embeddings and norms. Output layers and tied embeddings stay dense
             unless an item here, or a key of `sparsity`, matches them and no other weight.
@@ -144,17 +147,17 @@ def find_mask(
             raise ValueError(f'pattern="groups" takes no {listing(names)}.')
         check_effort(effort)
         given, several = as_list(sparsity)
-        device = next(iter(maskable(module).parameters.values()), torch.empty(0)).device
-        with _seeded(seed, device), torch.enable_grad():
+        with seeded(seed, device_of(maskable(module).root)), torch.enable_grad():
             masks = find_group_masks(
                 module,
                 loss_fn,
-                Stream(loader, device, Ranks(False, module)),
+                loader,
                 given,
                 method,
                 cost="flops" if cost is None else cost,
                 multiple=multiple,
                 uniform=uniform,
+                query_heads=query_heads,
                 select=select,
                 exclude=exclude,
                 optimizer=optimizer,
@@ -166,8 +169,8 @@ def find_mask(
                 engine={"backend": backend, "memory_limit": memory_limit},
             )
         return masks if several else masks[0]
-    if cost is not None or multiple != 1 or uniform:
-        raise ValueError('cost, multiple and uniform are for pattern="groups" only.')
+    if cost is not None or multiple != 1 or uniform or query_heads:
+        raise ValueError('cost, multiple, uniform and query_heads are for pattern="groups" only.')
 
     with Ranks(distributed, module).together() as ranks:
         trial_steps = 100 if trial_steps is None else trial_steps
@@ -252,7 +255,7 @@ def find_mask(
             return found | of_start(scorer, optimizer, scores)
 
         ranks.agree("find_mask", lambda: job(2) | digest({"cycles": cycles}))
-        with _seeded(seed, device), torch.enable_grad():
+        with seeded(seed, device), torch.enable_grad():
             saved = None
             if checkpoint_path is not None and isinstance(stream, FingerprintedStream):
                 probe = partial(of_loss, scorer, with_gradient=recipe.uses_loss)
@@ -282,7 +285,3 @@ def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:
     if method != "search":
         raise ValueError('Only "search" takes cycles.')
     return cycles
-
-
-def _seeded(seed: int | None, device: torch.device) -> AbstractContextManager[None]:
-    return nullcontext() if seed is None else policy.seeded_generators(seed, device)

@@ -25,8 +25,9 @@ from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch, Stream, moved
 from hyperloss._training.hyperparameters import Optimizers
 from hyperloss.optim import Optimizer
+from hyperloss.pruning._calls import forward_on
 from hyperloss.pruning._generators import generators_restored
-from hyperloss.pruning._scorer import Scorer, forward_on
+from hyperloss.pruning._scorer import Scorer
 
 _CHUNK = 2**16
 _SCHEDULE_STEPS = (*range(100), *(round(100 * 1.05**power) for power in range(150)))

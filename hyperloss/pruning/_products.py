@@ -56,7 +56,8 @@ class ProductWatcher(_torch.OperatorMode):
         return self.names.get(tensor.untyped_storage().data_ptr()) if is_strided else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = func in _LEFT or func is _aten.convolution.default
+        is_grouped = func.overloadpacket.__name__ in ("_grouped_mm", "grouped_mm_fallback")
+        is_product = func in _LEFT or func is _aten.convolution.default or is_grouped
         if torch.is_inference_mode_enabled() and not is_product:
             with self:  # There, `linear` and the like arrive whole.
                 if (output := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
@@ -67,7 +68,12 @@ class ProductWatcher(_torch.OperatorMode):
             for view, summed, other in (right, -2, left), (left, -1, right):
                 if name := self.name_of(view):
                     self.product(name, view, summed, other)
-        elif not is_product:
+        elif is_grouped and args[0].ndim == 2 and (name := self.name_of(args[1])):
+            # Each matrix of the stack multiplies its own run of rows, as an expert does.
+            ends = _torch.named_arguments(func, args, kwargs or {})["offs"].tolist()
+            for view, rows in zip(args[1], args[0].tensor_split(ends), strict=False):
+                self.product(name, view, -2, rows)
+        elif is_grouped or not is_product:
             self.other(func, args, output)
         elif name := self.name_of(args[1]):
             self.convolution(name, args, output)

@@ -1,6 +1,6 @@
 """Training candidates in tiles, for `score_masks` and for every method of finding a mask."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -207,11 +207,6 @@ class Scorer:
             size = _DEFAULT_BYTES // states  # In one call, the first layers run once for all.
         size = max(min(size, count), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
-
-
-def forward_on(module: nn.Module, first: Any, *labels: Any) -> Any:
-    """In place of a `loss_fn`: the module on a batch's first item, or with a dict as keywords."""
-    return module(**first) if isinstance(first, Mapping) else module(first)
 
 
 def describe(inventory: Inventory, optimizer: Optimizers) -> dict[str, Any]:

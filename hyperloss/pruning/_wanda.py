@@ -11,10 +11,10 @@ from hyperloss._core.errors import listing
 from hyperloss._core.masks import Mask
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._training.batches import Batch
+from hyperloss.pruning._calls import forward_on
 from hyperloss.pruning._criteria import Score, for_each_mask
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._products import ProductWatcher
-from hyperloss.pruning._scorer import forward_on
 
 _CALIBRATION_BATCHES = 128  # At an effort of 1.
 

@@ -18,6 +18,7 @@ from hyperloss._core.inventory import copy_module
 _COMPUTE = "compute"  # Its function. The Parameter itself then has only the shape and dtype.
 _OWNED = "is_owned"  # The forward writes to parameters, so each copy needs memory of its own.
 _LAZY = "may_be_lazy"
+_ORIGIN = "origin"  # On a computed weight: its Parameter.
 
 
 class _ComputingParameters(dict[str, Any]):
@@ -82,8 +83,17 @@ class _Guard(_torch.OperatorMode):
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    value: Tensor = vars(tensor)[_COMPUTE]() if _COMPUTE in vars(tensor) else tensor
+    if _COMPUTE not in vars(tensor):
+        return tensor
+    value: Tensor = vars(tensor)[_COMPUTE]()
+    vars(value)[_ORIGIN] = tensor
     return value
+
+
+def origin_of(value: Tensor) -> Tensor:
+    """The reverse of `value_of`."""
+    origin: Tensor = vars(value).get(_ORIGIN, value)
+    return origin
 
 
 def change(

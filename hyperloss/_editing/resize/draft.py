@@ -50,7 +50,12 @@ class Draft:
 
     def follow(self, mask: Mapping[str, Tensor]) -> None:
         named, parameters = read_mask(mask, self.module), Inventory(self.module).parameters
-        for name in named.keys() & parameters.keys():
+        zeros = {n: named[n] == 0 for n in named.keys() & parameters.keys() if not named[n].all()}
+        # If all its zeros are there, the mask has been applied with its gates, as by `refit`.
+        is_applied = zeros and not any(
+            (parameters[n] != 0).logical_and(z).any() for n, z in zeros.items()
+        )
+        for name in () if is_applied else named.keys() & parameters.keys():
             change(parameters[name], lambda weight: weight.clone().mul_(named[name]))  # noqa: B023
         # In half precision, the rounding errors of a deep network would look like a mistake.
         example = self.example.in_mode(training=False).widened()
@@ -123,10 +128,13 @@ class Draft:
             Change(name, old, new[name], partial(carry, name))
             for name, old in inventory.tensors.items()
             if name in new
-            and (name in cuts or (name in inventory.parameters and not _is_same(old, new[name])))
+            if name in cuts or name in inventory.parameters or name.endswith("running_mean")
+            if name in cuts or not is_same(old, new[name])
         ]
 
-    def make(self, edit: Edit) -> None:
+    def make(self, edit: Edit, made: nn.Module | None = None) -> None:
+        """`made` is a borrowed copy that has had the edit already, and may have other weights."""
+        self.module = self.module if made is None else made
         if edit.sources:
             sizes = {len(edit.units.slots[slot]) for slot in edit.sources}
             idle = edit.units.idle().items()
@@ -136,7 +144,8 @@ class Draft:
                     "resize. If it shares units with a resized layer, it will no longer run. "
                     "Pass an example that runs every layer."
                 )
-            edit.apply(self.module, self.example)
+            if made is None:
+                edit.apply(self.module, self.example)
             self.example = edit.example_after(self.example)
             self.edits.append(edit)
 
@@ -163,7 +172,7 @@ class Draft:
         return members[torch.arange(size := self._width(name), device="cpu") * len(members) // size]
 
 
-def _is_same(a: Tensor, b: Tensor) -> bool:
+def is_same(a: Tensor, b: Tensor) -> bool:
     return _torch.memory_key(a) == _torch.memory_key(b) or a.equal(b)
 
 

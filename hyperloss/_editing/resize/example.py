@@ -92,12 +92,7 @@ class Example:
         device = next((p.device for p in module.parameters()), torch.device("cpu"))
         with policy.seeded_generators(0, device), _Plain():
             result = module(*args, **kwargs)
-        # A language model's cached keys have as many heads as the model, whatever that number is.
-        cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-        if isinstance(result, Mapping | tuple):
-            items = result.values() if isinstance(result, Mapping) else result
-            result = [item for item in items if not isinstance(item, cache)]
-        return list(filter(is_continuous, tensors_in(result)))
+        return continuous_outputs(result)
 
     def watch(
         self, module: nn.Module, names: Iterable[str], hook: Callable[[str, Any, Any], Any]
@@ -115,6 +110,15 @@ class Example:
                 register = module.get_submodule(name).register_forward_hook
                 stack.enter_context(register(partial(after, name), with_kwargs=True))
             return self.run(module)
+
+
+def continuous_outputs(result: Any) -> list[Tensor]:
+    # A language model's cached keys have as many heads as the model, whatever that number is.
+    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    if isinstance(result, Mapping | tuple):
+        items = result.values() if isinstance(result, Mapping) else result
+        result = [item for item in items if not isinstance(item, cache)]
+    return list(filter(is_continuous, tensors_in(result)))
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,43 +10,44 @@ import torch
 from torch import nn
 
 from hyperloss._core.errors import check_choice, listing, warn
-from hyperloss._core.inventory import unwrapped
 from hyperloss._core.masks import Mask
 from hyperloss._core.selection import Selection
-from hyperloss._editing.resize.borrowing import borrow
+from hyperloss._distributed.ranks import Ranks
 from hyperloss._editing.resize.example import Example
 from hyperloss._engine import LossFn
 from hyperloss._io.progress import progress_bar
-from hyperloss._training.batches import Batch, Stream
+from hyperloss._training.batches import Stream, reusable
 from hyperloss._training.hyperparameters import checked
 from hyperloss._training.run import check_grad_is_available
 from hyperloss.optim import Adam
+from hyperloss.pruning._calls import device_of, examples_in, forward_on
 from hyperloss.pruning._groups import methods
 from hyperloss.pruning._groups.budget import TOLERANCE, Budget
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.costs import Cost, check_countable
 from hyperloss.pruning._groups.gates import Gates, mask_of
 from hyperloss.pruning._limits import check_size
-from hyperloss.pruning._scorer import forward_on
 
 # Each with its default number of rounds.
 _METHODS = {
     "search": (methods.by_search, 32),
     "fisher": (methods.by_fisher, 1),
     "magnitude": (methods.by_magnitude, 1),
+    "reconstruction": (methods.by_reconstruction, 1),
 }
 
 
 def find_group_masks(
     module: nn.Module,
     loss_fn: LossFn | None,
-    stream: Stream,
+    loader: Any,
     sparsities: Sequence[Any],
     method: Any,
     *,
     cost: str,
     multiple: int,
     uniform: bool,
+    query_heads: bool,
     select: Selection,
     exclude: Selection,
     optimizer: Any,
@@ -58,46 +59,54 @@ def find_group_masks(
     engine: dict[str, Any],
 ) -> list[Mask]:
     """The arguments are those of `find_mask`. `engine` holds those for `Target`."""
-    check_choice('With pattern="groups", method', method, _METHODS)
-    check_choice("cost", cost, ("flops", "parameters"))
-    choose, default_rounds = _METHODS[method]
+    choose: Any
+    if callable(method):
+        choose, default_rounds = partial(methods.by_criterion, method), 1
+    else:
+        check_choice('With pattern="groups", method', method, _METHODS)
+        choose, default_rounds = _METHODS[method]
     rounds = default_rounds if rounds is None else rounds
     population = 4 if population is None else population
     trial_steps = 8 if trial_steps is None else trial_steps
-    check_size("multiple", multiple, 1)
     check_size("rounds", rounds, 1)
     check_size("population", population, 1)
     check_size("trial_steps", trial_steps, 1)
-    if method != "magnitude":
+    if method in ("search", "fisher"):
         if not callable(loss_fn):
             raise TypeError(f"{method!r} needs a loss_fn(model, *batch), but got {loss_fn!r}.")
         check_grad_is_available()
     if optimizer is not None:
         _check_numbers(optimizer)
     for share in sparsities:
-        if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
-            raise ValueError(
-                'With pattern="groups", sparsity is the share of the cost to remove, from 0 up to '
-                f"but not including 1. Got {share!r}."
-            )
+        check_share(share)
 
-    run: Any = loss_fn or forward_on
-    example = _example(module, run, stream.take(1)[0])
-    catalogue = Catalogue(module, example, select, exclude)
-    if cost == "flops":
-        check_countable(catalogue)
-    if not catalogue.size:
-        reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
-        raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
-    budget = Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
-    goals = [_goal(budget, share) for share in sparsities]
-    gates, masks = Gates(catalogue, run, engine), []
+    loader = loader if method in ("search", "fisher", "magnitude") else reusable(loader)
+    stream = Stream(loader, device_of(module), Ranks(False, module))
+    example, options = (
+        next(examples_in(module, stream.take(1), loss_fn)),
+        {"query_heads": query_heads},
+    )
+    budget = budget_for(module, example, select, exclude, cost, multiple, uniform, options)
+    catalogue, goals = budget.catalogue, [goal_of(budget, share) for share in sparsities]
+    gates, masks = Gates(catalogue, loss_fn or forward_on, engine), []
     if optimizer is None:
         # Adam moves every gate by about its rate, so this gives a step the same norm in any model.
         optimizer = Adam(min(1.5 / math.sqrt(len(gates.members)), 0.08))
-    with progress_bar(method, rounds * len(goals), progress) as bar:
+    with progress_bar(
+        getattr(method, "__name__", str(method)), rounds * len(goals), progress
+    ) as bar:
         job = methods.Job(
-            budget, gates, stream, optimizer, rounds, effort, population, trial_steps, bar
+            budget,
+            gates,
+            stream,
+            loader,
+            loss_fn,
+            optimizer,
+            rounds,
+            effort,
+            population,
+            trial_steps,
+            bar,
         )
         for goal in goals:
             try:
@@ -109,7 +118,7 @@ def find_group_masks(
                         f"{listing(idle)} did not run. Let one call run all layers that it uses."
                     )
                 raise
-            _warn_if_short(budget, keep, goal)
+            warn_if_short(budget, keep, goal)
             masks.append(mask_of(catalogue, keep, values))
     return masks
 
@@ -127,30 +136,37 @@ def _check_numbers(optimizer: Any) -> None:
         )
 
 
-class _Called(Exception):
-    pass
-
-
-def _example(module: nn.Module, run: LossFn, batch: Batch) -> Example:
-    """The arguments with which `run` calls the module."""
-    examples, copy = [], borrow(unwrapped(module))
-
-    def stop(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        examples.append(Example.of(layer, args, kwargs))
-        raise _Called
-
-    copy.register_forward_pre_hook(stop, with_kwargs=True)
-    with suppress(_Called), torch.no_grad():
-        run(copy, *batch)
-    if not examples:
+def check_share(share: Any) -> None:
+    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
         raise ValueError(
-            "Groups are found from the module's forward, but loss_fn never calls `model(...)`. "
-            "If it calls another method or a submodule, wrap that in a module of your own."
+            "For whole groups, sparsity is the share of the cost to remove, from 0 up to but not "
+            f"including 1. Got {share!r}."
         )
-    return examples[0]
 
 
-def _goal(budget: Budget, share: float) -> float:
+def budget_for(
+    module: nn.Module,
+    example: Example,
+    select: Selection,
+    exclude: Selection,
+    cost: str,
+    multiple: int,
+    uniform: bool,
+    options: dict[str, bool],
+) -> Budget:
+    """`options` are those of the `Catalogue`."""
+    check_choice("cost", cost, ("flops", "parameters"))
+    check_size("multiple", multiple, 1)
+    catalogue = Catalogue(module, example, select, exclude, **options)
+    if cost == "flops":
+        check_countable(catalogue)
+    if not catalogue.size:
+        reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
+        raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
+    return Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
+
+
+def goal_of(budget: Budget, share: float) -> float:
     cost = budget.cost
     if (goal := (1 - share) * cost.dense) < budget.least:
         raise ValueError(
@@ -175,7 +191,7 @@ def _why_so_few(budget: Budget, goal: float) -> str:
     )
 
 
-def _warn_if_short(budget: Budget, keep: torch.Tensor, goal: float) -> None:
+def warn_if_short(budget: Budget, keep: torch.Tensor, goal: float) -> None:
     cost = budget.cost
     if (reached := cost(budget.catalogue.counts(keep))) < (1 - TOLERANCE) * goal:
         warn(

@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
     Attributes:
         name: The first layer that makes them. `select` and `exclude` take it.
-        kind: "heads", "channels" or "units".
+        kind: "heads", "channels", "units" or "experts".
         size: How many there are.
         kept: How many the mask keeps.
         width: The number of features or channels in each, which go together.
@@ -50,12 +50,18 @@ class Groups:
         flops: Of the selected layers on the example, under the mask and without it.
         parameters: Likewise.
         left_out: For layers whose units belong to no group, the reason.
+        divergence: From `shrink`, how far the outputs have moved on held-out batches.
+        measure: What `divergence` is.
+        seconds: From `shrink`, the time of a forward on the first batch, now and before.
     """
 
     groups: list[Group]
     flops: tuple[int, int]
     parameters: tuple[int, int]
     left_out: dict[str, str]
+    divergence: float | None = None
+    measure: str = ""
+    seconds: tuple[float, float] | None = None
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self.groups)
@@ -74,6 +80,10 @@ class Groups:
         for name, why in self.left_out.items():
             reasons.setdefault(why, []).append(repr(name))
         notes = [f"Not pruned, in {', '.join(names)}: {why}." for why, names in reasons.items()]
+        if self.seconds:
+            now, before = (f"{1000 * seconds:.3g} ms" for seconds in self.seconds)
+            notes.insert(0, f"A forward on the first batch takes {now}, and took {before}.")
+            notes.insert(0, f"The outputs have moved by a {self.measure} of {self.divergence:.3g}.")
         return "\n".join([as_table([header, *rows]), self._totals(), *notes])
 
     def plot(self, ax: Any = None) -> Any:
@@ -97,6 +107,7 @@ def list_groups(
     *,
     select: Selection = None,
     exclude: Selection = None,
+    query_heads: bool = False,
 ) -> Groups:
     """The groups among which `find_mask(..., pattern="groups")` chooses. The module is not changed.
 
@@ -113,9 +124,10 @@ def list_groups(
         mask: One whose result to show. A unit counts as kept if any weight still reads it.
         select: As for `find_mask`.
         exclude: As for `find_mask`.
+        query_heads: As for `find_mask`.
     """
     example = Example.read(module, example_input)
-    catalogue = Catalogue(module, example, select, exclude)
+    catalogue = Catalogue(module, example, select, exclude, query_heads=query_heads)
     check_countable(catalogue)
     named = {} if mask is None else read_mask(mask, catalogue.module)
     units, keep = catalogue.units, torch.zeros(catalogue.size + 1, dtype=torch.bool, device="cpu")
@@ -125,13 +137,20 @@ def list_groups(
             members = members[~zeros_along(units, slot, named[slot.name])]
         keep[members] = True
     kept = catalogue.group_of[keep].bincount(minlength=len(catalogue.sizes) + 1)[:-1]
+    return groups_of(catalogue, kept)
+
+
+def groups_of(catalogue: Catalogue, kept: Tensor) -> Groups:
+    """`kept` is how many members each group keeps."""
+    units, experts = catalogue.units, {catalogue.group(e.units) for e in catalogue.units.experts}
     costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
     in_attention = _groups_in_attention(catalogue)
     groups = []
     for group, (slot, width) in enumerate(zip(catalogue.slots, catalogue.widths(), strict=True)):
-        is_kernel = units.inventory.tensors[slot.name].ndim > 2
+        is_kernel = hasattr(units.inventory.owners[slot.name], "kernel_size")
         is_head = group in in_attention and width > 1
         kind = "heads" if is_head else "channels" if is_kernel else "units"
+        kind = "experts" if group in experts else kind
         one_fewer = torch.tensor(catalogue.sizes, device="cpu")
         one_fewer[group] -= 1
         flops, parameters = (round(cost.dense - cost(one_fewer)) for cost in costs)

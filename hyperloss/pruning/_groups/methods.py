@@ -1,19 +1,30 @@
 """The methods that choose among groups. Each gives the members that stay, and any gates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperloss._core.errors import listing
+from hyperloss._core.inventory import Inventory, copy_module
+from hyperloss._core.sets import resolve_names
+from hyperloss._engine import LossFn
+from hyperloss._io.progress import Part
 from hyperloss._training.batches import Batch, Stream
 from hyperloss.optim import Optimizer
+from hyperloss.pruning._calls import examples_in
 from hyperloss.pruning._groups.budget import Budget
 from hyperloss.pruning._groups.catalogue import Catalogue
-from hyperloss.pruning._groups.gates import Gates
+from hyperloss.pruning._groups.gates import Gates, mask_of
+from hyperloss.pruning._groups.reconstruction import rank
 from hyperloss.pruning._problem import check_finite
+from hyperloss.pruning._refit.calibration import Calibration
+from hyperloss.pruning._refit.data import Data
+from hyperloss.pruning._top_mask import check_shapes
 
 Choice = tuple[Tensor, Tensor | None]
 
@@ -33,6 +44,8 @@ class Job:
     budget: Budget
     gates: Gates
     stream: Stream
+    loader: Any
+    loss_fn: LossFn | None
     optimizer: Optimizer
     rounds: int
     effort: float
@@ -71,6 +84,48 @@ def by_fisher(job: Job, goal: float) -> Choice:
         for batch in batches:
             scores += _fisher(gates, values, gates.example_gradients(values, batch))
         keep = job.budget.choose(scores, keep, job.on_the_way(goal, done))
+        job.bar.update()
+    return keep, None
+
+
+def by_reconstruction(job: Job, goal: float) -> Choice:
+    """The first of `shrink`'s candidates."""
+    catalogue, share = job.budget.catalogue, 1 - goal / job.budget.cost.dense
+    others = islice(examples_in(catalogue.module, job.loader, job.loss_fn), 1, None)
+    examples = chain([catalogue.example], others)
+    with torch.inference_mode(False):
+        data = Data(catalogue.module, catalogue.units, examples, job.effort)
+        ranking = rank(
+            catalogue, Calibration(data, catalogue.units), share, Part(job.bar, job.rounds / 2)
+        )
+    scores = ranking.with_ties_broken(ranking.probed, keep := job.everything())
+    return job.budget.choose(scores, keep, goal), None
+
+
+def by_criterion(criterion: Callable[..., Any], job: Job, goal: float) -> Choice:
+    """A member's score is the sum of the user's scores for its weights."""
+    catalogue, keep = job.budget.catalogue, job.everything()
+    slots, what = catalogue.slot_members(), "the result of `method`"
+    for done in range(1, job.rounds + 1):
+        inventory = Inventory(copy_module(catalogue.module))
+        for name, kept in mask_of(catalogue, keep, None).items():
+            inventory.parameters[name].mul_(kept)
+        for parameter in inventory.parameters.values():
+            parameter.requires_grad_(parameter.is_floating_point())
+        named = resolve_names(criterion(inventory.root, job.loss_fn, job.loader), inventory, what)
+        check_shapes(named, {name: inventory.tensors[name] for name in named}, what)
+        totals = torch.zeros(2, catalogue.size + 1, dtype=torch.double, device="cpu")
+        for slot in [slot for slot in slots if slot.name in named]:
+            rows = named[slot.name].detach().movedim(slot.axis, 0).reshape(len(slots[slot]), -1)
+            sums = rows.cpu().double().sum(1)
+            totals.index_add_(1, slots[slot], torch.stack([sums, torch.ones_like(sums)]))
+        if missing := catalogue.group_of[:-1][totals[1, :-1] == 0].unique().tolist():
+            names = listing([catalogue.names[group] for group in missing])
+            raise ValueError(
+                f"`method` gave no scores for the units of {names}. "
+                "Give some for any of their weights, or leave them with `select` or `exclude`."
+            )
+        keep = job.budget.choose(totals[0, :-1], keep, job.on_the_way(goal, done))
         job.bar.update()
     return keep, None
 
