@@ -18,7 +18,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q 
 test: $(ENV)
 	$(PYTEST) $(ARGS)
 
-test-all: $(ENV)
+test-all: $(VENV)/vision
 	$(PYTEST) --all $(ARGS)
 
 lint: $(ENV)
@@ -35,6 +35,13 @@ bench: $(ENV)
 
 gpu-report: $(ENV)
 	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
+
+# timm and torchvision, for the sweep of architectures. They lie apart, since Transformers would
+# import them, and torchvision's usual build does not import beside a torch for the CPU alone.
+$(VENV)/vision: $(ENV)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $@ "timm>=1.0.20" \
+		"torchvision==0.$$(($(word 2,$(subst ., ,$(TORCH))) + 15)).*"
+	touch $@
 
 $(ENV): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

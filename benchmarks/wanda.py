@@ -1,4 +1,4 @@
-"""Perplexity of distilgpt2 on WikiText-2, after pruning by Wanda and by magnitude.
+"""Perplexity of distilgpt2 on WikiText-2, after pruning by Wanda and by magnitude, and a refit.
 
 python -m benchmarks.wanda --data-dir DIR
 
@@ -60,6 +60,11 @@ def main():
         seconds = time.perf_counter() - start
         pruned = hl.pruning.make_permanent(hl.pruning.apply_mask(copy.deepcopy(model), mask))
         rows.append([label, f"{perplexity(pruned, test):.1f}", f"{seconds:.0f}"])
+        if method == "wanda":
+            start = time.perf_counter()
+            pruned = hl.pruning.refit(copy.deepcopy(model), mask, calibration.split(1), seed=0)
+            seconds += time.perf_counter() - start
+            rows.append([f"{label}, refitted", f"{perplexity(pruned, test):.1f}", f"{seconds:.0f}"])
     measure.print_table("distilgpt2 on WikiText-2", ["mask", "perplexity", "seconds"], rows)
 
 

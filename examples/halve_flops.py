@@ -59,14 +59,13 @@ def accuracy(model):
 
 
 print(f"dense: {accuracy(model):.1%}")
-effort = {"effort": 0.1} if options.quick else {}
-for method in ("magnitude", "search"):
-    mask = hl.pruning.find_mask(model, loss_fn, loader, 0.5, method, pattern="groups", **effort)
-    hl.resize(small := copy.deepcopy(model), x[:1], mask=mask)
-    if method == "magnitude":  # The search's gates already make up for the shift in BatchNorm.
-        update_bn(loader[:32], small)
-    print(f"half the FLOPs, by {method}: {accuracy(small):.1%}")
+mask = hl.pruning.find_mask(model, None, loader, 0.5, "magnitude", pattern="groups")
+hl.resize(small := copy.deepcopy(model), x[:1], mask=mask)
+update_bn(loader[:32], small)
+print(f"half the FLOPs, by magnitude: {accuracy(small):.1%}")
 
-print(groups := hl.pruning.list_groups(model, x[:1], mask))
+groups = hl.pruning.shrink(model, loader, 0.5, effort=0.1 if options.quick else 1)
+print(f"half the FLOPs, by shrink: {accuracy(model):.1%}")
+print(groups)
 groups.plot().figure.savefig(options.output_dir / "halve_flops.png")
 print(f"Saved halve_flops.png in {options.output_dir}")

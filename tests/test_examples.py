@@ -65,11 +65,11 @@ def example(options, tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def command(options, tmp_path, monkeypatch):
-    def run(*arguments, plot):
+    def run(*arguments, plot=None):
         arguments = [sys.executable, *arguments, *options, "--quick"]
         done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert (tmp_path / plot).stat().st_size > 5000
+        assert plot is None or (tmp_path / plot).stat().st_size > 5000
         print(done.stdout)
         return Run(done.stdout)
 
@@ -218,16 +218,17 @@ class TestOnFashionMnist:
 
     def test_halve_flops(self, example):
         run = example("halve_flops")
-        (dense,), (searched,) = map(run.figures, ("dense:", "half the FLOPs, by search:"))
-        assert dense > 80 and searched > 70
+        (dense,), (shrunk,) = map(run.figures, ("dense:", "half the FLOPs, by shrink:"))
+        assert dense > 80 and shrunk > 70
 
     def test_the_benchmark_of_accuracy_runs_through_to_its_chart(self, command):
         task = "--tasks", "LeNet-300-100, 99.8%"
         command("-m", "benchmarks.accuracy", "--workers", "1", *task, plot="accuracy.png")
 
-    def test_the_benchmark_of_structured_pruning_runs_through_to_its_chart(self, command):
-        task = "--tasks", "ResNet-8", "--shares", "0.5"
-        command("-m", "benchmarks.structured", *task, plot="quick/structured.png")
+    def test_the_benchmark_of_structured_pruning_runs_through(self, command):
+        methods = "--methods", "shrink", "shrink, no refit", "shrink, one candidate", "search"
+        run = command("-m", "benchmarks.structured", "--tasks", "ResNet-8", *methods)
+        assert all(run.figures(f"| {method} |") for method in methods[1:])
 
 
 @pytest.fixture

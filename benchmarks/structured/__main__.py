@@ -14,6 +14,7 @@ import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch.optim.swa_utils import update_bn
@@ -22,13 +23,33 @@ import hyperloss as hl
 from benchmarks import measure
 from benchmarks.structured import torch_pruning_masks
 from benchmarks.structured.tasks import TASKS
+from hyperloss.pruning._groups import probing, shrinking
 
 
-def shrink(task, model, options, **arguments):
-    loader = getattr(task.loader, "inputs", task.loader)
+def shrink(task, model, options, effort=1):
     loss_fn = task.loss_fn if task.shrink_takes_loss else None
-    arguments |= {"effort": 0.02} if options.quick else {}
-    hl.pruning.shrink(model, loader, 1 - task.share, loss_fn, task.select, **arguments)
+    arguments = {"select": task.select, "effort": 0.02 if options.quick else effort}
+    groups = hl.pruning.shrink(model, task.inputs, 1 - task.share, loss_fn, **arguments)
+    return {"speed": groups.seconds[1] / groups.seconds[0]}
+
+
+def one_candidate(task, model, options):
+    """The plain scores alone, with the time of the probes and candidates spent on more data."""
+
+    def choices(budget, ranking, goal):
+        exact = torch.tensor(budget.catalogue.is_exact)[budget.catalogue.group_of[:-1]]
+        return [budget.choose(ranking.with_ties_broken(ranking.scores, exact), exact | True, goal)]
+
+    with patch.object(shrinking, "_choices", choices), patch.object(probing, "_FEWEST_ROWS", 1e9):
+        return shrink(task, model, options, effort=1.3)
+
+
+def no_refit(task, model, options):
+    arguments = {"pattern": "groups", "select": task.select, "effort": 0.02 if options.quick else 2}
+    sparsity = 1 - task.share
+    mask = hl.pruning.find_mask(model, None, task.inputs, sparsity, "reconstruction", **arguments)
+    hl.resize(model, task.example, mask=mask)
+    update_bn(islice(task.loader, 32), model)
 
 
 def search(task, model, options):
@@ -47,6 +68,8 @@ def torch_pruning(criterion, scope, task, model, options):
 METHODS = {
     "dense": lambda task, model, options: None,
     "shrink": shrink,
+    "shrink, one candidate": one_candidate,
+    "shrink, no refit": no_refit,
     "search": search,
     **{
         f"Torch-Pruning, {criterion}, {scope}": partial(torch_pruning, criterion, scope)
@@ -60,10 +83,10 @@ def run(task, method, options):
     model = copy.deepcopy(task.model)
     torch.manual_seed(options.seed)
     start = time.perf_counter()
-    METHODS[method](task, model, options)
+    result = METHODS[method](task, model, options) or {}
     seconds = time.perf_counter() - start
     with torch.no_grad():
-        return {"quality": task.quality(model), "seconds": seconds}
+        return result | {"quality": task.quality(model), "seconds": seconds}
 
 
 def main():
@@ -88,9 +111,10 @@ def main():
             if not path.exists():
                 path.write_text(json.dumps(run(task, method, options)))
             result = json.loads(path.read_text())
-            rows.append([method, f"{result['quality']:.1f}", f"{result['seconds']:.0f}"])
+            speed = f"{result['speed']:.1f}x" if "speed" in result else ""
+            rows.append([method, f"{result['quality']:.1f}", f"{result['seconds']:.0f}", speed])
         title = f"{name}, with {task.share:.0%} of its FLOPs"
-        measure.print_table(title, ["method", "quality", "seconds"], rows)
+        measure.print_table(title, ["method", "quality", "seconds", "speed"], rows)
 
 
 if __name__ == "__main__":

@@ -30,8 +30,13 @@ class Task(NamedTuple):
     shrink_takes_loss: bool = False
 
     @property
+    def inputs(self):
+        """The loader, without targets that take time to make."""
+        return getattr(self.loader, "inputs", self.loader)
+
+    @property
     def example(self):
-        return next(iter(self.loader))[0]
+        return next(iter(self.inputs))[0]
 
 
 def sentences(name, options):

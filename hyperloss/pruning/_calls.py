@@ -1,17 +1,19 @@
 """How the module is called on a loader's batches."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from hyperloss._core.errors import BatchingError, BatchingWarning
 from hyperloss._core.inventory import unwrapped
 from hyperloss._editing.resize.borrowing import borrow_for
 from hyperloss._editing.resize.example import Example
-from hyperloss._engine import LossFn, check_function, policy
+from hyperloss._engine import LossFn, Target, check_function, policy, without_extra
 from hyperloss._training.batches import Batch, moved, read_batches
 
 
@@ -67,6 +69,23 @@ def examples_in(
         examples.clear()
     if copy is None:
         raise ValueError("loader gave no batches. If it is a generator, it may be used up.")
+
+
+def losses_of(module: nn.Module, select: list[Any]) -> Callable[..., Tensor]:
+    """`Target.loss`, for a job that is too short for recording to pay. It gives no advice."""
+    targets = [Target(module, select, randomness="same", backend=b) for b in ("vmap", "loop")]
+
+    def losses(*arguments: Any) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BatchingWarning)
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            try:
+                return without_extra(targets[0].loss(*arguments))
+            except BatchingError:
+                del targets[:-1]
+                return without_extra(targets[0].loss(*arguments))
+
+    return losses
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -22,10 +22,12 @@ from hyperloss._editing.resize.borrowing import borrow, in_float32, replace
 from hyperloss._editing.resize.edit import NEW, Edit
 from hyperloss._editing.resize.example import Example, tensors_in
 from hyperloss._editing.resize.structure import removed_layers
+from hyperloss._engine import memory
 
 Part = TypeVar("Part")
 _MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
 _SKETCH = 16  # To so many random sums of its positions is the output of a layer reduced.
+_LARGE = 2**20
 # What a forward may raise when one of its sizes is wrong.
 _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
 
@@ -72,7 +74,8 @@ class Checker:
             return edit.records | {key: value for key, value in items if not key.startswith(gone)}
 
         def attempt(chosen: set[Attribute]) -> _Failure | None:
-            after, seen = borrow(before, lazy=True), list[str]()
+            after, seen = borrow(self.module, lazy=True), list[str]()
+            edit.disconnect(after, only_emptied=True)
             edit.apply(after, self.example, records(chosen))
             message = self._difference(after, edit, expected, seen)
             return None if message is None else _Failure(seen, message)
@@ -87,6 +90,7 @@ class Checker:
                     break
             else:
                 raise ValueError(failure.message)
+        memory.trim_heap()
         self._following |= chosen
         edit.records = records(chosen)
         return edit
@@ -111,13 +115,14 @@ class Checker:
                 f"The resized module would not run in {mode} mode, "
                 "where its forward uses other layers or has a size written into it."
             )
-        for old, new in zip(expected.results, results, strict=False):
-            if edit.grows and new.shape == old.shape and not agree(new, old):
+        for (shape, old), new in zip(expected.results, results, strict=False):
+            is_same = new.shape == shape and agree(_sketch(torch.atleast_1d(new), -1), old)
+            if edit.grows and new.shape == shape and not is_same:
                 return (
                     "The new units would change the module's output: they are summed into it, as "
                     "by a dot product, with no later layer whose weights could start at zero."
                 )
-            if not edit.grows and not agree(new, old):
+            if not edit.grows and not is_same:
                 return "Removing the units would change the module's output."
         return None
 
@@ -136,7 +141,8 @@ class _Expected:
         self._mixers -= {p for p, (n, _) in edit.norms.items() if isinstance(n, _torch.RunningNorm)}
         self._calls: dict[str, list[tuple[Tensor, ...]]] = {}
         results = example.watch(before, self.watched(before), self._keep)
-        self.results = results if exact or edit.grows else []
+        results = results if exact or edit.grows else []
+        self.results = [(each.shape, _sketch(torch.atleast_1d(each), -1)) for each in results]
 
     def watched(self, module: nn.Module) -> list[str]:
         return [*_weighted(module), *(n for n, _ in module.named_modules() if n in self._mixers)]
@@ -184,9 +190,9 @@ class _Expected:
 
 def _sketch(output: Tensor, axis: int) -> Tensor:
     """A row for each unit, which all its positions have a part in."""
-    rows = output.movedim(axis, -1).reshape(-1, output.shape[axis] or 1).nan_to_num(0, 0, 0)
-    factors = _factors(len(rows)).to(rows)
-    return rows.T[: output.shape[axis]] @ factors
+    rows = output.movedim(axis, -1).reshape(-1, output.shape[axis] or 1)
+    rows = rows if rows.sum().isfinite() else rows.nan_to_num(0, 0, 0)
+    return rows.T[: output.shape[axis]] @ _factors(len(rows)).to(rows)
 
 
 @lru_cache(8)
@@ -286,9 +292,13 @@ def _randomised(module: nn.Module) -> nn.Module:
             noise = torch.rand(7 * rows + length, generator=generator, device="cpu")
             noise = (noise - 0.5) * (24 / fan_in) ** 0.5 if tensor.ndim > 1 else noise / 2 + 0.25
             windows = noise.to(tensor).unfold(0, length, 7)[:rows]
-            replace(tensor, partial(_copied, windows, tensor.shape))
+            is_plain = type(inventory.owners[name]) in (nn.Linear, nn.Embedding)
+            replace(tensor, partial(_from_windows, windows, tensor.shape, is_plain))
     return copy
 
 
-def _copied(windows: Tensor, shape: torch.Size) -> Tensor:
+def _from_windows(windows: Tensor, shape: torch.Size, is_plain: bool) -> Tensor:
+    """Code that reads another weight may need it to be contiguous."""
+    if is_plain and windows.numel() > _LARGE:
+        return windows
     return windows.clone(memory_format=torch.contiguous_format).view(shape)

@@ -85,10 +85,15 @@ class Edit:
     def only_reads(self, slot: Slot) -> bool:
         return slot in self.units.readers and slot not in self.units.writers
 
-    def disconnect(self, module: nn.Module) -> None:
-        """Zero the weights that read the units which are to go."""
+    def disconnect(self, module: nn.Module, only_emptied: bool = False) -> None:
+        """Zero the weights that read the units which are to go.
+
+        Before `apply`, the layers that read nothing else need this, to give just their constant.
+        """
         tensors = Inventory(module).tensors
         for slot in self.sources.keys() & self.units.readers:
+            if only_emptied and self.sources[slot]:
+                continue
             weight, gone = tensors[slot.name], self.copies[self.units.slots[slot]] == 0
             index = gone.nonzero()[:, 0].to(weight.device)
             change(weight, partial(torch.index_fill, dim=slot.axis, index=index, value=0))

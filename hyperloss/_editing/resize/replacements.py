@@ -72,13 +72,18 @@ def _tensors(*args: Any, **kwargs: Any) -> list[Tensor]:
     return [item for items in lists for item in items if isinstance(item, Tensor)]
 
 
-class UnaryConstant(Constant):
-    """For a module that took one argument. TorchScript can compile this one."""
+class TensorConstant(Constant):
+    """For a module that gave one tensor. TorchScript can compile this one.
+
+    It cannot compile `*args`, so the forward names the arguments that an attention usually gets.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(_tensors(*args, **kwargs))
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(
+        self, input: Any, mask: Any = None, attn_mask: Any = None, is_causal: Any = None
+    ) -> Tensor:
         if torch.jit.isinstance(input, list[Tensor]):
             return self.given(input)
         assert isinstance(input, Tensor)

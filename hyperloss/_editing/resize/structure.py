@@ -21,7 +21,7 @@ from hyperloss._editing.resize.replacements import (
     Constant,
     OwnConfig,
     ResizedAttention,
-    UnaryConstant,
+    TensorConstant,
 )
 from hyperloss._editing.resize.rewriting import rewrite
 
@@ -63,8 +63,7 @@ def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool
         if not isinstance(old, Constant):
             axis, width, items = records[layers.key(path, AWAY)].tolist()
             name, weight = max(reversed([*old.named_parameters()]), key=lambda pair: pair[1].ndim)
-            is_unary = not items and layers.argument_count(old) == 1
-            new = (UnaryConstant if is_unary else Constant)(axis, width, items, weight.detach())
+            new = (Constant if items else TensorConstant)(axis, width, items, weight.detach())
             if not is_draft:
                 new.mark_absence_of(name, weight.detach())
             new.train(old.training)

@@ -90,3 +90,12 @@ def release_holes(device: torch.device) -> None:
     """
     if device.type == "cpu" and _trim is not None and next(_tiles) % _TILES_PER_TRIM == 0:
         _trim(0)
+
+
+def trim_heap() -> None:
+    """Hand the free pages of glibc's heap back to the system.
+
+    Where lasting tensors lie between freed ones, it would grow to several times their size.
+    """
+    if _trim is not None:
+        _trim(0)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize.borrowing import assign
-from hyperloss._engine import LossFn, Target, without_extra
+from hyperloss._engine import LossFn
 from hyperloss._sharing import scaled
 from hyperloss._training.batches import Stream
 from hyperloss.optim import Adam
+from hyperloss.pruning._calls import losses_of
 
 _RATE = 0.02
 _HELD_OUT = 4  # Batches, by which the trained gates are judged.
@@ -50,10 +51,10 @@ def train_gates(
         return sets
 
     def held_out_loss(values: Tensor) -> float:
-        losses = [without_extra(target.loss(sets_of(values), loss_fn, *b)) for b in held_out]
+        losses = [losses_for(sets_of(values), loss_fn, *batch) for batch in held_out]
         return float(torch.cat(losses).nanmean())
 
-    target = Target(module, [parameters[name] for name in old], randomness="same", backend="vmap")
+    losses_for = losses_of(module, [parameters[name] for name in old])
     values = torch.zeros(sum(sizes), device=next(iter(old.values())).device, dtype=torch.float)
     optimizer, state, before = Adam(_RATE), dict[str, Tensor](), held_out_loss(values)
     if not math.isfinite(before):
@@ -61,7 +62,7 @@ def train_gates(
     for step, batch in enumerate(stream.read(steps)):
         with torch.enable_grad():
             leaf = values.clone().requires_grad_()
-            loss = without_extra(target.loss(sets_of(leaf), loss_fn, *batch))
+            loss = losses_for(sets_of(leaf), loss_fn, *batch)
             if not loss.requires_grad:
                 raise ValueError("loss_fn has no gradient in the module's weights.")
             (gradient,) = torch.autograd.grad(loss.sum(), leaf)

@@ -11,18 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
-from hyperloss._engine import Target
+from hyperloss._engine import memory
+from hyperloss.pruning._calls import losses_of
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import Output, divergence, outputs_of, run_for_outputs
 
 _TOGETHER = 4
 _SHARE = 1 / 64  # Of the data.
+_FEWEST_ROWS = 32
 
 
 class Probes:
     """Collects probes, and runs them a few at a time.
 
     Attributes:
+        trust: From 0 to 1, by how many rows of outputs a probe has. At 0, none is worth running.
         divergences: By the name under which each probe was added. `flush` completes them.
     """
 
@@ -30,6 +33,9 @@ class Probes:
         self._data, self._tensors = data, Inventory(data.module).tensors
         self._pieces = data.held_out[: data.count(_SHARE, data.held_out)]
         self._dense = [run_for_outputs(data.module, data.module, piece) for piece in self._pieces]
+        rows = sum(len(outputs[0].rows) for outputs in self._dense)
+        self.trust = max(1 - _FEWEST_ROWS / max(rows, 1), 0)
+        self._output_bytes = max(sum(o.rows.nbytes for o in outputs) for outputs in self._dense)
         self._waiting: dict[str, Mapping[str, Tensor]] = {}
         self.divergences: dict[str, float] = {}
 
@@ -38,7 +44,7 @@ class Probes:
         self._waiting[name] = tensors
         size = sum(t.nbytes for probe in self._waiting.values() for t in probe.values())
         count = len(self._waiting)
-        if count >= _TOGETHER or size * (count + 1) > self._data.memory / 4:
+        if count >= _TOGETHER or (size + self._output_bytes) * (count + 1) > self._data.memory / 3:
             self.flush()
 
     def flush(self) -> None:
@@ -51,11 +57,13 @@ class Probes:
             n: torch.stack([p.get(n, own[n]).to(own[n]) for p in probes.values()]) for n in names
         }
         select = [own[name] for name in names if isinstance(own[name], nn.Parameter)]
-        target = Target(module, select, backend="vmap")
+        losses_for = losses_of(module, select)
 
         def loss(model: nn.Module, args: Any, kwargs: Any, dense: list[Output]) -> Tensor:
             return divergence(dense, outputs_of(module, args, kwargs, model(*args, **kwargs)))
 
         pairs = zip(self._pieces, self._dense, strict=True)
-        losses = [target.loss(sets, loss, *piece.arguments(), dense) for piece, dense in pairs]
+        losses = [losses_for(sets, loss, *piece.arguments(), dense) for piece, dense in pairs]
         self.divergences |= zip(probes, torch.stack(losses).mean(0).tolist(), strict=True)
+        del sets, probes
+        memory.trim_heap()

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperloss._core.inventory import Inventory
-from hyperloss._core.numerics import at_least_float32
+from hyperloss._core.numerics import at_least_float32, widest_float
 from hyperloss._editing.resize.borrowing import assign, value_of
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._engine import matmul
+from hyperloss._engine import matmul, memory
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.probing import Probes
 from hyperloss.pruning._refit.calibration import Calibration
@@ -29,7 +29,8 @@ from hyperloss.pruning._refit.sites import Site
 from hyperloss.pruning._refit.targets import StageWatcher, shifted
 
 _SHARE = 0.5  # Of the data.
-_RIDGE = 0.01
+_RIDGE = 0.05  # For each input, as a share of the rows.
+_LARGEST_IN_FLOAT64 = 1024  # Inputs. Small layers get small ridges, which need the digits.
 _STEPS = 32  # In which a layer's members are dropped.
 
 
@@ -77,29 +78,36 @@ def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: A
         parts[f"{name} as a router"] = routers[name], squares.cpu().double()
     probes, predicted = Probes(calibration.data), dict[str, float]()
     by_expert, means = [], []
-    for site, grams, offset in _grams(calibration, members, bar):
+    for site, grams, offset, count in _grams(calibration, members, bar):
         own, weight = members[site.name], units.inventory.tensors[site.name]
         matrix = at_least_float32(site.matrix(weight))
         covariance = calibration.covariances.pop(site.name, matrix.new_zeros(1))
+        ridge = min(max(_RIDGE * matrix.shape[1] * len(grams) / count, 1e-4), 0.1)
         is_stack = weight.ndim == 3 and not site.is_kernel
         costs = torch.zeros(
             len(weight) if is_stack else 1, size + 1, dtype=torch.double, device="cpu"
         )
         for part, each in grams.items():
             rows = _whitened(matrix[part.start : part.stop], covariance)
-            costs[part.start // len(part) if is_stack else 0] += _costs(
-                rows, each, own, size, bool(offset)
+            costs[part.start // len(part) if is_stack else 0] += costs_of(
+                rows, each, own, size, bool(offset), ridge
             )
         numbers = own[own < size].unique()
         parts[site.name] = numbers, costs.sum(0)[numbers]
         if is_stack:
             by_expert.append((own, costs[:, own]))
-        elif (gram := grams.get(range(len(matrix)))) is not None and len(numbers) > 1 and sparsity:
+        elif (
+            (gram := grams.get(range(len(matrix)))) is not None
+            and len(numbers) > 1
+            and sparsity * probes.trust
+        ):
             cheapest = parts[site.name][1].topk(
                 min(math.ceil(sparsity * len(numbers)), len(numbers) - 1), largest=False
             )
             predicted[site.name] = float(cheapest.values.sum())
-            new = _without(matrix, gram, torch.isin(own, numbers[cheapest.indices]), bool(offset))
+            new = _without(
+                matrix, gram, torch.isin(own, numbers[cheapest.indices]), bool(offset), ridge
+            )
             probe = {site.name: site.weight(new[:, :-1], weight.shape).to(weight.dtype)}
             if offset:
                 probe[offset] = shifted(offset, units.inventory.tensors[offset], new[:, -1])
@@ -110,10 +118,9 @@ def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: A
     ratios = {n: lost / predicted[n] for n, lost in probes.divergences.items() if predicted[n] > 0}
     ratios = {name: ratio for name, ratio in ratios.items() if 0 < ratio < math.inf}
     usual = statistics.median(ratios.values()) if ratios else 1
-    print("RATIOS", [round(r / usual, 2) for r in ratios.values()])
     totals = torch.zeros(3, size + 1, dtype=torch.double, device="cpu")
     for name, (numbers, own) in parts.items():
-        factor = ratios.get(name, usual) / usual
+        factor = (ratios.get(name, usual) / usual) ** probes.trust
         totals.index_add_(1, numbers, torch.stack([own, own * factor, torch.ones_like(own)]))
     scores, probed = totals[:2, :-1].where(totals[2, :-1] > 0, torch.nan)
     return Ranking(scores, probed, by_expert, means)
@@ -128,18 +135,22 @@ def members_read(catalogue: Catalogue, site: Site) -> Tensor:
 
 def _grams(
     calibration: Calibration, names: Collection[str], bar: Any
-) -> Iterator[tuple[Site, dict[range, Tensor], str | None]]:
-    """For each site: the mean Gram matrix of each part's inputs, and the name of its bias."""
+) -> Iterator[tuple[Site, dict[range, Tensor], str | None, int]]:
+    """For each site: each part's mean Gram matrix, the name of its bias, and its count of rows."""
     pieces = calibration.data.pieces[: calibration.data.count(_SHARE)]
-    plan, replay = calibration.plan(names), Replay(calibration.module, pieces)
+    plan, replay = (
+        calibration.plan(names),
+        Replay(calibration.module, pieces, calibration.data.room / 2),
+    )
     for (stage, _), (_, ahead) in zip(plan, [*plan[1:], *plan[-1:]], strict=True):
         watcher = StageWatcher(calibration.module, stage, calibration.sites, replay.has_all)
         grams, total, offsets = dict[range, Gram](), 0.0, dict[str, str | None]()
+        count = 0
         for piece, uses in enumerate(calibration.rows(stage, len(pieces))):
             replay.run(piece, ahead, watcher)
             offsets |= {seen.use.site.name: seen.offset for seen in watcher.seen}
             for (use, output, *_), rows in watcher.with_rows(uses):
-                total += float(rows.scale.square().sum())
+                total, count = total + float(rows.scale.square().sum()), count + len(rows.places)
                 for part, own in use.parts(rows, output.shape[use.axis]):
                     grams.setdefault(part, Gram()).add(use.inputs(own))
         means = {part: gram.sums()[0].div_(total or 1) for part, gram in grams.items()}
@@ -147,30 +158,30 @@ def _grams(
             if len(stage) > 1:
                 size = len(site.matrix(calibration.units.inventory.tensors[site.name]))
                 means = {range(size): gram for gram in means.values()}
-            yield site, means, offsets.get(site.name)
+            yield site, means, offsets.get(site.name), max(count, 1)
         bar.update(1 / len(plan))
 
 
-def _without(weight: Tensor, gram: Tensor, dropped: Tensor, has_bias: bool) -> Tensor:
+def _without(weight: Tensor, gram: Tensor, dropped: Tensor, has_bias: bool, ridge: float) -> Tensor:
     """The weight refitted without these columns, and in a last column the change to its bias."""
     free = F.pad(~dropped.to(gram.device), (0, 1), value=has_bias)[None]
     weight = F.pad(weight, (0, 1))
     lost = matmul.product(weight * ~free, gram)
-    return weight * free + solved(
-        gram, lost, _RIDGE * penalties(gram), free, torch.zeros_like(lost)
-    )
+    return weight * free + solved(gram, lost, ridge * penalties(gram), free, torch.zeros_like(lost))
 
 
 def _whitened(weight: Tensor, covariance: Any) -> Tensor:
     """The rows R for which RᵀR is WᵀGW."""
     if covariance.ndim == 1:
         return weight * covariance.sqrt()[:, None]
-    covariance = covariance.double()
-    covariance.diagonal().add_(1e-3 * covariance.diagonal().mean() + 1e-300)
+    covariance = covariance.to(widest_float(weight.device), copy=True)
+    covariance.diagonal().add_(1e-3 * covariance.diagonal().mean() + 1e-30)
     return torch.linalg.cholesky(covariance).T.to(weight.dtype) @ weight
 
 
-def _costs(weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: bool) -> Tensor:
+def costs_of(
+    weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: bool, ridge: float
+) -> Tensor:
     """For each member, and lastly for none. The Gram matrix has a last column for the bias."""
     if not gram.sum().isfinite():
         raise ValueError("The module's activations on these batches are not finite.")
@@ -178,18 +189,23 @@ def _costs(weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: b
         len(gram) - (not has_bias),
         torch.zeros(size + 1, dtype=torch.double, device="cpu"),
     )
+    if count <= _LARGEST_IN_FLOAT64:
+        gram, weight = (each.to(widest_float(gram.device)) for each in (gram, weight))
     scales = penalties(gram)[:count].sqrt()
-    gram = gram[:count, :count] / scales / scales[:, None]
-    gram.diagonal().add_(_RIDGE)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    gram = (gram[:count, :count] / scales).div_(scales[:, None])
+    gram.diagonal().add_(ridge)
+    gram = torch.linalg.cholesky(gram)
+    inverse = torch.cholesky_inverse(gram)
     del gram
+    memory.trim_heap()
     members = F.pad(members, (0, int(has_bias)), value=size).to(weight.device)
     weight = F.pad(weight, (0, int(has_bias))) * scales
     step = math.ceil(len(members[members < size].unique()) / _STEPS)
     while (members < size).any():
         columns = _cheapest(weight, inverse, members, size, step)
         # With C_gg = LLᵀ, each column of W_g L⁻ᵀ is what one more dropped column adds to the error.
-        factor = torch.linalg.cholesky(inverse[columns][:, columns].double()).to(inverse.dtype)
+        block = inverse[columns][:, columns].to(widest_float(inverse.device))
+        factor = torch.linalg.cholesky(block).to(inverse.dtype)
         errors = torch.linalg.solve_triangular(factor, weight[:, columns].T, upper=False)
         costs.index_add_(0, members[columns].cpu(), errors.square().sum(1).cpu().double())
         rest = (
@@ -198,8 +214,9 @@ def _costs(weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: b
             .nonzero()[:, 0]
         )
         moves = torch.linalg.solve_triangular(factor, inverse[columns][:, rest], upper=False)
-        weight = weight.index_select(1, rest).sub_(matmul.product(errors.T, moves))
-        inverse = inverse[rest].index_select(1, rest).sub_(matmul.product(moves.T, moves))
+        weight = weight.index_select(1, rest).addmm_(errors.T, moves, alpha=-1)
+        inverse = inverse[rest]
+        inverse = inverse.index_select(1, rest).addmm_(moves.T, moves, alpha=-1)
         members = members[rest]
     return costs
 

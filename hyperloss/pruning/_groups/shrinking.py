@@ -35,7 +35,9 @@ from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.fitting import Pruned, fit
 
 _TRIAL_SHARE = 1 / 8  # Of the data, on which the candidates are refitted.
-_GATE_SHARE = 3
+# With a loss, the gates gain more by the time than the refit would. So that reads only a share of
+# its usual data, and they read a multiple of this.
+_REFIT_SHARE, _GATE_MULTIPLE = 0.3, 3
 _PHASES = 4  # For the progress bar: gradients, scores, candidates and the refit.
 
 
@@ -107,8 +109,7 @@ def shrink(
             first, options = next(examples), {"exact": False, "query_heads": query_heads}
             budget = budget_for(module, first, select, exclude, cost, multiple, uniform, options)
             catalogue, goal = budget.catalogue, goal_of(budget, sparsity)
-            # The gates take half of the time, and gain more by it than the refit would.
-            share = effort if loss_fn is None else effort * 0.4
+            share = effort if loss_fn is None else effort * _REFIT_SHARE
             data = Data(catalogue.module, catalogue.units, chain([first], examples), share)
             calibration = Calibration(data, catalogue.units)
             keep, edit, pruned = _best(budget, calibration, goal, bar)
@@ -119,7 +120,7 @@ def shrink(
             smaller = borrow(pruned.module)
             if loss_fn is not None:
                 gated = {site.name for site in calibration.sites} & catalogue.selected
-                steps = math.ceil(min(max(_GATE_SHARE * data.wanted, 32 * effort), 256 * effort))
+                steps = math.ceil(min(max(_GATE_MULTIPLE * data.wanted, 32 * effort), 256 * effort))
                 stream = Stream(loader, device, Ranks(False, module))
                 train_gates(smaller, gated, loss_fn, stream, steps, bar)
             (moved,) = data.divergences([smaller])
@@ -127,7 +128,7 @@ def shrink(
         if not math.isfinite(moved):
             raise ValueError("The outputs of the smaller module are not finite. Remove less.")
         warn_if_short(budget, keep, goal)
-        _warn_if_mostly_fixed(budget, goal)
+        _warn_if_mostly_fixed(budget, keep)
         catalogue.draft.make(edit, smaller)
         adopt(module, catalogue.draft, [])
     groups = groups_of(catalogue, catalogue.counts(keep))
@@ -154,7 +155,7 @@ def _best(budget: Budget, calibration: Calibration, goal: float, bar: Any) -> _C
     def candidate(keep: Tensor, edit: Edit) -> _Candidate:
         module = borrow(dense, lazy=True)
         ranking.replace_by_means(catalogue, module, keep)
-        edit.disconnect(module)
+        edit.disconnect(module, only_emptied=True)
         edit.apply(module, catalogue.example)
         return _Candidate(keep, edit, Pruned(module, edit.sources, {}))
 
@@ -174,7 +175,6 @@ def _best(budget: Budget, calibration: Calibration, goal: float, bar: Any) -> _C
         errors += data.divergences([each.module for each in together])
     bar.update(len(choices) == 1)
     best = int(torch.tensor(errors or [0.0]).nan_to_num(torch.inf).argmin())
-    print("CHOICES", errors, [catalogue.counts(k).tolist() for k, _ in choices][best])
     return candidate(*choices[best])
 
 
@@ -230,10 +230,11 @@ def _seconds(module: nn.Module, example: Example) -> float:
     return min(times)
 
 
-def _warn_if_mostly_fixed(budget: Budget, goal: float) -> None:
+def _warn_if_mostly_fixed(budget: Budget, keep: Tensor) -> None:
     cost, exact = budget.cost, torch.tensor(budget.catalogue.is_exact, device="cpu")
     fixed = cost(counts := budget.smallest.where(exact, cost.sizes))
-    if fixed > cost.dense / 4 and goal - fixed < (cost.dense - fixed) / 4 and exact.any():
+    left = cost(budget.catalogue.counts(keep).where(exact, cost.sizes)) - fixed
+    if fixed > cost.dense / 4 and left < (cost.dense - fixed) / 4:
         warn(
             f"{fixed / cost.dense:.0%} of the {cost.kind} lie in layers that can hardly shrink, "
             f"such as {cost.largest_at(counts)!r}, so the others lose far more than was asked. To "

@@ -12,6 +12,7 @@ from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.check import agree
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.units import Units
+from hyperloss._engine import memory
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import outputs_of, random_directions
 from hyperloss.pruning._refit.regression import Gram
@@ -21,14 +22,14 @@ from hyperloss.pruning._refit.targets import StageWatcher
 from hyperloss.pruning._refit.uses import Rows, Use, Watcher, output_rows
 
 _ROWS_FOR_EACH_INPUT, _FEWEST_ROWS = 64, 32_768  # A convolution with more rows takes a sample.
-_POWER = 1.0
-_COVARIANCE_SHARE = 0.15  # Of the data.
+# Of the data, for the gradients' covariances. A language model's logits make them costly.
+_SHARE, _SHARE_FOR_TOKENS = 0.5, 0.15
 
 Norms = dict[str, list[Tensor]]  # For each use of each site, the gradient's norm in each row.
 
 
 class Calibration:
-    """A row counts by the norm of the outputs' gradient in it, so padding counts for nothing.
+    """A row counts by the root of the norm of the outputs' gradient in it. Padding has none.
 
     In a language model that gradient is mostly noise, and all rows that have one count alike.
 
@@ -60,7 +61,7 @@ class Calibration:
             elif name in names:
                 self.covariances[name] = rows.square().sum(0) + self.covariances.get(name, 0)
 
-        sample = data.count(_COVARIANCE_SHARE if data.predicts_tokens else 0.5)
+        sample = data.count(_SHARE_FOR_TOKENS if data.predicts_tokens else _SHARE)
         for number, piece in enumerate(data.pieces):
             is_needed = data.needs_gradient(piece)
             self._norms.append(
@@ -105,6 +106,7 @@ class Calibration:
             )
         directions = random_directions(outputs)
         torch.autograd.grad([each.rows for each in outputs], anchor, directions, allow_unused=True)
+        memory.trim_heap()
         return norms
 
     def rows(self, stage: list[Site], pieces: int) -> list[list[Rows] | None]:
@@ -118,7 +120,7 @@ class Calibration:
         if self.data.predicts_tokens:
             weights = weights.sign()
         else:
-            weights = weights.pow(_POWER) * weights.sign()
+            weights = weights.sqrt()
             weights /= weights.mean().clamp(min=torch.finfo(weights.dtype).tiny)
         inputs = self.units.inventory.tensors[stage[0].name].shape[1:].numel()
         most = max(_ROWS_FOR_EACH_INPUT * inputs, _FEWEST_ROWS)

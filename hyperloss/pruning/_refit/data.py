@@ -12,11 +12,13 @@ from hyperloss import _torch
 from hyperloss._editing.resize.check import agree
 from hyperloss._editing.resize.example import Example, tensors_in
 from hyperloss._editing.resize.units import Units
-from hyperloss._engine import values_in
+from hyperloss._engine import memory, values_in
 from hyperloss.pruning._refit.outputs import divergence, has_padding, run_for_outputs
 
-_POSITIONS = 32_768  # How often the average weight is used, at an effort of 1. For text, tokens.
-_FLOPS = 1e11  # A small module reads more, until its forward passes come to so many.
+# How often the average weight is used, at an effort of 1. For text, that is the number of tokens.
+_POSITIONS, _TOKENS = 24_576, 32_768
+# A small module reads more, until its forward passes come to so many FLOPs.
+_FLOPS, _MOST_POSITIONS = 1e11, 2**19
 _MOST_BATCHES = 1024
 _PIECE = 1024  # The positions in a piece that needs no gradient. More would not be faster.
 _LEAST_MEMORY = 2**28  # The memory limits are those of a module of at least so many bytes.
@@ -31,9 +33,10 @@ class Data:
 
     Attributes:
         pieces: To fit on.
-        held_out: About a sixteenth of the data, to judge by. If there is one piece, it is both.
+        held_out: An eighth of the data or less, to judge by. If there is one piece, it is both.
         wanted: The amount that the effort asks for. The loader may have had less.
         memory: The size of the module's weights, from which the memory limits follow.
+        room: The bytes for the activations that are kept from one stage to the next.
         predicts_tokens: Whether the module is a language model.
     """
 
@@ -42,6 +45,7 @@ class Data:
     ) -> None:
         self.module, self._first, self.effort = module, next(examples), effort
         self.memory = max(sum(p.nbytes for p in module.parameters()), _LEAST_MEMORY)
+        self.room = 1.25 * self.memory * max(effort, 1)
         self._splits = self._has_independent_rows(self._first)
         with torch.no_grad():
             outputs = run_for_outputs(
@@ -55,14 +59,9 @@ class Data:
         entries = sum(weights[name or ""].numel() for name in {p.weight for p in products})
         flops = max(sum(product.flops for product in products), 1)
         self._positions = flops / max(2 * entries, 1)
-        self.wanted = (
-            effort
-            * max(
-                _POSITIONS * (1 if self.predicts_tokens else 0.625),
-                min(_FLOPS / max(2 * entries, 1), 16 * _POSITIONS),
-            )
-            / self._positions
-        )
+        positions = _TOKENS if self.predicts_tokens else _POSITIONS
+        cheap = min(_FLOPS / max(2 * entries, 1), _MOST_POSITIONS)
+        self.wanted = effort * max(positions, cheap) / self._positions
         made = [v for node in nodes if not node.op.is_view for v in values_in(node.result)]
         sizes = [value.nbytes for value in made]
         # The layers are fitted without ever computing a language model's logits.
@@ -88,7 +87,7 @@ class Data:
                 break
         if len(pieces) < 8:
             pieces = [part for piece in pieces for part in self.cut(piece, total / 8)]
-        held = range(len(pieces) - 1, 0, -16)
+        held = range(len(pieces) - 1, 0, -16 if self.predicts_tokens else -8)
         self.pieces = [piece for i, piece in enumerate(pieces) if i not in held]
         self.held_out = [part for i in held or [0] for part in self.for_gradients(pieces[i])]
 
@@ -110,6 +109,7 @@ class Data:
             for k, module in enumerate(modules):
                 found = divergence(dense, run_for_outputs(self.module, module, piece))
                 totals[k] += float(found) * size / sum(sizes)
+        memory.trim_heap()
         return totals
 
     def needs_gradient(self, example: Example) -> bool:
@@ -143,14 +143,12 @@ class Data:
             return False
         try:
             both, *each = (
-                run_for_outputs(self.module, self.module, pair.rows(rows))
-                for rows in (slice(2), slice(1), slice(1, 2))
+                [o.rows[:, :64].clone() for o in run_for_outputs(self.module, self.module, part)]
+                for part in map(pair.rows, (slice(2), slice(1), slice(1, 2)))
             )
             dtypes = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
-            return all(
-                agree(torch.cat([a.rows, b.rows]), whole.rows, dtypes)
-                for whole, a, b in zip(both, *each, strict=True)
-            )
+            triples = zip(both, *each, strict=True)
+            return all(agree(torch.cat(parts), whole, dtypes) for whole, *parts in triples)
         except Exception as error:  # The module may reject such arguments in any way.
             _torch.raise_hidden_interrupt(error)
             return False

@@ -11,7 +11,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.borrowing import assign, value_of
 from hyperloss._editing.resize.units.labels import Slot
-from hyperloss._engine import matmul
+from hyperloss._engine import matmul, memory
 from hyperloss.pruning._refit.calibration import Calibration
 from hyperloss.pruning._refit.regression import Regression
 from hyperloss.pruning._refit.replay import Replay
@@ -39,7 +39,10 @@ def fit(
     """Give the modules new values for these weights and their biases, from the first `pieces`."""
     data, plan = calibration.data.pieces[:pieces], calibration.plan(names)
     bar.update(not plan)
-    dense, replays = Replay(calibration.module, data), [Replay(m.module, data) for m in modules]
+    room = calibration.data.room / (1 + len(modules))
+    dense, *replays = (
+        Replay(m, data, room) for m in (calibration.module, *(p.module for p in modules))
+    )
     for (stage, cut), (_, ahead) in zip(plan, [*plan[1:], *plan[-1:]], strict=True):
         # The dense weights stay as they are, so that module runs on to the next stage's cut.
         teacher = StageWatcher(calibration.module, stage, calibration.sites, dense.has_all)
@@ -55,6 +58,7 @@ def fit(
                 elif each.sites:
                     each.add_from_dense(uses)
         while fits:
+            memory.trim_heap()
             fits.pop().solve()
         bar.update(1 / len(plan))
 

@@ -62,7 +62,8 @@ def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[O
             tensor = tensor[real]
         elif real is not None and has_tokens and tensor.shape[1::-1] == real.shape:
             tensor = tensor[real.T]
-        rows = at_least_float32(tensor).reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)
+        tensor = tensor if is_vocabulary else at_least_float32(tensor)
+        rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)
         outputs.append(Output(rows, "logits" in key and rows.shape[1] > 1, is_vocabulary))
     return outputs
 
@@ -117,8 +118,8 @@ def divergence(dense: list[Output], pruned: list[Output]) -> Tensor:
 
 
 def _kl(dense: Tensor, pruned: Tensor) -> Tensor:
-    logs = dense.log_softmax(1)
-    return (logs.exp() * (logs - pruned.log_softmax(1))).where(dense.isfinite(), 0).sum()
+    logs, others = (at_least_float32(each).log_softmax(1) for each in (dense, pruned))
+    return (logs.exp() * (logs - others)).where(dense.isfinite(), 0).sum()
 
 
 def random_directions(outputs: list[Output]) -> list[Tensor]:
@@ -127,10 +128,11 @@ def random_directions(outputs: list[Output]) -> list[Tensor]:
     for rows, is_logits, is_vocabulary in outputs:
         rows = rows.detach()
         if is_vocabulary:
-            shares = rows.softmax(1)
+            shares = at_least_float32(rows).softmax(1)
             drawn = torch.searchsorted(shares.cumsum(1), torch.rand_like(shares[:, :1]))
             drawn = drawn.clamp(max=rows.shape[1] - 1)
-            directions.append(shares.scatter_add_(1, drawn, -torch.ones_like(shares[:, :1])))
+            shares.scatter_add_(1, drawn, -torch.ones_like(shares[:, :1]))
+            directions.append(shares.to(rows.dtype))
         else:
             noise = torch.randn_like(rows)
             noise = F.normalize(noise - is_logits * noise.mean(1, keepdim=True))

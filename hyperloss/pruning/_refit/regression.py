@@ -1,5 +1,7 @@
 """Ridge regression for the change in a layer's weights, from sums over rows."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,25 +24,35 @@ class Gram:
     def add(self, x: Tensor, *y: Tensor) -> None:
         self._waiting.append((x, *y))
         if sum(len(batch[0]) for batch in self._waiting) >= _BLOCK:
-            self._multiply()
+            # Always so many rows, since oneDNN keeps the code that it compiles for each shape.
+            *blocks, rest = zip(*(t.tensor_split(_ends(t)) for t in self._joined()), strict=True)
+            self._waiting = [tuple(t.clone() for t in rest)]
+            for block in blocks:
+                self._multiply(block, matmul.product)
 
     def sums(self) -> list[Tensor]:
         """No more can be added afterwards."""
-        self._multiply()
-        (lower, *others), self._sums = self._sums, []
+        self._multiply(self._joined(), torch.mm)
+        (lower, *others), self._sums, self._waiting = self._sums, [], []
         return [lower.tril_().add_(lower.tril(-1).T), *others]
 
-    def _multiply(self) -> None:
-        if not self._waiting:
-            return
-        x, *y = (torch.cat(parts).T.contiguous() for parts in zip(*self._waiting, strict=True))
-        self._waiting = []
+    def _joined(self) -> list[Tensor]:
+        return [torch.cat(parts) for parts in zip(*self._waiting, strict=True)]
+
+    def _multiply(
+        self, rows: Sequence[Tensor], product: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        x, *y = (each.T.contiguous() for each in rows)
         self._sums = self._sums or [x.new_zeros(len(each), len(x)) for each in (x, *y)]
         for start in range(0, len(x), _BLOCK):  # Only the lower triangle.
             stop = start + _BLOCK
-            self._sums[0][start:stop, :stop] += matmul.product(x[start:stop], x[:stop].T)
+            self._sums[0][start:stop, :stop] += product(x[start:stop], x[:stop].T)
         for total, each in zip(self._sums[1:], y, strict=True):
-            total += matmul.product(each, x.T)
+            total += product(each, x.T)
+
+
+def _ends(rows: Tensor) -> list[int]:
+    return [*range(_BLOCK, len(rows) + 1, _BLOCK)]
 
 
 def penalties(gram: Tensor) -> Tensor:
@@ -62,7 +74,7 @@ class Regression:
     def add(self, x: Tensor, errors: Tensor) -> None:
         places = torch.arange(self.count, self.count + len(x), device=x.device)
         # Neighbouring rows are alike, so they are held out in runs, which grow with their number.
-        runs = (places.double().sqrt() / 2).long() if self.count > 256 else places // 4
+        runs = (places.sqrt() / 2).long() if self.count > 256 else places // 4
         self.count += len(x)
         for gram, own in zip(self._grams, (runs % 8 < 7, runs % 8 == 7), strict=True):
             gram.add(x[own], errors[own])

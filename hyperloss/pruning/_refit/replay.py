@@ -5,6 +5,7 @@ before, if the rest of the forward needs that, and otherwise zeros. So only the 
 cross one place in the module are kept, such as a transformer's residual stream.
 """
 
+import math
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.units.recording import Call, Recording
-from hyperloss._engine import Value, structure, values_in
+from hyperloss._engine import Value, memory, structure, values_in
 from hyperloss.pruning._refit.sites import Site
+
+_TRIM_EVERY = 8  # Pieces.
 
 
 class Stop(BaseException):
@@ -78,9 +81,14 @@ def cuts_for(stages: list[list[Site]], recording: Recording, root: nn.Module) ->
 
 
 class Replay:
-    """Runs one module on each piece of data, stage after stage."""
+    """Runs one module on each piece of data, stage after stage.
 
-    def __init__(self, module: nn.Module, pieces: list[Example]) -> None:
+    Args:
+        room: The bytes that it may keep. Pieces that do not fit are run from the start each time.
+    """
+
+    def __init__(self, module: nn.Module, pieces: list[Example], room: float = math.inf) -> None:
+        self._room, self._sizes = room, [0] * len(pieces)
         self.module, self.pieces, self._layers = module, pieces, dict(module.named_modules())
         # For each piece: the results of the finished submodules, with outlines for their tensors.
         self._results: list[dict[str, Any]] = [{} for _ in pieces]
@@ -106,6 +114,11 @@ class Replay:
             self._tensors[piece] = {
                 v: t for v, t in self._tensors[piece].items() if v in cut.needed
             }
+        self._sizes[piece] = sum(tensor.nbytes for tensor in self._tensors[piece].values())
+        if sum(self._sizes) > self._room:
+            self._results[piece], self._tensors[piece], self._sizes[piece] = {}, {}, 0
+        if piece % _TRIM_EVERY == 0:
+            memory.trim_heap()
 
     def has_all(self) -> bool:
         """Whether the present run has passed all that its cut keeps."""

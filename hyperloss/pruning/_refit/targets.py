@@ -56,7 +56,7 @@ class StageWatcher(Watcher):
         may_stop: Callable[[], bool],
     ) -> None:
         later = [site for site in sites if stage and site.nodes.start >= stage[-1].nodes.stop]
-        super().__init__(module, [*stage, *later], self._keep)
+        super().__init__(module, [*stage, *later])
         self._stage, self._may_stop = stage, may_stop
         self._follows = len(stage) == 1 and stage[0].is_aligned
 
@@ -79,7 +79,7 @@ class StageWatcher(Watcher):
             rows = [Rows(torch.arange(len(each), device=each.device), each) for each in ones]
         return [*zip(self.seen, rows, strict=False)][: 1 if len(self._stage) > 1 else None]
 
-    def _keep(self, use: Use, output: Tensor) -> Tensor:
+    def on_use(self, use: Use, output: Tensor) -> Tensor:
         if not any(use.site is site for site in self._stage):
             self._is_complete = True
             return output

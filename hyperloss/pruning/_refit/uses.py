@@ -119,11 +119,17 @@ class Watcher(FastProducts):
     """
 
     def __init__(
-        self, module: nn.Module, sites: Sequence[Site], on_use: Callable[[Use, Tensor], Tensor]
+        self,
+        module: nn.Module,
+        sites: Sequence[Site],
+        on_use: Callable[[Use, Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.inventory, self.on_use = Inventory(module), on_use
+        self.inventory, self._on_use = Inventory(module), on_use
         self._sites = {site.name: site for site in sites}
+
+    def on_use(self, use: Use, output: Tensor) -> Tensor:
+        return self._on_use(use, output) if self._on_use else output
 
     def name_of(self, tensor: Any) -> str | None:
         """Of the parameter or buffer that this is, or is a view of."""
