@@ -33,6 +33,12 @@ def shrink(task, model, options, effort=1):
     return {"speed": groups.seconds[1] / groups.seconds[0]}
 
 
+def dense(task, model, options):
+    """Gates adapt a model to its data. So where the pruned ones have them, this has too."""
+    if task.shrink_takes_loss:
+        hl.pruning.shrink(model, task.inputs, 0, task.loss_fn, task.select)
+
+
 def one_candidate(task, model, options):
     """The plain scores alone, with the time of the probes and candidates spent on more data."""
 
@@ -66,7 +72,7 @@ def torch_pruning(criterion, scope, task, model, options):
 
 
 METHODS = {
-    "dense": lambda task, model, options: None,
+    "dense": dense,
     "shrink": shrink,
     "shrink, one candidate": one_candidate,
     "shrink, no refit": no_refit,

@@ -35,7 +35,14 @@ def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
 
 def reusable(loader: Any) -> Any:
     """The loader, or for a generator, a list of its first batches."""
-    return list(islice(loader, _MOST_KEPT)) if isinstance(loader, Iterator) else loader
+    if not isinstance(loader, Iterator):
+        return loader
+    # It may fill the same tensors again for its next batch.
+    flat = map(structure.flatten, islice(loader, _MOST_KEPT))
+    return [
+        structure.unflatten(node, [x.clone() if isinstance(x, Tensor) else x for x in leaves])
+        for leaves, node in flat
+    ]
 
 
 def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:

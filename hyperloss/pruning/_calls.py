@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -47,7 +47,8 @@ def examples_in(
     examples, device, copy = list[Example](), device_of(module), None
 
     def stop(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        examples.append(Example.of(layer, args, kwargs))
+        # A loader may fill the same tensors again for its next batch.
+        examples.append(Example.of(layer, *Example.of(layer, args, kwargs).arguments()))
         raise _Called
 
     def call(copy: nn.Module, batch: Batch) -> None:
@@ -90,6 +91,13 @@ def losses_of(module: nn.Module, select: list[Any]) -> Callable[..., Tensor]:
 
 def device_of(module: nn.Module) -> torch.device:
     return next(module.parameters(), torch.empty(0)).device
+
+
+@contextmanager
+def own_modes(device: torch.device) -> Iterator[None]:
+    """For work on private copies, which takes the gradients it needs in any caller's mode."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def seeded(seed: int | None, device: torch.device) -> AbstractContextManager[None]:

@@ -147,7 +147,11 @@ def find_mask(
             raise ValueError(f'pattern="groups" takes no {listing(names)}.')
         check_effort(effort)
         given, several = as_list(sparsity)
-        with seeded(seed, device_of(maskable(module).root)), torch.enable_grad():
+        # That method takes gradients only in copies, which can be made outside inference mode.
+        mode = torch.inference_mode(
+            torch.is_inference_mode_enabled() and method != "reconstruction"
+        )
+        with seeded(seed, device_of(maskable(module).root)), mode, torch.enable_grad():
             masks = find_group_masks(
                 module,
                 loss_fn,

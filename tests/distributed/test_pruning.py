@@ -11,6 +11,7 @@ import hyperloss as hl
 from tests.distributed.test_loss import same_as_alone
 from tests.distributed.world import slow
 from tests.helpers import mlp, mse, regression_batches
+from tests.pruning.architectures import small_gpt
 from tests.pruning.test_resuming import SEARCH, Interrupted, problem, stopping
 
 pytestmark = pytest.mark.cpu_only
@@ -141,3 +142,18 @@ def test_a_search_resumes_on_another_number_of_ranks(two, three, tmp_path):
     path = tmp_path / "search.safetensors"
     assert all(isinstance(error, Interrupted) for error in two.errors(search, path, 230))
     assert three.run(search, path) == [two.run(search, None, None, False)[0]] * 3
+
+
+def fine_tuning_without_a_branch():
+    torch.manual_seed(0)
+    module, tokens = small_gpt(), torch.randint(40, (2, 2, 8))[dist.get_rank()]
+    hl.resize(module, tokens, mask={"2.branch.2.weight": torch.zeros(1, 16)})
+    assert not any(module[2].branch.parameters())
+    ddp = nn.parallel.DistributedDataParallel(module)
+    for _ in range(2):  # The second pass raises if a parameter had no gradient in the first.
+        ddp(tokens).square().mean().backward()
+    assert not module[2].norm.weight.grad.any() and module[1].norm.weight.grad.any()
+
+
+def test_a_model_that_has_lost_a_branch_trains_under_ddp(two):
+    two.run(fine_tuning_without_a_branch)

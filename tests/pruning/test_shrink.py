@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -143,6 +144,66 @@ def test_the_module_keeps_its_mode_flags_and_parameters_and_a_seed_repeats():
     assert not any(parameter.is_inference() for parameter in other.parameters())
 
 
+@pytest.mark.parametrize("rows", [8, 16, 32])
+def test_one_small_batch_is_refitted_too(rows):
+    module, (x, few, *_) = problem()
+    mask = hl.pruning.find_mask(module, None, [x], 0.7, "magnitude", pattern="groups")
+    hl.resize(by_magnitude := copy.deepcopy(module), x, mask=mask)
+    errors = [
+        F.mse_loss(m(x), module(x)) for m in (shrunk(module, [few[:rows]], 0.7)[0], by_magnitude)
+    ]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_the_reported_divergence_is_not_flattered():
+    module, (x, *loader) = problem()
+    expected, buffer = shrunk(module, loader)[1].divergence, torch.empty_like(x)
+    assert shrunk(module, (buffer.copy_(each) for each in loader))[1].divergence == expected
+    masked = Lambda(lambda m, x: F.pad(m.net(x), (0, 1), value=-1e9), net=module)
+    assert 0.3 < shrunk(masked, loader)[1].divergence / expected < 3
+    groups = shrunk(module, [x[:1]])[1]
+    assert groups.divergence is None and "too little data" in str(groups)
+
+
+def test_a_module_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        module, loader = problem()
+        expected = module(loader[0])
+        assert hl.pruning.find_mask(module, None, loader, 0.5, "reconstruction", pattern="groups")
+        hl.pruning.shrink(module, loader, 0.3)
+        assert F.mse_loss(module(loader[0]), expected) < 0.1 * expected.var()
+
+
+@pytest.mark.parametrize(("width", "measure"), [(20, "KL"), (24, "relative")])
+def test_logits_are_told_from_hidden_states(width, measure):
+    layers = {"tokens": nn.Embedding(20, 24), "places": nn.Embedding(24, 24)}
+    layers["net"] = models.mlp(24, 16, width)
+    module = Lambda(lambda m, x: m.net(m.tokens(x) + m.places.weight[:5]), **layers)
+    assert shrunk(module, [*torch.randint(20, (8, 4, 5))], 0.3)[1].measure.startswith(measure)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("uniform", [False, True])
+def test_a_model_with_adapters_keeps_their_rank_and_loads_once_merged(uniform, tmp_path):
+    import peft
+
+    base, loader = built(IN_THIS_PROCESS["llama"]), [architectures.text() for _ in range(8)]
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    module = peft.get_peft_model(base, config).eval()
+    hl.pruning.shrink(module, loader, 0.4, select="*.layers.*", uniform=uniform)
+    assert {len(p) for name, p in module.named_parameters() if "lora_A" in name} == {4}
+    expected = output(module, loader[0])
+    module.merge_and_unload().save_pretrained(tmp_path)
+    load = type(base).from_pretrained if uniform else partial(hl.load_pretrained, type(base))
+    close(output(load(tmp_path), loader[0]), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_computed_weights_are_left_out_with_the_reason():
+    module, loader = problem()
+    nn.utils.parametrizations.weight_norm(module[0])
+    assert "weights are computed" in shrunk(module, loader)[1].left_out["0"]
+
+
 def test_a_forward_with_two_arguments_gets_both():
     class Pair(nn.Sequential):
         def forward(self, a, b, scale=1):
@@ -228,11 +289,11 @@ def test_find_mask_refit_and_resize_do_what_shrink_does():
 
 
 def test_units_that_pass_through_a_norm_go_where_that_is_better():
-    first, loader = nn.Linear(6, 32, bias=False), problem()[1]
+    first, loader = nn.Linear(24, 32, bias=False), [*torch.randn(16, 64, 24)]
     first.weight.data[::2] = 0  # Without these, the norm's outputs are only smaller by a factor.
     module = nn.Sequential(first, nn.RMSNorm(32), nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 2))
     assert [group.name for group in hl.pruning.list_groups(module, loader[0])] == ["2"]
-    small, groups = shrunk(module, loader, 0.45)
+    small, groups = shrunk(module, loader, 0.48)
     assert (small[0].out_features, small[2].out_features) == (16, 8) and groups.divergence < 1e-5
 
 

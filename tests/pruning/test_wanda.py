@@ -8,6 +8,7 @@ from torch import nn
 from hyperloss.pruning import apply_mask, find_mask
 from tests.conformance import hugging_face
 from tests.helpers import close, snapshot
+from tests.pruning.test_axes import mixtral
 
 
 def by_row(weight, inputs, sparsity=0.5):
@@ -104,3 +105,11 @@ def test_a_weight_that_meets_no_input_is_refused():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match=r"no input for '1\.weight'.*exclude"):
         find_mask(module, lambda m, x: m[0](x), [torch.randn(2, 4)], {"1": 0.5}, "wanda")
+
+
+def test_experts_in_their_grouped_form_are_scored_as_one_by_one():
+    module, loader = mixtral("grouped_mm"), [torch.randint(40, (4, 16))]
+    grouped = find_mask(module, None, loader, 0.5, "wanda")
+    module.set_experts_implementation("eager")
+    assert any("down_proj" in name for name in grouped)
+    close(grouped, find_mask(module, None, loader, 0.5, "wanda"))

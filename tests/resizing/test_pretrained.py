@@ -10,6 +10,7 @@ import transformers as hf
 
 import hyperloss as hl
 from tests.helpers import close
+from tests.resizing import networks
 from tests.resizing.networks import NETWORKS, by_magnitude, masked_copy, output
 
 pytestmark = pytest.mark.filterwarnings("error:Some masked units stay")
@@ -219,3 +220,58 @@ def test_heads_whose_numbers_must_agree_are_left_out(exclude):
     inputs = {"input_ids": tokens, "decoder_input_ids": tokens}
     groups = hl.pruning.list_groups(hf.T5Model(config), inputs, exclude=exclude)
     assert sum("EncDecAttention" in name for name in groups.left_out) == 2
+
+
+@pytest.mark.parametrize("gone", [slice(8), slice(None)])
+def test_whisper_takes_its_timestamps_from_the_same_heads(gone):
+    sizes = {"d_model": 32, "vocab_size": 60, "max_source_positions": 10, "num_mel_bins": 8}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 3, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    sizes |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    module = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**sizes, **ids)).eval()
+    module.generation_config.alignment_heads = [[0, 1], [1, 0], [1, 3], [2, 2]]
+    batch = {"input_features": torch.randn(1, 8, 20), "labels": torch.randint(3, 60, (1, 4))}
+    (kept := torch.ones(1, 32))[:, gone] = 0
+    hl.resize(module, batch, mask={"model.decoder.layers.1.encoder_attn.out_proj.weight": kept})
+    expected = [[0, 1], [1, 2], [2, 2]] if kept.any() else [[0, 1], [1, 2]]
+    assert module.generation_config.alignment_heads == expected
+
+
+def test_an_id_beyond_a_trimmed_vocabulary_is_named_as_the_cause():
+    module = networks.llama(tie_word_embeddings=True).eval()
+    with pytest.raises(ValueError, match="The example may have only ids that are left"):
+        hl.resize(module, torch.tensor([[1, 22]]), keep={"lm_head": slice(16)})
+
+
+def test_a_deep_model_in_bfloat16_takes_its_own_mask():
+    sizes = networks.SIZES | networks.TEXT | {"num_hidden_layers": 16}
+    module = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).bfloat16().eval()
+    tokens = torch.randint(23, (1, 16))
+    mask = by_magnitude(module, (tokens,), 0.25)
+    expected = masked_copy(module, mask).double()(tokens).logits
+    hl.resize(module, tokens, mask=mask)
+    close(module.double()(tokens).logits, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_experts_of_any_width_run_when_they_are_loaded(tmp_path):
+    sizes = networks.SIZES | networks.TEXT | {"num_key_value_heads": 4, "num_local_experts": 3}
+    config = hf.MixtralConfig(**sizes, experts_implementation="eager")
+    module, tokens = hf.MixtralForCausalLM(config).float().eval(), torch.randint(23, (2, 8))
+    mask = {"model.layers.0.mlp.experts.down_proj": (torch.arange(24) > 2)[None, None]}
+    hl.resize(module, tokens, mask=mask)
+    module.save_pretrained(tmp_path)
+    assert module.model.layers[0].mlp.experts.down_proj.shape[-1] == 21
+    nearly(
+        hl.load_pretrained(hf.AutoModelForCausalLM, tmp_path)(tokens).logits, module(tokens).logits
+    )
+
+
+@pytest.mark.parametrize("gone", [[0, 3, 4, 6], [0, 1], [0, 1, 2, 5, 7]])
+def test_a_mask_removes_single_query_heads(gone):
+    module, inputs = NETWORKS["llama"].build(), NETWORKS["llama"].inputs()
+    kept = torch.ones(8).index_fill(0, torch.tensor(gone), 0)
+    mask = {"model.layers.1.self_attn.o_proj.weight": kept[None]}
+    expected = output(masked_copy(module, mask), inputs)
+    hl.resize(module, inputs, mask=mask)
+    assert module.model.layers[1].self_attn.o_proj.in_features == 4 * (8 - len(gone))
+    nearly(output(module, inputs), expected)

@@ -309,7 +309,7 @@ def two_layers(between, width=4):
         (mlp, (5, 3), {"keep": {"0": [4]}}, "not an index of its 4 units"),
         (mlp, (5, 3), {"keep": {"0": []}}, "no units"),
         (mlp, (5, 3), {"keep": {"0": [0]}, "grow": {"0": -1}}, "at least 0"),
-        (mlp, (5, 4), {"keep": {"0": [0]}}, "does not run on example_input"),
+        (mlp, (5, 4), {"keep": {"0": [0]}}, "does not run on its example"),
         (mlp, (3,), {"keep": {"0": [0]}}, "batch axis"),
         (mlp, (5, 3), {"keep": {"0": [0]}, "mask": {}}, "either mask"),
         (residual, (2, 3, 4, 4), {"keep": {"stem": [0, 1], "outer": [1, 2]}}, "residual sum"),
@@ -527,3 +527,14 @@ def test_a_complex_output_follows_the_units_before_it():
     hl.resize(module, x, grow={"body.0": 2})
     assert module.body[2].in_features == 6
     close(module(x), expected)
+
+
+@pytest.mark.parametrize("has_classifier", [True, False])
+def test_the_width_for_a_new_classifier_follows(has_classifier):
+    last = nn.Linear(24, 3 if has_classifier else 24)
+    module = Lambda(lambda m, x: m.last(m.body(x).relu()), body=nn.Linear(4, 24), last=last)
+    module.num_features = 24
+    fresh = copy.deepcopy(module)
+    hl.resize(module, torch.ones(2, 4), keep={"body": slice(10)})
+    hl.load_resized(fresh, module.state_dict())
+    assert module.num_features == fresh.num_features == (10 if has_classifier else 24)

@@ -40,7 +40,7 @@ class Draft:
             try:
                 example.run(replace_all_attention(copy).eval())
             except Exception as error:
-                raise ValueError(f"The module does not run on example_input: {error}") from error
+                raise ValueError(f"The module does not run on its example: {error}") from error
             in_train, in_eval = (layers_run(copy, each) or set() for each in (training, example))
             # A layer that runs in train mode only, such as an auxiliary head, must follow too.
             self.example = training if in_train > in_eval else example

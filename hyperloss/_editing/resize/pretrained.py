@@ -28,6 +28,7 @@ from hyperloss._io.storage import PathLike
 
 _KEY, _VERSION = "hyperloss_resized", 1
 _INNER_WIDTH = re.compile(r"intermediate|inner|ffn|d_ff|hidden_dim|mlp_dim")
+_WRAPPED = re.compile(r".*\.(?=(base_layer|original_module)\.)")
 _MOST_CONFIGS = 64
 # The arguments of `from_pretrained` that say where files come from, and what code may run.
 _SOURCE = (
@@ -190,7 +191,7 @@ def update_config(model: Any) -> None:
         before = shapes_of(_skeleton(type(model), model.config, {}))
         saved = {"version": _VERSION, "class": type(model).__name__}
         saved["shapes"] = {key: list(s) for key, s in shapes.items() if s and before.get(key) != s}
-        saved["records"] = {key: record.tolist() for key, record in records.items()}
+        saved["records"] = {key: record.tolist() for key, record in as_merged(records).items()}
         setattr(config, _KEY, saved)
         _allocate_cache_late(model)
     for layer in model.modules():
@@ -246,6 +247,7 @@ def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
             options.append([{}, *({name: width} for width in widths)])
     heads = {n: v for n, v in settings.items() if HEAD_COUNT.search(n) and type(v) is int}
     size = next((vars(m)["head_dim"] for m in model.modules() if "head_dim" in vars(m)), None)
+    size = None if isinstance(getattr(type(model.config), "head_dim", None), property) else size
     options.append([{}])
     for share in sorted({Fraction(new, old) for old, new in sizes}):
         for counts in (heads, {n: count for n, count in heads.items() if "key_value" not in n}):
@@ -263,7 +265,18 @@ def config_changes(model: Any, shapes: Shapes) -> dict[str, int] | None:
 def shapes_of(model: nn.Module | None) -> dict[str, tuple[int, ...]]:
     state = {} if model is None else model.state_dict()
     records = records_in(state)
-    return {key: tuple(value.shape) for key, value in state.items() if key not in records}
+    return as_merged(
+        {key: tuple(value.shape) for key, value in state.items() if key not in records}
+    )
+
+
+def as_merged(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are left once PEFT's adapters are merged, by the keys they then have."""
+    wrappers = tuple({found[0] for key in state if (found := _WRAPPED.match(key))})
+    own = re.compile(r"\.(base_layer|original_module)(?=\.)")
+    return {
+        own.sub("", k): v for k, v in state.items() if own.search(k) or not k.startswith(wrappers)
+    }
 
 
 def _skeleton(cls: Any, config: Any, changes: Mapping[str, int]) -> nn.Module | None:

@@ -157,4 +157,4 @@ class Budget:
                 if slot.name == name:
                     shape[slot.axis] = int(stays[along].sum())
             shapes[key] = tuple(shape)
-        return pretrained.config_changes(model, shapes) is not None
+        return pretrained.config_changes(model, pretrained.as_merged(shapes)) is not None

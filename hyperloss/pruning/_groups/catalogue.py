@@ -64,6 +64,9 @@ class Catalogue:
         self.units = units = Units(self.module, self.example, query_heads)
         self.checker = Checker(self.module, self.example)
         self.left_out = dict.fromkeys(units.idle(), "they did not run on the example")
+        for name, layer in self.module.named_modules():
+            if layers.is_weighted(layer) and (problem := layers.why_unsupported(layer)):
+                self.left_out[name] = f"they belong to a layer {problem}"
         # The pieces of a chunk stay equally wide if they lose the units at the same places.
         self._merged = units.tied([*units.normalized, *(pieces.T for pieces in units.chunks)])
         self._writers = [slot for slot in units.slots if slot in units.writers]

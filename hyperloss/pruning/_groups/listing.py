@@ -50,7 +50,7 @@ class Groups:
         flops: Of the selected layers on the example, under the mask and without it.
         parameters: Likewise.
         left_out: For layers whose units belong to no group, the reason.
-        divergence: From `shrink`, how far the outputs have moved on held-out batches.
+        divergence: From `shrink`, how far the outputs moved on held-out batches, if any.
         measure: What `divergence` is.
         seconds: From `shrink`, the time of a forward on the first batch, now and before.
     """
@@ -83,7 +83,10 @@ class Groups:
         if self.seconds:
             now, before = (f"{1000 * seconds:.3g} ms" for seconds in self.seconds)
             notes.insert(0, f"A forward on the first batch takes {now}, and took {before}.")
-            notes.insert(0, f"The outputs have moved by a {self.measure} of {self.divergence:.3g}.")
+            if self.divergence is None:
+                notes.insert(0, "There was too little data to measure how far the outputs moved.")
+            else:
+                notes.insert(0, f"The outputs moved by a {self.measure} of {self.divergence:.3g}.")
         return "\n".join([as_table([header, *rows]), self._totals(), *notes])
 
     def plot(self, ax: Any = None) -> Any:

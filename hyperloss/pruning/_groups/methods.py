@@ -16,7 +16,7 @@ from hyperloss._engine import LossFn
 from hyperloss._io.progress import Part
 from hyperloss._training.batches import Batch, Stream
 from hyperloss.optim import Optimizer
-from hyperloss.pruning._calls import examples_in
+from hyperloss.pruning._calls import device_of, examples_in, own_modes
 from hyperloss.pruning._groups.budget import Budget
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.gates import Gates, mask_of
@@ -93,7 +93,7 @@ def by_reconstruction(job: Job, goal: float) -> Choice:
     catalogue, share = job.budget.catalogue, 1 - goal / job.budget.cost.dense
     others = islice(examples_in(catalogue.module, job.loader, job.loss_fn), 1, None)
     examples = chain([catalogue.example], others)
-    with torch.inference_mode(False):
+    with own_modes(device_of(catalogue.module)):
         data = Data(catalogue.module, catalogue.units, examples, job.effort)
         ranking = rank(
             catalogue, Calibration(data, catalogue.units), share, Part(job.bar, job.rounds / 2)

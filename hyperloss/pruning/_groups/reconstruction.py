@@ -31,6 +31,7 @@ from hyperloss.pruning._refit.targets import StageWatcher, shifted
 _SHARE = 0.5  # Of the data.
 _RIDGE = 0.05  # For each input, as a share of the rows.
 _LARGEST_IN_FLOAT64 = 1024  # Inputs. Small layers get small ridges, which need the digits.
+_LARGEST_FACTOR = 4  # From a probe. One that cuts only dead units says nothing of the others.
 _STEPS = 32  # In which a layer's members are dropped.
 
 
@@ -47,7 +48,7 @@ class Ranking(NamedTuple):
         """Scores for `Budget.choose`. Members that may not go, or have no score, go last."""
         scores, order = scores.nan_to_num(0), torch.linspace(2, 1, len(scores), device="cpu")
         scores = scores / (scores.max() or 1) + 1e-14 * order
-        return scores.where(may_go & ~self.scores.isnan(), scores + 1e12 * order)
+        return scores.where(may_go & ~self.scores.isnan(), 1e9 * (1 + scores) + order)
 
     def replace_by_means(self, catalogue: Catalogue, module: nn.Module, keep: Tensor) -> None:
         """Add to each bias of a borrowed copy what the members that go gave on average."""
@@ -120,7 +121,8 @@ def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: A
     usual = statistics.median(ratios.values()) if ratios else 1
     totals = torch.zeros(3, size + 1, dtype=torch.double, device="cpu")
     for name, (numbers, own) in parts.items():
-        factor = (ratios.get(name, usual) / usual) ** probes.trust
+        factor = min(max(ratios.get(name, usual) / usual, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
+        factor **= probes.trust
         totals.index_add_(1, numbers, torch.stack([own, own * factor, torch.ones_like(own)]))
     scores, probed = totals[:2, :-1].where(totals[2, :-1] > 0, torch.nan)
     return Ranking(scores, probed, by_expert, means)

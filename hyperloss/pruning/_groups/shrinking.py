@@ -22,7 +22,7 @@ from hyperloss._editing.surgery import in_the_modules_mode
 from hyperloss._engine import LossFn
 from hyperloss._io.progress import Part, progress_bar
 from hyperloss._training.batches import Stream, reusable
-from hyperloss.pruning._calls import device_of, examples_in, seeded
+from hyperloss.pruning._calls import device_of, examples_in, own_modes, seeded
 from hyperloss.pruning._groups.budget import Budget
 from hyperloss.pruning._groups.experts import sort_units
 from hyperloss.pruning._groups.finding import budget_for, check_share, goal_of, warn_if_short
@@ -93,18 +93,13 @@ def shrink(
     """
     check_effort(effort)
     check_share(sparsity)
-    module, loader = unwrapped(module), reusable(loader)
+    module, loader = unwrapped(module), loader if loss_fn is None else reusable(loader)
     device = device_of(module)
     with (
         seeded(seed, device),
         progress_bar("shrink", _PHASES + (loss_fn is not None), progress) as bar,
     ):
-        # Gradients are taken in private copies, whatever mode the caller is in.
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-        ):
+        with own_modes(device):
             examples = examples_in(module, loader, loss_fn)
             first, options = next(examples), {"exact": False, "query_heads": query_heads}
             budget = budget_for(module, first, select, exclude, cost, multiple, uniform, options)
@@ -128,12 +123,14 @@ def shrink(
         if not math.isfinite(moved):
             raise ValueError("The outputs of the smaller module are not finite. Remove less.")
         warn_if_short(budget, keep, goal)
-        _warn_if_mostly_fixed(budget, keep)
-        catalogue.draft.make(edit, smaller)
+        if select is None:
+            _warn_if_mostly_fixed(budget, keep)
+        catalogue.draft.make(edit, borrow(smaller))  # In the module's own inference mode.
         adopt(module, catalogue.draft, [])
     groups = groups_of(catalogue, catalogue.counts(keep))
     measure = "KL divergence for each token" if data.predicts_tokens else "relative squared error"
-    return replace(groups, divergence=moved, measure=measure, seconds=seconds)
+    found = moved if data.is_held_out else None
+    return replace(groups, divergence=found, measure=measure, seconds=seconds)
 
 
 class _Candidate(NamedTuple):
@@ -167,7 +164,7 @@ def _best(budget: Budget, calibration: Calibration, goal: float, bar: Any) -> _C
         for keep, edit in choices[len(errors) :]:
             own = _to_refit(budget, calibration, edit, everything=False)
             size += sum(catalogue.units.inventory.tensors[name].nbytes for name in own)
-            if together and size * goal / budget.cost.dense > 0.75 * data.memory:
+            if together and size * goal / budget.cost.dense > data.memory / 2:
                 break
             together.append(candidate(keep, edit).pruned)
             names |= own

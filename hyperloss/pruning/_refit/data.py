@@ -17,8 +17,6 @@ from hyperloss.pruning._refit.outputs import divergence, has_padding, run_for_ou
 
 # How often the average weight is used, at an effort of 1. For text, that is the number of tokens.
 _POSITIONS, _TOKENS = 24_576, 32_768
-# A small module reads more, until its forward passes come to so many FLOPs.
-_FLOPS, _MOST_POSITIONS = 1e11, 2**19
 _MOST_BATCHES = 1024
 _PIECE = 1024  # The positions in a piece that needs no gradient. More would not be faster.
 _LEAST_MEMORY = 2**28  # The memory limits are those of a module of at least so many bytes.
@@ -33,7 +31,8 @@ class Data:
 
     Attributes:
         pieces: To fit on.
-        held_out: An eighth of the data or less, to judge by. If there is one piece, it is both.
+        held_out: An eighth of the data or less, to judge by.
+        is_held_out: False if there is just one piece, which is then both.
         wanted: The amount that the effort asks for. The loader may have had less.
         memory: The size of the module's weights, from which the memory limits follow.
         room: The bytes for the activations that are kept from one stage to the next.
@@ -45,7 +44,7 @@ class Data:
     ) -> None:
         self.module, self._first, self.effort = module, next(examples), effort
         self.memory = max(sum(p.nbytes for p in module.parameters()), _LEAST_MEMORY)
-        self.room = 1.25 * self.memory * max(effort, 1)
+        self.room = self.memory * max(effort, 1)
         self._splits = self._has_independent_rows(self._first)
         with torch.no_grad():
             outputs = run_for_outputs(
@@ -60,8 +59,7 @@ class Data:
         flops = max(sum(product.flops for product in products), 1)
         self._positions = flops / max(2 * entries, 1)
         positions = _TOKENS if self.predicts_tokens else _POSITIONS
-        cheap = min(_FLOPS / max(2 * entries, 1), _MOST_POSITIONS)
-        self.wanted = effort * max(positions, cheap) / self._positions
+        self.wanted = effort * positions / self._positions
         made = [v for node in nodes if not node.op.is_view for v in values_in(node.result)]
         sizes = [value.nbytes for value in made]
         # The layers are fitted without ever computing a language model's logits.
@@ -89,6 +87,7 @@ class Data:
             pieces = [part for piece in pieces for part in self.cut(piece, total / 8)]
         held = range(len(pieces) - 1, 0, -16 if self.predicts_tokens else -8)
         self.pieces = [piece for i, piece in enumerate(pieces) if i not in held]
+        self.is_held_out = bool(held)
         self.held_out = [part for i in held or [0] for part in self.for_gradients(pieces[i])]
 
     def size(self, example: Example) -> float:

@@ -16,7 +16,7 @@ from hyperloss._editing.resize.units import Units
 from hyperloss._editing.surgery import in_the_modules_mode
 from hyperloss._engine import LossFn
 from hyperloss._io.progress import progress_bar
-from hyperloss.pruning._calls import device_of, examples_in, seeded
+from hyperloss.pruning._calls import device_of, examples_in, own_modes, seeded
 from hyperloss.pruning._limits import check_effort
 from hyperloss.pruning._refit.calibration import Calibration
 from hyperloss.pruning._refit.data import Data
@@ -58,13 +58,7 @@ def refit(
     check_effort(effort)
     root, device = unwrapped(module), device_of(module)
     named = read_mask(mask, root)
-    with (
-        seeded(seed, device),
-        progress_bar("refit", 2, progress) as bar,
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
+    with seeded(seed, device), progress_bar("refit", 2, progress) as bar, own_modes(device):
         examples = examples_in(root, loader, loss_fn)
         dense = Draft(root, first := next(examples)).module
         units = Units(dense, first)

@@ -1,6 +1,7 @@
 """What a module's outputs are, which of them are padding, and how far another module's differ."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _PADDING = {
     "key_padding_mask": False,
     "padding_mask": False,
 }
+_SMALLEST = 16  # Of a vocabulary.
+_MASKED = -1e4  # An output's lowest value stands for minus infinity if it is this or less.
 _CHUNK = 8  # So many rows of logits are compared at a time.
 
 
@@ -45,7 +48,7 @@ def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[O
     found = [
         (str(key), tensor)
         for key, value in named
-        if not (has_logits and ("hidden_state" in str(key) or "attentions" in str(key)))
+        if not (has_logits and re.search("hidden_state|attentions|_output$", str(key)))
         for tensor in continuous_outputs((value,))
         if tensor.numel()
     ]
@@ -53,10 +56,15 @@ def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[O
     if not found:
         raise ValueError("The module gives no floating-point output, which pruning could keep.")
     real, outputs = _real_tokens(module, args, kwargs), []
-    vocabularies = {m.num_embeddings for m in module.modules() if isinstance(m, nn.Embedding)}
+    tables = [m for m in module.modules() if isinstance(m, nn.Embedding)]
+    # Without a name, logits are told by their width, unless hidden states may have the same.
+    named_sizes = {table.num_embeddings for table in tables if table.num_embeddings >= _SMALLEST}
+    sizes = named_sizes - {table.embedding_dim for table in tables}
     for key, tensor in found:
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        is_vocabulary = tensor.ndim == 3 and tensor.shape[-1] == max(vocabularies, default=0)
+        is_vocabulary = tensor.ndim == 3 and tensor.shape[-1] in (
+            named_sizes if "logits" in key else sizes
+        )
         has_tokens = real is not None and (tensor.ndim > 2 or key.endswith("_logits"))
         if real is not None and has_tokens and tensor.shape[:2] == real.shape:
             tensor = tensor[real]
@@ -97,9 +105,15 @@ def _is_encoder_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(module, "config", None), "is_encoder_decoder", False))
 
 
+def _is_real(rows: Tensor) -> Tensor:
+    """False for the entries that the module has masked."""
+    lowest = rows.min() if rows.numel() else 0
+    return rows.isfinite() & ((rows > _MASKED) | (rows > lowest))
+
+
 def _spread(output: Output) -> Tensor:
     """The sum of squares about the mean, to which a squared error is relative."""
-    rows = output.rows.detach().nan_to_num(0, 0, 0)
+    rows = output.rows.detach()[_is_real(output.rows)]
     spread = (rows - rows.mean()).square().sum()
     return spread.where(spread > 0, rows.square().sum()).clamp(min=torch.finfo(rows.dtype).tiny)
 
@@ -112,7 +126,7 @@ def divergence(dense: list[Output], pruned: list[Output]) -> Tensor:
             pairs = zip(theirs.rows.split(_CHUNK), ours.rows.split(_CHUNK), strict=True)
             total.append(torch.stack([_kl(*pair) for pair in pairs]).sum() / max(len(ours.rows), 1))
         else:
-            errors = (ours.rows - theirs.rows).where(theirs.rows.isfinite(), 0)
+            errors = (ours.rows - theirs.rows).where(_is_real(theirs.rows), 0)
             total.append(errors.square().sum() / _spread(theirs))
     return torch.stack(total).mean()
 
@@ -137,5 +151,5 @@ def random_directions(outputs: list[Output]) -> list[Tensor]:
             noise = torch.randn_like(rows)
             noise = F.normalize(noise - is_logits * noise.mean(1, keepdim=True))
             size = (_spread(Output(rows, is_logits, False)) / max(rows.numel(), 1)).sqrt()
-            directions.append(noise * rows.isfinite() / (size if len(outputs) > 1 else 1))
+            directions.append(noise * _is_real(rows) / (size if len(outputs) > 1 else 1))
     return directions

@@ -65,7 +65,7 @@ def penalties(gram: Tensor) -> Tensor:
 class Regression:
     """Finds the change that brings `x @ change.T` nearest to some errors.
 
-    An eighth of the rows choose the ridge. So with few rows, the weights change little.
+    About an eighth of the rows are held out to choose the ridge, and then join the others.
     """
 
     def __init__(self) -> None:
@@ -74,9 +74,9 @@ class Regression:
     def add(self, x: Tensor, errors: Tensor) -> None:
         places = torch.arange(self.count, self.count + len(x), device=x.device)
         # Neighbouring rows are alike, so they are held out in runs, which grow with their number.
-        runs = (places.sqrt() / 2).long() if self.count > 256 else places // 4
+        is_held = torch.where(places < 64, places % 4 == 1, (places.sqrt() / 2).long() % 8 == 7)
         self.count += len(x)
-        for gram, own in zip(self._grams, (runs % 8 < 7, runs % 8 == 7), strict=True):
+        for gram, own in zip(self._grams, (~is_held, is_held), strict=True):
             gram.add(x[own], errors[own])
 
     def solve(self, free: Tensor, dense: Tensor) -> Tensor:
@@ -98,11 +98,12 @@ class Regression:
             elif ridge is not None:
                 break
         change = torch.zeros_like(products)
+        ridge = 1.0 if self.count == 1 else ridge
         if ridge is None:
             return change
         gram += held
         del held
-        change = solved(gram, products + held_products, ridge * penalty, free, change, 4)
+        change = solved(gram, products + held_products, ridge * penalty, free, change, 8)
         # A branch with a tiny gain would need huge weights to undo the errors of the stream.
         sizes = [(each.square() @ gram.diagonal()).sqrt() for each in (dense, change)]
         return change * (_LARGEST_CHANGE * sizes[0] / sizes[1]).nan_to_num(1).clamp(max=1)[:, None]

@@ -6,6 +6,7 @@ cross one place in the module are kept, such as a transformer's residual stream.
 """
 
 import math
+from collections import defaultdict
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from hyperloss import _torch
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.units.recording import Call, Recording
-from hyperloss._engine import Value, memory, structure, values_in
+from hyperloss._engine import Node, Value, memory, structure, values_in
 from hyperloss.pruning._refit.sites import Site
 
 _TRIM_EVERY = 8  # Pieces.
@@ -31,16 +32,18 @@ class Cut(NamedTuple):
 
     finished: dict[str, list[Value]]
     needed: set[Value]
+    pairs: list[list[Value]]  # Of needed values that are only added, so that their sum will do.
 
 
-NO_CUT = Cut({}, set())
+NO_CUT = Cut({}, set(), [])
 
 
 def cuts_for(stages: list[list[Site]], recording: Recording, root: nn.Module) -> list[Cut]:
-    nodes, last_use = recording.nodes, dict[Value, int]()
-    for place, node in enumerate(nodes):
-        last_use |= dict.fromkeys(node.operands(), place)
-    last_use |= dict.fromkeys(recording.outputs, len(nodes))
+    nodes, uses = recording.nodes, defaultdict[Value, list[int]](list)
+    for place, operands in enumerate([*(node.operands() for node in nodes), recording.outputs]):
+        for value in operands:
+            uses[value].append(place)
+    last_use = {value: places[-1] for value, places in uses.items()}
 
     def is_closed(call: Call) -> bool:
         """Whether all that it computes for later use is in its result."""
@@ -64,7 +67,7 @@ def cuts_for(stages: list[list[Site]], recording: Recording, root: nn.Module) ->
             span = calls[name].nodes
             if span and end <= span.start <= previous and span.stop <= place:
                 finished[span.stop], end = name, span.stop
-        needed, at, cut = set[Value](), place, Cut({}, set())
+        needed, at, cut = set[Value](), place, Cut({}, set(), [])
         while at > 0:
             if name := finished.get(at, ""):
                 results = calls[name].results
@@ -74,10 +77,24 @@ def cuts_for(stages: list[list[Site]], recording: Recording, root: nn.Module) ->
                     cut.needed.update(wanted)
                     continue
             needed.update(nodes[at := at - 1].operands())
+        skipped = [calls[name].nodes for name in cut.finished]
+        by_use = defaultdict[int, list[Value]](list)
+        for value in cut.needed:
+            first, *others = [at for at in uses[value] if not any(at in s for s in skipped)]
+            if not others and first < len(nodes) and _is_plain_sum(nodes[first]):
+                by_use[first].append(value)
+        cut.pairs.extend(pair for pair in by_use.values() if len(pair) == 2)
         return cut
 
     starts = [stage[0].nodes.start for stage in stages]
     return [NO_CUT, *map(cut_at, starts[1:], starts)]
+
+
+def _is_plain_sum(node: Node) -> bool:
+    kinds = {(value.shape, value.dtype) for value in node.operands()}
+    return (
+        node.op.overloadpacket.__name__ in ("add", "add_") and not node.kwargs and len(kinds) == 1
+    )
 
 
 class Replay:
@@ -114,7 +131,13 @@ class Replay:
             self._tensors[piece] = {
                 v: t for v, t in self._tensors[piece].items() if v in cut.needed
             }
-        self._sizes[piece] = sum(tensor.nbytes for tensor in self._tensors[piece].values())
+            kept = self._tensors[piece]
+            for a, b in cut.pairs:
+                if a in kept and b in kept and kept[a].shape == kept[b].shape:
+                    kept[a], kept[b] = kept[a] + kept[b], kept[b].new_zeros(()).expand_as(kept[b])
+        self._sizes[piece] = sum(
+            t.untyped_storage().nbytes() for t in self._tensors[piece].values()
+        )
         if sum(self._sizes) > self._room:
             self._results[piece], self._tensors[piece], self._sizes[piece] = {}, {}, 0
         if piece % _TRIM_EVERY == 0:
