@@ -22,6 +22,7 @@ from torch.optim.swa_utils import update_bn
 import hyperloss as hl
 from benchmarks import measure
 from benchmarks.structured import torch_pruning_masks
+from benchmarks.structured.scale import peak_beyond_now
 from benchmarks.structured.tasks import TASKS
 from hyperloss.pruning._groups import probing, shrinking
 
@@ -89,7 +90,9 @@ def run(task, method, options):
     model = copy.deepcopy(task.model)
     torch.manual_seed(options.seed)
     start = time.perf_counter()
-    result = METHODS[method](task, model, options) or {}
+    weights, result = sum(p.nbytes for p in model.parameters()), {}
+    peak = peak_beyond_now(lambda: result.update(METHODS[method](task, model, options) or {}))
+    result["memory"] = peak / weights
     seconds = time.perf_counter() - start
     with torch.no_grad():
         return result | {"quality": task.quality(model), "seconds": seconds}
@@ -118,9 +121,12 @@ def main():
                 path.write_text(json.dumps(run(task, method, options)))
             result = json.loads(path.read_text())
             speed = f"{result['speed']:.1f}x" if "speed" in result else ""
-            rows.append([method, f"{result['quality']:.1f}", f"{result['seconds']:.0f}", speed])
+            cells = f"{result['quality']:.1f}", f"{result['seconds']:.0f}", speed
+            rows.append([method, *cells, f"{result.get('memory', 0):.2f}"])
         title = f"{name}, with {task.share:.0%} of its FLOPs"
-        measure.print_table(title, ["method", "quality", "seconds", "speed"], rows)
+        measure.print_table(
+            title, ["method", "quality", "seconds", "speed", "peak / weights"], rows
+        )
 
 
 if __name__ == "__main__":

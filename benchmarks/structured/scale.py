@@ -16,6 +16,7 @@ import torch
 
 import hyperloss as hl
 from benchmarks import measure, pretrained, processes, wanda
+from hyperloss._engine import memory
 
 MODELS = {
     "distilgpt2": (pretrained.DISTILGPT2, "transformer.h"),
@@ -24,11 +25,12 @@ MODELS = {
 
 
 def peak_beyond_now(run):
+    memory.trim_heap()
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch():
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             sizes.append(process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
@@ -38,7 +40,7 @@ def peak_beyond_now(run):
     return max(sizes) - sizes[0]
 
 
-def memory(job, name, dtype, options):
+def memory_of(job, name, dtype, options):
     path, select = MODELS[name]
     model = pretrained.load("cpu", path, getattr(torch, dtype))
     text = options.data_dir / "wikitext-2" / "valid.txt"
@@ -92,7 +94,7 @@ def main():
         measure.print_table("Finding groups", ["model", "groups", "seconds"], rows)
     jobs = [job for job in options.jobs if job != "groups"]
     cases = [(j, name, dtype) for j in jobs for name in options.models for dtype in options.dtypes]
-    rows = ([*case, *apart(memory, *case, options)] for case in cases)
+    rows = ([*case, *apart(memory_of, *case, options)] for case in cases)
     header = ["job", "model", "dtype", "weights (MB)", "peak / weights", "seconds"]
     measure.print_table("Memory", header, rows)
 

@@ -9,6 +9,7 @@ and W and C are updated, so a member's score is its cost once all cheaper ones a
 import math
 import statistics
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +30,10 @@ from hyperloss.pruning._refit.sites import Site
 from hyperloss.pruning._refit.targets import StageWatcher, shifted
 
 _SHARE = 0.5  # Of the data.
-_RIDGE = 0.05  # For each input, as a share of the rows.
+_RIDGE, _RIDGE_FOR_TOKENS = 0.05, 0.01  # Times the ratio of a layer's inputs to its rows.
 _LARGEST_IN_FLOAT64 = 1024  # Inputs. Small layers get small ridges, which need the digits.
 _LARGEST_FACTOR = 4  # From a probe. One that cuts only dead units says nothing of the others.
-_STEPS = 32  # In which a layer's members are dropped.
+_STEPS = 48  # In which a layer's members are dropped.
 
 
 class Ranking(NamedTuple):
@@ -79,11 +80,12 @@ def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: A
         parts[f"{name} as a router"] = routers[name], squares.cpu().double()
     probes, predicted = Probes(calibration.data), dict[str, float]()
     by_expert, means = [], []
+    strength = _RIDGE_FOR_TOKENS if calibration.data.predicts_tokens else _RIDGE
     for site, grams, offset, count in _grams(calibration, members, bar):
         own, weight = members[site.name], units.inventory.tensors[site.name]
         matrix = at_least_float32(site.matrix(weight))
         covariance = calibration.covariances.pop(site.name, matrix.new_zeros(1))
-        ridge = min(max(_RIDGE * matrix.shape[1] * len(grams) / count, 1e-4), 0.1)
+        ridge = min(max(strength * matrix.shape[1] * len(grams) / count, 1e-4), 0.1)
         is_stack = weight.ndim == 3 and not site.is_kernel
         costs = torch.zeros(
             len(weight) if is_stack else 1, size + 1, dtype=torch.double, device="cpu"
@@ -187,6 +189,16 @@ def costs_of(
     """For each member, and lastly for none. The Gram matrix has a last column for the bias."""
     if not gram.sum().isfinite():
         raise ValueError("The module's activations on these batches are not finite.")
+    while ridge < 1:
+        with suppress(torch.linalg.LinAlgError):  # The ridge is too small for the dtype's digits.
+            return _dropping_all(weight, gram, members, size, has_bias, ridge)
+        ridge *= 10
+    return _dropping_all(weight, gram, members, size, has_bias, ridge)
+
+
+def _dropping_all(
+    weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: bool, ridge: float
+) -> Tensor:
     count, costs = (
         len(gram) - (not has_bias),
         torch.zeros(size + 1, dtype=torch.double, device="cpu"),

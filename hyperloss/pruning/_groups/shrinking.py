@@ -37,7 +37,7 @@ from hyperloss.pruning._refit.fitting import Pruned, fit
 _TRIAL_SHARE = 1 / 8  # Of the data, on which the candidates are refitted.
 # With a loss, the gates gain more by the time than the refit would. So that reads only a share of
 # its usual data, and they read a multiple of this.
-_REFIT_SHARE, _GATE_MULTIPLE = 0.3, 3
+_REFIT_SHARE, _GATE_MULTIPLE = 0.2, 3
 _PHASES = 4  # For the progress bar: gradients, scores, candidates and the refit.
 
 

@@ -16,7 +16,9 @@ from hyperloss._engine import memory, values_in
 from hyperloss.pruning._refit.outputs import divergence, has_padding, run_for_outputs
 
 # How often the average weight is used, at an effort of 1. For text, that is the number of tokens.
-_POSITIONS, _TOKENS = 24_576, 32_768
+_FEWEST_POSITIONS = 16_384
+# For each input of the widest layer. Only a language model does without a gradient on them all.
+_POSITIONS_FOR_EACH, _TOKENS_FOR_EACH = 8, 12
 _MOST_BATCHES = 1024
 _PIECE = 1024  # The positions in a piece that needs no gradient. More would not be faster.
 _LEAST_MEMORY = 2**28  # The memory limits are those of a module of at least so many bytes.
@@ -58,7 +60,9 @@ class Data:
         entries = sum(weights[name or ""].numel() for name in {p.weight for p in products})
         flops = max(sum(product.flops for product in products), 1)
         self._positions = flops / max(2 * entries, 1)
-        positions = _TOKENS if self.predicts_tokens else _POSITIONS
+        widest = max([0, *(len(units.slots[slot]) for slot in units.readers)])
+        each = _TOKENS_FOR_EACH if self.predicts_tokens else _POSITIONS_FOR_EACH
+        positions = max(each * widest, _FEWEST_POSITIONS)
         self.wanted = effort * positions / self._positions
         made = [v for node in nodes if not node.op.is_view for v in values_in(node.result)]
         sizes = [value.nbytes for value in made]
