@@ -24,7 +24,7 @@ from benchmarks import measure
 from benchmarks.structured import torch_pruning_masks
 from benchmarks.structured.scale import peak_beyond_now
 from benchmarks.structured.tasks import TASKS
-from hyperloss.pruning._groups import probing, shrinking
+from hyperloss.pruning._groups import candidates, probing
 
 
 def shrink(task, model, options, effort=1):
@@ -47,7 +47,7 @@ def one_candidate(task, model, options):
         exact = torch.tensor(budget.catalogue.is_exact)[budget.catalogue.group_of[:-1]]
         return [budget.choose(ranking.with_ties_broken(ranking.scores, exact), exact | True, goal)]
 
-    with patch.object(shrinking, "_choices", choices), patch.object(probing, "_FEWEST_ROWS", 1e9):
+    with patch.object(candidates, "_choices", choices), patch.object(probing, "_FEWEST_ROWS", 1e9):
         return shrink(task, model, options, effort=1.3)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import hyperloss as hl
 from benchmarks import models
-from hyperloss.pruning._groups import probing, reconstruction, shrinking
+from hyperloss.pruning._groups import candidates, probing, surgeon
 from tests.helpers import Lambda, close, snapshot
 from tests.pruning import architectures
 from tests.pruning.architectures import IN_THIS_PROCESS, VISION, built, output
@@ -55,8 +55,8 @@ def test_the_scores_add_up_to_the_error_of_least_squares(width):
     x, weight = torch.randn(500, 12).cumsum(1), torch.randn(4, 12)
     x, members = F.pad(x, (0, 1), value=1), torch.arange(12) // width
     gram = x.T @ x
-    costs = reconstruction.costs_of(weight, gram, members, 12 // width, True, 0.01)[:-1]
-    gram += torch.diag(0.01 * reconstruction.penalties(gram))
+    costs = surgeon.costs_of(weight, gram, members, 12 // width, True, 0.01)[:-1]
+    gram += torch.diag(0.01 * surgeon.penalties(gram))
 
     def lost(gone):
         stays, whole = F.pad(~torch.isin(members, gone), (0, 1), value=True), F.pad(weight, (0, 1))
@@ -94,7 +94,7 @@ def test_the_candidate_that_is_nearest_on_held_out_data_wins(monkeypatch):
 
     for order in (1, -1):
         choices = [keeping(1, 30), keeping(20, 20), keeping(30, 1)][::order]
-        monkeypatch.setattr(shrinking, "_choices", lambda *_, choices=choices: choices)
+        monkeypatch.setattr(candidates, "_choices", lambda *_, choices=choices: choices)
         assert [group.kept for group in shrunk(module, loader)[1]] == [20, 20]
 
 
@@ -202,6 +202,19 @@ def test_computed_weights_are_left_out_with_the_reason():
     module, loader = problem()
     nn.utils.parametrizations.weight_norm(module[0])
     assert "weights are computed" in shrunk(module, loader)[1].left_out["0"]
+
+
+def test_a_forward_that_draws_has_the_same_draws_in_both_modules():
+    def forward(m, x):
+        return m.decoder((mean := m.encoder(x)) + torch.randn_like(mean))
+
+    module = Lambda(forward, encoder=models.mlp(6, 40, 4), decoder=models.mlp(4, 40, 3))
+    small, groups = shrunk(module, problem()[1], 0.3)
+    noise = torch.randn(256, 4)
+    assert groups.divergence < 0.05
+    assert (
+        F.mse_loss(small.decoder(noise), module.decoder(noise)) < 0.1 * module.decoder(noise).var()
+    )
 
 
 def test_a_forward_with_two_arguments_gets_both():

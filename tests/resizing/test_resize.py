@@ -538,3 +538,10 @@ def test_the_width_for_a_new_classifier_follows(has_classifier):
     hl.resize(module, torch.ones(2, 4), keep={"body": slice(10)})
     hl.load_resized(fresh, module.state_dict())
     assert module.num_features == fresh.num_features == (10 if has_classifier else 24)
+
+
+def test_a_count_of_input_features_stays_though_it_equals_a_hidden_width():
+    module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+    module.num_features = module.in_features = 8
+    hl.resize(module, torch.ones(2, 8), keep={"0": slice(3)})
+    assert module.num_features == module.in_features == 8

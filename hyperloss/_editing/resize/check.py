@@ -6,27 +6,27 @@ that of the unedited module with the outgoing weights of the removed units set t
 copies are lazy, so only the weights of the layer that is running take memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, combinations, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
-from hyperloss._editing.resize import attributes, layers
+from hyperloss._editing.resize import attributes
 from hyperloss._editing.resize.attributes import Attribute
 from hyperloss._editing.resize.borrowing import borrow, in_float32, replace
-from hyperloss._editing.resize.edit import NEW, Edit
-from hyperloss._editing.resize.example import Example, tensors_in
+from hyperloss._editing.resize.comparing import Differs, Expected, agree, sketch, weighted_layers
+from hyperloss._editing.resize.edit import Edit
+from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.structure import removed_layers
 from hyperloss._engine import memory
 
 Part = TypeVar("Part")
 _MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
-_SKETCH = 16  # To so many random sums of its positions is the output of a layer reduced.
 _LARGE = 2**20
 # What a forward may raise when one of its sizes is wrong.
 _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
@@ -35,10 +35,6 @@ _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, 
 class _Failure(NamedTuple):
     seen: list[str]  # The layers whose outputs were right before it.
     message: str
-
-
-class _Differs(Exception):
-    pass
 
 
 class Checker:
@@ -65,7 +61,7 @@ class Checker:
         """
         before = borrow(self.module, lazy=True)
         edit.disconnect(before)
-        expected = _Expected(before, self.example, edit, exact)
+        expected = Expected(before, self.example, edit, exact)
         options = attributes.candidates(edit.units, edit.new_size)
         gone = tuple(f"{path}." for path in removed_layers(edit.records))
 
@@ -96,13 +92,13 @@ class Checker:
         return edit
 
     def _difference(
-        self, after: nn.Module, edit: Edit, expected: "_Expected", seen: list[str]
+        self, after: nn.Module, edit: Edit, expected: Expected, seen: list[str]
     ) -> str | None:
         """Why `after` fails the test, or None. Adds each layer whose output is right to `seen`."""
         example, reason = edit.example_after(self.example), edit.units.why_fixed(edit.copies != 1)
         try:
             results = example.watch(after, expected.watched(after), partial(expected.compare, seen))
-        except _Differs as layer:
+        except Differs as layer:
             cause = reason or "something before it computes across units, or relies on their order"
             return f"The resize would change what reaches '{layer}': {cause}."
         except _SIZE_ERRORS as error:
@@ -116,7 +112,7 @@ class Checker:
                 "where its forward uses other layers or has a size written into it."
             )
         for (shape, old), new in zip(expected.results, results, strict=False):
-            is_same = new.shape == shape and agree(_sketch(torch.atleast_1d(new), -1), old)
+            is_same = new.shape == shape and agree(sketch(torch.atleast_1d(new), -1), old)
             if edit.grows and new.shape == shape and not is_same:
                 return (
                     "The new units would change the module's output: they are summed into it, as "
@@ -125,79 +121,6 @@ class Checker:
             if not edit.grows and not is_same:
                 return "Removing the units would change the module's output."
         return None
-
-
-class _Expected:
-    """What the layers of the unedited module give, to compare those of the edited one with.
-
-    A module that mixes the units which go with the others cannot give the same. So its input is
-    compared, and its output is replaced by what it gave before.
-    """
-
-    def __init__(self, before: nn.Module, example: Example, edit: Edit, exact: bool) -> None:
-        units, self._edit, changed = edit.units, edit, edit.copies != 1
-        mixers = {units.mixers[w] for m, w in units.fixed if w in units.mixers and changed[m].any()}
-        self._mixers = set() if exact or edit.grows else mixers | edit.norms.keys()
-        self._mixers -= {p for p, (n, _) in edit.norms.items() if isinstance(n, _torch.RunningNorm)}
-        self._calls: dict[str, list[tuple[Tensor, ...]]] = {}
-        results = example.watch(before, self.watched(before), self._keep)
-        results = results if exact or edit.grows else []
-        self.results = [(each.shape, _sketch(torch.atleast_1d(each), -1)) for each in results]
-
-    def watched(self, module: nn.Module) -> list[str]:
-        return [*_weighted(module), *(n for n, _ in module.named_modules() if n in self._mixers)]
-
-    def _keep(self, name: str, arguments: Any, output: Any) -> None:
-        if name in self._mixers:
-            kept = tuple(tensors_in(value)[0].clone() for value in (arguments, output))
-        else:
-            kept = (_sketch(output, self._axis(name)),)
-        self._calls.setdefault(name, []).append(kept)
-
-    def _axis(self, name: str) -> int:
-        return layers.channel_axis(self._edit.units.inventory.root.get_submodule(name))
-
-    def compare(self, seen: list[str], name: str, arguments: Any, new: Any) -> Any:
-        edit, number, result = self._edit, seen.count(name), None
-        if number >= len(self._calls.get(name, ())):
-            raise _Differs(name)
-        calls = edit.units.recording.calls.get(name, [])
-        call = calls[number] if number < len(calls) else None  # Random weights may route otherwise.
-        old = self._calls[name][number]
-        if call and name in self._mixers:
-            input, output = map(self._sliced, old, (call.input, call.output))
-            is_same = agree(tensors_in(arguments)[0], input)
-            is_same &= tensors_in(new)[0].shape == output.shape
-            result = (output, *new[1:]) if call.items else output
-        else:
-            members = edit.units.along(call.output if call else None, self._axis(name))
-            source = list(range(len(old[0]))) if members is None else edit.source(members)
-            is_same = len(source) == len(new := _sketch(new, self._axis(name)))
-            if is_same and not (edit.normed and NEW in source):  # Or else it was rescaled.
-                staying = [i != NEW for i in source]
-                is_same = agree(new[staying], old[0][[i for i in source if i != NEW]])
-        if not is_same:
-            raise _Differs(name)
-        seen.append(name)
-        return result
-
-    def _sliced(self, tensor: Tensor, value: Any) -> Tensor:
-        for axis, members in self._edit.units.axes(value).items():
-            if len(members) == tensor.shape[axis]:
-                tensor = tensor.movedim(axis, 0)[self._edit.source(members)].movedim(0, axis)
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _sketch(output: Tensor, axis: int) -> Tensor:
-    """A row for each unit, which all its positions have a part in."""
-    rows = output.movedim(axis, -1).reshape(-1, output.shape[axis] or 1)
-    rows = rows if rows.sum().isfinite() else rows.nan_to_num(0, 0, 0)
-    return rows.T[: output.shape[axis]] @ _factors(len(rows)).to(rows)
-
-
-@lru_cache(8)
-def _factors(count: int) -> Tensor:
-    return torch.randn(count, _SKETCH, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _hint(edit: Edit) -> str:
@@ -220,7 +143,7 @@ def _running_after(edit: Edit, seen: list[str]) -> set[type]:
     calls = recording.calls.get(seen[-1], []) if seen else []
     start = calls[min(seen.count(seen[-1]), len(calls)) - 1].nodes.start if calls else 0
     gone = tuple(f"{path}." for path in removed_layers(edit.records))
-    later = [n for n in _weighted(root) if not f"{n}.".startswith(gone)]
+    later = [n for n in weighted_layers(root) if not f"{n}.".startswith(gone)]
     ends = (
         c.nodes.stop for n in later for c in recording.calls.get(n, ()) if c.nodes.start > start
     )
@@ -255,28 +178,15 @@ def failing(parts: Sequence[Part], attempt: Callable[[list[Part]], object]) -> d
     return search(0, len(parts)) if parts else {}
 
 
-def agree(actual: Tensor, expected: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
-    """To within the rounding of their dtype, and of any further `dtypes`."""
-    if actual.shape != expected.shape or not expected.numel():
-        return actual.shape == expected.shape
-    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    tolerance = max(torch.finfo(t).eps for t in (expected.dtype, *dtypes)) ** 0.45 * largest
-    return actual.allclose(expected, 0, tolerance, equal_nan=True)
-
-
 def layers_run(module: nn.Module, example: Example) -> set[str] | None:
     """The names of the weighted layers that run, or None if the module raises."""
     names: set[str] = set()
     try:
-        example.watch(module, _weighted(module), lambda name, *_: names.add(name))
+        example.watch(module, weighted_layers(module), lambda name, *_: names.add(name))
     except Exception as error:  # In train mode, it may want labels that the example lacks.
         _torch.raise_hidden_interrupt(error)
         return None
     return names
-
-
-def _weighted(module: nn.Module) -> list[str]:
-    return [name for name, layer in module.named_modules() if layers.is_weighted(layer)]
 
 
 def _randomised(module: nn.Module) -> nn.Module:

@@ -15,7 +15,8 @@ from hyperloss._core.masks import Mask, check_finite, check_masks, pruned_names
 from hyperloss._core.sets import resolve_names
 from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.borrowing import borrow_for, change, in_float32
-from hyperloss._editing.resize.check import Checker, agree, layers_run
+from hyperloss._editing.resize.check import Checker, layers_run
+from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.edit import Edit, carried
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.masked import Emptying

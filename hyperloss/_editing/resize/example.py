@@ -1,6 +1,7 @@
 """The example input, and running a module on it."""
 
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -83,6 +84,14 @@ class Example:
         leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         args, kwargs = structure.unflatten(self.node, leaves)
         return args, kwargs
+
+    def call(self, module: nn.Module) -> Any:
+        """The module's result. What its forward draws depends only on the example."""
+        args, kwargs = self.arguments()
+        first = tensors_in(self.leaves)[0]
+        start = first.flatten()[:8].tolist() if _torch.is_strided(first) else []
+        with policy.seeded_generators(zlib.crc32(repr(start).encode()), first.device):
+            return module(*args, **kwargs)
 
     def run(self, module: nn.Module) -> list[Tensor]:
         """`module` must be a copy, since this sets its mode."""

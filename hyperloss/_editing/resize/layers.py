@@ -15,7 +15,7 @@ SIZES = "resized"  # The buffer in which a norm may keep its numbers of units an
 # Attributes that repeat the width of one of their module's layers.
 _INNER_WIDTHS = (
     *("all_head_size", "inner_dim", "attn_dim"),
-    *("intermediate_size", "intermediate_dim", "hidden_features", "ffn_dim", "d_ff"),
+    *("intermediate_size", "hidden_features", "ffn_dim", "d_ff"),
 )
 # Attributes that keep the width near a module's end, from which a new classifier is made.
 _LAST_WIDTHS = ("num_features", "head_hidden_size", "in_features", "last_channel")
@@ -105,11 +105,19 @@ def relabel(module: nn.Module) -> None:
             if same:
                 setattr(parent, name, width(same[0]))
         for name in vars(parent).keys() & _LAST_WIDTHS if parent not in before else ():
-            ends = [
+            inner, value = (
+                [layer for layer in parent.modules() if layer in before],
+                vars(parent)[name],
+            )
+            code = getattr(inspect.unwrap(parent.forward), "__code__", None)
+            if type(value) is not int or name in getattr(code, "co_names", ()):
+                continue  # What the forward reads follows as any other attribute does.
+            # It may also be the width of the module's input.
+            ends = [input_width(layer) for layer in inner[:1] if inputs[layer] == value] or [
                 new(layer)
-                for layer in parent.modules()
+                for layer in inner
                 for old, new in ((inputs, input_width), (before, width))
-                if type(vars(parent)[name]) is int and old.get(layer) == vars(parent)[name]
+                if old[layer] == value
             ]
             vars(parent).update({name: ends[-1]} if ends else {})
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.numerics import at_least_float32
-from hyperloss._editing.resize.check import agree
+from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.example import Example
 from hyperloss._editing.resize.units import Units
 from hyperloss._engine import memory
@@ -91,11 +91,10 @@ class Calibration:
                 output.register_hook(partial(note, use.site.name, use.axis, len(own) - 1))
             return output
 
-        args, kwargs = piece.arguments()
         with torch.enable_grad():
             with Watcher(self.module, self.sites, on_use):
-                result = self.module(*args, **kwargs)
-            outputs = outputs_of(self.module, args, kwargs, result)
+                result = piece.call(self.module)
+            outputs = outputs_of(self.module, *piece.arguments(), result)
             del result
         if any(output.rows.isnan().any() for output in outputs):
             raise ValueError("The module's outputs on these batches are not finite.")
@@ -151,9 +150,8 @@ class Calibration:
             return output
 
         piece = self.data.cut(self.data.pieces[-1], 0)[0]
-        args, kwargs = piece.arguments()
         with Watcher(self.module, [stage[0] for stage in stages], on_use):
-            self.module(*args, **kwargs)
+            piece.call(self.module)
         expected, replay = sums.copy(), Replay(self.module, [piece])
         for stage, ahead in zip(stages, [*cuts[1:], cuts[-1]], strict=True):
             sums.clear()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss import _torch
-from hyperloss._editing.resize.check import agree
+from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.example import Example, tensors_in
 from hyperloss._editing.resize.units import Units
 from hyperloss._engine import memory, values_in

@@ -35,10 +35,9 @@ class Output(NamedTuple):
 
 def run_for_outputs(dense: nn.Module, module: nn.Module, example: Example) -> list[Output]:
     """`module` is the `dense` one, or a pruned copy of it."""
-    args, kwargs = example.arguments()
     with FastProducts():
-        result = module(*args, **kwargs)
-    return outputs_of(dense, args, kwargs, result)
+        result = example.call(module)
+    return outputs_of(dense, *example.arguments(), result)
 
 
 def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[Output]:

@@ -117,12 +117,11 @@ class Replay:
         results = self._results[piece]
         self._missing = (cut.finished.keys() & self._layers.keys()) - results.keys()
         layers = {name: self._layers[name] for name in (*results, *self._missing)}
-        args, kwargs = self.pieces[piece].arguments()
         try:
             for name, layer in layers.items():
                 vars(layer)[_torch.COMPILED_CALL] = partial(self._call, piece, cut, name)
             with suppress(Stop), torch.enable_grad(), mode:  # The mode may follow a tensor by it.
-                self.module(*args, **kwargs)
+                self.pieces[piece].call(self.module)
         finally:
             for layer in layers.values():
                 del vars(layer)[_torch.COMPILED_CALL]
