@@ -11,6 +11,8 @@ from hyperloss._torch.backends import without_cudnn_and_onednn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# The operators that multiply by a stack of experts: torch's, and Transformers' own.
+GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 # For the Conv1D layers of GPT-2 and its relatives, the axis that has the heads or the hidden units.
 _INNER_AXES = {"c_attn": 1, "q_attn": 1, "c_fc": 1, "c_proj": 0}
 

@@ -15,7 +15,7 @@ Batch = tuple[Any, ...]  # The arguments of `loss_fn` after the model.
 
 # A generator cannot start again, so this many of its batches are kept in case it runs out.
 _MOST_KEPT = 256
-_NO_BATCHES = "loader gave no batches. If it is a generator, it may be used up."
+NO_BATCHES = "loader gave no batches. If it is a generator, it may be used up."
 
 
 def read_batches(batches: Iterable[Any], argument: str) -> Iterator[Batch]:
@@ -94,7 +94,7 @@ class Stream:
         """The batches of one pass over the loader, up to `most`. They do not count as taken."""
         batches = list(islice(read_batches(self._loader, "loader"), most))
         if not batches:
-            raise ValueError(_NO_BATCHES)
+            raise ValueError(NO_BATCHES)
         self._last = batches[-1:]
         self._ranks.agree("the loader", self.last)
         return [moved(batch, self._device) for batch in batches]
@@ -130,7 +130,7 @@ def _endless(loader: Iterable[Any]) -> Iterator[Batch]:
             kept.append(batch)
         yield batch
     if not kept:
-        raise ValueError(_NO_BATCHES)
+        raise ValueError(NO_BATCHES)
     while True:
         again = _without_short_tail(read_batches(loader, "loader"))
         if (first := next(again, None)) is None:

@@ -14,7 +14,7 @@ from hyperloss._core.inventory import unwrapped
 from hyperloss._editing.resize.borrowing import borrow_for
 from hyperloss._editing.resize.example import Example
 from hyperloss._engine import LossFn, Target, check_function, policy, without_extra
-from hyperloss._training.batches import Batch, moved, read_batches
+from hyperloss._training.batches import NO_BATCHES, Batch, moved, read_batches
 
 
 def forward_on(module: nn.Module, first: Any, *others: Any) -> Any:
@@ -69,7 +69,7 @@ def examples_in(
         yield examples.pop()
         examples.clear()
     if copy is None:
-        raise ValueError("loader gave no batches. If it is a generator, it may be used up.")
+        raise ValueError(NO_BATCHES)
 
 
 def losses_of(module: nn.Module, select: list[Any]) -> Callable[..., Tensor]:

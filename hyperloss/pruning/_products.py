@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from hyperloss import _torch
-from hyperloss._core.layers import recurrence_spelled_out
+from hyperloss._core.layers import GROUPED_PRODUCTS, recurrence_spelled_out
 
 _aten = torch.ops.aten
 # Where the left factor is among the arguments of each matrix product. The right one follows it.
@@ -56,7 +56,7 @@ class ProductWatcher(_torch.OperatorMode):
         return self.names.get(tensor.untyped_storage().data_ptr()) if is_strided else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_grouped = func.overloadpacket.__name__ in ("_grouped_mm", "grouped_mm_fallback")
+        is_grouped = func.overloadpacket.__name__ in GROUPED_PRODUCTS
         is_product = func in _LEFT or func is _aten.convolution.default or is_grouped
         if torch.is_inference_mode_enabled() and not is_product:
             with self:  # There, `linear` and the like arrive whole.

@@ -1,6 +1,5 @@
 """Which attributes of a module may hold a size that an edit changes, such as `num_heads`."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -71,8 +70,7 @@ def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     """With the counts of heads that its forward reads from a config."""
     yield from vars(layer).items()
     if "config" in vars(layer):
-        code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
-        for name in filter(HEAD_COUNT.search, getattr(code, "co_names", ())):
+        for name in filter(HEAD_COUNT.search, layers.names_in(type(layer).forward)):
             if name not in vars(layer):
                 yield OF_CONFIG + name, getattr(layer.config, name, None)
 

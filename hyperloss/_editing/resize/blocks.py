@@ -19,8 +19,8 @@ def removals(units: Units, gone: Tensor) -> dict[str, Tensor]:
     emptied = [slot for slot, members in units.slots.items() if gone[members].all()]
     if not emptied:
         return {}
-    dependent = _dependent(units, emptied)
-    outputs = _dependent(units, ()).intersection(units.recording.outputs)
+    dependent = dependent_values(units, emptied)
+    outputs = dependent_values(units, ()).intersection(units.recording.outputs)
     if any(slot.name == INPUT for slot in emptied) or not outputs <= dependent:
         raise ValueError(f"The resize would leave {emptied[0].layer!r} with no units.")
 
@@ -62,7 +62,7 @@ def _attends(units: Units, path: str) -> bool:
     return any(p.weight is None and f"{p.scope}.".startswith(f"{path}.") for p in units.products)
 
 
-def _dependent(units: Units, emptied: Collection[Slot]) -> set[Value]:
+def dependent_values(units: Units, emptied: Collection[Slot]) -> set[Value]:
     """The values that depend on the module's inputs, once those slots have no units."""
     uses = units.readers, units.writers
     cut = {result for slot in emptied for kind in uses for result in kind.get(slot, ())}

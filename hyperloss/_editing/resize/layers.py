@@ -8,8 +8,7 @@ from torch import nn
 from hyperloss import _torch
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED, is_conv1d, output_axis
 
-MIXING = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # Each output depends on other units too.
-NORMS = (*MIXING, _torch.RunningNorm)
+NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _torch.RunningNorm)
 FIXED = (nn.RNNBase, nn.RNNCellBase, nn.Bilinear, nn.EmbeddingBag)  # These cannot be resized.
 SIZES = "resized"  # The buffer in which a norm may keep its numbers of units and groups.
 # Attributes that repeat the width of one of their module's layers.
@@ -41,6 +40,11 @@ def is_weighted(layer: nn.Module) -> bool:
 
 def argument_count(layer: nn.Module) -> int:
     return len(inspect.signature(layer.forward).parameters)
+
+
+def names_in(forward: Any) -> tuple[str, ...]:
+    """The attributes and globals that a forward's own code names."""
+    return getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
 
 
 def channel_axis(layer: Any) -> int:
@@ -109,8 +113,7 @@ def relabel(module: nn.Module) -> None:
                 [layer for layer in parent.modules() if layer in before],
                 vars(parent)[name],
             )
-            code = getattr(inspect.unwrap(parent.forward), "__code__", None)
-            if type(value) is not int or name in getattr(code, "co_names", ()):
+            if type(value) is not int or name in names_in(parent.forward):
                 continue  # What the forward reads follows as any other attribute does.
             # It may also be the width of the module's input.
             ends = [input_width(layer) for layer in inner[:1] if inputs[layer] == value] or [

@@ -18,6 +18,8 @@ from typing import Any
 
 from torch import nn
 
+from hyperloss._editing.resize.layers import names_in
+
 HEAD_COUNT = re.compile(r"heads|^(n|num)_?(\w+_)?head$")
 
 
@@ -75,10 +77,9 @@ def _rewritten_function(function: Any, heads: int, is_forward: bool = False) -> 
 @cache
 def rewritten(cls: type[nn.Module], heads: int) -> Any:
     """The subclass for a layer that was made with so many heads, or None if it needs none."""
-    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
     methods = {
         name: new
-        for name in ("forward", *getattr(code, "co_names", ()))
+        for name in ("forward", *names_in(cls.forward))
         if (new := _rewritten_function(inspect.getattr_static(cls, name, None), heads, True))
     }
 

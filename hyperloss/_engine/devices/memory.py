@@ -88,8 +88,8 @@ def release_holes(device: torch.device) -> None:
     The few small objects that outlive a tile land between its freed activations, and leave holes
     that are just too small for the next tile's. Resident memory would creep up with K.
     """
-    if device.type == "cpu" and _trim is not None and next(_tiles) % _TILES_PER_TRIM == 0:
-        _trim(0)
+    if device.type == "cpu" and next(_tiles) % _TILES_PER_TRIM == 0:
+        trim_heap()
 
 
 def trim_heap() -> None:

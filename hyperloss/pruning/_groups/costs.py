@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hyperloss._core.layers import GROUPED_PRODUCTS
 from hyperloss._editing.resize import layers
 from hyperloss._engine import Node, Value, substitute, values_in
 from hyperloss.pruning._groups.catalogue import Catalogue
@@ -16,7 +17,7 @@ from hyperloss.pruning._groups.catalogue import Catalogue
 Term = tuple[int, list[Tensor], str]
 
 # These are in `Units.products`.
-_FOLLOWED = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_grouped_mm", "grouped_mm_fallback")
+_FOLLOWED = ("mm", "bmm", "addmm", "baddbmm", "convolution", *GROUPED_PRODUCTS)
 _PRODUCT = re.compile(
     r"(mm|mv|dot|conv|convolution|attention|cdist|dist|rnn|lstm|gru)(_|$)|gemm|matmul|^_?(tri|bi)?linear"
 )

@@ -44,7 +44,7 @@ class Data:
     def __init__(
         self, module: nn.Module, units: Units, examples: Iterator[Example], effort: float
     ) -> None:
-        self.module, self._first, self.effort = module, next(examples), effort
+        self.module, self._first = module, next(examples)
         self.memory = max(sum(p.nbytes for p in module.parameters()), _LEAST_MEMORY)
         self.room = self.memory * max(effort, 1)
         self._splits = self._has_independent_rows(self._first)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from hyperloss._core.layers import TRANSPOSED
+from hyperloss._editing.resize.blocks import dependent_values
 from hyperloss._editing.resize.units import Units
 from hyperloss._engine import Value, values_in
 
@@ -43,7 +44,7 @@ def sites_of(units: Units) -> list[Site]:
     places = {value: i for i, node in enumerate(nodes) for value in values_in(node.result)}
     counts, routed = Counter(slot.name for slot in units.readers), _routed(units)
     embeddings = {id(m.weight) for m in inventory.modules.values() if isinstance(m, nn.Embedding)}
-    inputs, sites = _from_inputs(units), []
+    inputs, sites = dependent_values(units, ()), []
     for (name, axis), results in units.readers.items():
         weight, node = inventory.parameters.get(name), nodes[places[results[0]]]
         if weight is None or counts[name] > 1 or id(weight) in embeddings:
@@ -77,14 +78,6 @@ def stages_of(sites: list[Site]) -> list[list[Site]]:
         else:
             stages.append([site])
     return stages
-
-
-def _from_inputs(units: Units) -> set[Value]:
-    found = set(units.recording.inputs)
-    for node in units.recording.nodes:
-        if not found.isdisjoint(node.operands()):
-            found.update(values_in(node.result))
-    return found
 
 
 def _routed(units: Units) -> set[Value]:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyperloss import _torch
 from hyperloss._core.inventory import Inventory
+from hyperloss._core.layers import GROUPED_PRODUCTS
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.borrowing import origin_of
 from hyperloss._engine import shared_linear
@@ -22,7 +23,7 @@ _PRODUCTS = {
     "linear": _LINEAR,
     "addmm": ("bias", "input", "weight"),
     **dict.fromkeys(["mm", "matmul", "__matmul__"], _MATMUL),
-    **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], (*_MATMUL, "offs")),
+    **dict.fromkeys(GROUPED_PRODUCTS, (*_MATMUL, "offs")),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _KERNEL),
 }
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyperloss import _torch
-from hyperloss._core.layers import output_axis
+from hyperloss._core.layers import GROUPED_PRODUCTS, output_axis
 from hyperloss._editing.resize.units.following import Follower, Product, Shared
 from hyperloss._editing.resize.units.labels import (
     Slot,
@@ -268,8 +268,7 @@ def _write(follower: Follower, base: Value, view: Value, *place: Any) -> None:
 _RULES: dict[str, Callable[..., None]] = {
     "mm": _matrix_product,
     "bmm": _matrix_product,
-    "_grouped_mm": _matrix_product,
-    "grouped_mm_fallback": _matrix_product,  # Transformers' own.
+    **dict.fromkeys(GROUPED_PRODUCTS, _matrix_product),
     "addmm": _biased_product,
     "baddbmm": _biased_product,
     "convolution": _convolution,
