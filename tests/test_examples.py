@@ -198,11 +198,12 @@ class TestOnFashionMnist:
             generations, accuracy = run.figures(noise)
             assert generations == 50 and accuracy > 25
 
-    def test_clean_labels(self, example):
-        run = example("clean_labels")
-        for method in ("meta-gradient:", "training loss:"):
-            flipped, _, area = run.figures(method)
-            assert flipped > 60 and area > 0.85  # By chance they would be 20 and 0.5.
+    def test_score_examples(self, example):
+        run = example("score_examples")
+        _, correlation, _ = run.figures("Rank correlation with retraining on")
+        assert correlation > 0.8
+        for way in ("nothing:", "at random:", "by loss:", "by score:"):
+            assert run.figures(f"dropping {way}")[0] > 75
 
     def test_staleness(self, example):
         run = example("staleness")

@@ -164,7 +164,7 @@ class Recomputer:
         with record.setting.restored():
             taken = self.take(state, record.step, needs_values)
         if needs_values:
-            _confirm(self._witness(taken.outputs[0], taken.after, record.is_fused), record.witness)
+            confirm(self._witness(taken.outputs[0], taken.after, record.is_fused), record.witness)
         return taken
 
     def before(self, index: int) -> tuple[State, bool]:
@@ -194,7 +194,7 @@ class Recomputer:
             with record.setting.restored(), torch.no_grad():
                 result, state, *_ = advance(state, record.step, in_place := InPlace(own))
             in_place.close()
-            _confirm(self._witness(without_extra(result), state, True), record.witness)
+            confirm(self._witness(without_extra(result), state, True), record.witness)
             own |= {k for k, t in (state.weights | state.slots).items() if t is not before.get(k)}
         self._confirmed.update(steps)
         return _as_leaves(state, record)
@@ -266,7 +266,7 @@ def _as_leaves(state: State, made_by: _Record) -> State:
     )
 
 
-def _confirm(found: Tensor, expected: Tensor) -> None:
+def confirm(found: Tensor, expected: Tensor) -> None:
     """Kernels that use atomics differ in the last digits from run to run."""
     tolerance = torch.finfo(expected.dtype).eps ** 0.6
     if expected.is_meta or found.equal(expected):

@@ -4,6 +4,8 @@ A mask maps parameter names to tensors of their shapes, in which True or 1 means
 """
 
 from hyperloss.pruning._applying import apply_mask, make_permanent
+from hyperloss.pruning._examples.checking import ExampleCheck
+from hyperloss.pruning._examples.scoring import score_examples
 from hyperloss.pruning._files import load_mask, load_pruned, save_mask, save_pruned
 from hyperloss.pruning._finding import find_mask
 from hyperloss.pruning._groups.listing import Groups, list_groups
@@ -15,6 +17,7 @@ from hyperloss.pruning._summary import Summary, summarize
 from hyperloss.pruning._top_mask import top_mask
 
 __all__ = [
+    "ExampleCheck",
     "Groups",
     "Scores",
     "Summary",
@@ -27,6 +30,7 @@ __all__ = [
     "refit",
     "save_mask",
     "save_pruned",
+    "score_examples",
     "score_masks",
     "shrink",
     "summarize",

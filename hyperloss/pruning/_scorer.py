@@ -5,16 +5,20 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hyperloss._core.factors import gated_axis, spread
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, maskable
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._engine import (
     Backend,
     LossFn,
     Seed,
     Target,
+    TilePlan,
+    as_leaf,
+    attach,
     differentiate,
     evaluator_of,
     warn_of_no_gradients,
@@ -24,6 +28,7 @@ from hyperloss._training import hyperparameters
 from hyperloss._training.batches import Batch
 from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.run import Options, Run
+from hyperloss._training.uneven import column
 from hyperloss.pruning._scores import Scores
 
 # Without a memory_limit, a tile of candidates keeps about this much for its meta-gradient at most.
@@ -126,17 +131,21 @@ class Scorer:
         checkpoint: bool = False,
         snapshots: int | None = None,
         progress: bool = False,
+        judged: int = 1,
     ) -> Scores:
-        """Each tile of candidates takes all its steps, and its meta-gradient, before the next."""
-        count = len(next(iter(masks.values())))
+        """Each tile of candidates takes all its steps, and its meta-gradient, before the next.
+
+        The last `judged` batches give the loss, and each of the others a step.
+        """
+        count, steps = len(next(iter(masks.values()))), len(batches) - judged
         seeds = [Seed() for _ in batches]
-        kept = 0 if first_order or not gradients else len(batches) - 1
+        kept = 0 if first_order or not gradients else steps
         losses = []
         like = {name: self.weights[name].real for name in masks if gradients}  # A mask is real.
         found = {name: weight.new_empty(masks[name].shape) for name, weight in like.items()}
         live = min(kept, 1) if checkpoint or snapshots else kept
 
-        fixed = self.fixed if len(batches) > 1 else self.weights.keys()
+        fixed = self.fixed if steps else self.weights.keys()
         shared = [] if weights else self._shared(masks, fixed)
 
         def start(rows: slice) -> tuple[Mask, Run]:
@@ -151,7 +160,7 @@ class Scorer:
                 first_order=first_order,
                 checkpoint=checkpoint,
                 snapshots=snapshots,
-                steps=len(batches) - 1,
+                steps=steps,
                 kept_only=gradients == "kept",
                 fixed=fixed,
                 shared=shared,
@@ -159,12 +168,18 @@ class Scorer:
 
         with torch.set_grad_enabled(bool(gradients)):
             trial = start(slice(0, 2))[1]
-            tiles = self._tiles(count, trial, batches, live, min(kept, snapshots or kept))
+            tiles = self._tiles(
+                count, trial, batches[: steps + 1], live, min(kept, snapshots or kept)
+            )
         bar = progress_bar("scoring", len(tiles) * len(batches), progress)
         with bar, torch.set_grad_enabled(bool(gradients)):
             for rows in tiles:
                 copies, run = start(rows)
-                loss = run.train(batches, seeds, ends_in_loss=True, progress=bar.update)
+                if judged == 1:  # The engine may take the steps and the loss in one launch.
+                    loss = run.train(batches, seeds, ends_in_loss=True, progress=bar.update)
+                else:
+                    run.train(batches[:steps], seeds, progress=bar.update)
+                    loss = _mean_losses(run, batches[steps:], seeds[steps:], bar)
                 meta_gradients = differentiate(loss, copies if gradients else {})
                 if gradients and not meta_gradients:
                     warn_of_no_gradients("masked weights")
@@ -197,16 +212,54 @@ class Scorer:
         Each keeps the activations of `live` exact steps, and the states of `held` ones.
         """
         plan, bases = trial.plan(batches), trial.setup.bases
-        whole = sum(weight.nbytes for name, weight in self.weights.items() if name not in bases)
-        own = sum(rows[0].nbytes for rows in trial.state.weights.values())
-        states = _COPIES * (held + 1) * own + _DENSE_COPIES * whole
-        needed = (_STEP_FACTOR * live + 1) * plan.set_bytes + states
-        size = min(plan.tile or count, (plan.limit or _DEFAULT_BYTES) // needed)
+        size = min(
+            plan.tile or count, room_for(plan) // bytes_per_candidate(plan, trial, live, held)
+        )
         keeps_nothing = not torch.is_grad_enabled() or (plan.per_tile and not held)
         if bases and keeps_nothing and not (trial.setup.trained or plan.limit):
-            size = _DEFAULT_BYTES // states  # In one call, the first layers run once for all.
+            # In one call, the first layers run once for all.
+            size = _DEFAULT_BYTES // _bytes_of_states(trial, held)
         size = max(min(size, count), 1)
         return [slice(sets.start, sets.stop) for sets in replace(plan, tile=size).tiles(count)]
+
+
+def _mean_losses(run: Run, batches: list[Batch], seeds: list[Seed], bar: Any) -> Tensor:
+    """The mean over the batches. Each is differentiated at once, so no activations add up."""
+    weights, judge = run.setup.weights(run.state), run.fork()
+    tracked = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    leaves = {name: as_leaf(weight) for name, weight in tracked.items() if torch.is_grad_enabled()}
+    judge.state = run.state._replace(weights=weights | leaves, starts={})
+    losses, sums = [], dict[str, Tensor]()
+    for batch, seed in zip(batches, seeds, strict=True):
+        loss = judge.losses(batch, seed)
+        for name, gradient in differentiate(loss, leaves).items():
+            sums[name] = at_least_float32(gradient) + sums.get(name, 0)
+        losses.append(loss.detach())
+        bar.update(1)
+    means = [(total / len(batches)).to(tracked[name].dtype) for name, total in sums.items()]
+
+    def backward(node: Any, saved: Any, grad_outputs: Any) -> list[Tensor]:
+        return [mean * column(grad_outputs[0], mean) for mean in means]
+
+    mean_loss = torch.stack(losses).mean(0)
+    return attach([mean_loss], [tracked[name] for name in sums], backward)[0] if sums else mean_loss
+
+
+def room_for(plan: TilePlan) -> int:
+    """The bytes that a tile of candidates may take."""
+    return plan.limit or _DEFAULT_BYTES
+
+
+def bytes_per_candidate(plan: TilePlan, run: Run, live: int, held: int) -> int:
+    """With the activations of `live` exact steps, and the states of `held` ones."""
+    return (_STEP_FACTOR * live + 1) * plan.set_bytes + _bytes_of_states(run, held)
+
+
+def _bytes_of_states(run: Run, held: int) -> int:
+    weights, parameters = run.state.weights, run.inventory.parameters
+    whole = sum(parameters[name].nbytes for name in weights if name in parameters)
+    own = sum(rows[0].nbytes for rows in weights.values())
+    return _COPIES * (held + 1) * own + _DENSE_COPIES * whole
 
 
 def describe(inventory: Inventory, optimizer: Optimizers) -> dict[str, Any]:

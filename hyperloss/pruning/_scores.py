@@ -14,7 +14,7 @@ class Scores:
     """What `score_masks` found for K candidates.
 
     Attributes:
-        losses: `[K]`, each candidate's loss on the last batch, after its steps.
+        losses: `[K]`, each candidate's final loss, after its steps.
         gradients: name -> `[K, ...]`, the signed derivative of that loss with respect to the mask.
             None with `gradients=False`.
     """

@@ -29,9 +29,10 @@ def score_masks(
     module: nn.Module,
     masks: MasksLike,
     loss_fn: LossFn,
-    batches: Iterable[Any],
+    batches: Iterable[Any] = (),
     optimizer: Optimizers | None = None,
     *,
+    eval_batches: Iterable[Any] | None = None,
     masking: Literal["every_step", "first_step"] = "every_step",
     first_order: bool = False,
     gradients: bool | Literal["kept"] = True,
@@ -45,9 +46,9 @@ def score_masks(
     """Train the module briefly under each of K masks; report the losses and their meta-gradients.
 
     Each candidate starts from the module's weights times its mask, and takes one step on each
-    batch but the last, which gives its loss. All see the same batches and dropout draws. With an
-    all-ones mask the saliency is that of ProsPr (Alizadeh et al. 2022, arXiv:2202.08132), and with
-    a single batch that of SNIP. The module is not changed.
+    batch but the last, which gives its loss, unless `eval_batches` do. All see the same batches and
+    dropout draws. With an all-ones mask the saliency is that of ProsPr (Alizadeh et al. 2022,
+    arXiv:2202.08132), and with a single batch that of SNIP. The module is not changed.
 
     >>> module = nn.Linear(2, 1, bias=False)
     >>> masks = {"weight": torch.tensor([[[True, False]], [[False, True]]])}
@@ -66,7 +67,9 @@ def score_masks(
         batches: A finite iterable, as for `unroll`. A batch with no tensor on the module's device
             is moved there.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
-            With one batch there is no step, so it may be left out.
+            It may be left out if there are no steps.
+        eval_batches: A finite iterable, such as a validation loader. Each of `batches` is then a
+            step, and the final loss is the mean over these, in which all batches count equally.
         masking: "every_step" masks each gradient too, so that a candidate stays sparse. The
             meta-gradient is in the mask on the starting weights; this one counts as a constant.
             "first_step" masks only the starting weights, which then regrow.
@@ -91,19 +94,25 @@ def score_masks(
         inventory = maskable(module)
         named, count = read_masks(masks, inventory)
         scorer = Scorer(module, named, loss_fn, backend, memory_limit, is_repeatable=False)
-        data = _read_all(batches)
+        data = _read_all(batches, "batches")
+        judged = data[-1:] if eval_batches is None else _read_all(eval_batches, "eval_batches")
+        if not judged:
+            argument = "batches" if eval_batches is None else "eval_batches"
+            raise ValueError(f"{argument} is empty, but a batch is needed to give the loss.")
+        data += judged if eval_batches is not None else []
         device = inventory.parameters[next(iter(named))].device
         sizes = [named[n].numel() * inventory.parameters[n].element_size() for n in named]
         results = sum(sizes) * bool(gradients) + _BYTES_PER_LOSS * count
         check_memory(f"The results of {count:,} masks", results, device)
         data = [batch if _reaches(batch, device) else moved(batch, device) for batch in data]
-        if len(data) > 1 and not is_given:
+        if len(data) > len(judged) and not is_given:
             raise ValueError(
-                f"There are {len(data)} batches, but no optimizer. Each batch but the last is a "
-                "training step. To score the masks as they are, pass one batch, as in `[(x, y)]`."
+                "There are batches to train on, but no optimizer. To score the masks as they are, "
+                "pass all the batches as `eval_batches`."
             )
         inputs: dict[str, Any] = {f"the mask for {name!r}": mask for name, mask in named.items()}
         inputs |= {"masking": masking, "first_order": first_order, "gradients": gradients}
+        inputs |= {"the number of eval_batches": len(judged)}
         inputs |= describe(inventory, optimizer)
         ranks.agree("score_masks", lambda: digest(inputs | describe_batches(data)))
         rows = ranks.rows(count)
@@ -117,6 +126,7 @@ def score_masks(
             checkpoint=checkpoint,
             snapshots=snapshots,
             progress=progress and ranks.rank == 0,
+            judged=len(judged),
         )
         losses = ranks.gather({"losses": local.losses}, count)["losses"]
         found = local.gradients and ranks.gather(local.gradients, count)
@@ -137,12 +147,10 @@ def _reaches(batch: Batch, device: torch.device) -> bool:
     return any(isinstance(x, Tensor) and x.device == device for x in structure.flatten(batch)[0])
 
 
-def _read_all(batches: Iterable[Any]) -> list[Batch]:
-    data = list(islice(read_batches(batches, "batches"), MOST + 1))
+def _read_all(batches: Iterable[Any], argument: str) -> list[Batch]:
+    data = list(islice(read_batches(batches, argument), MOST + 1))
     if len(data) > MOST:
         raise ValueError(f"There are over {MOST:,} batches. If they never end, take the first few.")
-    if not data:
-        raise ValueError("batches is empty, but the last batch is needed to give the loss.")
     parts = structure.Parts(data)
     if any(isinstance(value, PerSet | Ragged) for value in (*parts.leaves, *parts.objects)):
         raise TypeError(

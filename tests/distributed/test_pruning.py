@@ -12,6 +12,7 @@ from tests.distributed.test_loss import same_as_alone
 from tests.distributed.world import slow
 from tests.helpers import mlp, mse, regression_batches
 from tests.pruning.architectures import small_gpt
+from tests.pruning.test_example_scores import Job
 from tests.pruning.test_resuming import SEARCH, Interrupted, problem, stopping
 
 pytestmark = pytest.mark.cpu_only
@@ -37,6 +38,20 @@ def scoring(count, options):
 )
 def test_scores_are_those_of_one_process(world, count, options):
     world.run(scoring, count, options)
+
+
+def scoring_examples(masks, queries):
+    def run(distributed):
+        job = Job(mlp(nn.BatchNorm1d(4), nn.Dropout(0.3)), queries=queries)
+        scores, check = job.scores(masks=masks, check=4, snapshots=4, distributed=distributed)
+        return scores, check.measured, check.smoothness
+
+    same_as_alone(run)
+
+
+@pytest.mark.parametrize(("masks", "queries"), [(5, 2), slow(1, 4), slow(1, 1)])
+def test_scores_of_examples_are_those_of_one_process(world, masks, queries):
+    world.run(scoring_examples, masks, queries)
 
 
 def finding(sparsity, options):

@@ -44,7 +44,7 @@ def test_heads_and_units_without_an_optimizer(backend):
         expected = torch.autograd.grad(loss, [*own.values()])
         close([gradient[k : k + 1] for gradient in scores.gradients.values()], list(expected))
     assert all(weight.grad is None for weight in weights.values())
-    with pytest.raises(ValueError, match="2 batches, but no optimizer"):
+    with pytest.raises(ValueError, match="batches to train on, but no optimizer"):
         hl.pruning.score_masks(model, masks, next_token_loss, [tokens] * 2)
 
 

@@ -198,6 +198,7 @@ def test_working_memory_stays_under_the_limit(optimizer, gradients):
         ({"masks": {"0.bias": torch.ones(2, 4), "2.bias": torch.ones(3, 2)}}, "unequal K"),
         ({"masks": {}}, "empty"),
         ({"batches": []}, "batches is empty"),
+        ({"eval_batches": []}, "eval_batches is empty"),
         ({"batches": [(hl.PerSet(torch.ones(3, 3)), torch.ones(2))]}, "same batches"),
         ({"batches": itertools.repeat(())}, "over 100,000 batches"),
         ({"masking": "always"}, "masking must be one of"),
@@ -232,3 +233,44 @@ def test_the_gradient_in_the_mask_of_a_complex_weight_is_real():
     by_hand = (x @ (module.weight * masks).mT + module.bias).abs().mean((1, 2))
     scores = score_masks(module, {"weight": masks}, lambda model, x: model(x).abs().mean(), [x])
     close(scores.gradients["weight"], torch.autograd.grad(by_hand.sum(), masks)[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"first_order": True}, {"snapshots": 2}, {"gradients": False}, {"backend": "vmap"}],
+    ids=str,
+)
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("count", [1, 3])
+def test_eval_batches_give_the_mean_of_their_scores(count, steps, options):
+    module, batches = mlp(nn.BatchNorm1d(4)), regression_batches(steps)
+    module[0].weight.requires_grad_(False)
+    held_out = regression_batches(count - 1) + regression_batches(1, size=4)
+    masks, optimizer = random_masks(module), SGD if steps else None
+    scores = score_masks(
+        module, masks, mse, batches, optimizer, eval_batches=iter(held_out), **options
+    )
+    each = [score_masks(module, masks, mse, [*batches, b], SGD, **options) for b in held_out]
+    expected = [reference(module, masks, masks, [*batches, batch])[0] for batch in held_out]
+    close(scores.losses, sum(expected).detach() / count)
+    for name in masks if options.get("gradients", True) else ():
+        close(scores.gradients[name], sum(one.gradients[name] for one in each) / count)
+
+
+def test_eval_batches_with_weights_that_the_candidates_share():
+    module = nn.Sequential(nn.Linear(3, 400), nn.Tanh(), nn.Linear(400, 400), nn.Linear(400, 2))
+    masks, held_out = {"2.weight": torch.rand(3, 1, 400) < 0.5}, regression_batches(3)
+    scores = score_masks(module, masks, mse, eval_batches=held_out)
+    whole = score_masks(module, masks, mse, [tuple(map(torch.cat, zip(*held_out, strict=True)))])
+    close((scores.losses, scores.gradients), (whole.losses, whole.gradients))
+
+
+@pytest.mark.cpu_only
+def test_the_activations_of_eval_batches_do_not_add_up():
+    module, batch = mlp(), regression_batches(1, size=5000)
+
+    def peak(count):
+        options = {"eval_batches": batch * count, "backend": "vmap"}
+        return peak_bytes(lambda: score_masks(module, random_masks(module), mse, **options))
+
+    assert peak(20) < 1.5 * peak(2)

@@ -4,7 +4,6 @@ The gates are `scaled` sets, so no weight needs a gradient or an optimiser's sta
 """
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from hyperloss._sharing import scaled
 from hyperloss._training.batches import Stream
 from hyperloss.optim import Adam
 from hyperloss.pruning._calls import losses_of
+from hyperloss.pruning._refit.sites import Site
 
 _RATE = 0.02
 _HELD_OUT = 4  # Batches, by which the trained gates are judged.
@@ -24,16 +24,17 @@ _HELD_OUT = 4  # Batches, by which the trained gates are judged.
 
 @torch.no_grad()
 def train_gates(
-    module: nn.Module, names: Collection[str], loss_fn: LossFn, stream: Stream, steps: int, bar: Any
+    module: nn.Module, sites: list[Site], loss_fn: LossFn, stream: Stream, steps: int, bar: Any
 ) -> None:
     """Multiply the gates into these weights of a borrowed copy, unless that raises the loss."""
     parameters = Inventory(module).parameters
-    weights = {name: w for name, w in parameters.items() if name in names and w.numel()}
+    is_kernel = {site.name: site.is_kernel for site in sites}
+    weights = {name: w for name, w in parameters.items() if name in is_kernel and w.numel()}
     biases = {name.removesuffix("weight") + "bias" for name in weights} & parameters.keys()
     shapes = [
         (name, [size if axis == own else 1 for axis, size in enumerate(weight.shape)])
         for name, weight in weights.items()
-        for own in ((0, 1) if weight.ndim > 3 else (weight.ndim - 2, weight.ndim - 1))
+        for own in ((0, 1) if is_kernel[name] else (weight.ndim - 2, weight.ndim - 1))
     ] + [(name, [*parameters[name].shape]) for name in parameters if name in biases]
     old = {name: parameters[name].data for name, _ in shapes}
     sizes, held_out = [math.prod(shape) for _, shape in shapes], stream.take(_HELD_OUT)

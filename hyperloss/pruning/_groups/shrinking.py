@@ -111,7 +111,7 @@ def shrink(
                 assign(parameter, value_of(parameter).detach())
             smaller = borrow(pruned.module)
             if loss_fn is not None:
-                gated = {site.name for site in calibration.sites} & catalogue.selected
+                gated = [site for site in calibration.sites if site.name in catalogue.selected]
                 steps = math.ceil(min(max(_GATE_MULTIPLE * data.wanted, 32 * effort), 256 * effort))
                 stream = Stream(loader, device, Ranks(False, module))
                 train_gates(smaller, gated, loss_fn, stream, steps, bar)

@@ -1,0 +1,1 @@
+"""Masks over the training examples: `score_examples` and its check."""

@@ -1,0 +1,244 @@
+"""Training under weights for the examples, and the meta-gradients of many queries in those.
+
+A run is trained once for all its queries. It is then differentiated from its end to its start, one
+segment of steps at a time: the segment is taken again with its graph, and each query's gradient
+goes back through that graph in turn. So even the steps that are repeated are shared.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperloss._core.numerics import is_continuous
+from hyperloss._engine import PerSet, Seed, partial_derivatives, policy
+from hyperloss._torch.autocast import autocast_to
+from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers
+from hyperloss._training.recomputing import confirm
+from hyperloss._training.run import Run
+from hyperloss._training.snapshots import Snapshots
+from hyperloss._training.step import loss_call
+from hyperloss.pruning._examples.batch_norm import Statistics, warn_of_other_buffers
+from hyperloss.pruning._examples.functions import WeightedLoss, try_functions
+from hyperloss.pruning._examples.inputs import Table
+from hyperloss.pruning._generators import python_states, set_python_states
+from hyperloss.pruning._scorer import Scorer, bytes_per_candidate, room_for
+
+# Until a step makes this many bytes for each thread, its time goes to Python and to launches.
+_BUSY_BYTES, _BUSY_BYTES_ON_ACCELERATOR = 2**18, 2**27
+_FEWEST_SNAPSHOTS = 8  # There is room for so many in a tile, unless it has only one set.
+
+
+class Point(NamedTuple):
+    """Some sets between two steps."""
+
+    run: Run
+    statistics: Statistics
+    generators: str  # Python's and NumPy's. Torch's draws follow from each step's seed.
+    losses: Tensor | None = None  # Of the step before.
+
+    def tensors(self) -> dict[Any, Tensor]:
+        """Those through which a gradient passes."""
+        flat = self.run.state.flat().items()
+        own = {key: t for key, t in flat if key.table != "buffers" and is_continuous(t)}
+        return {**own, **self.statistics}
+
+    def as_leaves(self) -> "Point":
+        """A copy without a graph, in which those require gradients as the grad mode says."""
+        run, wanted = self.run.fork(), torch.is_grad_enabled()
+        leaves = {key: t.detach().requires_grad_(wanted) for key, t in self.tensors().items()}
+        statistics = {name: leaves.pop(name) for name in self.statistics}
+        run.restart(run.state.replaced(leaves))
+        return self._replace(run=run, statistics=statistics)
+
+
+class Tile(NamedTuple):
+    """Candidates and queries that run together."""
+
+    candidates: range
+    queries: range
+    copies: int  # Of each candidate. A backward pass serves one query with each copy.
+    segment: int  # The steps whose graph is held at once.
+    snapshots: int
+
+    def passes(self) -> list[range]:
+        """The queries of each backward pass."""
+        return _split(self.queries, self.copies)
+
+
+class Training:
+    """One way of training a module, and the queries by which the result is measured."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        data: Table,
+        order: list[Tensor],
+        optimizer: Optimizers,
+        measure: Any,
+        queries: Table,
+    ) -> None:
+        self.scorer, self.optimizer = scorer, optimizer
+        self.data, self.order, self.queries = data, order, queries
+        self.like = next(iter(scorer.weights.values())).real
+        self._seeds = torch.randint(2**62, (len(order),), device="cpu").tolist()
+        self._generators = python_states()
+        self._largest = max(order, key=len)
+        assert isinstance(scorer.loss_fn, WeightedLoss)
+        module, ones = scorer.evaluator.module, self.like.new_ones(len(order[0]))
+        rows, query = data[order[0]], self._query(0)
+        self.trial = try_functions(module, scorer.loss_fn, ones, rows, measure, query)
+
+    def _query(self, index: int) -> Batch:
+        return self.queries[torch.tensor([index], device="cpu")]
+
+    def start(self, count: int) -> Point:
+        weights = {name: w.expand(count, *w.shape) for name, w in self.scorer.weights.items()}
+        statistics = {name: t.expand(count, *t.shape) for name, t in self.trial.statistics.items()}
+        return Point(self.scorer.train({}, self.optimizer, weights), statistics, self._generators)
+
+    def _batch(self, point: Point, weights: Tensor, rows: Tensor) -> Batch:
+        return PerSet(weights), _per_set(point.statistics), *self.data[rows]
+
+    def train(self, start: Point, weights: Tensor, steps: range) -> tuple[Point, list[Tensor]]:
+        """The sets after these steps, and the leaf that each step has read its `weights` from."""
+        point, leaves = start._replace(run=start.run.fork()), []
+        set_python_states(start.generators)
+        for step in steps:
+            rows = self.order[step]
+            leaves.append(weights[:, rows].to(self.like).requires_grad_(torch.is_grad_enabled()))
+            batch = self._batch(point, leaves[-1], rows)
+            losses, statistics = point.run.step(batch, Seed(self._seeds[step])).result
+            point = point._replace(statistics=statistics, losses=losses.detach())
+        return point._replace(generators=python_states()), leaves
+
+    def measured(self, point: Point, query: int) -> Tensor:
+        """Each set's measure of one query."""
+        run, batch = point.run, (_per_set(point.statistics), *self._query(query))
+        step = run.next_step(batch, {}, Seed(0), scheduled=False)
+        call = loss_call(run.state.weights, run.state, step._replace(loss_fn=self.trial.measure))
+        set_python_states(point.generators)
+        with torch.enable_grad():  # The measure may take derivatives of its own.
+            values = run.evaluator.planner.run(replace(call, check_later_steps=None)).result
+        if not values.isfinite().all():
+            raise ValueError(
+                f"The measure of query {query} is not finite after training. Check the data for "
+                "NaN, or lower the learning rate."
+            )
+        return values
+
+    def tiles(self, candidates: range, queries: range, snapshots: int | None) -> list[Tile]:
+        """Without queries, they are for plain training."""
+        trial, steps, rows = self.start(2).as_leaves(), len(self.order), self._largest
+        weights = self.like.new_ones(2, len(rows)).requires_grad_(torch.is_grad_enabled())
+        plan = trial.run.plan([self._batch(trial, weights, rows)] * 2)
+        step = bytes_per_candidate(plan, trial.run, live=1, held=0)
+        state = 3 * sum(weight.nbytes for weight in self.scorer.weights.values())  # As with Adam.
+        batch = sum(tensor[0].nbytes for tensor in self.data.tensors) * len(rows)
+        # A segment's graph, the snapshots and the queries' gradients each get a third of the room.
+        room, (least, busy) = room_for(plan) // 3, self._sets_to_keep_busy()
+        most = min(room // max(step, _FEWEST_SNAPSHOTS * state), plan.tile or room)
+        most = min(most, max(room // (state * max(len(queries), 1)), least))
+        most = most - most % least if most > least else max(most, 1)
+        if not queries:
+            return [Tile(own, queries, 1, steps, 1) for own in _split(candidates, most)]
+        tiles = []
+        for own in _split(candidates, most):
+            # Each copy repeats the training, so there are only enough to keep the device busy.
+            passes = math.ceil(len(queries) / min(math.ceil(busy / len(own)), most // len(own)))
+            copies = math.ceil(len(queries) / passes)
+            states = max(room // (copies * len(own) * state), 1)
+            segment = min(room // (copies * len(own) * step + batch), (snapshots or room) // 4) or 1
+            held = snapshots - segment + 1 if snapshots else max(states, _FEWEST_SNAPSHOTS)
+            tiles += [Tile(own, q, copies, segment, held) for q in _split(queries, states * copies)]
+        return tiles
+
+    def _sets_to_keep_busy(self) -> tuple[int, int]:
+        """How many give each thread work, and how many outweigh the cost of a launch too."""
+        if policy.is_accelerator(self.like.device):
+            return 1, _BUSY_BYTES_ON_ACCELERATOR // (self.trial.step_bytes + 1) + 1
+        threads = torch.get_num_threads()
+        return threads, threads * (_BUSY_BYTES // (self.trial.step_bytes + 1) + 1)
+
+    def add_slopes(self, scores: Tensor, masks: Tensor, tile: Tile, bar: Any) -> None:
+        """Add the tile's meta-gradients to `[Q, N]` scores. It advances `bar` by one."""
+        weights = masks[tile.candidates.start : tile.candidates.stop].repeat(tile.copies, 1)
+        passes, gradients = tile.passes(), list[Any]()
+        share = 1 / (len(self.order) * (len(passes) + 1))
+        for steps, start, end, leaves in self._backwards(weights, tile, bar, share):
+            gradients = gradients or [self._gradients_of(end, own, tile) for own in passes]
+            inputs, outputs = start.tensors(), end.tensors()
+            rows = torch.cat(self.order[steps.start : steps.stop]).to(scores.device)
+            for index, own in enumerate(passes):
+                given = [gradients[index].get(key) for key in outputs]
+                found = self._backward([*outputs.values()], [*inputs.values(), *leaves], given)
+                gradients[index] = dict(zip(inputs, found, strict=False))
+                pairs = zip(found[len(inputs) :], leaves, strict=True)
+                slopes = torch.cat([torch.zeros_like(w) if g is None else g for g, w in pairs], 1)
+                slopes = slopes.to(scores).view(tile.copies, len(tile.candidates), -1).sum(1)
+                scores[own.start : own.stop].index_add_(1, rows, slopes[: len(own)])
+                bar.update(len(steps) * share)
+            del end, outputs  # With the graph, before the next one is made.
+
+    def _backwards(
+        self, weights: Tensor, tile: Tile, bar: Any, share: float
+    ) -> Iterator[tuple[range, Point, Point, list[Tensor]]]:
+        """From the last segment to the first: its steps, its start, and what `train` gives."""
+        segments = _split(range(len(self.order)), tile.segment)
+        snapshots, losses = Snapshots[Point](tile.snapshots, len(segments)), dict[int, Any]()
+
+        def take(start: Point, index: int) -> tuple[Point, list[Tensor]]:
+            """It always keeps the graph, so that a segment rounds in the same way each time."""
+            end, leaves = self.train(start, weights, segments[index])
+            confirm(end.losses, losses.setdefault(index, end.losses))  # type: ignore[arg-type]
+            return end, leaves
+
+        def advance(point: Point, indices: range) -> Point:
+            for index in indices:
+                point = take(point, index)[0].as_leaves()
+            return point
+
+        start, last = self.start(len(weights)).as_leaves(), len(segments) - 1
+        for index in range(last):
+            snapshots.offer(index, start)
+            start = advance(start, range(index, index + 1))
+            bar.update(len(segments[index]) * share)
+        bar.update(len(segments[last]) * share)
+        for index in range(last, -1, -1):
+            start = start if index == last else snapshots.before(index, advance)
+            yield segments[index], start, *take(start, index)
+
+    def _gradients_of(self, end: Point, queries: range, tile: Tile) -> dict[Any, Tensor]:
+        """In the trained sets. The first copy of each candidate has the first query, and so on."""
+        point = end.as_leaves()
+        warn_of_other_buffers(point.run.state.buffers, point.statistics)
+        values = [
+            self.measured(point, query).view(tile.copies, -1)[copy]
+            for copy, query in enumerate(queries)
+        ]
+        inputs, total = point.tensors(), torch.stack(values).sum()
+        found = self._backward([total], [*inputs.values()], [torch.ones_like(total)])
+        if not total.is_floating_point() or all(gradient is None for gradient in found):
+            raise ValueError(
+                "measure has no gradient in the weights. It must call the `model` that it is "
+                "given, and be differentiable, as a loss or a margin is and an accuracy is not."
+            )
+        return dict(zip(inputs, found, strict=True))
+
+    def _backward(self, outputs: list[Tensor], inputs: list[Tensor], given: list[Any]) -> list[Any]:
+        with autocast_to(self.like.device, None):
+            return partial_derivatives(outputs, inputs, given, create_graph=False)
+
+
+def _per_set(statistics: Statistics) -> dict[str, PerSet]:
+    return {name: PerSet(tensor) for name, tensor in statistics.items()}
+
+
+def _split(items: range, most: int) -> list[range]:
+    """Into as few parts as possible, of nearly one size."""
+    count, size = math.ceil(len(items) / most), len(items)
+    return [items[size * i // count : size * (i + 1) // count] for i in range(count)]
