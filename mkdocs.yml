@@ -32,6 +32,7 @@ nav:
   - Pruning:
       - Masks: pruning.md
       - Results for masks: pruning-results.md
+      - Scoring training examples: attribution.md
       - Making a trained model smaller: structured.md
       - Results for smaller models: structured-results.md
   - Editing a model:

@@ -104,7 +104,7 @@ def check_scores(
     values = ranks.gather({"measures": torch.cat(measured)[3:]}, len(subsets))["measures"].T
     predicted = torch.stack([scores @ subset.to(scores) for subset in subsets], 1)
     smoothness, correlation = _smoothness(*parameters), rank_correlations(predicted, values).mean()
-    needed, advice = _SMOOTH if correlation >= _PREDICTIVE else _VERY_SMOOTH, []
+    needed, advice = _SMOOTH if correlation >= _PREDICTIVE else _VERY_SMOOTH, list[str]()
     if not smoothness >= needed:
         advice += _ways_to_smooth(training)
     elif correlation < _PREDICTIVE:
