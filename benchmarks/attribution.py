@@ -194,7 +194,7 @@ def within(seconds, method, job, keep, settings):
     return timed(method, job, job.checkpoints(count, keep), *settings)
 
 
-def compare(job, network, keep, tune):
+def compare(job, network, keep, tune, with_baselines):
     """Yields each method's name, correlation and seconds."""
     (scores, check), seconds = timed(job.scores, keep, check=True)
 
@@ -204,7 +204,7 @@ def compare(job, network, keep, tune):
     yield "score_examples, with its check", check.correlation, seconds
     scores, alone = timed(job.scores, 1.0)
     yield "one meta-gradient, keep=1", correlation(scores), alone
-    for name, (method, grid, best) in BASELINES.items():
+    for name, (method, grid, best) in BASELINES.items() if with_baselines else ():
         for settings in grid if tune else [best[network.split(",")[0]]]:
             scores, taken = within(seconds, method, job, keep, settings)
             yield f"{name} {settings}", correlation(scores), taken
@@ -223,6 +223,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--no-baselines", action="store_true")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--data-dir", help="a folder with Fashion-MNIST's four files")
     options = parser.parse_args()
@@ -233,7 +234,8 @@ def main():
         for seed in seeds:
             job = Job(network, seed, images)
             for keep in keeps:
-                for name, correlation, seconds in compare(job, network, keep, options.tune):
+                results = compare(job, network, keep, options.tune, not options.no_baselines)
+                for name, correlation, seconds in results:
                     found[name][keep].append(correlation)
                     times[name].append(seconds)
         rows = [

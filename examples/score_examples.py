@@ -108,7 +108,7 @@ figure.savefig(options.output_dir / "score_examples.png")
 
 # The whole validation set is one query. A positive score now raises its loss.
 whole_set = [t[None] for t in validation]
-(harm,) = hl.pruning.score_examples(*job, lambda m, x, y: losses(m, x[0], y[0]).mean(), whole_set)
+(harm,) = hl.pruning.score_examples(*job, lambda m, x, y: losses(m, x, y).mean(), whole_set)
 fresh = hl.stack(network() for _ in range(starts))
 trained, training_loss = train(fresh, everything)
 print(f"dropping nothing: {accuracy(trained, *test):.2%} on the test set")

@@ -151,7 +151,7 @@ class Planner:
             return planned.plan
         # No activations are saved. A step holds its inputs for backward, which gives as many.
         set_bytes = 3 * sum(t.nbytes for t in call.stacked.values()) // call.count
-        return TilePlan(None, "", set_bytes, 0, self.limit)
+        return TilePlan(None, "", set_bytes, 0, self.limit, keeps_activations=False)
 
     def make_tile_plan(self, call: Call) -> TilePlan:
         return make_plan(call, self.backend, self.limit)

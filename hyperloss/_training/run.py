@@ -584,7 +584,7 @@ class Run:
         if _torch.transformed():
             if saves_memory and self.options.snapshots and not _torch.in_forward_mode():
                 planner.warn_once("snapshots", _UNDER_A_TRANSFORM)
-        elif planner.limit is not None and not self.options.first_order:
+        elif planner.limit is not None and self._steps_with_graph and not self.options.first_order:
             kept = self.members.total * (self._steps_with_graph + 1)
             if self._plan(step._replace(seed=Seed(0))).exceeds_limit(kept):
                 planner.warn_once("unroll", _OVER_LIMIT)

@@ -212,8 +212,8 @@ def test_a_users_own_optimiser_and_a_schedule():
         return 0.1 / (1 + step)
 
     job = Job()
-    expected = job.scores(optimizer={"*": hl.optim.SGD(rate, momentum=0.9)}, seed=0)
-    close(job.scores(optimizer=Plain(rate), seed=0, snapshots=4), expected)
+    expected = job.scores(optimizer={"*": hl.optim.SGD(rate, momentum=0.9)}, keep=1)
+    close(job.scores(optimizer=Plain(rate), keep=1, snapshots=4), expected)
 
 
 def test_keeping_all_is_one_run_and_a_seed_leaves_the_random_state(tiles):
@@ -227,7 +227,7 @@ def test_keeping_all_is_one_run_and_a_seed_leaves_the_random_state(tiles):
 
 @pytest.mark.parametrize("keep", [0.5, 0.9, 0.03])
 def test_masks_are_random_but_keep_every_row_about_equally_often(keep):
-    masks = inputs.read_candidates(8, keep, 20_000).float()
+    masks = inputs.read_candidates(8, keep, 20_000, hl.optim.SGD()).float()
     assert (masks.mean(1) - keep).abs().max() < 0.015
     assert (masks.sum(0) - 8 * keep).abs().max() < 1
 
@@ -247,6 +247,28 @@ def test_other_forms_of_the_arguments():
         {"measure": lambda model, x, y: F.mse_loss(model(x[None])[0], y, reduction="sum")},
     ]:
         close(job.scores(seed=0, **changes), expected)
+
+
+@pytest.mark.parametrize("labels", [[1, 0], [0, 1], [0, 0]])
+def test_a_measure_for_a_bare_row_is_never_taken_for_one_of_a_batch(labels):
+    def bare(model, x, y):  # On a batch of one with label 0, this sums over all the classes.
+        return model(x)[y].sum()
+
+    job, queries = Job(), (torch.randn(2, 3), torch.tensor(labels))
+    expected = job.scores(queries=queries, measure=lambda m, x, y: m(x).gather(1, y[None]), seed=0)
+    if any(labels):
+        close(job.scores(queries=queries, measure=bare, seed=0), expected)
+    else:
+        with pytest.raises(ValueError, match="unclear which"):
+            job.scores(queries=queries, measure=bare)
+
+
+def test_adams_scores_stay_small_where_only_dropped_examples_reach_a_parameter():
+    job = Job(nn.Embedding(SIZE, 2))
+    job.data, job.queries = ((torch.arange(n), torch.randn(n, 2)) for n in (SIZE, 3))
+    job.order, optimizer = torch.arange(SIZE).repeat(3).split(4), hl.optim.Adam(0.01)
+    assert job.scores(optimizer=optimizer).abs().max() < 1
+    assert job.scores(optimizer=optimizer, masks=torch.zeros(1, SIZE)).abs().max() > 1000
 
 
 def test_the_check_retrains_on_its_subsets():
@@ -278,7 +300,7 @@ def test_the_check_tells_smooth_training_from_rough():
     rough = check_of(nn.ReLU(), 0.2, hl.optim.Adam(0.1))
     assert rough.smoothness < 0.7
     assert all(word in repr(rough) for word in ("'relu'", "eps_root", "dropout", "than 8 rows"))
-    (advice,) = check_of(nn.Tanh(), 0, hl.optim.Adam(0.3, eps_root=1e-12)).advice
+    (advice,) = check_of(nn.Tanh(), 0, hl.optim.SGD(0.1, momentum=0.9)).advice
     assert "lower learning rate" in advice
 
 
@@ -300,10 +322,11 @@ def test_the_check_tells_smooth_training_from_rough():
             {"queries": (torch.full((1, 3), torch.nan).double(), torch.ones(1, 2).double())},
             "query 0 is not finite",
         ),
-        ({"order": torch.arange(SIZE)}, "list of row indices"),
-        ({"order": [torch.ones(SIZE, dtype=torch.bool)]}, "list of row indices"),
+        ({"order": torch.arange(SIZE)}, "step 0 has torch.int64 of shape"),
+        ({"order": [torch.ones(SIZE, dtype=torch.bool)]}, "row indices"),
         ({"order": [[0, 1], [SIZE]]}, f"Step 1 of order has row {SIZE}"),
         ({"order": []}, "from 1 to"),
+        ({"order": [torch.arange(8).split(4)] * 2}, "one flat list"),
         ({"order": 10}, "row indices"),
         ({"keep": 0}, "keep must be"),
         ({"keep": 50}, "keep must be"),

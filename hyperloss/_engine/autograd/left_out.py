@@ -29,19 +29,18 @@ def active_sets(grad_outputs: Gradients, among: Tensor | None = None) -> Tensor 
         grad_outputs: Each leads with K.
         among: Flags from an earlier backward, which is now being differentiated.
     """
-    flags = []
+    given = []
     for gradient in grad_outputs:
         if gradient is not None and gradient.numel():
-            rows = gradient if gradient.layout == torch.strided else gradient.to_dense()
-            if policy.reads_values_cheaply(rows.device) and is_readable(rows):
-                firsts = rows
+            given.append(gradient if gradient.layout == torch.strided else gradient.to_dense())
+            if policy.reads_values_cheaply(gradient.device) and is_readable(firsts := given[-1]):
                 while firsts.ndim > 1:
                     firsts = firsts.select(1, 0)
                 if firsts.all():  # The usual case, which needs only one entry of each row.
                     return among
-            flags.append((rows != 0).reshape(len(rows), -1).any(1))
-    if not flags:
+    if not given:
         return among
+    flags = [(rows != 0).reshape(len(rows), -1).any(1) for rows in given]
     active = reduce(Tensor.logical_or, flags)
     return active if among is None else active & among
 

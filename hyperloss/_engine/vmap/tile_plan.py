@@ -56,6 +56,7 @@ class TilePlan:
     recomputes: bool = True  # Whether the code may be run again during backward.
     repeats: bool = True  # Whether the first set gave the same result in each trial.
     in_turn: RunInTurn | None = None  # Why each set must run exactly once, if so.
+    keeps_activations: bool = True  # A recorded graph keeps only its inputs for backward.
     has_float16: bool = False  # Whether the code computes in it, as under an autocast of its own.
 
     def fitted_to_device(self, call: Call) -> "TilePlan":

@@ -10,7 +10,7 @@ from torch import Tensor
 from hyperloss._core.errors import listing
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._distributed.ranks import Ranks
-from hyperloss._training.hyperparameters import each_of
+from hyperloss._training.hyperparameters import Optimizers, each_of
 from hyperloss.optim import Adam, RMSprop
 from hyperloss.pruning._examples.training import Training
 
@@ -19,6 +19,7 @@ _STRIDE = 0.1  # Of the way from one subset to another, between the runs that te
 # If the scores predict badly, even slight roughness is the likely cause.
 _PREDICTIVE, _SMOOTH, _VERY_SMOOTH = 0.85, 0.9, 0.99
 _STEPS_AT_ONCE = 16  # Between updates of the progress bar.
+_LARGER_EPS_ROOT = "Use Adam or AdamW with a larger `eps_root`. Try 1e-6, and then 1e-4."
 # Functions whose derivative jumps.
 _KINKS = frozenset(
     "relu relu6 leaky_relu prelu rrelu threshold hardtanh hardswish hardsigmoid selu clamp clip "  # noqa: SIM905
@@ -112,6 +113,7 @@ def check_scores(
             "Training is smooth, but the measure is far from linear over these subsets. Use more "
             "`masks`, or a measure that does not saturate, such as a margin in place of a loss."
         )
+        advice += [_LARGER_EPS_ROOT] * _divides_by_gradients(training.optimizer)
     return ExampleCheck(subsets, predicted, values, smoothness, advice)
 
 
@@ -127,15 +129,19 @@ def _smoothness(*runs: list[Tensor]) -> float:
     return agreement / total if total else 1.0
 
 
+def _divides_by_gradients(optimizer: Optimizers) -> bool:
+    return any(isinstance(each, Adam | RMSprop) for each in each_of(optimizer))
+
+
 def _ways_to_smooth(training: Training) -> Iterator[str]:
-    functions, optimizers = training.trial.functions, each_of(training.optimizer)
+    functions = training.trial.functions
     if kinks := sorted(functions & _KINKS):
         yield (
             f"The loss calls {listing(kinks)}, whose derivative jumps. Use a smooth activation "
             "such as GELU or SiLU, and average pooling."
         )
-    if any(isinstance(o, Adam | RMSprop) and not getattr(o, "eps_root", 0) for o in optimizers):
-        yield "Use Adam or AdamW with an `eps_root`, such as 1e-6."
+    if _divides_by_gradients(training.optimizer):
+        yield _LARGER_EPS_ROOT
     if any("dropout" in name for name in functions):
         yield "Turn dropout off, or lower its rate."
     if torch.finfo(training.like.dtype).bits < 32 or torch.is_autocast_enabled(

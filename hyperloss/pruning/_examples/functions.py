@@ -1,6 +1,9 @@
 """The user's `loss_fn` and `measure`, in the form in which the engine takes them."""
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,12 +43,14 @@ class WeightedLoss:
 
 @dataclass(frozen=True)
 class Measure:
-    """The measure of one query, in eval mode."""
+    """The measure of one query, in eval mode, and whether it came with an axis for the batch."""
 
     measure: LossFn
     has_batch_axis: bool
 
-    def __call__(self, model: nn.Module, statistics: Statistics, *query: Any) -> Tensor:
+    def __call__(
+        self, model: nn.Module, statistics: Statistics, *query: Any
+    ) -> tuple[Tensor, bool]:
         if not self.has_batch_axis:
             leaves, node = structure.flatten(query)
             query = structure.unflatten(node, [leaf[0] for leaf in leaves])
@@ -55,7 +60,7 @@ class Measure:
             raise ValueError(
                 f"measure must give a tensor of one number, but gave {_described(value)}."
             )
-        return value.reshape(())
+        return value.reshape(()), value.ndim > 0
 
 
 def _described(value: object) -> str:
@@ -84,12 +89,15 @@ class _Noting(TorchFunctionMode):
 
 
 def try_functions(
-    module: nn.Module, loss: WeightedLoss, ones: Tensor, rows: Batch, measure: LossFn, query: Batch
+    module: nn.Module, loss: WeightedLoss, batch: Batch, measure: LossFn, queries: Iterable[Batch]
 ) -> Trial:
-    """Call each on the module's own weights, so that a mistake shows before any training."""
+    """Call each on the module's own weights, so that a mistake shows before any training.
+
+    The `batch` is the weights of some rows, and then those rows.
+    """
     name, first = next(module.named_parameters())
-    target, notes = Target(module, [first], backend="loop"), list[_Noting]()
-    sets, zeros = {name: first.detach()[None]}, batch_norm.zero_statistics(module)
+    call = partial(Target(module, [first], backend="loop").loss, {name: first.detach()[None]})
+    zeros, notes = batch_norm.zero_statistics(module), list[_Noting]()
 
     def noted_loss(model: nn.Module, *batch: Any) -> Any:
         notes.append(noting := _Noting())
@@ -97,15 +105,33 @@ def try_functions(
             return loss(model, *batch)
 
     with generators_restored(), torch.enable_grad():
-        _, after = target.loss(sets, noted_loss, ones, zeros, *rows)
-        try:
-            target.loss(sets, found := Measure(measure, has_batch_axis=True), {}, *query)
-        except Exception as error:
-            try:
-                target.loss(sets, found := Measure(measure, has_batch_axis=False), {}, *query)
-            except Exception:
-                error.add_note("measure was called on one query, as a batch of one row.")
-                raise error from None
+        _, after = call(noted_loss, batch[0], zeros, *batch[1:])
+        found = _form_of(measure, call, queries)
     # The loss may switch a layer to train mode by itself.
     updated = {n: t for n, t in zeros.items() if module.get_submodule(n).training or after[n].any()}
     return Trial(found, updated, notes[-1].names, notes[-1].bytes)
+
+
+def _form_of(measure: LossFn, call: Callable[..., Any], queries: Iterable[Batch]) -> Measure:
+    """Whether it is written for a batch of one row or for a bare row. In doubt, it is refused."""
+    batched, bare = Measure(measure, has_batch_axis=True), Measure(measure, has_batch_axis=False)
+    for query in queries:
+        try:
+            with generators_restored():
+                value, is_for_each_row = call(batched, {}, *query)
+        except Exception as error:
+            with suppress(Exception):
+                call(bare, {}, *query)
+                return bare
+            error.add_note("measure was called on one query, as a batch of one row.")
+            raise
+        try:
+            if is_for_each_row or torch.allclose(call(bare, {}, *query)[0], value, equal_nan=True):
+                return batched
+        except Exception:
+            return batched
+    raise ValueError(
+        "measure gives one number for a batch of one row, and another for the bare row, so it is "
+        "unclear which it is meant for. Write it for a batch, with a number for each row, as "
+        "loss_fn is."
+    )

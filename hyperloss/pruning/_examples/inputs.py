@@ -12,7 +12,13 @@ from torch.utils.data import TensorDataset
 
 from hyperloss._engine import structure
 from hyperloss._training.batches import Batch
+from hyperloss._training.hyperparameters import Optimizers, each_of
+from hyperloss.optim import SGD
 from hyperloss.pruning._limits import MOST, check_memory, check_size
+
+# Adam and its like take a whole step for the least gradient. So if only dropped examples reach some
+# parameter, as with an embedding or a ReLU unit, the slope at a weight of 0 is about lr / eps.
+_LEAST_WEIGHT = 0.1
 
 
 class Table:
@@ -48,24 +54,26 @@ class Table:
 
 def read_order(order: Iterable[Any], size: int) -> list[Tensor]:
     """Each step's indices into `size` rows."""
-    example = f"`torch.randperm({size}).split(32)`"
-    if not isinstance(order, Iterable):
-        raise TypeError(f"order must give each step's row indices, as {example} does.")
-    steps = [torch.as_tensor(rows, device="cpu").clone() for rows in islice(order, MOST + 1)]
+    expected = (
+        f"order must give each step's row indices, as `torch.randperm({size}).split(32)` does"
+    )
+    try:
+        steps = [torch.as_tensor(rows, device="cpu").clone() for rows in islice(order, MOST + 1)]
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{expected}. Put the steps of all epochs in one flat list.") from error
     if not 0 < len(steps) <= MOST:
         raise ValueError(f"order must have from 1 to {MOST:,} steps, but has {len(steps):,}.")
     for step, rows in enumerate(steps):
         if rows.ndim != 1 or not len(rows) or rows.dtype not in (torch.int64, torch.int32):
             raise ValueError(
-                f"Each item of order must be a list of row indices, as in {example}, but step "
-                f"{step} has {rows.dtype} of shape {list(rows.shape)}."
+                f"{expected}, but step {step} has {rows.dtype} of shape {list(rows.shape)}."
             )
         if len(outside := rows[(rows < 0) | (rows >= size)]):
             raise ValueError(f"Step {step} of order has row {outside[0]}, but data has {size}.")
     return [rows.long() for rows in steps]
 
 
-def read_candidates(masks: int | Tensor, keep: float, size: int) -> Tensor:
+def read_candidates(masks: int | Tensor, keep: float, size: int, optimizer: Optimizers) -> Tensor:
     """`[K, size]` weights on the CPU: the given ones, or random masks."""
     if isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < float(keep) <= 1:
         raise ValueError(f"keep must be a share above 0 and at most 1, but got {keep!r}.")
@@ -82,4 +90,6 @@ def read_candidates(masks: int | Tensor, keep: float, size: int) -> Tensor:
     # Each mask by itself is a random draw. Together they keep every row about equally often, which
     # takes some noise out of the mean.
     places = torch.rand(count, size, dtype=torch.float, device="cpu").argsort(0)
-    return torch.rand(size, dtype=torch.float, device="cpu") < keep * count - places
+    kept = torch.rand(size, dtype=torch.float, device="cpu") < keep * count - places
+    is_sgd = all(type(each) is SGD for each in each_of(optimizer))
+    return kept if is_sgd else kept.double().clamp_(min=_LEAST_WEIGHT)

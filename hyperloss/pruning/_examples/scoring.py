@@ -15,7 +15,11 @@ from hyperloss._training.batches import describe_batches
 from hyperloss._training.hyperparameters import Optimizers, count_of
 from hyperloss._training.run import check_training
 from hyperloss.pruning._calls import device_of, seeded
-from hyperloss.pruning._examples.checking import ExampleCheck, check_scores, random_subsets
+from hyperloss.pruning._examples.checking import (
+    ExampleCheck,
+    check_scores,
+    random_subsets,
+)
 from hyperloss.pruning._examples.functions import WeightedLoss
 from hyperloss.pruning._examples.inputs import Table, read_candidates, read_order
 from hyperloss.pruning._examples.training import Training
@@ -67,15 +71,17 @@ def score_examples(
         module: The network before training. It is trained in its present mode, and measured in
             eval mode.
         loss_fn: `loss_fn(model, *rows)`, a loss for each row of a batch.
-        data: A tuple of tensors with N rows each.
+        data: A tuple of tensors with N rows each, or a `TensorDataset`. A dict of tensors is
+            passed to `loss_fn` as one argument.
         order: The row indices of each step, such as `torch.randperm(N).split(32)`.
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
         measure: `measure(model, *query)`, one number, such as a loss or a margin. It gets a query
-            as a batch of one row, or as the bare row if it cannot take that.
-        queries: A tuple of tensors with Q rows each.
+            as a batch of one row, so `loss_fn` will do. One that only takes a bare row gets that.
+        queries: The same, with Q rows.
         keep: The share of the examples that each mask keeps. The scores are best at predicting
             subsets of this size. At 1 there is a single run, on all the examples.
-        masks: How many masks to draw, or `[K, N]` weights of your own.
+        masks: How many masks to draw, or `[K, N]` weights of your own. A drawn mask gives the
+            examples that it drops a weight of 0 under SGD, and of 0.1 under other optimisers.
         seed: Makes the masks and any dropout repeatable, and leaves torch's random state as it was.
         check: Whether to compare the scores with retraining on 48 further random subsets, or else
             on how many.
@@ -110,7 +116,7 @@ def score_examples(
             inputs |= {"keep": keep, "masks": masks, "check": check, "steps": len(steps)}
             inputs |= describe_batches([data.tensors, queries.tensors])
             ranks.agree("score_examples", lambda: digest(inputs))
-            candidates = read_candidates(masks, keep, len(data))
+            candidates = read_candidates(masks, keep, len(data), optimizer)
             training = Training(scorer, data, steps, optimizer, measure, queries)
             subsets = random_subsets(retrainings, keep, len(data)) if check else None
             # A meta-gradient takes about three times as long as training.

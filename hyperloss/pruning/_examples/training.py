@@ -30,6 +30,7 @@ from hyperloss.pruning._scorer import Scorer, bytes_per_candidate, room_for
 
 # Until a step makes this many bytes for each thread, its time goes to Python and to launches.
 _BUSY_BYTES, _BUSY_BYTES_ON_ACCELERATOR = 2**18, 2**27
+_QUERIES_TRIED = 16
 _FEWEST_SNAPSHOTS = 8  # There is room for so many in a tile, unless it has only one set.
 
 
@@ -89,9 +90,9 @@ class Training:
         self._generators = python_states()
         self._largest = max(order, key=len)
         assert isinstance(scorer.loss_fn, WeightedLoss)
-        module, ones = scorer.evaluator.module, self.like.new_ones(len(order[0]))
-        rows, query = data[order[0]], self._query(0)
-        self.trial = try_functions(module, scorer.loss_fn, ones, rows, measure, query)
+        batch = self.like.new_ones(len(order[0])), *data[order[0]]
+        tried = map(self._query, range(len(queries))[:_QUERIES_TRIED])
+        self.trial = try_functions(scorer.evaluator.module, scorer.loss_fn, batch, measure, tried)
 
     def _query(self, index: int) -> Batch:
         return self.queries[torch.tensor([index], device="cpu")]
@@ -123,7 +124,7 @@ class Training:
         call = loss_call(run.state.weights, run.state, step._replace(loss_fn=self.trial.measure))
         set_python_states(point.generators)
         with torch.enable_grad():  # The measure may take derivatives of its own.
-            values = run.evaluator.planner.run(replace(call, check_later_steps=None)).result
+            values, _ = run.evaluator.planner.run(replace(call, check_later_steps=None)).result
         if not values.isfinite().all():
             raise ValueError(
                 f"The measure of query {query} is not finite after training. Check the data for "
@@ -138,6 +139,7 @@ class Training:
         plan = trial.run.plan([self._batch(trial, weights, rows)] * 2)
         step = bytes_per_candidate(plan, trial.run, live=1, held=0)
         state = 3 * sum(weight.nbytes for weight in self.scorer.weights.values())  # As with Adam.
+        kept = step if plan.keeps_activations else state  # For each step of a segment.
         batch = sum(tensor[0].nbytes for tensor in self.data.tensors) * len(rows)
         # A segment's graph, the snapshots and the queries' gradients each get a third of the room.
         room, (least, busy) = room_for(plan) // 3, self._sets_to_keep_busy()
@@ -152,7 +154,10 @@ class Training:
             passes = math.ceil(len(queries) / min(math.ceil(busy / len(own)), most // len(own)))
             copies = math.ceil(len(queries) / passes)
             states = max(room // (copies * len(own) * state), 1)
-            segment = min(room // (copies * len(own) * step + batch), (snapshots or room) // 4) or 1
+            fitting = (room - copies * len(own) * (step - kept)) // (
+                copies * len(own) * kept + batch
+            )
+            segment = max(min(fitting, (snapshots or room) // 4), 1)
             held = snapshots - segment + 1 if snapshots else max(states, _FEWEST_SNAPSHOTS)
             tiles += [Tile(own, q, copies, segment, held) for q in _split(queries, states * copies)]
         return tiles
