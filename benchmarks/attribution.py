@@ -170,7 +170,7 @@ BASELINES = {
     "TRAK": (
         trak,
         [(width, ridge) for width in (1024, 2048) for ridge in (0.03, 0.1, 0.3, 1)],
-        {"MLP": (2048, 0.3), "convnet": (1024, 0.3)},
+        {"MLP": (2048, 0.1), "convnet": (1024, 0.3)},
     ),
     "influence function": (
         influence,
