@@ -2,7 +2,7 @@
 
 python -m benchmarks.populations
 
-It prints the table in docs/populations.md. Opacus comes with `pip install ".[peers]"`.
+It prints the table of populations in docs/benchmarks.md. Opacus comes with `pip install ".[peers]"`.
 """
 
 import copy

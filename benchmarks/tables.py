@@ -85,12 +85,21 @@ def table(found: dict[str, Row], columns: Sequence[str]) -> str:
 
 
 def blocks(results: dict[str, dict[str, Row]]) -> dict[str, str]:
-    """The tables of docs/benchmarks.md, from the rows of every part."""
-    described = ([name, job.count, job.description] for name, job in jobs.JOBS.items())
+    """The tables of docs/benchmarks.md. They have only the main columns of the printed ones."""
+    heads = ["job", "K", "one call", "speed", "with JAX too", "without C++", "MB, vmap", "MB, ours"]
+    whole = (
+        [
+            *(name, jobs.JOBS[name].count, jobs.JOBS[name].description),
+            *(row["over plain"], row["over plain and peer"]),
+            *(results["no-native"][name]["over plain"], row["vmap MB"], row["hyperloss MB"]),
+        ]
+        for name, row in results["jobs"].items()
+    )
+    compared = ["what", "plain", "over plain", "plain MB", "hyperloss MB"]
     return {
-        "descriptions": measure.table(["job", "K", "one call"], described),
-        "memory": table(results["jobs"], MEMORY_COLUMNS),
-        **{name: table(results[name], part.columns) for name, part in PARTS.items()},
+        "jobs": measure.table(heads, whole),
+        "kinds": table(results["kinds"] | results["applications"], ["what", "over plain"]),
+        "others": table(results["others"], compared),
     }
 
 

@@ -21,7 +21,7 @@ from hyperloss._training.implicit import implicit
 from hyperloss._training.trainer import Trainer
 from hyperloss._training.unroll import unroll
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchingError",

@@ -1,17 +1,13 @@
-"""The public API, as the code has it now. `python -m tests.api` rewrites docs/api.md from it, and
-the record of signatures, and names each change that breaks a call.
-"""
+"""The public signatures. `python -m tests.api` records them, and names any break of a call."""
 
 import dataclasses
 import inspect
 import json
-import re
 from functools import cached_property
 from pathlib import Path
 
 import hyperloss as hl
 
-REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 RECORD = Path(__file__).with_name("api.json")
 PACKAGES = {"hl": hl, "hl.heads": hl.heads, "hl.optim": hl.optim, "hl.pruning": hl.pruning}
 RETURNED = (hl.pruning.Scores, hl.pruning.Summary, hl.optim.Optimizer)  # Users do not make these.
@@ -76,48 +72,7 @@ def breaks(recorded, now):
     return [name for name, old in recorded.items() if name not in now or not keeps(old, now[name])]
 
 
-def _markdown(docstring):
-    blocks = []
-    for block in inspect.cleandoc(docstring).split("\n\n"):
-        head, *lines = block.split("\n")
-        if head.startswith(">>>"):
-            block = f"```pycon\n{block}\n```"
-        elif head in ("Args:", "Attributes:"):
-            block = "\n".join(re.sub(r"^    (\w+):|^ {8}", _bullet, line) for line in lines)
-        elif head == "Returns:":
-            block = "Returns: " + "\n".join(line.strip() for line in lines)
-        blocks.append(block)
-    return "\n\n".join(blocks)
-
-
-def _bullet(match):
-    return f"- `{match[1]}`:" if match[1] else "  "
-
-
-def _entry(level, name, value):
-    call = signature(value)
-    heading = f"{'#' * level} {name}" + ("" if call is None else f"\n\n`{name}{call}`")
-    return f"{heading}\n\n{_markdown(value.__doc__)}"
-
-
-def reference():
-    parts = [
-        "# API reference",
-        "Made from the docstrings by `python -m tests.api`. The examples assume these imports:",
-        "```python\nimport torch, torch.nn.functional as F, hyperloss as hl\n"
-        "from torch import nn\n```",
-    ]
-    for prefix, package in PACKAGES.items():
-        parts.append(f"## {prefix}\n\n{_markdown(package.__doc__)}")
-        for name, value in exported(prefix).items():
-            parts.append(_entry(3, name, value))
-            for key, member in members(value).items():
-                parts.append(_entry(4, f"{value.__name__}.{key}", member))
-    return "\n\n".join(parts) + "\n"
-
-
 if __name__ == "__main__":
     if broken := breaks(json.loads(RECORD.read_text()), signatures()):
         print(f"These break calls, so each needs an upgrade step in CHANGELOG.md: {broken}")
     RECORD.write_text(json.dumps(signatures(), indent=1) + "\n")
-    REFERENCE.write_text(reference(), encoding="utf-8")

@@ -12,9 +12,8 @@ def test_no_call_breaks_unnoticed():
     assert not api.breaks(RECORDED, api.signatures()), remedy
 
 
-def test_the_record_and_the_reference_are_current():
+def test_the_record_is_current():
     assert api.signatures() == RECORDED, "Run `python -m tests.api`."
-    assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run `python -m tests.api`."
 
 
 A, B, C = "positional_or_keyword a", "positional_or_keyword b=1", "keyword_only c=2"

@@ -55,12 +55,11 @@ def test_the_writer_replaces_every_table_and_keeps_the_prose(tmp_path):
 
     path, before = tmp_path / "page.md", (page.DOCS / "benchmarks.md").read_text("utf-8")
     path.write_text(before, "utf-8")
-    results = {part: {"made-up": defaultdict(lambda: measure.Ratio(1.5))} for part in tables.PARTS}
+    results = {part: {"maml": defaultdict(lambda: measure.Ratio(1.5))} for part in tables.PARTS}
     blocks = {"machine": "torch 0.0", **tables.blocks(results)}
     page.write(blocks, path)
     after = path.read_text("utf-8")
-    assert after.count("| made-up | 1.50x |") == len(tables.PARTS) + 1
-    assert after.count("| maml |") == 1  # Only its description is left.
+    assert after.count("| maml |") == 3 and "| policy |" not in after
     assert "torch 0.0" in after and prose(after) == prose(before)
     assert page.replace_blocks(after, blocks) == after
     with pytest.raises(ValueError, match="no markers for the block 'absent'"):

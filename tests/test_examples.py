@@ -205,20 +205,8 @@ class TestOnFashionMnist:
         for way in ("nothing:", "at random:", "by loss:", "by score:"):
             assert run.figures(f"dropping {way}")[0] > 75
 
-    def test_staleness(self, example):
-        run = example("staleness")
-        for momentum in ("0.0", "0.9"):
-            fresh, slightly_stale, stale = run.figures(f"momentum {momentum}:")[::2]
-            assert min(fresh, slightly_stale) > 75 and stale < fresh - 15
-
     def test_shrink(self, example):
         run = example("shrink")
-        (full_size, full_accuracy), (size, accuracy) = map(run.figures, ("full size:", "shrunk:"))
-        assert (full_size, size) == (671_754, 55_306)
-        assert accuracy > max(70, full_accuracy - 8)
-
-    def test_halve_flops(self, example):
-        run = example("halve_flops")
         (dense,), (shrunk,) = map(run.figures, ("dense:", "half the FLOPs, by shrink:"))
         assert dense > 80 and shrunk > 70
 

@@ -1,4 +1,4 @@
-"""Print the table in docs/modules.md: `python -m tests.conformance.table`."""
+"""Print how plain vmap and hyperloss do on each family of cases: `python -m tests.conformance.table`."""
 
 import warnings
 from collections import Counter, defaultdict
