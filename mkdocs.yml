@@ -9,7 +9,6 @@ exclude_docs: |
   hooks.py
   __pycache__
 markdown_extensions:
-  - pycon
   - toc:
       permalink: true
 plugins:
@@ -22,6 +21,7 @@ plugins:
             docstring_options:
               warn_missing_types: false
               returns_multiple_items: false
+            extensions: [docs/hooks.py]
             filters: ["!^_", "!^extra_repr$"]
             line_length: 88
             merge_init_into_class: true

@@ -1,11 +1,23 @@
-"""Gives the site the README as its home page, and the README's table as its navigation."""
+"""Hooks for the site. The README is its home page, and the README's table is its navigation."""
 
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
+
+
+class FencedExamples(griffe.Extension):
+    """Marks the doctests in docstrings as code, which Markdown would take for quotations."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            fenced = re.sub(
+                r"^>>>.*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value, flags=re.M
+            )
+            obj.docstring.value = fenced
 
 
 def page(name):
