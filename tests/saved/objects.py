@@ -3,6 +3,7 @@
 `python -m tests.saved.objects PATH` saves them, with their results, as this checkout has them.
 """
 
+import copy
 import sys
 
 import torch
@@ -50,7 +51,41 @@ def make():
         ],
         "gaussian": hl.heads.Gaussian(target),
         "modules": [frozen, masked, resized],
+        "since 0.3": make_newer(x),
     }
+
+
+def make_newer(x):
+    members = [nn.Sequential(nn.Linear(3, 2), nn.LeakyReLU(slope)) for slope in (0.1, 0.2)]
+    target, sets, loss_fn = hl.Target(members[0]), hl.stack(members), hl.supervised(F.mse_loss)
+    optimizer = {"*.weight": hl.optim.Muon(ns_dtype=None), "*": hl.optim.Adam(eps_root=1e-6)}
+    run = hl.Trainer(target, sets, loss_fn, optimizer, seeds=[1, 2])
+    with torch.no_grad():
+        run.keep_best(run.step(x, x[:, :2], active=[True, False]))
+
+    def losses(model, x):
+        return model(x).square().sum(1)
+
+    job = members[0], losses, x, [range(4)], hl.optim.SGD(0.1), losses, x
+    return {
+        "target": target,
+        "sets": sets,
+        "ragged": hl.Ragged([x, x[:2]]),
+        "run": run,
+        "heads": [hl.heads.SharedLowRank(target, 3, rank=1, hidden=4), hl.heads.FiLM(target, 3)],
+        "check": hl.pruning.score_examples(*job, check=3)[1],
+        "groups": hl.pruning.shrink(mlp(), [torch.randn(64, 3)], 0.5),
+    }
+
+
+def use_newer(saved, x):
+    run = copy.deepcopy(saved["run"])
+    return [
+        [*saved["target"](saved["sets"], saved["ragged"])],
+        [run.step(x, x[:, :2]), dict(run.sets), run.best],
+        [{name: 1 * value for name, value in head(x).items()} for head in saved["heads"]],
+        [saved["check"].correlations, saved["groups"].flops],
+    ]
 
 
 def use(saved):
@@ -66,6 +101,7 @@ def use(saved):
             [{n: 1 * v for n, v in e.items()} if isinstance(e, dict) else 1 * e for e in emitted],
             saved["gaussian"]().mean.detach(),
             [module(x) for module in saved["modules"]],
+            *(use_newer(saved["since 0.3"], x) if "since 0.3" in saved else ()),
         ]
 
 

@@ -17,7 +17,7 @@ def float32(float64):
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_a_torch_save_file_of_a_release_opens_whole(release):
     saved = torch.load(Path(__file__).with_name(f"objects-{release}.pt"), weights_only=False)
     torch.testing.assert_close(objects.use(saved["objects"]), saved["results"])
@@ -44,6 +44,7 @@ def test_new_files_name_only_public_classes_of_the_engine():
         path for path in paths if path.startswith(("hyperloss._engine", "hyperloss._training"))
     } == {
         "hyperloss._engine.arguments PerSet",
+        "hyperloss._engine.arguments Ragged",
         "hyperloss._engine.losses Supervised",
         "hyperloss._engine.target Target",
         "hyperloss._training.history History",
@@ -65,3 +66,18 @@ def test_modules_that_lost_heads_and_branches_open_whole():
         torch.testing.assert_close(networks.output(module, saved["inputs"]), saved["output"])
     gpt2 = hl.load_pretrained(networks.hf.AutoModelForCausalLM, folder / "resized-gpt2-v1")
     torch.testing.assert_close(networks.output(gpt2, saved["text"]), saved["logits"])
+
+
+def test_modules_whose_forward_or_config_was_adjusted_open_whole():
+    from tests.pruning.architectures import small_gpt
+    from tests.resizing.networks import hf
+
+    folder = Path(__file__).parent
+    saved = torch.load(folder / "resized-0.3.0.pt", weights_only=False)
+    assert {"resized_first_heads", "resized_away"} <= {n.split(".")[-1] for n in saved["state"]}
+    for module in saved["module"], hl.load_resized(small_gpt(), saved["state"]):
+        torch.testing.assert_close(module(saved["text"]), saved["output"])
+    assert (saved["config"].heads, saved["config"].width) == (2, 32)
+    phi3 = hl.load_pretrained(hf.AutoModelForCausalLM, folder / "resized-phi3-v1")
+    assert any("resized_config_" in name for name in phi3.state_dict())
+    torch.testing.assert_close(phi3(saved["text"]).logits, saved["logits"])
