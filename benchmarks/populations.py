@@ -2,7 +2,7 @@
 
 python -m benchmarks.populations
 
-It prints the table of populations in docs/benchmarks.md. Opacus comes with `pip install ".[peers]"`.
+Its table is in docs/benchmarks.md. Opacus comes with `pip install ".[peers]"`.
 """
 
 import copy

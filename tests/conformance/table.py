@@ -1,4 +1,4 @@
-"""Print how plain vmap and hyperloss do on each family of cases: `python -m tests.conformance.table`."""
+"""How plain vmap and hyperloss do on each family of cases: `python -m tests.conformance.table`."""
 
 import warnings
 from collections import Counter, defaultdict
