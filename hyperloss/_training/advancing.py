@@ -67,7 +67,8 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
     """Take the step. Only `in_place` lets any tensor of `state` change."""
     if step.lost:
         return _advance_without(state, step, step.lost)
-    setup, plan, shared = step.setup, None, Taken._field_defaults["shared"]
+    setup, plan = step.setup, None
+    shared: Any = (), 0  # See `Taken.shared`.
     optimizers, clip_norm, rule = _rule(state, step)
     if rule is not None and in_place and in_place.keys:
         rule = rule._replace(in_place=in_place)
@@ -222,7 +223,7 @@ def _advance_without(state: State, step: Step, lost: Lost) -> Taken:
     else:
         keys = [key for key in flat if key.name in own]  # Those of weights and buffers.
         patched = state.replaced({k: where_lost(flat[k], own[k.name].detach()) for k in keys})
-    taken = advance(patched, step._replace(lost=None, following=None, stand_ins=lost.rows))
+    taken = advance(patched, step._replace(lost=None, following=None, lost_rows=lost.rows))
     after, parts = taken.state, structure.Parts(taken.result, structure.ATOMS | {Ragged})
     weights = {name: blanked(weight) for name, weight in after.weights.items()}
     after = after._replace(weights=weights, slots=after.slots | state.masks(), starts=state.starts)

@@ -1,6 +1,6 @@
 """Reading batches from whatever users keep them in."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any
 
@@ -37,12 +37,8 @@ def reusable(loader: Any) -> Any:
     """The loader, or for a generator, a list of its first batches."""
     if not isinstance(loader, Iterator):
         return loader
-    # It may fill the same tensors again for its next batch.
-    flat = map(structure.flatten, islice(loader, _MOST_KEPT))
-    return [
-        structure.unflatten(node, [x.clone() if isinstance(x, Tensor) else x for x in leaves])
-        for leaves, node in flat
-    ]
+    # Copies, since a generator may fill the same tensors again for its next batch.
+    return [_map_tensors(lambda t: t.clone(), batch) for batch in islice(loader, _MOST_KEPT)]
 
 
 def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
@@ -160,8 +156,9 @@ def _size(batch: Batch) -> int:
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    if device.type == "cpu":
-        return batch
+    return batch if device.type == "cpu" else _map_tensors(lambda t: t.to(device), batch)
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     leaves, node = structure.flatten(batch)
-    moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return structure.unflatten(node, moved)
+    return structure.unflatten(node, [change(x) if isinstance(x, Tensor) else x for x in leaves])

@@ -5,7 +5,7 @@ a step in place. If that is interrupted, it is finished before the run is next u
 """
 
 from collections.abc import Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,28 +14,34 @@ from hyperloss import _torch
 from hyperloss._core.factors import weight_of
 from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.operations import tensors_in
-from hyperloss._core.sets import in_parts
 from hyperloss._engine import Seed, for_sets, outputs, sharding
 from hyperloss._training import active, shared
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
 from hyperloss._training.starting import check_same_parts
 from hyperloss._training.state import copy_of
-from hyperloss._training.steady import SteadySteps, steady_steps
-from hyperloss._training.step import Taken
+from hyperloss._training.steady import SteadySteps
+
+
+class _ActiveMembers(NamedTuple):
+    """The members that have been stepping without the others."""
+
+    current: "CurrentRun"
+    indices: Tensor
+    picked: active.Picked
 
 
 class CurrentRun:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._stepping: Run | None = None  # The copy that is taking a step.
-        self.steady: SteadySteps | None = None  # Steps that have been taken since, and may go on.
-        # Likewise, the run of the members that have been active since, and their indices.
-        self._active: tuple[CurrentRun, Tensor, active.Picked] | None = None
+        # These two hold steps that have been taken since `_run`, and that `get` merges into it.
+        self.steady: SteadySteps | None = None
+        self._active: _ActiveMembers | None = None
 
     def get(self) -> Run:
         if self._active is not None:
-            self.set(active.merged(self._run, self._active[0].get()))
+            self.set(active.merged(self._run, self._active.current.get()))
         if self.steady is not None:
             self.set(self.steady.finished())
         if (other := self._stepping) is not None:
@@ -48,7 +54,7 @@ class CurrentRun:
 
     def steps(self) -> int:
         if self._active is not None:
-            return self._active[0].steps()
+            return self._active.current.steps()
         return self.get().steps if self.steady is None else self._run.steps + self.steady.count()
 
     def set(self, run: Run) -> None:
@@ -78,7 +84,9 @@ class CurrentRun:
     ) -> Any:
         """As `step`, for the members at `rows`."""
         count, known = self._run.members.total, self._active
-        if not (known and known[0].peek().numbering == rows and known[2].are_current(self._run)):
+        if not (
+            known and known.current.peek().numbering == rows and known.picked.are_current(self._run)
+        ):
             run = self.get()
             _take_back(run, given_out)
             if not rows:
@@ -86,7 +94,7 @@ class CurrentRun:
                 self.set(active.after_idle_steps(run.fork(), 1, rows))
                 return result
             part, indices = CurrentRun(active.part_of(run, rows)), torch.tensor(rows, device="cpu")
-            known = self._active = part, indices, active.Picked(run)
+            known = self._active = _ActiveMembers(part, indices, active.Picked(run))
         part, indices, _ = known
         batch, keywords = for_sets(batch, keywords, indices, count)
         outcome = part.steady and part.steady.step(batch, keywords, seed)
@@ -102,37 +110,40 @@ class CurrentRun:
         taken = run.step(batch, seed, keywords, wants_losses=True)
         self.set(run)
         _take_back(run, given_out)
-        if run.options.shared is not None:
-            shared.step(run.options.shared, _shared_gradients(run, taken))
-        elif run.state.buffers.keys() == before.state.buffers.keys():
-            self.steady = steady_steps(run, taken)
+        has_same_buffers = run.state.buffers.keys() == before.state.buffers.keys()
+        if (optimizer := run.options.shared) is not None:
+            shared.step(optimizer, shared.mean_gradients(optimizer, *taken.shared, run.members))
+        elif taken.plan is not None and taken.is_fused and has_same_buffers:
+            self.steady = SteadySteps(run, taken.plan)
         return taken.result
 
     def _step_on_all_ranks(self, run: Run, batch: Batch, keywords: dict[str, Any]) -> Any:
-        members, whole = run.members, None
-        run.keep_state()  # An error on any rank undoes the step on all.
+        """Only the results, and any shared gradients, are sent. The members stay on their ranks."""
+        members, optimizer, whole = run.members, run.options.shared, None
+        run.overwritable = (
+            set()
+        )  # An error on any rank undoes the step on all, so nothing in place.
         try:
             with members.ranks.together():
                 taken = run.step(batch, Seed(), keywords, wants_losses=True)
                 local = outputs.as_tile(taken.result, 1)
                 sharding.check_alike(local, members.ranks)
-                gradients = _shared_gradients(run, taken) if run.options.shared else []
+                if optimizer is not None:
+                    gradients = shared.mean_gradients(optimizer, *taken.shared, members)
                 whole = members.gather(dict(enumerate(tensors_in(local.leaves))))
             self.set(run)
         except KeyboardInterrupt:
             if whole is not None:  # It came too late to stop the other ranks.
                 self.set(run)
             raise
-        if run.options.shared is not None:
-            shared.step(run.options.shared, gradients)
+        if optimizer is not None:
+            shared.step(optimizer, gradients)
         return outputs.with_tensors(local, whole.values(), members.total)
 
     def assigned(self, sets: dict[str, Tensor]) -> Run:
         """A copy of the run, with some or all of its sets replaced by these checked ones."""
         run = self.guarded().fork()
-        # A weight that is trained whole may be given in any form.
-        sets = {n: t if n in run.setup.bases else t.to_dense() for n, t in sets.items()}
-        parts, bases = in_parts(sets)
+        parts, bases = run.in_parts(sets)
         for tensor in sets.values():
             if len(tensor) != run.members.total:
                 raise ValueError(
@@ -157,8 +168,3 @@ def _take_back(run: Run, given_out: Set[int]) -> None:
         run.state = run.state._replace(weights=run.state.weights | copies)
         if not run.state.has_graph():
             run.overwritable = run.overwritable | copies.keys()
-
-
-def _shared_gradients(run: Run, taken: Taken) -> list[Tensor | None]:
-    like = run.next_step((), {}, Seed(0), scheduled=False).shared
-    return shared.mean_gradients(*taken.shared, like, run.members.ranks, run.members.total)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -30,14 +31,14 @@ from hyperloss._training.step import Step, loss_call
 
 def under_transform(state: State, step: Step) -> tuple[Call, Stepped, Tensors]:
     """Under the user's own `torch.func` transform, where autograd is not available."""
-    shell: list[Any] = []
-    used: list[Any] = []
+    seen = SimpleNamespace()  # What `total` finds beside tensors, which `grad` cannot return.
 
     def total(trained: Tensors) -> tuple[Tensor, tuple[list[Tensor], Tensors]]:
         call, result, buffers = _losses(weights, trained, state, step)
-        used[:] = unreached(without_extra(result), trained), call.reached(), call.observed
-        shell[:] = structure.flatten(result)
-        tensors = [leaf for leaf in shell[0] if isinstance(leaf, Tensor)]
+        seen.unused = unreached(without_extra(result), trained)
+        seen.reached, seen.observed = call.reached(), call.observed
+        seen.leaves, seen.node = structure.flatten(result)
+        tensors = [leaf for leaf in seen.leaves if isinstance(leaf, Tensor)]
         return without_extra(result).sum(), (tensors, buffers)
 
     weights = step.setup.weights(state)
@@ -46,13 +47,12 @@ def under_transform(state: State, step: Step) -> tuple[Call, Stepped, Tensors]:
     with_gradients = torch.func.grad(total, has_aux=True)
     gradients, (tensors, buffers) = with_hooks(with_gradients, trained, shared)
     remaining = iter(tensors)
-    leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in shell[0]]
-    unused, reached, observed = used
-    gradients = {name: gradient for name, gradient in gradients.items() if name not in unused}
+    leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in seen.leaves]
+    gradients = {name: gradient for name, gradient in gradients.items() if name not in seen.unused}
     if step.setup.first_order:
         gradients = {name: gradient.detach() for name, gradient in gradients.items()}
-    stepped = Stepped(structure.unflatten(shell[1], leaves), gradients, reached=reached)
-    return replace(call, observed=observed), stepped, buffers
+    stepped = Stepped(structure.unflatten(seen.node, leaves), gradients, reached=seen.reached)
+    return replace(call, observed=seen.observed), stepped, buffers
 
 
 def with_first_order_losses(state: State, step: Step) -> tuple[Call, Stepped, Tensors]:
@@ -98,7 +98,7 @@ def with_shared_gradients(state: State, step: Step) -> tuple[Call, Stepped, Tens
         is_finite = all(g is None or g.sum().isfinite() for g in found[count:])
         return _Attempt(is_finite, flags, found[count:], call, stepped, buffers)
 
-    outcome = attempt(torch.tensor([k not in step.stand_ins for k in range(step.local_count)]))
+    outcome = attempt(torch.tensor([k not in step.lost_rows for k in range(step.local_count)]))
     if not outcome.is_finite and (own := outcome.stepped.gradients):
         outcome = attempt(outcome.flags & uneven.are_finite(own.values()))
     if not outcome.is_finite:  # Only a backward for each member can tell whose gradient it is.

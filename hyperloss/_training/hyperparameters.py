@@ -63,12 +63,15 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
-def check_clip_norm(clip_norm: object) -> None:
+def check_clip_norm(clip_norm: object, count: int | None = None) -> None:
+    """`count` is K, if that is known yet."""
     if isinstance(clip_norm, Tensor):
         if clip_norm.ndim > 1:
             raise ValueError(
                 f"clip_norm must be a scalar or [K], but has shape {list(clip_norm.shape)}."
             )
+        if count is not None:
+            check_leading_axis("clip_norm", clip_norm, count)
     elif isinstance(clip_norm, bool) or not isinstance(clip_norm, Real | None):
         raise TypeError(f"clip_norm must be a number, a tensor or None, but got {clip_norm!r}.")
     elif clip_norm is not None and not float(clip_norm) > 0:
@@ -279,16 +282,19 @@ class ByParameter:
         """Parameters whose values are the same objects get the same optimiser."""
         if isinstance(optimizer, Optimizer):
             return self._for(self._trained, optimizer, count)
-        keys, found = (
-            self._key_for("The dict of optimisers", optimizer, self._trained),
-            dict[str, Any](),
-        )
+        keys = self._key_for("The dict of optimisers", optimizer, self._trained)
+        found: dict[str, Optimizer] = {}
         for key, each in optimizer.items():
             found |= self._for([name for name in self._trained if keys[name] == key], each, count)
         return {name: found[name] for name in self._trained}
 
+    def check(self, optimizer: Optimizers, count: int) -> None:
+        """Raise now what a step would. With a schedule, the values are only known at that step."""
+        if not has_schedule(optimizer):
+            self(optimizer, count)
+
     def classes(self, optimizer: Optimizers, names: Collection[str]) -> dict[str, Any]:
-        """That of the optimiser for each of these weights, if it has one."""
+        """The optimiser's class for each of these weights that has an optimiser."""
         if isinstance(optimizer, Optimizer):
             return dict.fromkeys(names, type(optimizer))
         keys = self._key_for("The dict of optimisers", optimizer, self._trained)

@@ -6,11 +6,11 @@ from itertools import filterfalse
 import torch
 from torch import Tensor
 
-from hyperloss._core.sets import SetsLike, in_parts
+from hyperloss._core.sets import SetsLike
 from hyperloss._core.settings import as_rows
 from hyperloss._training.run import Best, Run
 from hyperloss._training.starting import check_same_parts, read_start
-from hyperloss._training.state import GATE, State, copy_of, is_about_members
+from hyperloss._training.state import GATE, State, copy_of, is_about_members, is_mask
 from hyperloss._training.uneven import column, with_rows
 
 
@@ -48,7 +48,7 @@ def best_sets(run: Run) -> dict[str, Tensor]:
 
 def _own(run: Run, name: str, count: int) -> Tensor:
     """`count` rows of the module's buffer or setting, which a member has until it differs."""
-    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
+    inventory = run.current_inventory()
     if name in inventory.buffers:
         return inventory.buffers[name].detach().expand(count, *inventory.buffers[name].shape)
     return as_rows([inventory.settings[name].value] * count, inventory.device)
@@ -76,7 +76,7 @@ def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) ->
     """After an error, `run` is to be thrown away."""
     count, state = len(indices), run.dense_state()
     given = _new_members(run, sets, count)
-    masks = {key: t for key, t in state.weights.items() if key.endswith("::mask")} | state.masks()
+    masks = {key: t for key, t in state.weights.items() if is_mask(key)} | state.masks()
     masks |= {n: t for n, t in state.buffers.items() if n in run.inventory.settings.keys() - given}
     kept = {key: tensor[indices] for key, tensor in run.members.gather(masks).items()}
     weights = {key: (kept | given)[key] for key in state.weights}
@@ -111,10 +111,8 @@ def _new_members(run: Run, sets: SetsLike, count: int) -> dict[str, Tensor]:
     first = next(iter(named.values()))
     if len(first) not in (1, count):
         raise ValueError(f"reset got {count} indices, but {len(first)} sets. Give one for each.")
-    parts, bases = in_parts(
-        {n: t if n in run.setup.bases else t.to_dense() for n, t in named.items()}
-    )
-    check_same_parts(parts, {k: t for k, t in state.weights.items() if not k.endswith("::mask")})
+    parts, bases = run.in_parts(named)
+    check_same_parts(parts, {k: t for k, t in state.weights.items() if not is_mask(k)})
     for name, base in bases.items():
         if not base.equal(run.setup.bases[name]):
             raise ValueError(f"The new {name!r} has another base than the one that members share.")

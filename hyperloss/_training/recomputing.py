@@ -149,9 +149,8 @@ class Recomputer:
         boundary.note(tensors_in(Arguments(step.batch, step.keywords, step.total).leaves))
         # On a GPU, the gradients' own graph would otherwise be made on another thread.
         with _torch.saving_unseen(), torch.autograd.set_multithreading_enabled(False):
-            result, after, is_fused, *_ = advance(
-                state, step._replace(boundary=boundary, needs_values=needs_values)
-            )
+            taken = advance(state, step._replace(boundary=boundary, needs_values=needs_values))
+        result, after, is_fused = taken.result, taken.state, taken.is_fused
         if self.snapshots is not None and not is_fused:  # It has no pool.
             memory.release_holes(without_extra(result).device)
         tile = outputs.as_tile(result, len(next(iter(state.weights.values()))))

@@ -16,7 +16,7 @@ from hyperloss._core.in_place import InPlace
 from hyperloss._core.inventory import Inventory
 from hyperloss._core.numerics import is_continuous, is_differentiated
 from hyperloss._core.operations import tensors_in
-from hyperloss._core.sets import assembled
+from hyperloss._core.sets import assembled, in_parts
 from hyperloss._core.sparse import entries
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
@@ -44,7 +44,7 @@ from hyperloss._training.members import Members
 from hyperloss._training.recomputing import Recomputer
 from hyperloss._training.roster import Roster
 from hyperloss._training.snapshots import Snapshots
-from hyperloss._training.state import GATE, POSITIONS, State
+from hyperloss._training.state import GATE, POSITIONS, State, is_mask
 from hyperloss._training.step import Following, Lost, Setup, Step, Taken, loss_call
 from hyperloss._training.update import is_elementwise
 from hyperloss._training.user_update import Transform
@@ -113,11 +113,8 @@ class Run:
         members: Members | None = None,
     ) -> None:
         check_training(loss_fn, optimizer, options.snapshots)
-        self.evaluator, self.loss_fn, self.optimizer = (
-            evaluator,
-            loss_fn,
-            hyperparameters.checked(optimizer),
-        )
+        self.evaluator, self.loss_fn = evaluator, loss_fn
+        self.optimizer = hyperparameters.checked(optimizer)
         weights = {key: t for key, t in start.items() if weight_of(key) in inventory.parameters}
         self.roster = Roster()
         self.best: Best | None = None
@@ -174,10 +171,6 @@ class Run:
         self._lost: Lost | None = None
         if self.setup.memo is not None:
             self.setup.memo.kept = None
-
-    def keep_state(self) -> None:
-        """Make the next step leave the present tensors as they are."""
-        self.overwritable = set()
 
     def detach(self) -> None:
         lost = self._lost
@@ -274,6 +267,17 @@ class Run:
             weight = assembled(name, base, tensors, count)
             sets[name] = weight if isinstance(weight, Tensor) else as_tensor(weight)
         return {name: sets[name] for name in (*self.evaluator.layout.shapes, *sets)}
+
+    def in_parts(self, sets: Tensors) -> tuple[Tensors, Tensors]:
+        """The inverse of `assembled`, and the bases. A weight that is trained whole is built."""
+        return in_parts({n: t if n in self.setup.bases else t.to_dense() for n, t in sets.items()})
+
+    def current_inventory(self) -> Inventory:
+        """What the module holds now. `inventory` is what it held at the start."""
+        return self.evaluator.latest.of(self.evaluator.module).inventory
+
+    def member_steps(self) -> list[int]:
+        return [self.roster.step_of(k, self.steps) for k in range(self.members.total)]
 
     def renew_setup(self, bases: Tensors) -> None:
         """For the weights that the state has now, and their `requires_grad` flags."""
@@ -423,7 +427,7 @@ class Run:
 
         def is_trained(key: str) -> bool:
             if key not in parameters:
-                return key != part_label(weight_of(key), "mask")
+                return not is_mask(key)
             return parameters[key].requires_grad if fixed is None else key not in fixed
 
         return list(filter(is_trained, weights))
@@ -537,9 +541,7 @@ class Run:
         if scheduled:
             optimizer = hyperparameters.at_step(optimizer, self.roster.steps(self.steps))
         if self.options.shared is not None:
-            fields["shared"] = [
-                p for p in shared.parameters_of(self.options.shared) if p.requires_grad
-            ]
+            fields["shared"] = shared.trained_by(self.options.shared)
         return Step(
             setup=self.setup,
             loss_fn=self.loss_fn,
@@ -591,8 +593,7 @@ class Run:
 
     def _describe(self, step: Step) -> Digest:
         leaves = Arguments(step.batch, step.keywords, step.total).leaves
-        inventory = self.evaluator.latest.of(self.evaluator.module).inventory
-        held = self.state.weights | self.state.buffers
+        inventory, held = self.current_inventory(), self.state.weights | self.state.buffers
         values: dict[str, Any] = {f"argument {i}": leaf for i, leaf in enumerate(leaves)}
         values |= {f"the module's {n!r}": t for n, t in inventory.tensors.items() if n not in held}
         values |= {"clip_norm": step.clip_norm, "train mode": inventory.root.training}

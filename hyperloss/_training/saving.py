@@ -18,7 +18,7 @@ from hyperloss._training import hyperparameters, shared
 from hyperloss._training.hyperparameters import ForRows, Optimizers
 from hyperloss._training.roster import Roster
 from hyperloss._training.run import Best, Run
-from hyperloss._training.state import ABSENT, GATE, SKIPPED, State, copy_of
+from hyperloss._training.state import ABSENT, GATE, SKIPPED, State, copy_of, is_mask
 from hyperloss.optim import Adam, Muon, Optimizer, _BuiltIn
 
 # Version 2 added the slots of `uneven`, and a sketch of each factored weight's base. Version 3
@@ -39,8 +39,8 @@ def state_dict(run: Run) -> dict[str, Any]:
     for name in run.setup.bases:
         if part_label(name, "mask") in whole.weights:
             masks[name] = whole.weights[part_label(name, "mask")]
-    unmasked = {k: t for k, t in whole.weights.items() if k != part_label(weight_of(k), "mask")}
-    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
+    unmasked = {key: t for key, t in whole.weights.items() if not is_mask(key)}
+    inventory = run.current_inventory()
     sets = to_stored(run.assembled(unmasked | whole.buffers), inventory)
     trained = {*map(id, shared.parameters_of(run.options.shared))} if run.options.shared else ()
     for name in run.setup.bases:
@@ -62,7 +62,7 @@ def state_dict(run: Run) -> dict[str, Any]:
         "masks": masks,
         "state": {name: kept for name, kept in slots.items() if kept},
         "parameter_steps": dict(whole.steps),
-        "member_steps": [run.roster.step_of(k, run.steps) for k in range(run.members.total)],
+        "member_steps": run.member_steps(),
         "seeds": list(run.roster.seeds),
         "best": best,
         "shared": run.options.shared and shared.state_dict(run.options.shared),
@@ -94,17 +94,14 @@ def _plain(value: Any) -> Any:
 def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
     """After an error, `run` is to be thrown away."""
     _check_format(saved, hyperparameters.kind_of(run.optimizer))
-    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
-    state, bases = _read_state(saved, inventory, run.evaluator.layout.shapes)
+    state, bases = _read_state(saved, run.current_inventory(), run.evaluator.layout.shapes)
     members = run.members._replace(total=len(next(iter(state.weights.values()))))
     device = next(iter(state.weights.values())).device
     optimizer = _read_optimizer(saved["hyperparameters"], run.optimizer, device)
     clip_norm = _restored("clip_norm", saved["clip_norm"], run.options.clip_norm, device)
     classes = run.setup.by_parameter.classes(optimizer, state.weights)
     _check_optimizer_state(state, classes, saved["steps"])
-    hyperparameters.check_clip_norm(clip_norm)
-    if isinstance(clip_norm, Tensor):
-        hyperparameters.check_leading_axis("clip_norm", clip_norm, members.total)
+    hyperparameters.check_clip_norm(clip_norm, members.total)
     run.optimizer, run.options = optimizer, run.options._replace(clip_norm=clip_norm)
     run.restart_from_dense(state.replaced(members.scatter(state.flat())))
     run.members, run.steps = members, int(saved["steps"])
@@ -115,8 +112,7 @@ def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
         n: t for n, t in run.setup.bases.items() if n in bases and t.to(bases[n]).equal(bases[n])
     }
     run.renew_setup({name: same.get(name, base).to(base) for name, base in bases.items()})
-    if not hyperparameters.has_schedule(optimizer):
-        run.setup.by_parameter(optimizer, members.total)  # For its checks.
+    run.setup.by_parameter.check(optimizer, members.total)
     run.open_window()
     if (own := saved.get("shared")) is not None:  # Last, since it changes the user's objects.
         is_whole = isinstance(own, Mapping) and own.keys() >= {"optimizer", "state", "parameters"}

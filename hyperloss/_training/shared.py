@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._distributed.ranks import Ranks
+from hyperloss._training.members import Members
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def check(optimizer: object, replaced: Collection[Tensor]) -> None:
+def trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+
+
+def check_shared(optimizer: object, replaced: Collection[Tensor]) -> None:
     """`replaced` has the module's parameters of which each member has its own."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
@@ -25,7 +29,7 @@ def check(optimizer: object, replaced: Collection[Tensor]) -> None:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise TypeError(f"shared cannot be {type(optimizer).__name__}, which needs a closure.")
-    if {id(p) for p in parameters_of(optimizer) if p.requires_grad} <= set(map(id, replaced)):
+    if set(map(id, trained_by(optimizer))) <= set(map(id, replaced)):
         raise ValueError(
             "shared has nothing to train: each of its parameters is frozen, or is replaced by the "
             "sets. Make the Target with a `select` that leaves the shared ones out."
@@ -33,21 +37,20 @@ def check(optimizer: object, replaced: Collection[Tensor]) -> None:
 
 
 def mean_gradients(
-    sums: Sequence[Tensor | None], count: int, like: Sequence[Tensor], ranks: Ranks, total: int
+    optimizer: torch.optim.Optimizer, sums: Sequence[Tensor | None], count: int, members: Members
 ) -> list[Tensor | None]:
-    """From this rank's sums over `count` of the `total` members, to the means over all ranks."""
-    if ranks.size > 1:
-        if not ranks.share(total):  # It only repeats the first member.
+    """From this rank's sums over `count` members, to the means over the members of all ranks."""
+    if (ranks := members.ranks).size > 1:
+        if not ranks.share(members.total):  # A rank with no share only repeats the first member.
             sums, count = [None] * len(sums), 0
         count = sum(ranks.exchange("the shared step", count))
-        sums = ranks.add_present("the shared step", sums, like)
+        sums = ranks.add_present("the shared step", sums, trained_by(optimizer))
     return [None if each is None or not count else each / count for each in sums]
 
 
 def step(optimizer: torch.optim.Optimizer, gradients: Sequence[Tensor | None]) -> None:
-    trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
     optimizer.zero_grad()
-    for parameter, gradient in zip(trained, gradients, strict=True):
+    for parameter, gradient in zip(trained_by(optimizer), gradients, strict=True):
         parameter.grad = gradient
     optimizer.step()
     optimizer.zero_grad()

@@ -84,8 +84,11 @@ def expanded(state: State, inventory: Inventory) -> State:
 
 def _of_weight(state: State, name: str) -> dict[Any, Tensor]:
     """Its tensors that have a value for each element."""
-    flat = [(i, key, t) for (i, key), t in state.flat().items() if t.ndim > 1]
-    return {(i, key): t for i, key, t in flat if (key if type(key) is str else key[0]) == name}
+    return {
+        key: tensor
+        for key, tensor in state.flat().items()
+        if tensor.ndim > 1 and (key.name[0] if key.table == "slots" else key.name) == name
+    }
 
 
 def at_entries(optimizer: Optimizer, positions: Tensor, shape: torch.Size) -> Optimizer:

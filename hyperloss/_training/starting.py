@@ -34,10 +34,10 @@ def start_run(
     # A transform's tensors cannot be sent, so under one, each rank trains all the sets.
     ranks = Ranks(False if _torch.transformed() else distributed, evaluator.module)
     with ranks.together():
-        check_step_options(options)
+        _check_options(options)
         inventory, start = read_start(evaluator, sets)
         forms = {name: factors_of(value) for name, value in start.items()}
-        start, bases = trainable_parts(start, inventory, factors)
+        start, bases = _trainable_parts(start, inventory, factors)
         if rewritten := [name for name in bases if (form := forms[name]) and form.is_rewritten]:
             warn(
                 f"Arithmetic has changed the factors of {listing(rewritten)}, and the changed ones "
@@ -61,7 +61,7 @@ def _describe(start: dict[str, Tensor], masks: dict[str, Tensor]) -> Digest:
     return digest(labelled | {f"the mask for {name!r}": mask for name, mask in masks.items()})
 
 
-def check_step_options(options: Options) -> None:
+def _check_options(options: Options) -> None:
     hyperparameters.check_clip_norm(options.clip_norm)
     if not (options.transform is None or callable(options.transform)):
         raise TypeError(
@@ -84,10 +84,10 @@ def read_start(
     return inventory, {n: t.to(own[n].dtype) if n in own else t for n, t in named.items()}
 
 
-def trainable_parts(
-    sets: dict[str, Tensor], inventory: Inventory, factors: bool = True
+def _trainable_parts(
+    sets: dict[str, Tensor], inventory: Inventory, factors: bool
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """As `in_parts`, but with the weights that are to be trained whole built. See `unroll`."""
+    """As `in_parts`, but factored buffers are made dense, and without `factors` the weights too."""
     for name, value in sets.items():
         if (form := factors_of(value)) and (not factors or name in inventory.buffers):
             sets = sets | {name: form.dense()}

@@ -20,6 +20,11 @@ def is_about_members(key: tuple[str, str]) -> bool:
     return key[1] == SKIPPED or key[1].startswith(ABSENT)
 
 
+def is_mask(key: str) -> bool:
+    """Whether this key of `State.weights` is that of a factored weight's mask."""
+    return key.endswith("::mask")
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -17,7 +17,6 @@ from hyperloss._training.advancing import LaterRules, updated_state
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
 from hyperloss._training.state import POSITIONS
-from hyperloss._training.step import Taken
 
 
 class SteadySteps:
@@ -88,8 +87,3 @@ class SteadySteps:
         if unfinished is not None and (outcome := unfinished.outcome()):
             return count + 1, outcome.result.updated | outcome.buffers
         return count, updated
-
-
-def steady_steps(run: Run, taken: Taken) -> SteadySteps | None:
-    """If the step that `run` has just taken may be repeated."""
-    return SteadySteps(run, taken.plan) if taken.plan is not None and taken.is_fused else None

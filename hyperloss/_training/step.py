@@ -80,9 +80,7 @@ class Step(NamedTuple):
     lost: Lost | None = None
     following: Following | None = None
     shared: Sequence[Tensor] = ()  # The parameters beside the sets whose gradients are wanted.
-    stand_ins: frozenset[int] = (
-        frozenset()
-    )  # The rows of lost members, which do not count in those.
+    lost_rows: frozenset[int] = frozenset()  # These members are left out of those gradients.
     # For a step that is taken again: the module as it was. See `Call` and `Update` for the rest.
     blueprint: Blueprint | None = None
     boundary: Boundary | None = None

@@ -20,14 +20,14 @@ from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
 from hyperloss._engine import LossFn, Seed, Target, distribution_of, evaluator_of, policy
 from hyperloss._training import hyperparameters, lives, saving
-from hyperloss._training import shared as sharing
 from hyperloss._training.current import CurrentRun
 from hyperloss._training.handout import Handout
 from hyperloss._training.handover import hand_over
 from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.roster import Roster
 from hyperloss._training.run import Options, Run
-from hyperloss._training.starting import check_step_options, read_start, start_run
+from hyperloss._training.shared import check_shared
+from hyperloss._training.starting import read_start, start_run
 from hyperloss._training.state import copy_of
 from hyperloss._training.user_update import Transform
 
@@ -119,10 +119,10 @@ class Trainer:
             run.roster = Roster(seeds=_read_seeds(seeds, run.members.total))
         if shared is not None:
             replaced = evaluator.layout.shapes.keys() - run.setup.bases.keys()
-            sharing.check(shared, [run.inventory.parameters[name] for name in replaced])
+            check_shared(shared, [run.inventory.parameters[name] for name in replaced])
         self._target, self._current = target, CurrentRun(run)
         self._handout = Handout(self._current)
-        self.optimizer, self.clip_norm = optimizer, clip_norm
+        self.optimizer, self.clip_norm = optimizer, clip_norm  # The setters check them against K.
 
     @property
     def _run(self) -> Run:
@@ -194,8 +194,7 @@ class Trainer:
     def optimizer(self, optimizer: Optimizers) -> None:
         run, optimizer = self._run, hyperparameters.checked(optimizer)
         state, by_parameter = run.state, run.setup.by_parameter
-        if not hyperparameters.has_schedule(optimizer):
-            by_parameter(optimizer, len(self))  # For its checks.
+        by_parameter.check(optimizer, len(self))
         old, new = (
             by_parameter.classes(each, state.weights) for each in (run.optimizer, optimizer)
         )
@@ -214,11 +213,9 @@ class Trainer:
 
     @clip_norm.setter
     def clip_norm(self, clip_norm: float | Tensor | None) -> None:
-        options = self._run.options._replace(clip_norm=clip_norm)
-        check_step_options(options)
-        if isinstance(clip_norm, Tensor):
-            hyperparameters.check_leading_axis("clip_norm", clip_norm, len(self))
-        self._run.options = options
+        run = self._run
+        hyperparameters.check_clip_norm(clip_norm, len(self))
+        run.options = run.options._replace(clip_norm=clip_norm)
 
     @property
     def steps(self) -> int:
@@ -229,8 +226,7 @@ class Trainer:
     @_torch.uncompiled
     def member_steps(self) -> Tensor:
         """How many steps each member has been active in since it started. Schedules get these."""
-        run = self._run
-        return torch.tensor([run.roster.step_of(k, run.steps) for k in range(len(self))])
+        return torch.tensor(self._run.member_steps())
 
     def __len__(self) -> int:
         return self._current.peek().members.total

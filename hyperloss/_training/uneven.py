@@ -35,10 +35,9 @@ def only_where_reached(state: State, updated: Tensors, reached: Mapping[str, Ten
 
 
 def are_finite(gradients: Collection[Tensor]) -> Tensor:
-    """For each member."""
-    return torch.stack([g.to_dense().isfinite().reshape(len(g), -1).all(1) for g in gradients]).all(
-        0
-    )
+    """For each member, whether all its gradients are finite."""
+    flags = [g.to_dense().isfinite().reshape(len(g), -1).all(1) for g in gradients]
+    return torch.stack(flags).all(0)
 
 
 def alike(

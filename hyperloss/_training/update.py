@@ -18,7 +18,8 @@ from hyperloss._training.uneven import column
 from hyperloss.optim import SGD, Adam, Optimizer, _BuiltIn
 
 _IS_NEW = ABSENT + "velocity"
-_CLIP = -1, "clip_norm"
+_CLIP_GROUP = -1  # `clip_norm` is the one coefficient of a group that has no weights.
+_CLIP = _CLIP_GROUP, "clip_norm"
 
 
 class Group(NamedTuple):
@@ -68,14 +69,14 @@ class Formula(NamedTuple):
             if isinstance(group, int):
                 coefficients.setdefault(group, {})[key] = value
         gates = {name: tensors.get((name, GATE)) for name in gradients}
-        if _CLIP[0] in coefficients:
+        if clips := _CLIP_GROUP in coefficients:
             gated = {n: g if (gate := gates[n]) is None else g * gate for n, g in gradients.items()}
-            gradients = clipped(gated, coefficients[_CLIP[0]][_CLIP[1]], set_axes)
+            gradients = clipped(gated, coefficients[_CLIP_GROUP]["clip_norm"], set_axes)
         found = []
         for name, group in self.weights:
             if name in gradients:
                 kind, gate = self.groups[group], gates[name]
-                if gate is not None and _CLIP[0] in coefficients:  # It has been applied.
+                if gate is not None and clips:  # The gradient has already been multiplied by it.
                     gate = None if kind.optimizer._IS_ELEMENTWISE else gate != 0
                 state = {slot: tensors[name, slot] for slot in kind.slots}
                 found.append((name, gradients[name], gate, state, coefficients[group], kind))
@@ -127,6 +128,7 @@ def clipped(gradients: Tensors, max_norm: Any, set_axes: int) -> Tensors:
 
 
 def has_formula(optimizer: Optimizers) -> bool:
+    """Whether every update is one of ours, so that no code of the user's has to run."""
     if isinstance(optimizer, Optimizer):
         return type(optimizer).update is _BuiltIn.update
     return all(map(has_formula, optimizer.values()))
@@ -208,7 +210,7 @@ class Recipe:
 
     def _coefficients(self, ahead: int) -> tuple[Tensors, dict[Any, float]]:
         """Those that are tensors, and those that are numbers."""
-        found = [] if self._clip_norm is None else [(_CLIP[0], {_CLIP[1]: self._clip_norm})]
+        found = [] if self._clip_norm is None else [(_CLIP_GROUP, {"clip_norm": self._clip_norm})]
         for group, (optimizer, weight, step, is_new) in enumerate(self._groups):
             aligned, step, is_new = _aligned(optimizer, weight, step + ahead, is_new)
             found.append((group, aligned._coefficients(step, is_new)))
@@ -286,13 +288,13 @@ def still_new(
             if flags is not False and (by_element or flags.shape != weight.shape[:1]):
                 flags = flags.expand(weight.shape if by_element else len(weight)).contiguous()
             known[key] = (
-                None if flags is False else _shared(flags.to(weight.device), known.values())
+                None if flags is False else _deduplicated(flags.to(weight.device), known.values())
             )
         found[name, _IS_NEW] = known[key]
     return found
 
 
-def _shared(flags: Tensor, others: Iterable[Tensor | None]) -> Tensor | None:
+def _deduplicated(flags: Tensor, others: Iterable[Tensor | None]) -> Tensor | None:
     """An equal tensor among `others`, or None if no flag is set, as far as is cheap to tell."""
     if _torch.transformed() or flags.is_meta or not policy.reads_values_cheaply(flags.device):
         return flags
