@@ -52,7 +52,8 @@ def load_sets(path: storage.PathLike, target: Target) -> dict[str, Tensor]:
     """Read what `save_sets` wrote, check that it fits `target`, and put it on the module's devices.
 
     Floating-point values take the module's dtype. Factored weights come back factored. The module
-    must have the weights that they were saved as changes to.
+    must have the weights that they were saved as changes to. A pickle, or a truncated or damaged
+    file, is refused.
     """
     check_target(target, "load_sets")
     stored = storage.load(path, "sets", _VERSION)[0]

@@ -70,7 +70,7 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
 
 
 def _settings(inventories: list[Inventory]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """Those in which the modules agree, and those that the sets can hold a value of for each."""
+    """The settings in which the modules agree, and for those that differ, each module's value."""
     first, common, differing = inventories[0], {}, {}
     for name, (layer, keys, value) in first.settings.items():
         values = [each.settings[name].value for each in inventories if name in each.settings]

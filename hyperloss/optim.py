@@ -9,7 +9,8 @@ hyper-parameter is one of these, and tensors may require gradients:
 - a dict of those by parameter name or glob, in which the first match wins;
 - a schedule: a function of the step number, from 0, that returns any of the above.
 
-Wherever an optimiser is expected, a dict of optimisers by parameter name or glob works too.
+A flag, such as `nesterov`, is a bool or a dict of them. Wherever an optimiser is expected, a dict
+of optimisers by parameter name or glob works too.
 """
 
 import copy
@@ -150,7 +151,7 @@ class _BuiltIn(Optimizer):
         return new
 
     def _check(self, names: Container[str] | None = None) -> None:
-        """Of these hyper-parameters, or of all."""
+        """Check the hyper-parameters in `names`, or all of them."""
         for field in fields(_built_in_class(self)):
             if names is not None and field.name not in names:
                 continue
@@ -176,7 +177,7 @@ class _BuiltIn(Optimizer):
         return frozenset([flag for flag in ("nesterov", "maximize") if getattr(self, flag, False)])
 
     def _coefficients(self, step: _Value, is_new: _Value) -> _Coefficients:
-        """For a parameter's `step`, counted from 1. Those of terms that are off are left out.
+        """The formula's numbers at a parameter's `step`, from 1. Terms that are off are left out.
 
         `is_new` says whether it has yet to take a step with a momentum other than 0. Both
         arguments are tensors if they differ between the sets.
@@ -202,7 +203,7 @@ class _BuiltIn(Optimizer):
 
 
 def _built_in_class(optimizer: _BuiltIn) -> Any:
-    """A subclass of the user's may have fields of any kind."""
+    """Our class that it derives from. The fields that a user's subclass adds are not checked."""
     return next(cls for cls in type(optimizer).__mro__ if cls.__module__ == __name__)
 
 

@@ -1,7 +1,8 @@
 """Short descriptions of a call's inputs, which tell whether another process has the same ones.
 
 A tensor is described by its shape, its dtype and a sample of its values. That is enough to detect a
-different seed, shuffle or checkpoint, takes constant time, and tolerates rounding errors.
+different seed, shuffle or checkpoint, takes constant time, and tolerates rounding errors. It does
+not detect a single changed entry.
 """
 
 import math

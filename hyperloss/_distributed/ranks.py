@@ -2,7 +2,7 @@
 
 Every transfer begins with an exchange of short JSON messages, called notes. A rank that has failed,
 or that holds different shapes, says so in its note, and all ranks raise instead of deadlocking.
-Ctrl-C is such a failure. It waits for the end of a transfer, after which the others expect a note.
+Ctrl-C counts as a failure. It is held back during a transfer, until the others expect a note again.
 """
 
 import atexit
@@ -28,7 +28,8 @@ Distributed: TypeAlias = "bool | dist.ProcessGroup"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_TIMEOUT = timedelta(minutes=10)  # For a process group that this module initialises.
+# For a process group that this module initialises. No rank may finish further ahead of another.
+_TIMEOUT = timedelta(minutes=10)
 _NOTE_BYTES = 1024  # A longer note takes a second round.
 
 
@@ -144,10 +145,12 @@ class Ranks:
         notes = self._all_notes({"step": step, "note": note})
         for rank, other in enumerate(notes):
             if "failure" in other:
-                raise self._common(RuntimeError(f"Rank {rank} failed with {other['failure']}"))
+                raise self._raised_on_all(
+                    RuntimeError(f"Rank {rank} failed with {other['failure']}")
+                )
         for rank, other in enumerate(notes):
             if other["step"] != notes[0]["step"]:
-                raise self._common(
+                raise self._raised_on_all(
                     RuntimeError(
                         f"The ranks are out of step: rank 0 is at {notes[0]['step']}, but rank "
                         f"{rank} is at {other['step']}. All must make the same distributed calls."
@@ -171,7 +174,7 @@ class Ranks:
         notes = self.exchange(step, [describe(), zlib.crc32(bytes(state.tolist()))])
         for rank, (other, _) in enumerate(notes):
             if found := difference(notes[0][0], other, "on rank 0", f"on rank {rank}"):
-                raise self._common(
+                raise self._raised_on_all(
                     ValueError(
                         f"The ranks disagree in {step}: {found}. They share one job, so give them "
                         "the same weights, data and seed. For data of their own, use "
@@ -224,7 +227,7 @@ class Ranks:
 
     @_uninterrupted
     def add(self, local: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The sum of each tensor over the ranks, in one transfer for each dtype."""
+        """The sum of each tensor over the ranks, by one all-reduce for each dtype."""
         self._check_alike("adding", local, skip=0)
         totals = {}
         for dtype in dict.fromkeys(tensor.dtype for tensor in local.values()):
@@ -241,7 +244,7 @@ class Ranks:
     def add_present(
         self, step: str, local: Sequence[Tensor | None], like: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """As `add`, for gradients, of which a sum is None only if it is on every rank."""
+        """As `add`, for gradients that may be None. A sum is None only if all its terms are."""
         if self.size == 1:
             return list(local)
         present = self.anywhere(step, [tensor is not None for tensor in local])
@@ -259,7 +262,7 @@ class Ranks:
             step, [f"{n} {[*t.shape[skip:]]} {t.dtype}" for n, t in local.items()]
         )
         if different := [kind for kind in kinds if kind != kinds[0]]:
-            raise self._common(
+            raise self._raised_on_all(
                 ValueError(f"The ranks' results differ in kind: {kinds[0]} and {different[0]}.")
             )
 
@@ -281,14 +284,14 @@ class Ranks:
         try:
             collective(*args, group=self._group, **options)
         except RuntimeError as error:
-            raise self._common(
+            raise self._raised_on_all(
                 RuntimeError(
                     f"Rank {self.rank} lost touch with the others: one has died, or did not make "
                     f"the same call within the process group's timeout. ({error})"
                 )
             ) from error
 
-    def _common(self, error: Exception) -> Exception:
+    def _raised_on_all(self, error: Exception) -> Exception:
         self._all_know = True
         return error
 

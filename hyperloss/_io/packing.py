@@ -47,7 +47,7 @@ def outlines(stored: Mapping[str, Tensor], path: PathLike) -> dict[str, Tensor]:
 
 
 def check_size(stored: Mapping[str, Tensor], path: PathLike) -> None:
-    """Refuse a small file that would unpack to a vast size, where no module vouches for that."""
+    """Refuse a small file that would unpack to a vast size. For loading without a module."""
     size = sum(tensor.nbytes for tensor in stored.values())
     claimed = sum(tensor.nbytes for tensor in outlines(stored, path).values())
     if claimed > _ANY_SIZE + _LARGEST_RATIO * size:

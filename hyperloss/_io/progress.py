@@ -20,7 +20,7 @@ def progress_bar(description: str, total: int, enabled: bool) -> Any:
 
 
 class Part(NamedTuple):
-    """A part of a progress bar, on which one whole is this share."""
+    """A part of a progress bar. `update(1)` advances the bar by `share`."""
 
     bar: Any
     share: float

@@ -28,7 +28,7 @@ def save(tensors: Mapping[str, Tensor], path: PathLike, kind: str, version: int)
 
 
 def _checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, str]:
-    """One of each name in UTF-8 followed by its tensor's bytes, and one of all else in the file."""
+    """CRC-32s of the UTF-8 names and their data, and of the format, version, dtypes and shapes."""
     total, header = 0, [metadata["format"], metadata["version"]]
     for name, tensor in tensors.items():
         data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
@@ -70,7 +70,10 @@ def check_destination(path: PathLike) -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A file to write, which then replaces `path`. On an error, `path` stays as it was."""
+    """A file to write, which then replaces `path`. On an error, `path` stays as it was.
+
+    An existing file keeps its permissions and, where allowed, its owner.
+    """
     destination = check_destination(path)
     prefix = f".{zlib.crc32(os.fsencode(destination.name)):08x}.hyperloss-"
     # A folder, because safetensors makes temporary files of its own.
@@ -98,7 +101,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], int]:
-    """Read a file that `save` wrote with this `kind`, and which version up to this it has."""
+    """The tensors and version of a file that `save` wrote with this `kind`, up to `version`."""
     source = Path(path).expanduser()
     if not source.is_file():
         raise FileNotFoundError(f"There is no file at {path}.")

@@ -16,13 +16,13 @@ from torch import Tensor
 from hyperloss._core.numerics import is_continuous
 from hyperloss._distributed.digest import digest
 from hyperloss._engine import Ragged, Seed, Watched, outputs, policy, structure
-from hyperloss._training import divergence, hyperparameters, lives
+from hyperloss._training import divergence, hyperparameters, lifecycle
 from hyperloss._training.batches import Batch
 from hyperloss._training.run import Run
 
 
 class Picked:
-    """The hyper-parameters from which those of the active members were picked, as copies."""
+    """Watches the whole run's hyper-parameters, of which the active members' run has copies."""
 
     def __init__(self, whole: Run) -> None:
         self._values = _values_of(whole)
@@ -56,13 +56,16 @@ def part_of(whole: Run, rows: list[int]) -> Run:
 
 
 def merged(whole: Run, part: Run) -> Run:
-    """A copy of `whole`, with the members of `part` as they are now. It may be called again."""
+    """A copy of `whole`, with the members of `part` as they are now.
+
+    It is safe to repeat after an interrupt. With several ranks, each receives all of `part`.
+    """
     run, rows = whole.fork(), part.numbering
     if part.steps > whole.steps:
         with run.members.ranks.together(), torch.inference_mode(False):
             state = part.whole_state()
             state = state.replaced(part.members.gather(state.flat()))
-            lives.put(run, rows, state, in_place=not run.follow_graph_of(part))
+            lifecycle.put(run, rows, state, in_place=not run.follow_graph_of(part))
     return after_idle_steps(run, part.steps - whole.steps, rows)
 
 
@@ -94,7 +97,7 @@ def with_blanks(result: Any, rows: Tensor, count: int) -> Any:
 
 
 def blank_result(run: Run, batch: Batch, keywords: dict[str, Any]) -> Any:
-    """For a step with no active member. Only the loss of one can show what a result looks like."""
+    """The result of a step with no active member. One member's loss is run for its structure."""
     result = next(iter(run.state.weights.values())).new_empty(0)
     step = run.next_step(batch, keywords, Seed(0), scheduled=False)
     with suppress(*divergence.ERRORS, TypeError):

@@ -91,7 +91,7 @@ def advance(state: State, step: Step, in_place: InPlace | None = None) -> Taken:
         with torch.enable_grad():
             stepped, buffers = setup.evaluator.planner.run(call)
         plan = call.observed.plan
-    if stepped.gradients and call.may_overflow():
+    if stepped.gradients and call.may_overflow():  # In float16, skip steps as a GradScaler does.
         are_finite = uneven.are_finite(stepped.gradients.values())
         stepped, buffers = skipping(are_finite, call, stepped, buffers)
 
@@ -161,7 +161,7 @@ def _step_call(state: State, step: Step, rule: UpdateRule | None) -> Call:
         exact=grad_enabled and not step.setup.first_order,
         transient=is_repeat,
         needs_values=step.needs_values or rule is None,
-        memo=None if is_repeat else step.setup.memo,
+        memo=None if is_repeat else step.setup.memo,  # None with checkpoint, snapshots or ranks.
         lookahead=ahead,
     )
     return loss_call(state.weights, state, step, training)
@@ -239,7 +239,7 @@ def _by_users_code(
     gradients: Tensors,
     rows: slice | None = None,
 ) -> State:
-    """The next state of all members, or of those at `rows`, whose `state` this then is."""
+    """Update by the user's `transform` or optimiser. With `rows`, `state` has just those."""
     if not gradients:
         return state
     options = clip_norm, step.transform, state, gradients, rows
@@ -256,7 +256,10 @@ def _by_users_code(
 def _by_runs_of_members(
     advance: Callable[..., State], state: State, gradients: Tensors, reached: Mapping[str, Tensor]
 ) -> State:
-    """The user's code sees one step count, and one set of names, for all members in a call."""
+    """Call `advance` for each run of members with the same step counts and the same used weights.
+
+    The user's code gets one step count and one set of names for all members in a call.
+    """
     if not (reached or any(is_about_members(key) and key[0] in gradients for key in state.slots)):
         return advance(state, gradients)
     new = uneven.joined(
@@ -285,7 +288,7 @@ def _rewritten(state: State, written: Tensors) -> tuple[State, Tensors]:
 
 
 def updated_state(state: State, updated: Mapping[Any, Any], count: int = 1) -> State:
-    """After `count` steps. `updated` has weights by name, and slots. None removes a slot."""
+    """The state after `count` steps. `updated` has weights and slots, and None removes a slot."""
     weights, slots, steps = dict(state.weights), dict(state.slots), dict(state.steps)
     for key, value in updated.items():
         if type(key) is str:

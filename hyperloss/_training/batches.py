@@ -73,7 +73,7 @@ class Stream:
         return list(self.read(count))
 
     def read(self, count: int) -> Iterator[Batch]:
-        """One at a time. The ranks compare only the last, so as not to wait at every step."""
+        """Yield `count` batches. The ranks compare only the last, to avoid a wait at each step."""
         for _ in range(count):
             yield moved(self._next(), self._device)
         self._ranks.agree("the loader", self.last)

@@ -1,4 +1,4 @@
-"""A Trainer's run, which is whole whenever an error or Ctrl-C may come.
+"""A Trainer's run, which stays consistent wherever an error or Ctrl-C arrives.
 
 Each change is made to a copy, which then takes the run's place in one assignment. The exception is
 a step in place. If that is interrupted, it is finished before the run is next used.
@@ -68,7 +68,7 @@ class CurrentRun:
         return run
 
     def step(self, batch: Batch, keywords: dict[str, Any], seed: Seed, given_out: Set[int]) -> Any:
-        """`given_out` has the keys of memory that the user may hold, which is theirs afterwards."""
+        """Take a step. `given_out` has the `memory_key` of each tensor that the user may hold."""
         if self._run.options.shared is None:
             return self._step(batch, keywords, seed, given_out)
         with torch.no_grad(), uninterrupted():  # The two optimisers step together or not at all.
@@ -120,9 +120,7 @@ class CurrentRun:
     def _step_on_all_ranks(self, run: Run, batch: Batch, keywords: dict[str, Any]) -> Any:
         """Only the results, and any shared gradients, are sent. The members stay on their ranks."""
         members, optimizer, whole = run.members, run.options.shared, None
-        run.overwritable = (
-            set()
-        )  # An error on any rank undoes the step on all, so nothing in place.
+        run.overwritable = set()  # An error on any rank must be able to undo the step on all.
         try:
             with members.ranks.together():
                 taken = run.step(batch, Seed(), keywords, wants_losses=True)

@@ -23,13 +23,13 @@ def losses_of(state: State, step: Step, start: int, count: int) -> Any:
     first = start + (step.rows.start if step.rows else 0)
     own = step._replace(rows=slice(first, first + count), seed=Seed(0))
     with torch.enable_grad():
-        # The refusal of that check would have nothing to do with the weights.
+        # An error from `check_later_steps` would have nothing to do with the weights.
         call = replace(loss_call(alone.weights, alone, own), check_later_steps=None)
         return step.setup.evaluator.planner.run(call).result
 
 
 def lost_members(state: State, step: Step, are_all: bool) -> Lost | None:
-    """None if the error is not one of the loss, or if no member is spared.
+    """The members whose loss raises. None if the loss does not raise, or if it does for all.
 
     Args:
         are_all: Whether the run has no members beside those of `state`.

@@ -80,12 +80,15 @@ class _Attempt(NamedTuple):
 
 
 def with_shared_gradients(state: State, step: Step) -> tuple[Call, Stepped, Tensors, Any]:
-    """And `Taken.shared`. A member that would spoil those skips the step, and is left out."""
+    """The members' gradients, and as a fourth result `Taken.shared`.
+
+    A member whose loss or shared gradient is not finite skips the step, and is left out.
+    """
     handles = {name: state.weights[name].detach().requires_grad_() for name in step.setup.trained}
     inputs, count = [*handles.values(), *step.shared], len(handles)
 
     def attempt(allowed: Tensor) -> _Attempt:
-        """It keeps no graph for another, since backward is quicker if it may free its tensors."""
+        """Each attempt runs the forward again, since backward is quicker without `retain_graph`."""
         with torch.enable_grad():
             call, result, buffers = _losses(state.weights, handles, state, step)
             check_differentiable((losses := without_extra(result)).requires_grad)
@@ -114,7 +117,7 @@ def with_shared_gradients(state: State, step: Step) -> tuple[Call, Stepped, Tens
 def _losses(
     weights: Tensors, trained: Tensors, state: State, step: Step
 ) -> tuple[Call, Any, Tensors]:
-    """The call, which knows what `trained` has reached; the loss function's result; the buffers."""
+    """Run the loss, noting which members use each of `trained`. Gives (call, result, buffers)."""
     call = loss_call(weights | trained, state, step)
     call.observed.unreached = {name: set() for name in trained}
     return call, *step.setup.evaluator.planner.run(call)
@@ -123,7 +126,7 @@ def _losses(
 def skipping(
     flags: Tensor, call: Call, stepped: Stepped, buffers: Tensors
 ) -> tuple[Stepped, Tensors]:
-    """For a step that only the members with these flags take. The others' buffers stay finite."""
+    """Make the members without a flag skip this step, and keep their buffers finite."""
     if policy.reads_values_cheaply(flags.device) and not _torch.transformed() and flags.all():
         return stepped, buffers
     gradients, reached, kept = stepped.gradients or {}, stepped.reached, {}

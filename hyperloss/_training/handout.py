@@ -32,7 +32,7 @@ _HANDOUTS: weakref.WeakValueDictionary[int, "Handout"] = weakref.WeakValueDictio
 
 
 class LiveSets(dict[str, Tensor]):
-    """A dict whose items are assigned to the run as well, until that has other sets."""
+    """The dict from `Trainer.sets`. Until the run moves on, it passes assignments to the run."""
 
     def _handout(self) -> "Handout | None":
         handout = _HANDOUTS.get(id(self))
@@ -189,7 +189,7 @@ class Handout:
             self._hold(key, tensor.detach())
 
     def close(self) -> set[int]:
-        """Leave all to the user. Returns the keys of that memory, which the run may still use."""
+        """Stop watching the tensors. Returns their memory keys, as the run may still share them."""
         memory = {_torch.memory_key(tensor) for tensor, _ in self._held.values()}
         self.dicts, self._given, self._held = {}, {}, {}
         return memory
@@ -222,7 +222,7 @@ class Handout:
 
 
 def _tracking() -> AbstractContextManager[Any]:
-    """With gradients on. A write keeps the run's graph, whenever it comes to be noticed."""
+    """Turn gradients on, so that a write keeps the run's graph even if noticed under `no_grad`."""
     return torch.inference_mode(False)
 
 

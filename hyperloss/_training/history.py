@@ -25,6 +25,8 @@ _ALIVE: WeakSet["History"] = WeakSet()
 class History:
     """A ring buffer of the module's last `size` parameter sets, with its buffers.
 
+    After a `resize` or `freeze` that changes which units its sets hold, it refuses to go on.
+
     >>> module = nn.Linear(1, 1, bias=False)
     >>> history = hl.History(module, size=2)
     >>> for value in (1.0, 2.0, 3.0):
@@ -90,7 +92,7 @@ class History:
         self._write(copies, _pushes=self._pushes + 1)
 
     def _write(self, copies: list[tuple[Tensor, Tensor]], **attributes: Any) -> None:
-        """All in one call of a built-in function, so that no Ctrl-C leaves a set half written."""
+        """Copy and assign in one call of a built-in function, which Ctrl-C cannot interrupt."""
         calls: list[Any] = [partial(destination.copy_, source) for destination, source in copies]
         calls.append(partial(vars(self).update, attributes))
         with _torch.ignoring_function_modes():
@@ -127,6 +129,7 @@ class History:
         The live buffers are used, and are updated as by one forward. With several delays, both the
         gradient and that update are the mean over them. The live weights change only if the forward
         writes to its weights, as `Embedding(max_norm=...)` does: it then runs on them too.
+        Gradients are always dense. With a `GradScaler`, scale the loss inside `loss_fn`.
 
         Args:
             loss_fn: `loss_fn(model, *batch, **kwargs)`, a scalar. Any extra result is dropped.
@@ -170,7 +173,10 @@ class History:
         return {"version": torch.tensor(_VERSION, device="cpu"), **sets}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Replace the sets with those of `state`. If it has more than `size`, keep the newest."""
+        """Replace the sets with those of `state`. If it has more than `size`, keep the newest.
+
+        Sets of other names, shapes or frozen parts are refused, and nothing then changes.
+        """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not the state dict of a History: it has no 'version'.")
         check_version(int(state["version"]), _VERSION)
@@ -257,7 +263,7 @@ class History:
 
 
 def units_changed(tensors: Iterable[Tensor]) -> None:
-    """Tell each History that holds earlier values of these. Their shapes may be as before."""
+    """Invalidate each History of these resized tensors, even if their shapes are unchanged."""
     changed = set(map(id, tensors))
     for history in filter(len, _ALIVE):
         for name, tensor in Inventory(history._target.module).tensors.items():

@@ -27,7 +27,7 @@ _USUAL = _NUMBERS | {Tensor}
 
 
 def checked(optimizer: T) -> T:
-    """`optimizer`. Of a dict, this is a copy, which the user cannot change."""
+    """Check `optimizer` and return it. A dict is copied, so that the user cannot change it."""
     if isinstance(optimizer, Optimizer) or not isinstance(optimizer, Mapping):
         _check_optimizer(optimizer)
         return optimizer
@@ -96,7 +96,7 @@ def values_of(optimizer: Optimizers) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _may_be_scheduled(cls: Any) -> tuple[str, ...]:
-    """Any other function among an optimiser's attributes is one that its `update` calls."""
+    """The attributes in which a function is a schedule: `lr`, and those with numeric defaults."""
     names = ["lr"]
     for parent in cls.__mro__[:-1]:
         for name, parameter in inspect.signature(parent.__init__).parameters.items():
@@ -207,7 +207,7 @@ def _merged(values: list[Any], places: list[int]) -> Any:
 
 
 def count_of(optimizer: Optimizers) -> int:
-    """For how many sets it has values. That is 1 if all sets share them."""
+    """The K of the hyper-parameters, which is 1 if all sets share them."""
     values = leaves(values_of(at_step(optimizer, 0)))
     return max([len(t) for t in values if isinstance(t, Tensor) and t.ndim], default=1)
 
@@ -403,7 +403,10 @@ def _fits_all(value: Any, count: int) -> bool:
 
 
 def describe(optimizer: Optimizers) -> dict[str, Any]:
-    """For a `digest`. Checkpoints of release 0.1 hold one, which has no keyword-only options."""
+    """The hyper-parameters by label, for a `digest`.
+
+    Keyword-only ones are left out at their defaults, to match the checkpoints of release 0.1.
+    """
     if not isinstance(optimizer, Optimizer):
         tables = {key: describe(each) for key, each in optimizer.items()}
         return {f"{what} for {key!r}": v for key in tables for what, v in tables[key].items()}

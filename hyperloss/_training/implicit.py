@@ -41,7 +41,9 @@ def implicit(
     That gradient reaches whatever else the loss depends on: the batch, shared parameters, and
     tensors that it closes over. How the sets were found does not matter, so any graph that they
     have is dropped. Backward solves a linear system for each set by conjugate gradients. A
-    `RuntimeWarning` names the sets that are not at a minimum, or whose solve did not converge.
+    `RuntimeWarning` names the sets that are not at a minimum, or whose solve did not converge. If
+    the Hessian is ill-conditioned, a set may be far off without a warning, so standardise the
+    features or use float64. The gradient cannot be differentiated again.
 
     >>> target, centre = hl.Target(nn.Linear(1, 1, bias=False)), torch.ones((), requires_grad=True)
     >>> loss_fn = lambda model: (model.weight - 3 * centre).square().sum()
@@ -99,7 +101,7 @@ def _check_options(iterations: int, tolerance: float | None, damping: float) -> 
 
 
 class _Hessian(NamedTuple):
-    """Of each set's loss. Its vectors are `[K, n]`, with a set's weights side by side."""
+    """The Hessian of each set's loss. Its vectors are `[K, n]`, a set's weights side by side."""
 
     weights: list[Tensor]
     gradients: list[Tensor]

@@ -30,7 +30,10 @@ class Members(NamedTuple):
         return self._moved(local, gathers=True)
 
     def select(self, local: Tensors, indices: Sequence[int]) -> Tensors:
-        """This rank's rows of the members at `indices`."""
+        """This rank's rows of the members at `indices`.
+
+        Only members that change rank are sent, unless gradients must flow back, which needs all.
+        """
         ranks, new = self.ranks, self._replace(total=len(indices))
         if ranks.size == 1 or any(map(_is_tracked, local.values())):
             rows = torch.tensor(indices, device="cpu")
@@ -66,7 +69,7 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 class _Move(torch.autograd.Function):
-    """All ranks have the same gradient in a whole tensor, so each way is the other's backward."""
+    """Scatter or gather. Each is the other's backward, as all ranks have one whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, members: Members, gathers: bool, *tensors: Tensor) -> tuple[Tensor, ...]:

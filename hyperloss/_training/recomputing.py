@@ -40,15 +40,15 @@ from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.state import State
 from hyperloss._training.step import Step, Taken
 
-_SAMPLES = 16  # Of each set's entries of a weight, by which a step is recognised.
+_SAMPLES = 16  # So many entries of each weight are compared, to check that a step has repeated.
 
 
-class _Record(NamedTuple):
+class _StepRecord(NamedTuple):
     """What is needed to take a step again, and to tell that it came out the same."""
 
     step: Step
     setting: Setting
-    witness: Tensor
+    witness: Tensor  # The losses, and perhaps a checksum of the new weights.
     tracked: frozenset[Any]  # The keys of the tensors that required a gradient after it.
     is_fused: bool  # If so, it rounds in the same way without a graph.
 
@@ -79,7 +79,7 @@ class Recomputer:
     def __init__(self, snapshots: Snapshots[State] | None, ranks: Ranks) -> None:
         self.snapshots, self.ranks = snapshots, ranks
         self.pooled = Pool().in_use if snapshots else nullcontext
-        self.records: list[_Record] = []  # Only with snapshots.
+        self.records: list[_StepRecord] = []  # Only with snapshots.
         self._confirmed: set[int] = set()  # The steps that have come out the same in this backward.
 
     def advance(self, state: State, step: Step) -> Taken:
@@ -102,7 +102,7 @@ class Recomputer:
             # Any other tensor that outlives it may be from another thread. A second try can tell.
             if all(tensor.is_leaf for tensor in boundary.survivors()):
                 break
-        record = _Record(step, Setting(losses.device), witness, tracked, is_fused)
+        record = _StepRecord(step, Setting(losses.device), witness, tracked, is_fused)
         places = [i for i, tensor in enumerate(found) if tensor() is not None]
         shared: list[Any] = [found[i]() for i in places]
         # Which weights a step changes may differ between the ranks.
@@ -115,7 +115,7 @@ class Recomputer:
         if any(flags):
             inputs = state.flat()
             layout = state._replace(weights={}, slots={}, buffers={}, starts={}), list(inputs)
-            node = _Node(self, len(self.records) - 1, record, *layout, shared, places)
+            node = _StepNode(self, len(self.records) - 1, record, *layout, shared, places)
             every = [*inputs.values(), *shared]
             values = attach(
                 values,
@@ -130,15 +130,15 @@ class Recomputer:
         return Taken(outputs.with_tensors(result, values, result.size), after.replaced(new))
 
     def _pinned(self, step: Step) -> Step:
-        """The step as it is now, whatever the user changes for the next."""
+        """The step with its code and options pinned, as the user may change them for the next."""
         evaluator = step.setup.evaluator
-        values = hyperparameters.mapped(hyperparameters.values_of(step.optimizer), _kept)
+        values = hyperparameters.mapped(hyperparameters.values_of(step.optimizer), _copy_if_small)
         return step._replace(
             following=None,
             loss_fn=frozen(step.loss_fn),
             transform=step.transform and frozen(step.transform),
             optimizer=hyperparameters.with_values(step.optimizer, values),
-            clip_norm=_kept(step.clip_norm),
+            clip_norm=_copy_if_small(step.clip_norm),
             blueprint=evaluator.latest.of(evaluator.module),
         )
 
@@ -151,7 +151,7 @@ class Recomputer:
         with _torch.saving_unseen(), torch.autograd.set_multithreading_enabled(False):
             taken = advance(state, step._replace(boundary=boundary, needs_values=needs_values))
         result, after, is_fused = taken.result, taken.state, taken.is_fused
-        if self.snapshots is not None and not is_fused:  # It has no pool.
+        if self.snapshots is not None and not is_fused:  # Only a fused step uses the pool.
             memory.release_holes(without_extra(result).device)
         tile = outputs.as_tile(result, len(next(iter(state.weights.values()))))
         new = {key: t for key, t in after.flat().items() if t is not before.get(key)}
@@ -159,7 +159,9 @@ class Recomputer:
             tile, after, list(new), [*tensors_in(tile.leaves), *new.values()], boundary, is_fused
         )
 
-    def take_again(self, state: State, record: _Record, needs_values: bool = True) -> _WithGraph:
+    def take_again(
+        self, state: State, record: _StepRecord, needs_values: bool = True
+    ) -> _WithGraph:
         with record.setting.restored():
             taken = self.take(state, record.step, needs_values)
         if needs_values:
@@ -199,10 +201,10 @@ class Recomputer:
         return _as_leaves(state, record)
 
 
-class _Node(NamedTuple):
+class _StepNode(NamedTuple):
     recomputer: Recomputer
     position: int  # Among the recomputer's records.
-    record: _Record
+    record: _StepRecord
     empty: State
     keys: list[Any]  # Of the state's tensors, which are the first inputs.
     shared: list[Tensor]  # The other inputs.
@@ -210,12 +212,12 @@ class _Node(NamedTuple):
 
 
 @_torch.entry_point
-def _backward_on_all_ranks(node: _Node, _: Any, *tensors: Sequence[Any]) -> list[Any]:
+def _backward_on_all_ranks(node: _StepNode, _: Any, *tensors: Sequence[Any]) -> list[Any]:
     with node.recomputer.ranks.together(), node.recomputer.pooled():
         return _backward(node, *tensors)
 
 
-def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> list[Any]:
+def _backward(node: _StepNode, saved: Sequence[Tensor], grad_outputs: Sequence[Any]) -> list[Any]:
     recomputer, create_graph = node.recomputer, torch.is_grad_enabled()
     if create_graph and (recomputer.snapshots is not None or recomputer.ranks.size > 1):
         raise RuntimeError(
@@ -243,7 +245,7 @@ def _backward(node: _Node, saved: Sequence[Tensor], grad_outputs: Sequence[Any])
     return gradients[:first] + recomputer.ranks.add_present(step, gradients[first:], shared)
 
 
-def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor] | None:
+def _counterparts(node: _StepNode, found: list[Tensor]) -> list[Tensor] | None:
     """What the step has used this time for each shared input, which may be an equal tensor."""
     if set(map(id, node.shared)) <= set(map(id, found)):
         return node.shared
@@ -252,13 +254,13 @@ def _counterparts(node: _Node, found: list[Tensor]) -> list[Tensor] | None:
     return matched if is_equal else None
 
 
-def _kept(value: Any) -> Any:
+def _copy_if_small(value: Any) -> Any:
     """The user may change a hyper-parameter in place. Small ones are cheap to copy."""
     is_small = isinstance(value, Tensor) and value.ndim < 2 and not value.requires_grad
     return value.clone() if is_small else value
 
 
-def _as_leaves(state: State, made_by: _Record) -> State:
+def _as_leaves(state: State, made_by: _StepRecord) -> State:
     flat = state.flat().items()
     return state.replaced(
         {key: t.detach().requires_grad_(key in made_by.tracked) for key, t in flat}
@@ -266,7 +268,7 @@ def _as_leaves(state: State, made_by: _Record) -> State:
 
 
 def confirm(found: Tensor, expected: Tensor) -> None:
-    """Kernels that use atomics differ in the last digits from run to run."""
+    """Raise unless a repeat matches, up to the last digits in which atomic kernels vary."""
     tolerance = torch.finfo(expected.dtype).eps ** 0.6
     if expected.is_meta or found.equal(expected):
         return

@@ -21,7 +21,7 @@ class Roster(NamedTuple):
         return run_steps - (self.behind[member] if self.behind else 0)
 
     def seed(self, run_steps: int, otherwise: Seed) -> Seed:
-        """For the next step. With seeds, a member's draws depend only on its own seed and step."""
+        """The next step's seed. With `seeds`, draws depend only on a member's seed and step."""
         if not self.seeds:
             return otherwise
         return SeedForEach(lambda k: hash((self.seeds[k], self.step_of(k, run_steps))))

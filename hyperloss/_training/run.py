@@ -67,7 +67,7 @@ def check_grad_is_available() -> None:
 
 
 class Options(NamedTuple):
-    """The first five are those of `Trainer`."""
+    """How a run trains. Fields without a comment are the `Trainer` arguments of the same name."""
 
     first_order: bool = False
     checkpoint: bool = False
@@ -81,7 +81,7 @@ class Options(NamedTuple):
     gating: Literal["masks", "constants", "none"] = "masks"
     kept_only: bool = False  # Whether a derivative in a mask is wanted only where that is not 0.
     keep_graph: bool = True  # If not, the graph is dropped after a few steps. See `window`.
-    shared: torch.optim.Optimizer | None = None  # As in `Trainer`.
+    shared: torch.optim.Optimizer | None = None
 
 
 class Best(NamedTuple):
@@ -96,8 +96,8 @@ class Run:
 
     Args:
         start: The sets, with each factored weight as its parts.
-        masks: They multiply the start of some parameters, or a factored weight at every step.
-        bases: Of the factored weights.
+        masks: A plain weight is multiplied by its mask at the start, a factored one at every step.
+        bases: For each factored weight, the base that all sets share.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class Run:
         self.setup = self._setup_for(weights, bases, LaterSteps())
         buffers = {name: value.clone() for name, value in start.items() if name not in weights}
         self._recomputer: Recomputer | None = None
-        self._in_place: InPlace | None = None  # Of the plain step that is under way.
+        self._in_place: InPlace | None = None  # The progress of a step that overwrites the state.
         self.restart(State({}, gates, buffers, {}, {}), weights)
         self.open_window()
 
@@ -152,11 +152,14 @@ class Run:
         """A copy to change. This run stays as it is, unless the copy takes a step in place."""
         other = object.__new__(Run)
         vars(other).update(vars(self))
-        self._recomputer = None  # It would hold the copy's steps, whether or not those are kept.
+        self._recomputer = None  # If shared, it would record steps of a copy that may be discarded.
         return other
 
     def restart(self, state: State, weights: Tensors | None = None) -> None:
-        """Go on from a state that no step has given, optionally with new `weights` in it."""
+        """Replace the state from outside a step, optionally with new `weights` in it.
+
+        Later steps get new snapshots, since they cannot be recomputed from the earlier ones.
+        """
         if weights is not None:
             keeps_graph = is_differentiated() and not self.options.first_order
             own = weights if keeps_graph else {name: w.detach() for name, w in weights.items()}
@@ -179,11 +182,12 @@ class Run:
         self.open_window()
 
     def open_window(self) -> None:
-        """Count the steps from here, since no gradient reaches those before."""
+        """Start a new `Window`. No gradient may reach the steps before this one."""
         options, state, parameters = self.options, self.state, self.inventory.parameters
-        self.window, self._is_unguarded = None, False
+        self.window = None
+        self._is_unguarded = False  # Whether the graph has been dropped, and `guard` is still due.
         if not (options.keep_graph or options.checkpoint or options.snapshots):
-            # All ranks must find one size, though their lists of a sparse weight may differ.
+            # Dense sizes, so that ranks with different numbers of sparse entries get one length.
             sizes = [
                 parameters[key].nbytes if key in parameters else weight.nbytes // len(weight)
                 for key, weight in state.weights.items()
@@ -191,7 +195,10 @@ class Run:
             self.window = Window(state.flat().values(), sum(sizes) * self.members.total)
 
     def follow_graph_of(self, part: "Run") -> bool:
-        """Keep, cut or drop the graph, as some members' steps have. Returns whether it is kept."""
+        """Keep, detach or drop the graph, as the active members' run `part` has.
+
+        Returns whether it is kept.
+        """
         state, is_dropped = self.state, part._is_unguarded
         is_kept = not is_dropped and (part.state.has_graph() or bool(part.state.starts))
         if is_dropped and part.window is not None:
@@ -280,7 +287,7 @@ class Run:
         return [self.roster.step_of(k, self.steps) for k in range(self.members.total)]
 
     def renew_setup(self, bases: Tensors) -> None:
-        """For the weights that the state has now, and their `requires_grad` flags."""
+        """Rebuild `setup` for the present weights and the module's `requires_grad` flags."""
         self.setup = self._setup_for(self.state.weights, bases, self.setup.later_steps)
         self._recomputer = None
 
@@ -302,7 +309,7 @@ class Run:
     def restart_from_dense(
         self, state: State, weights: Tensors | None = None, positions: Tensors | None = None
     ) -> None:
-        """The lists are at `positions`, from `positions_for`, or else as the masks are now."""
+        """As `restart`, but make weights sparse at `positions`, or by default by their masks."""
         self.restart(state, weights)
         if positions is not None:
             self.state = sparse.listed(self.state, positions)
@@ -310,13 +317,13 @@ class Run:
             self.state = sparse.compressed(self.state, self.inventory)
 
     def positions_for(self, masks: Tensors) -> Tensors:
-        """Of the weights that gain from being lists of the entries that these masks keep."""
+        """The entries that `masks` keep, for each weight that trains faster in sparse form."""
         names = masks if self._is_elementwise() else ()
         found = {name: sparse.positions_for(self.inventory, name, masks[name]) for name in names}
         return {name: positions for name, positions in found.items() if positions is not None}
 
     def losses(self, batch: Batch, seed: Seed) -> Tensor:
-        """Of the sets as they are now."""
+        """The losses of the present sets on `batch`. No step is taken."""
         step = self.next_step(batch, {}, seed, scheduled=False)
         call = loss_call(self.setup.weights(self.state), self.state, step)
         grad_enabled, self.overwritable = torch.is_grad_enabled(), set()
@@ -366,7 +373,7 @@ class Run:
         if rest.start >= rest.stop or self.members.rows is not None:
             return None
         if hyperparameters.has_schedule(self.optimizer):
-            return None  # It may also set what the loss reads, so it must not be called early.
+            return None  # A schedule may change what the loss reads, so it must not run early.
         return Following(
             batches=batches[rest],
             seeds=seeds[rest],
@@ -377,7 +384,7 @@ class Run:
     def step(
         self, batch: Batch, seed: Seed, keywords: dict[str, Any] | None = None, **fields: Any
     ) -> Taken:
-        """`fields` are further ones of the `Step`. After an error, see `has_finished`."""
+        """Take one step. `fields` go to the `Step`. After an error, call `has_finished`."""
         check_grad_is_available()
         trained = self.setup.trained
         if self.options.fixed is None and self._trained(self.state.weights) != list(trained):
@@ -422,7 +429,7 @@ class Run:
         return is_elementwise(self.optimizer) and self.options.transform is None
 
     def _trained(self, weights: Tensors) -> list[str]:
-        """The flag of a factored weight is about its base, so its parts are trained regardless."""
+        """The keys to update. A factored weight's parts are trained even if its base is frozen."""
         parameters, fixed = self.inventory.parameters, self.options.fixed
 
         def is_trained(key: str) -> bool:
@@ -444,6 +451,7 @@ class Run:
             return self._plain_step(step)
         if self.window is None or _torch.transformed():
             self.guard()
+        # First-order steps count towards the window only once a hyper-parameter needs a gradient.
         elif not options.first_order or self._is_unguarded or self.state.has_graph():
             used = self._tracked_inputs(step)
             if used and not self._has_history(self.window):
@@ -500,7 +508,7 @@ class Run:
         return taken._replace(result=result, plan=None if has_sources else taken.plan)
 
     def _take_without_diverged(self, step: Step, error: Exception) -> Taken:
-        """The error stands unless other weights for some members make it go away."""
+        """Retry a failed step with the diverged members replaced. If that fails, raise `error`."""
         _torch.raise_hidden_interrupt(error)
         is_overwritten = self._in_place is not None and self._in_place.outcome()
         cannot_tell = is_overwritten or _torch.transformed() or memory.ran_out(error)
@@ -510,7 +518,7 @@ class Run:
         if (lost := divergence.lost_members(self.state, step, are_all)) is None:
             raise error
         try:
-            # One member is to stand in for others, or the module itself.
+            # Their replacement is another member or the module, whose sparse positions differ.
             if self.state.positions():
                 self.state, self.overwritable = self.dense_state(), set()
             taken = self._take(step._replace(lost=lost))
@@ -536,7 +544,7 @@ class Run:
         scheduled: bool = True,
         **fields: Any,
     ) -> Step:
-        """If it is not `scheduled`, it only serves to take the losses."""
+        """The inputs of the next step. Without `scheduled`, they serve only to compute losses."""
         optimizer = self.optimizer
         if scheduled:
             optimizer = hyperparameters.at_step(optimizer, self.roster.steps(self.steps))
@@ -558,7 +566,7 @@ class Run:
         )
 
     def _plain_step(self, step: Step) -> Taken:
-        """It overwrites the tensors that only this run holds, so the user's never change."""
+        """A step without a graph. It overwrites only the tensors that nothing else holds."""
         state = self.state if self.overwritable or self.window else self.state.detached()
         before, overwritable = state.weights | state.slots, self.unshared(state)
         self._in_place = InPlace(overwritable)

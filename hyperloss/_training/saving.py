@@ -92,7 +92,7 @@ def _plain(value: Any) -> Any:
 
 
 def load_state_dict(run: Run, saved: Mapping[str, Any]) -> None:
-    """After an error, `run` is to be thrown away."""
+    """Load `saved` into `run`, which an error may leave half changed."""
     _check_format(saved, hyperparameters.kind_of(run.optimizer))
     state, bases = _read_state(saved, run.current_inventory(), run.evaluator.layout.shapes)
     members = run.members._replace(total=len(next(iter(state.weights.values()))))

@@ -63,7 +63,7 @@ def state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def load_state_dict(optimizer: torch.optim.Optimizer | None, saved: Mapping[str, Any]) -> None:
-    """It changes nothing unless all of it fits."""
+    """Load the parameters and the optimiser's state. If they do not fit, nothing changes."""
     if optimizer is None:
         raise ValueError(
             "The saved run trained shared parameters. Give this Trainer `shared=` too."

@@ -2,7 +2,8 @@
 
 With s snapshots, and each step run at most r times, C(s + r, s) - 1 steps can be reversed (Griewank
 1992). Each stretch of a known length is split at its best point. Where the number of steps is not
-known on the way forward, snapshots are placed as by Wang, Moin and Iaccarino (2009).
+known on the way forward, snapshots are placed as by Wang, Moin and Iaccarino (2009), which takes up
+to about 40% more repeats.
 """
 
 from collections.abc import Callable

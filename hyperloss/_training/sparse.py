@@ -18,8 +18,8 @@ from hyperloss._training import hyperparameters
 from hyperloss._training.state import GATE, POSITIONS, State
 from hyperloss.optim import Optimizer
 
-_DENSEST = 0.1  # The share of a weight that every mask must stay within.
-# For each kind of layer, the size from which its weight gains.
+_DENSEST = 0.1  # A weight stays dense if any mask keeps a larger share of it.
+# For each kind of layer, the smallest weight that trains faster as a list.
 _SMALLEST: dict[Any, int] = {
     nn.Linear: 2**13,
     (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d): 2**6,
@@ -83,7 +83,7 @@ def expanded(state: State, inventory: Inventory) -> State:
 
 
 def _of_weight(state: State, name: str) -> dict[Any, Tensor]:
-    """Its tensors that have a value for each element."""
+    """The weight `name`, and those of its slots that have a value for each element."""
     return {
         key: tensor
         for key, tensor in state.flat().items()

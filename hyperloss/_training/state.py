@@ -30,7 +30,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 class Key(NamedTuple):
-    """Of a tensor in a flat state."""
+    """Where a tensor of `State.flat()` belongs."""
 
     table: str  # The field of the `State`.
     name: Any  # Its key there.
@@ -76,5 +76,5 @@ class State(NamedTuple):
         return {key: t for key, t in self.slots.items() if key[1] in (GATE, POSITIONS)}
 
     def positions(self) -> Tensors:
-        """Of each weight that is held as a list of its entries. See `sparse`."""
+        """For each weight that is held as a list of entries, their positions. See `sparse`."""
         return {key[0]: t for key, t in self.slots.items() if key[1] == POSITIONS}

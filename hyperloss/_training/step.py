@@ -32,7 +32,7 @@ class Lost(NamedTuple):
     """Members with whose weights the loss raises an error."""
 
     rows: frozenset[int]
-    stand_in: int | None  # One with whose weights it does not. None stands for the module's own.
+    stand_in: int | None  # The member whose weights replace theirs, or None for the module's own.
 
 
 class Setup(NamedTuple):
@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     later_steps: LaterSteps
 
     def weights(self, state: State) -> Tensors:
-        """As the user sees them. In first order, their derivative in the start is the identity."""
+        """The weights that users see. In first order, their Jacobian in the start is identity."""
         if not (state.starts and is_differentiated()):
             return state.weights
         shifts = {name: start - start.detach() for name, start in state.starts.items()}
@@ -76,7 +76,7 @@ class Step(NamedTuple):
     transform: user_update.Transform | None
     total: int  # K.
     rows: slice | None = None  # This rank's, if there are several.
-    wants_losses: bool = False  # Whether they must be differentiable in first-order training too.
+    wants_losses: bool = False  # Whether the losses must be differentiable even in first order.
     lost: Lost | None = None
     following: Following | None = None
     shared: Sequence[Tensor] = ()  # The parameters beside the sets whose gradients are wanted.
@@ -101,7 +101,7 @@ class Taken(NamedTuple):
     state: State
     is_fused: bool = False  # Whether a backend had the update in its graph.
     differentiable: Sequence[bool] = ()  # As in `Stepped`.
-    batches: int = 1  # How many it used, counting those that were `following`.
+    batches: int = 1  # How many batches it used, counting those from `Step.following`.
     plan: GuardedPlan | None = None  # For repeating the step without making a call.
     # The gradients in `Step.shared`, summed over the members that count, and how many those are.
     shared: tuple[Sequence[Tensor | None], int] = (), 0

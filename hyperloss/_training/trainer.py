@@ -19,16 +19,16 @@ from hyperloss._core.stored import from_stored
 from hyperloss._distributed.digest import digest
 from hyperloss._distributed.ranks import Distributed
 from hyperloss._engine import LossFn, Seed, Target, distribution_of, evaluator_of, policy
-from hyperloss._training import hyperparameters, lives, saving
+from hyperloss._training import hyperparameters, lifecycle, saving
 from hyperloss._training.current import CurrentRun
 from hyperloss._training.handout import Handout
-from hyperloss._training.handover import hand_over
 from hyperloss._training.hyperparameters import Optimizers
 from hyperloss._training.roster import Roster
 from hyperloss._training.run import Options, Run
 from hyperloss._training.shared import check_shared
 from hyperloss._training.starting import read_start, start_run
 from hyperloss._training.state import copy_of
+from hyperloss._training.to_torch import member_to_torch
 from hyperloss._training.user_update import Transform
 
 
@@ -39,6 +39,10 @@ class Trainer:
     `unroll`. After 32 of them, or as few as 8 if the sets are large, their graph is dropped, and a
     backward through them raises. From then on, as always under `torch.no_grad()`, this is plain
     training of K models, in place and in constant memory.
+
+    After an error or Ctrl-C, the run holds exactly `steps` steps. If the loss raises only with some
+    members' weights, a `RuntimeWarning` names them: they become NaN, and the others go on. Under
+    float16 autocast, a member whose gradients are not finite skips the step.
 
     >>> target = hl.Target(nn.Linear(1, 1, bias=False))
     >>> optimizer = hl.optim.SGD(lr=torch.tensor([0.1, 0.5]))
@@ -61,13 +65,14 @@ class Trainer:
         first_order: Treat the steps as constants, so that the derivative of later sets in the
             starting ones is the identity. This needs no second derivatives.
         checkpoint: Keep no activations, and repeat each step during backward. The gradients are
-            the same.
+            the same. Until then, leave the batches and shared parameters as they are.
         clip_norm: Clip each member's gradients to this total norm, as `clip_grad_norm_` does. It is
             a number, a scalar or `[K]`.
         transform: A function from one member's gradients, as a dict by name, to those that the
             optimiser should get. It comes after `clip_norm`.
         snapshots: As `checkpoint`, but hold the weights and optimiser state of at most this many
-            steps, and recompute the others. The gradients are the same.
+            steps, and recompute the others. The gradients are the same, but cannot be
+            differentiated again.
         keep_graph: Keep the graph of every step until `detach`, however many there are.
             `checkpoint` and `snapshots` do so too.
         distributed: True, or a process group, splits the members over the ranks. All must then
@@ -76,6 +81,7 @@ class Trainer:
             own step count, and not on the other members or on torch's global generator.
         shared: An optimiser from `torch.optim` for the module's own parameters, which all members
             use. Each step also steps it, on the mean of the losses. No step is then differentiable.
+            A member whose loss or shared gradient is not finite skips the step, and is left out.
     """
 
     # An assignment to any other attribute, such as `run.lr`, would have no effect, and so raises.
@@ -285,7 +291,7 @@ class Trainer:
             ranks.agree("reset", partial(digest, {"indices": chosen, "seeds": new_seeds}))
             if not chosen:
                 return
-            lives.reset(run, chosen, sets, new_seeds)
+            lifecycle.reset(run, chosen, sets, new_seeds)
         self._current.set(run)
         self._handout.close()
 
@@ -293,7 +299,8 @@ class Trainer:
     def keep_best(self, scores: Sequence[float] | Tensor) -> Tensor:
         """Keep the present sets of each member whose score is its lowest so far, as `best`.
 
-        Returns K bools, which say who has improved. A score of NaN is no improvement.
+        Returns K bools, which say who has improved. A score of NaN is no improvement. With
+        `shared`, this is refused: keep the `state_dict()` at the best score instead.
         """
         self._handout.absorb()
         run = self._run
@@ -307,13 +314,13 @@ class Trainer:
                     f"shape {list(given.shape)} of {given.dtype}."
                 )
             ranks.agree("keep_best", partial(digest, {"scores": given}))
-            return lives.keep_best(run, given.detach().cpu().double()).to(given.device)
+            return lifecycle.keep_best(run, given.detach().cpu().double()).to(given.device)
 
     @property
     @_torch.entry_point
     def best(self) -> dict[str, Tensor]:
         """Copies of each member's sets, with its buffers, as they were at its lowest score."""
-        return lives.best_sets(self._current.peek())
+        return lifecycle.best_sets(self._current.peek())
 
     @property
     def best_scores(self) -> Tensor:
@@ -327,10 +334,12 @@ class Trainer:
 
         The optimiser has the member's state, and its present hyper-parameters as numbers. For a
         dict of optimisers there is one of each class, in the order of their first parameters.
+        What `torch.optim` cannot go on with is refused: your own optimiser, `eps_root`, another
+        `ns_dtype`, a value for each element, masks and factored weights.
         """
         self._handout.absorb()
         with torch.inference_mode(False), torch.no_grad():
-            return hand_over(self._run, *_read_indices("to_torch", [index], len(self)))
+            return member_to_torch(self._run, *_read_indices("to_torch", [index], len(self)))
 
     @_torch.entry_point
     def state_dict(self) -> dict[str, Any]:
@@ -346,7 +355,9 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, with its K and its hyper-parameters.
 
-        A schedule, the loss and a `transform` are code, so they stay as this Trainer has them.
+        A schedule, the loss and a `transform` are code, so they stay as this Trainer has them. So
+        does a hyper-parameter that requires a gradient, if it has the saved values. The `shared`
+        parameters are overwritten. A state dict that does not fit is refused, and nothing changes.
         """
         self._handout.absorb()
         run = self._current.guarded().fork()

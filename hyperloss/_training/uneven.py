@@ -43,7 +43,7 @@ def are_finite(gradients: Collection[Tensor]) -> Tensor:
 def alike(
     state: State, names: Collection[str], reached: Mapping[str, Tensor]
 ) -> Iterator[tuple[slice, list[str], State]]:
-    """Runs of members with no such differences in `names`.
+    """Runs of consecutive members with the same step counts, slots and `reached` flags in `names`.
 
     Each comes as its rows, the names that its losses reach, and its own weights and state.
     """
@@ -100,7 +100,7 @@ def with_rows(state: State, rows: Tensor, part: State, overwritable: Collection[
 
 
 def simplified(state: State) -> State:
-    """Without the slots about members that say the same of all, which would slow the steps."""
+    """Drop the `SKIPPED` and `ABSENT` slots in which members agree, since they slow the steps."""
     slots, steps = dict(state.slots), dict(state.steps)
     for name, slot in filter(is_about_members, () if _torch.transformed() else state.slots):
         least, most = map(int, slots[name, slot].aminmax())

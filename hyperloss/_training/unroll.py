@@ -39,7 +39,8 @@ def unroll(
 
     The result is differentiable, exactly, in everything that it depends on: the starting sets,
     shared parameters, batches and hyper-parameters. Under `torch.no_grad()` this is plain training
-    of K models, in constant memory. `sets` is left as it is; its buffers come back updated.
+    of K models, in constant memory. `sets` is left as it is; its buffers come back updated, and no
+    gradient flows through them.
 
     >>> target = hl.Target(nn.Linear(1, 1, bias=False))
     >>> loss_fn = hl.supervised(F.mse_loss)

@@ -82,7 +82,7 @@ class Window:
         self._sources = {id(tensor): weakref.ref(tensor) for tensor in held}
 
     def _held(self) -> list[Any]:
-        """Nobody can ask for a gradient in a tensor that they do not hold, such as a past batch."""
+        """The sources that the user still holds. No gradient can be asked for in the others."""
         return [reference() for reference in self._sources.values() if is_held_in_python(reference)]
 
     def guarded(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -91,7 +91,7 @@ class Window:
         return _Dropped.apply(self.length, tensors, link) if link is not None else tensors
 
     def guarded_result(self, result: Any, differentiable: Sequence[bool], step: int) -> Any:
-        """What a dropped step gave, with a flag for each of its tensors."""
+        """A dropped step's result, with `guarded` applied to its `differentiable` tensors."""
         if step % 8 == 0:  # The losses that a loop keeps would leave holes in the heap.
             memory.release_holes(without_extra(result).device)
         if isinstance(result, Tensor):

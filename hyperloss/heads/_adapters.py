@@ -30,7 +30,13 @@ def save_adapter(
     """Write one low-rank set as a LoRA adapter.
 
     `PeftModel.from_pretrained(module, folder)` then gives the set's outputs. Writing it does not
-    need PEFT. A layer on which PEFT would give other outputs is refused.
+    need PEFT. An adapter on `MultiheadAttention` loads in PEFT 0.22 or newer. The head of a
+    Transformers model for classification or question answering is stored whole.
+
+    PEFT adds to a layer's output and leaves its weight alone. So a layer is refused if it is used
+    in two places, does more than a plain layer, or has its `.weight` read by a parent. So is one in
+    a `TransformerEncoderLayer` that can take torch's fused kernel, unless you call
+    `torch.backends.mha.set_fastpath_enabled(False)`, here and wherever the adapter is used.
 
     Args:
         target: The module that the adapter is for.

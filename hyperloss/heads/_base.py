@@ -34,7 +34,8 @@ FIRST_SPREAD = 1e-3
 _LARGEST_SCALE = 0.125
 # If all of a projection's weights move together, its outputs move about this many times as far.
 _SPEED = 16.0
-_LARGE_PIECE = 2**16  # Values of one parameter in all sets. A pass over them outlasts a few calls.
+# With this many values of one parameter in all sets, a pass over them costs more than a few calls.
+_LARGE_PIECE = 2**16
 
 
 class Head(nn.Module):

@@ -26,6 +26,9 @@ class FiLM(SharingHead):
     As with `LowRank`, the module's parameters are read live, and the initial sets are close to the
     module. See Perez et al. 2018.
 
+    A norm is any layer whose class is named like `LayerNorm`, `LlamaRMSNorm` or `BatchNorm2d`. In
+    training mode, a BatchNorm undoes the FiLM of the layer before it, so select the norms there.
+
     >>> target = hl.Target(nn.Conv2d(3, 64, 3).requires_grad_(False))
     >>> hl.heads.FiLM(target, in_features=16)(torch.randn(32, 16))["weight"]
     FactoredTensor(shape=[32, 64, 3, 3, 3], rank=0, rows=64)

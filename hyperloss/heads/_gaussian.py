@@ -17,7 +17,8 @@ class Gaussian(Head):
     """Gives a diagonal Gaussian over flat sets, as a `torch.distributions` object.
 
     Without features it is one distribution, of which `rsample((K,))` gives K sets. With features
-    `[K, F]` it has batch shape `[K]`, and `rsample()` gives a set for each row.
+    `[K, F]` it has batch shape `[K]`, and `rsample()` gives a set for each row. For a module in
+    half precision the samples are float32, so cast them.
 
     >>> head = hl.heads.Gaussian(hl.Target(nn.Linear(3, 2)))
     >>> posterior = head()

@@ -22,6 +22,9 @@ class LowRank(SharingHead):
     Both kinds are read live and get gradients as usual, so freeze the module to keep it as it is.
     The initial sets are close to the module. See Hu et al. 2021.
 
+    It changes `nn.Linear`, ungrouped `nn.Conv1d` to `Conv3d`, `MultiheadAttention` and Hugging
+    Face's `Conv1D`, unless the weight is tied to an embedding, pruned or parametrized.
+
     >>> target = hl.Target(nn.Linear(768, 3072).requires_grad_(False))
     >>> hl.heads.LowRank(target, in_features=16, rank=8)(torch.randn(32, 16))["weight"]
     FactoredTensor(shape=[32, 3072, 768], rank=8)

@@ -1,8 +1,8 @@
 """The layers on which PEFT would not give a set's outputs.
 
 A set changes a layer's weight. PEFT leaves the weight alone: it wraps the layer, and adds `B A x`
-to the layer's output. That is the same only if every use of the weight goes
-through the wrapper, and the layer is linear in it.
+to the layer's output. That is the same only if every use of the weight goes through the wrapper,
+and the layer is linear in it.
 """
 
 import dis
@@ -127,7 +127,7 @@ def _uses(cls: type) -> tuple[set[str | None], set[str]]:
 
 
 def _code_of_forward(cls: type) -> list[CodeType]:
-    """That of `forward`, and of the methods and functions that it names, outside torch."""
+    """The code of `forward`, and of the methods and functions that it names, outside torch."""
     classes = [vars(parent) for parent in cls.__mro__]
 
     def functions(names: Sequence[str], scopes: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
@@ -141,7 +141,7 @@ def _code_of_forward(cls: type) -> list[CodeType]:
                     yield found.__code__, found.__globals__
 
     pending, codes = list(functions(["forward"], classes)), []
-    for code, scope in pending:  # It grows.
+    for code, scope in pending:  # The loop appends to this list.
         if code not in codes:
             codes.append(code)
             imported = [vars(m) for n in code.co_names if isinstance(m := scope.get(n), ModuleType)]

@@ -43,7 +43,8 @@ class SharedLowRank(SharingHead):
         target: What the sets are for.
         in_features: F, in features `[K, F]`.
         rank: The rank of each change, capped at the weight's number of rows or columns.
-        directions: How many each kind learns on each side. The default is four times `rank`.
+        directions: How many each kind learns on each side. The default is four times `rank`. Raise
+            it for many unrelated tasks.
         hidden: The width of the generator.
         select: The part of the Target's parameters to give, as for `Target`. None is all of them.
     """

@@ -15,7 +15,7 @@ from hyperloss._training.uneven import column, with_rows
 
 
 def keep_best(run: Run, scores: Tensor) -> Tensor:
-    """Returns the flags of the members that have improved."""
+    """Keep the sets of the members whose score has improved, and return their flags."""
     if run.options.shared is not None:
         raise ValueError(
             "keep_best cannot be used with `shared=`: a member's earlier sets would not fit the "
@@ -28,17 +28,17 @@ def keep_best(run: Run, scores: Tensor) -> Tensor:
 
 
 def _take_as_best(run: Run, flags: Tensor, scores: Tensor) -> None:
-    """The first time, all members' present sets are taken."""
+    """Store the present sets of the members with `flags`, or the first time, those of all."""
     tensors, flags = {}, flags[run.members.rows or slice(None)]
     for key, present in run.sets().items():
         old = present if run.best is None else run.best.tensors.get(key)
-        old = _own(run, key, len(present)) if old is None else old
+        old = _module_rows(run, key, len(present)) if old is None else old
         tensors[key] = torch.where(column(flags, present), present.detach(), old.detach())
     run.best = Best(scores, tensors)
 
 
 def best_sets(run: Run) -> dict[str, Tensor]:
-    """Copies, since a Target would update the buffers among them."""
+    """Copies of the best sets, since a Target would update the buffers among them."""
     if run.best is None:
         raise RuntimeError("There are no best sets yet. Call `keep_best(scores)` first.")
     with run.members.ranks.together():
@@ -46,7 +46,7 @@ def best_sets(run: Run) -> dict[str, Tensor]:
     return run.assembled({key: copy_of(tensor) for key, tensor in tensors.items()})
 
 
-def _own(run: Run, name: str, count: int) -> Tensor:
+def _module_rows(run: Run, name: str, count: int) -> Tensor:
     """`count` rows of the module's buffer or setting, which a member has until it differs."""
     inventory = run.current_inventory()
     if name in inventory.buffers:
@@ -60,9 +60,9 @@ def put(run: Run, indices: Sequence[int], part: State, in_place: bool = False) -
     places = [i for i, index in enumerate(indices) if index in local]
     if len(places) < len(indices):
         part = part.map(lambda tensor: tensor[places])
-    missing = {n: _own(run, n, len(local)) for n in part.buffers if n not in state.buffers}
+    missing = {n: _module_rows(run, n, len(local)) for n in part.buffers if n not in state.buffers}
     state = state._replace(buffers=state.buffers | missing)
-    missing = {n: _own(run, n, len(places)) for n in state.buffers if n not in part.buffers}
+    missing = {n: _module_rows(run, n, len(places)) for n in state.buffers if n not in part.buffers}
     part = part._replace(buffers=part.buffers | missing)
     rows = torch.tensor([indices[i] - local.start for i in places], dtype=torch.int64)
     keys = {*state.weights, *filterfalse(is_about_members, state.slots)} - state.masks().keys()
@@ -73,7 +73,7 @@ def put(run: Run, indices: Sequence[int], part: State, in_place: bool = False) -
 
 
 def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) -> None:
-    """After an error, `run` is to be thrown away."""
+    """Start the members at `indices` afresh. An error may leave `run` half changed."""
     count, state = len(indices), run.dense_state()
     given = _new_members(run, sets, count)
     masks = {key: t for key, t in state.weights.items() if is_mask(key)} | state.masks()

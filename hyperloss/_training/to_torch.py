@@ -23,7 +23,7 @@ _SLOTS = {
 }
 
 
-def hand_over(run: Run, index: int) -> tuple[Any, ...]:
+def member_to_torch(run: Run, index: int) -> tuple[Any, ...]:
     """The module, and then one optimiser for each class."""
     if unusual := [*run.setup.bases, *(name for name, _ in run.state.masks())]:
         raise ValueError(
@@ -78,7 +78,7 @@ def _state(optimizer: Any, name: str, state: State) -> dict[str, Tensor]:
     for slot in optimizer._slots():
         if (name, slot) in state.slots and (name, ABSENT + slot) not in state.slots:
             found[_SLOTS[kind][slot]] = copy_of(state.slots[name, slot][0])
-        elif kind != "SGD":  # That tells a velocity which has not started from one that is 0.
+        elif kind != "SGD":  # torch's SGD treats a missing momentum buffer differently from zeros.
             found[_SLOTS[kind][slot]] = torch.zeros_like(state.weights[name][0])
     if kind not in ("SGD", "Muon"):
         found["step"] = torch.tensor(float(state.steps[name]), device="cpu")
