@@ -27,7 +27,7 @@ _USUAL = _NUMBERS | {Tensor}
 
 
 def checked(optimizer: T) -> T:
-    """`optimizer`. Of a dict, this is a copy, which the user cannot change."""
+    """Check `optimizer` and return it. A dict is copied, so that the user cannot change it."""
     if isinstance(optimizer, Optimizer) or not isinstance(optimizer, Mapping):
         _check_optimizer(optimizer)
         return optimizer
@@ -63,12 +63,15 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
-def check_clip_norm(clip_norm: object) -> None:
+def check_clip_norm(clip_norm: object, count: int | None = None) -> None:
+    """`count` is K, if that is known yet."""
     if isinstance(clip_norm, Tensor):
         if clip_norm.ndim > 1:
             raise ValueError(
                 f"clip_norm must be a scalar or [K], but has shape {list(clip_norm.shape)}."
             )
+        if count is not None:
+            check_leading_axis("clip_norm", clip_norm, count)
     elif isinstance(clip_norm, bool) or not isinstance(clip_norm, Real | None):
         raise TypeError(f"clip_norm must be a number, a tensor or None, but got {clip_norm!r}.")
     elif clip_norm is not None and not float(clip_norm) > 0:
@@ -93,7 +96,7 @@ def values_of(optimizer: Optimizers) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _may_be_scheduled(cls: Any) -> tuple[str, ...]:
-    """Any other function among an optimiser's attributes is one that its `update` calls."""
+    """The attributes in which a function is a schedule: `lr`, and those with numeric defaults."""
     names = ["lr"]
     for parent in cls.__mro__[:-1]:
         for name, parameter in inspect.signature(parent.__init__).parameters.items():
@@ -204,7 +207,7 @@ def _merged(values: list[Any], places: list[int]) -> Any:
 
 
 def count_of(optimizer: Optimizers) -> int:
-    """For how many sets it has values. That is 1 if all sets share them."""
+    """The K of the hyper-parameters, which is 1 if all sets share them."""
     values = leaves(values_of(at_step(optimizer, 0)))
     return max([len(t) for t in values if isinstance(t, Tensor) and t.ndim], default=1)
 
@@ -279,16 +282,19 @@ class ByParameter:
         """Parameters whose values are the same objects get the same optimiser."""
         if isinstance(optimizer, Optimizer):
             return self._for(self._trained, optimizer, count)
-        keys, found = (
-            self._key_for("The dict of optimisers", optimizer, self._trained),
-            dict[str, Any](),
-        )
+        keys = self._key_for("The dict of optimisers", optimizer, self._trained)
+        found: dict[str, Optimizer] = {}
         for key, each in optimizer.items():
             found |= self._for([name for name in self._trained if keys[name] == key], each, count)
         return {name: found[name] for name in self._trained}
 
+    def check(self, optimizer: Optimizers, count: int) -> None:
+        """Raise now what a step would. With a schedule, the values are only known at that step."""
+        if not has_schedule(optimizer):
+            self(optimizer, count)
+
     def classes(self, optimizer: Optimizers, names: Collection[str]) -> dict[str, Any]:
-        """That of the optimiser for each of these weights, if it has one."""
+        """The optimiser's class for each of these weights that has an optimiser."""
         if isinstance(optimizer, Optimizer):
             return dict.fromkeys(names, type(optimizer))
         keys = self._key_for("The dict of optimisers", optimizer, self._trained)
@@ -397,7 +403,10 @@ def _fits_all(value: Any, count: int) -> bool:
 
 
 def describe(optimizer: Optimizers) -> dict[str, Any]:
-    """For a `digest`. Checkpoints of release 0.1 hold one, which has no keyword-only options."""
+    """The hyper-parameters by label, for a `digest`.
+
+    Keyword-only ones are left out at their defaults, to match the checkpoints of release 0.1.
+    """
     if not isinstance(optimizer, Optimizer):
         tables = {key: describe(each) for key, each in optimizer.items()}
         return {f"{what} for {key!r}": v for key in tables for what, v in tables[key].items()}

@@ -20,12 +20,17 @@ def is_about_members(key: tuple[str, str]) -> bool:
     return key[1] == SKIPPED or key[1].startswith(ABSENT)
 
 
+def is_mask(key: str) -> bool:
+    """Whether this key of `State.weights` is that of a factored weight's mask."""
+    return key.endswith("::mask")
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Key(NamedTuple):
-    """Of a tensor in a flat state."""
+    """Where a tensor of `State.flat()` belongs."""
 
     table: str  # The field of the `State`.
     name: Any  # Its key there.
@@ -71,5 +76,5 @@ class State(NamedTuple):
         return {key: t for key, t in self.slots.items() if key[1] in (GATE, POSITIONS)}
 
     def positions(self) -> Tensors:
-        """Of each weight that is held as a list of its entries. See `sparse`."""
+        """For each weight that is held as a list of entries, their positions. See `sparse`."""
         return {key[0]: t for key, t in self.slots.items() if key[1] == POSITIONS}

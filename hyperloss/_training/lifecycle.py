@@ -6,16 +6,16 @@ from itertools import filterfalse
 import torch
 from torch import Tensor
 
-from hyperloss._core.sets import SetsLike, in_parts
+from hyperloss._core.sets import SetsLike
 from hyperloss._core.settings import as_rows
 from hyperloss._training.run import Best, Run
 from hyperloss._training.starting import check_same_parts, read_start
-from hyperloss._training.state import GATE, State, copy_of, is_about_members
+from hyperloss._training.state import GATE, State, copy_of, is_about_members, is_mask
 from hyperloss._training.uneven import column, with_rows
 
 
 def keep_best(run: Run, scores: Tensor) -> Tensor:
-    """Returns the flags of the members that have improved."""
+    """Keep the sets of the members whose score has improved, and return their flags."""
     if run.options.shared is not None:
         raise ValueError(
             "keep_best cannot be used with `shared=`: a member's earlier sets would not fit the "
@@ -28,17 +28,17 @@ def keep_best(run: Run, scores: Tensor) -> Tensor:
 
 
 def _take_as_best(run: Run, flags: Tensor, scores: Tensor) -> None:
-    """The first time, all members' present sets are taken."""
+    """Store the present sets of the members with `flags`, or the first time, those of all."""
     tensors, flags = {}, flags[run.members.rows or slice(None)]
     for key, present in run.sets().items():
         old = present if run.best is None else run.best.tensors.get(key)
-        old = _own(run, key, len(present)) if old is None else old
+        old = _module_rows(run, key, len(present)) if old is None else old
         tensors[key] = torch.where(column(flags, present), present.detach(), old.detach())
     run.best = Best(scores, tensors)
 
 
 def best_sets(run: Run) -> dict[str, Tensor]:
-    """Copies, since a Target would update the buffers among them."""
+    """Copies of the best sets, since a Target would update the buffers among them."""
     if run.best is None:
         raise RuntimeError("There are no best sets yet. Call `keep_best(scores)` first.")
     with run.members.ranks.together():
@@ -46,9 +46,9 @@ def best_sets(run: Run) -> dict[str, Tensor]:
     return run.assembled({key: copy_of(tensor) for key, tensor in tensors.items()})
 
 
-def _own(run: Run, name: str, count: int) -> Tensor:
+def _module_rows(run: Run, name: str, count: int) -> Tensor:
     """`count` rows of the module's buffer or setting, which a member has until it differs."""
-    inventory = run.evaluator.latest.of(run.evaluator.module).inventory
+    inventory = run.current_inventory()
     if name in inventory.buffers:
         return inventory.buffers[name].detach().expand(count, *inventory.buffers[name].shape)
     return as_rows([inventory.settings[name].value] * count, inventory.device)
@@ -60,9 +60,9 @@ def put(run: Run, indices: Sequence[int], part: State, in_place: bool = False) -
     places = [i for i, index in enumerate(indices) if index in local]
     if len(places) < len(indices):
         part = part.map(lambda tensor: tensor[places])
-    missing = {n: _own(run, n, len(local)) for n in part.buffers if n not in state.buffers}
+    missing = {n: _module_rows(run, n, len(local)) for n in part.buffers if n not in state.buffers}
     state = state._replace(buffers=state.buffers | missing)
-    missing = {n: _own(run, n, len(places)) for n in state.buffers if n not in part.buffers}
+    missing = {n: _module_rows(run, n, len(places)) for n in state.buffers if n not in part.buffers}
     part = part._replace(buffers=part.buffers | missing)
     rows = torch.tensor([indices[i] - local.start for i in places], dtype=torch.int64)
     keys = {*state.weights, *filterfalse(is_about_members, state.slots)} - state.masks().keys()
@@ -73,10 +73,10 @@ def put(run: Run, indices: Sequence[int], part: State, in_place: bool = False) -
 
 
 def reset(run: Run, indices: list[int], sets: SetsLike, seeds: Sequence[int]) -> None:
-    """After an error, `run` is to be thrown away."""
+    """Start the members at `indices` afresh. An error may leave `run` half changed."""
     count, state = len(indices), run.dense_state()
     given = _new_members(run, sets, count)
-    masks = {key: t for key, t in state.weights.items() if key.endswith("::mask")} | state.masks()
+    masks = {key: t for key, t in state.weights.items() if is_mask(key)} | state.masks()
     masks |= {n: t for n, t in state.buffers.items() if n in run.inventory.settings.keys() - given}
     kept = {key: tensor[indices] for key, tensor in run.members.gather(masks).items()}
     weights = {key: (kept | given)[key] for key in state.weights}
@@ -111,10 +111,8 @@ def _new_members(run: Run, sets: SetsLike, count: int) -> dict[str, Tensor]:
     first = next(iter(named.values()))
     if len(first) not in (1, count):
         raise ValueError(f"reset got {count} indices, but {len(first)} sets. Give one for each.")
-    parts, bases = in_parts(
-        {n: t if n in run.setup.bases else t.to_dense() for n, t in named.items()}
-    )
-    check_same_parts(parts, {k: t for k, t in state.weights.items() if not k.endswith("::mask")})
+    parts, bases = run.in_parts(named)
+    check_same_parts(parts, {k: t for k, t in state.weights.items() if not is_mask(k)})
     for name, base in bases.items():
         if not base.equal(run.setup.bases[name]):
             raise ValueError(f"The new {name!r} has another base than the one that members share.")
