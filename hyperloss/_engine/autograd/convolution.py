@@ -26,15 +26,10 @@ def _convolution_backward(
 ) -> list[Tensor | None]:
     options, wanted = args[:-1], args[-1]
     return [
-        _InputGradient.apply(grad, weight, input.detach(), options) if wanted[0] else None,
-        _WeightGradient.apply(grad, input, weight.detach(), options) if wanted[1] else None,
+        _Gradient.apply(grad, weight, input.detach(), options, True) if wanted[0] else None,
+        _Gradient.apply(grad, input, weight.detach(), options, False) if wanted[1] else None,
         grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None,
     ]
-
-
-def _one_gradient(which: int, grad: Tensor, input: Tensor, weight: Tensor, options: Any) -> Tensor:
-    mask = [i == which for i in range(3)]
-    return aten.convolution_backward.default(grad, input, weight, None, *options, mask)[which]
 
 
 class _Convolution(torch.autograd.Function):
@@ -52,42 +47,35 @@ class _Convolution(torch.autograd.Function):
         return *_convolution_backward(*operands, None, *ctx.options, ctx.needs_input_grad), None
 
 
-class _InputGradient(torch.autograd.Function):
+class _Gradient(torch.autograd.Function):
+    """The gradient of a convolution's input, or else of its weight.
+
+    It depends on the values of the `other` operand, and only on the shape of its `own`.
+    """
+
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, weight: Tensor, like: Tensor, options: Any) -> Tensor:
-        ctx.save_for_backward(grad, weight)
+    def forward(
+        ctx: Any, grad: Tensor, other: Tensor, own: Tensor, options: Any, of_input: bool
+    ) -> Tensor:
+        ctx.save_for_backward(grad, other)
         mark_own(ctx)
-        ctx.options = options
-        return _one_gradient(0, grad, like, weight, options)
+        ctx.options, ctx.of_input = options, of_input
+        input, weight = (own, other) if of_input else (other, own)
+        mask = [of_input, not of_input, False]
+        gradients = aten.convolution_backward.default(grad, input, weight, None, *options, mask)
+        return gradients[0 if of_input else 1]
 
     @staticmethod
     @_torch.uncompiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (grad, weight), options, needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
-        of_grad = _Convolution.apply(grads[0], weight, None, options) if needs[0] else None
-        of_weight = (
-            _WeightGradient.apply(grad, grads[0], weight.detach(), options) if needs[1] else None
-        )
-        return of_grad, of_weight, None, None
-
-
-class _WeightGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, input: Tensor, like: Tensor, options: Any) -> Tensor:
-        ctx.save_for_backward(grad, input)
-        mark_own(ctx)
-        ctx.options = options
-        return _one_gradient(1, grad, input, like, options)
-
-    @staticmethod
-    @_torch.uncompiled
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        (grad, input), options, needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
-        of_grad = _Convolution.apply(input, grads[0], None, options) if needs[0] else None
-        of_input = (
-            _InputGradient.apply(grad, grads[0], input.detach(), options) if needs[1] else None
-        )
-        return of_grad, of_input, None, None
+        (grad, other), options = ctx.saved_tensors, ctx.options
+        of_grad = of_other = None
+        if ctx.needs_input_grad[0]:
+            input, weight = (grads[0], other) if ctx.of_input else (other, grads[0])
+            of_grad = _Convolution.apply(input, weight, None, options)
+        if ctx.needs_input_grad[1]:
+            of_other = _Gradient.apply(grad, grads[0], other.detach(), options, not ctx.of_input)
+        return of_grad, of_other, None, None, None
 
 
 # What a traced graph runs under autograd, in place of torch's operators.
