@@ -41,7 +41,6 @@ from hyperloss._torch.functorch import (
     is_batched,
     is_ordinary,
     is_strided,
-    layers,
     new_alias,
     only_vmap,
     physical,
@@ -56,13 +55,7 @@ from hyperloss._torch.functorch import (
     wrapper_of,
     wraps_tensors,
 )
-from hyperloss._torch.guards import (
-    SettingsGuard,
-    class_dict,
-    dict_version,
-    empty_on_cpu,
-    tensor_guard,
-)
+from hyperloss._torch.guards import SettingsGuard, empty_on_cpu, tensor_guard
 from hyperloss._torch.modes import (
     SETTERS,
     OperatorMode,
@@ -127,4 +120,4 @@ from hyperloss._torch.operators import (
     sparse_entries,
     written_arguments,
 )
-from hyperloss._torch.patches import replaced_operators, unreplaced
+from hyperloss._torch.patches import class_dict, dict_version, replaced_operators, unreplaced

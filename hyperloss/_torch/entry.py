@@ -22,7 +22,7 @@ from hyperloss._torch.dynamo import uncompiled
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
-_ENTERED: list[Any] = []
+_ENTERED: list[Any] = []  # Freeing one of these would undo `_set_keys`.
 
 
 def entry_point(fn: F) -> F:
@@ -64,7 +64,7 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 
 
 def _finish_context_managers(error: BaseException) -> None:
-    """One that was interrupted lives on in the traceback, and would undo its setting much later."""
+    """Free those that were interrupted. Kept by the traceback, they would undo a setting later."""
     for raised in _chain(error):
         for frame, _ in reversed([*traceback.walk_tb(raised.__traceback__)]):
             if frame.f_code.co_name in ("__enter__", "__exit__"):

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
@@ -93,11 +92,9 @@ def untransformed() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def below_transforms() -> Iterator[None]:
+def below_transforms() -> AbstractContextManager[object]:
     """Let an `autograd.Function` run on plain tensors as it would outside any transform."""
-    with pyfunctorch.temporarily_clear_interpreter_stack():
-        yield
+    return pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """The quick checks that `torch.compile` guards its own code with. They import no compiler."""
 
-import gc
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -16,13 +15,7 @@ _guards = _C._dynamo.guards
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
 _transformed = _C._are_functorch_transforms_active
 
-dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version  # Changes with any item.
 empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu  # (shape, strides, dtype).
-
-
-def class_dict(cls: type) -> dict[str, Any]:
-    """The dict behind `vars(cls)`, which is only a view."""
-    return gc.get_referents(vars(cls))[0]
 
 
 def tensor_guard(tensors: Sequence[Tensor], any_length: Container[int] = ()) -> Callable[..., bool]:

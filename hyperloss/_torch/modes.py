@@ -7,7 +7,6 @@ from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,10 +15,8 @@ from hyperloss._torch.autograd import saving_unseen
 from hyperloss._torch.functorch import below_transforms
 
 _grad_enabled, _autocast_enabled = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
-_level, _dispatch_modes = (
-    torch._C._functorch.maybe_current_level,
-    torch._C._len_torch_dispatch_stack,
-)
+_level = torch._C._functorch.maybe_current_level
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 # Context managers such as `no_grad` call these, and torch function modes see those calls.
 SETTERS = (
     torch._C._set_grad_enabled,
@@ -63,7 +60,7 @@ def _unchecked(func: FunctionType) -> FunctionType:
 
 def operators_are_watched() -> bool:
     """Whether any dispatch mode is active."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _dispatch_modes() > 0
 
 
 def functions_are_watched() -> bool:
@@ -87,14 +84,8 @@ def ambient_state() -> Hashable:
     """What decides the result of a torch call, apart from its arguments."""
     if _grad_enabled() and not (_autocast_enabled() or (_dispatch_modes() and _foreign_mode())):
         return _level()
-    casts = (
-        [
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda")
-        ]
-        if _autocast_enabled()
-        else ()
-    )
+    kinds = ("cpu", "cuda") if _autocast_enabled() else ()
+    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
     # Forward-mode autograd is off inside a custom `autograd.Function`.
     return _level(), _grad_enabled(), torch._C._is_fwd_grad_enabled(), _foreign_mode(), *casts
 
@@ -122,7 +113,7 @@ def plain_torch() -> Iterator[None]:
 
 
 def call_below_autograd(fn: Callable[..., Any], *args: Any) -> Any:
-    """With no autograd, autocast or function mode, and no record of which tensors are views.
+    """Call `fn` with no autograd, autocast or function mode, and no tracking of views.
 
     These context managers are written in C++, so Ctrl-C cannot land inside them.
     """

@@ -49,7 +49,7 @@ def rename_parameter(owner: nn.Module, old: str, new: str) -> None:
 
 @contextmanager
 def renaming(owner: nn.Module, old: str, new: str) -> Iterator[None]:
-    """Keep the parameter in its place. At the end, it would reorder flat sets and optimisers."""
+    """Keep a renamed parameter in its position, on which flat sets and optimisers depend."""
     order = [new if name == old else name for name in owner._parameters]
     yield
     for name in order:
@@ -82,9 +82,9 @@ def derived_attributes(module: nn.Module) -> set[str]:
     hooks = module._forward_pre_hooks.values()
     names = {pruned_attribute(hook) for hook in hooks if isinstance(hook, prune.BasePruningMethod)}
     names |= {hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)}
-    return (
-        names | {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else names
-    )
+    if isinstance(module, nn.RNNBase):
+        names |= {"_flat_weights", "_flat_weight_refs"}
+    return names
 
 
 def parametrizations_are_cached() -> bool:

@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch.distributions.dirichlet import _Dirichlet_backward
 
@@ -106,7 +105,7 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """With the defaults of those that were not passed."""
+    """An operator's arguments by name, with the defaults of those that were not passed."""
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 

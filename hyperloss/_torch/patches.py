@@ -1,6 +1,7 @@
 """Finding the operators that a program has replaced, as in `F.softmax = my_softmax`."""
 
 import gc
+from collections.abc import Callable
 from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
@@ -9,11 +10,20 @@ import torch
 import torch.nn.functional as F
 
 _C: Any = torch._C
-_dict_version = _C._dynamo.guards.dict_version
+
+# A number that changes whenever an item of the dict is added, removed or replaced.
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """The dict behind `vars(cls)`, which is only a view."""
+    return gc.get_referents(vars(cls))[0]
+
+
 _NAMESPACES = {
     "F": (vars(F), [name for name in vars(F) if name[0] != "_"]),
     "torch": (vars(torch), dir(_C._VariableFunctions)),
-    "Tensor": (gc.get_referents(vars(torch.Tensor))[0], dir(_C.TensorBase)),
+    "Tensor": (class_dict(torch.Tensor), dir(_C.TensorBase)),
 }
 _DICTS = [namespace for namespace, _ in _NAMESPACES.values()]
 
@@ -33,12 +43,12 @@ _AT_IMPORT = {
 
 
 def namespace_versions() -> tuple[int, ...]:
-    """They change whenever an operator is replaced."""
-    return (*map(_dict_version, _DICTS),)
+    """Numbers that change whenever an operator is replaced."""
+    return (*map(dict_version, _DICTS),)
 
 
 def replaced_operators() -> dict[str, Any]:
-    """What stands in the place of each, by a name such as "F.softmax"."""
+    """The program's replacements for torch's operators, by names such as "F.softmax"."""
     return _replaced(namespace_versions())
 
 
@@ -62,6 +72,6 @@ def unreplaced(func: Any) -> Any:
 
 @cache
 def _defined_in_functional(name: str) -> Any:
-    """For one that was replaced before this module was imported."""
+    """Finds the original of a function that was replaced before this module was imported."""
     functions = (each for each in gc.get_objects() if type(each) is FunctionType)
     return next((f for f in functions if f.__globals__ is vars(F) and f.__name__ == name), None)
