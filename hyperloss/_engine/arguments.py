@@ -33,14 +33,6 @@ class PerSet:
             )
         self.value = value
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "PerSet":
-        """With `change` applied to each of its tensors."""
-        if isinstance(self.value, Tensor):
-            return PerSet(change(self.value))
-        leaves, node = structure.flatten(self.value)
-        changed = [change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return PerSet(structure.unflatten(node, changed))
-
     def __reduce__(self) -> tuple[Any, ...]:
         # This also makes a PerSet a leaf for `structure`.
         return PerSet, (self.value,)
@@ -73,6 +65,10 @@ class Ragged(list[Any]):
 
     def __repr__(self) -> str:
         return f"Ragged({super().__repr__()})"
+
+
+def holds_ragged(value: Any) -> bool:
+    return Ragged in map(type, structure.Parts(value).objects)
 
 
 _MARKS_AND_ATOMS = structure.ATOMS | {Ragged}
@@ -108,7 +104,7 @@ def for_sets(
 
     def picked(mark: PerSet | Ragged) -> PerSet | Ragged:
         if isinstance(mark, PerSet):
-            return mark._map(lambda tensor: _checked(tensor, count)[rows])
+            return PerSet(structure.map_tensors(lambda t: _checked(t, count)[rows], mark.value))
         _check_length(mark, count)
         return Ragged(mark[rows] if isinstance(rows, slice) else [mark[k] for k in rows.tolist()])
 

@@ -59,7 +59,7 @@ class Evaluator(NamedTuple):
         blueprint: Blueprint | None = None,
         **fields: Any,
     ) -> Call:
-        """`fields` are further ones of the `Call`."""
+        """The `Call` of `fn` on checked sets. `fields` are passed on to its constructor."""
         blueprint = blueprint or self.latest.of(self.module)
         constant = constant_buffers(sets, blueprint.inventory)
         stacked, bases = stacked_tensors(sets, constant, arguments)
@@ -94,9 +94,19 @@ class Evaluator(NamedTuple):
     ) -> Outcome:
         """Plan and run `fn` for sets as users give them, and update the buffers among them."""
         fields = {"is_loss": is_loss, "keeps_writes": keeps_writes, "seed": seed or Seed()}
+
+        def checked_call() -> tuple[Sets, Call]:
+            check_function(fn, "loss_fn" if is_loss else "fn")
+            blueprint = self.latest.of(self.module)
+            checked = read_sets(sets, self.layout, blueprint.inventory)
+            if stacked := Stacked.behind(next(iter(checked.tensors.values()))):
+                stacked.check_call(self.module, self.latest, checked.tensors, fn)
+            arguments = Arguments(args, kwargs, checked.count)
+            return checked, self.call(checked, fn, arguments, blueprint, **fields)
+
         # A transform's tensors cannot be sent, so under one, each rank runs all the sets.
         if distributed is False or _torch.transformed():
-            checked, call = self._checked_call(sets, fn, args, kwargs, fields)
+            checked, call = checked_call()
             if call.blueprint.averages_over_ranks and distributed is False:
                 _check_nothing_to_average(call)
             outcome = self.planner.run(call)
@@ -104,27 +114,11 @@ class Evaluator(NamedTuple):
                 self.planner.add_shortcut(shortcut)
         else:
             with Ranks(distributed, self.module).together() as ranks:
-                checked, call = self._checked_call(sets, fn, args, kwargs, fields)
+                checked, call = checked_call()
                 outcome = sharding.evaluate(call, self.planner, ranks)
         if checked.buffers:
             checked.write_back(outcome.buffers)
         return outcome
-
-    def _checked_call(
-        self,
-        sets: SetsLike,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        fields: dict[str, Any],
-    ) -> tuple[Sets, Call]:
-        check_function(fn, "loss_fn" if fields["is_loss"] else "fn")
-        blueprint = self.latest.of(self.module)
-        checked = read_sets(sets, self.layout, blueprint.inventory)
-        if stacked := Stacked.behind(next(iter(checked.tensors.values()))):
-            stacked.check_call(self.module, self.latest, checked.tensors, fn)
-        arguments = Arguments(args, kwargs, checked.count)
-        return checked, self.call(checked, fn, arguments, blueprint, **fields)
 
 
 def _check_nothing_to_average(call: Call) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from hyperloss import _torch
 from hyperloss._core.recent import Recent
 from hyperloss._engine import outputs, structure
-from hyperloss._engine.arguments import Arguments, Marks, PerSet, Ragged
+from hyperloss._engine.arguments import Arguments, Marks, PerSet, Ragged, holds_ragged
 from hyperloss._engine.call import Call, Observed, Stepped, Tensors
 from hyperloss._engine.losses import without_extra
 from hyperloss._engine.outcomes import CannotSplit, Outcome
@@ -144,7 +144,7 @@ class Split:
 
         def for_group(mark: PerSet | Ragged) -> Any:
             if isinstance(mark, PerSet):
-                return mark._map(lambda tensor: rows[id(tensor)])
+                return PerSet(structure.map_tensors(lambda tensor: rows[id(tensor)], mark.value))
             return _stacked([mark[call.arguments.first + k] for k in group.rows])
 
         for i, group in enumerate(self.groups):
@@ -194,7 +194,7 @@ class Split:
                 reached[name] = _taken(torch.cat([f.to(call.device) for f in flags]), places)
         result = self._result([step.result for step in results], places)
         flags = results[0].differentiable
-        if type(result) is not Tensor and Ragged in map(type, structure.Parts(result).objects):
+        if type(result) is not Tensor and holds_ragged(result):
             leaves = structure.flatten(result)[0]
             flags = [t.is_floating_point() for t in leaves if isinstance(t, Tensor)]
         return Outcome(Stepped(result, gradients, None, reached, flags), buffers)
@@ -214,9 +214,8 @@ class Split:
         for column in outputs.columns(tiles):
             if len({t.shape[1:] for t in column if isinstance(t, Tensor)}) > 1:
                 rows = [row for tensor in column for row in tensor.unbind()]
-                leaves.append(
-                    Ragged(rows if places is None else [rows[k] for k in places.tolist()])
-                )
+                in_order = rows if places is None else [rows[k] for k in places.tolist()]
+                leaves.append(Ragged(in_order))
             else:
                 whole = outputs.join_column(column, sizes)
                 leaves.append(_taken(whole, places) if isinstance(whole, Tensor) else whole)

@@ -92,14 +92,11 @@ def with_tensors(tile: Tile, tensors: Iterable[Any], size: int) -> Any:
     """A result of the same structure as that of `tile`, around the tensors of `size` sets."""
     remaining = iter(tensors)
     leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in tile.leaves]
-    return leaves[0] if tile.node is None else join([Tile(size, leaves, tile.node, {})])[0]
+    return leaves[0] if tile.node is None else join([Tile(size, leaves, tile.node, {})]).result
 
 
 def detached(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return result.detach()
-    leaves, node = structure.flatten(result)
-    return structure.unflatten(node, [x.detach() if isinstance(x, Tensor) else x for x in leaves])
+    return structure.map_tensors(lambda tensor: tensor.detach(), result)
 
 
 def reaches_beyond(result: Any, leaves: Iterable[Tensor]) -> bool:

@@ -21,7 +21,7 @@ from hyperloss._core.sets import FLAT
 from hyperloss._distributed.digest import Digest, digest
 from hyperloss._distributed.ranks import Ranks
 from hyperloss._engine import outputs, structure
-from hyperloss._engine.arguments import Ragged
+from hyperloss._engine.arguments import holds_ragged
 from hyperloss._engine.autograd.left_out import partial_derivatives
 from hyperloss._engine.autograd.node import attach
 from hyperloss._engine.autograd.walking import Boundary
@@ -75,9 +75,7 @@ def evaluate(call: Call, planner: Planner, ranks: Ranks) -> Outcome:
 def check_alike(result: outputs.Tile, ranks: Ranks) -> None:
     """Only tensors travel, so the rest of a loss's extra results must be the same on all ranks."""
     if result.node is not None:
-        if Ragged in map(
-            type, structure.Parts(structure.unflatten(result.node, result.leaves)).objects
-        ):
+        if holds_ragged(structure.unflatten(result.node, result.leaves)):
             raise ValueError(
                 "The extra results differ in shape between the sets, so ranks cannot gather them."
             )
@@ -137,14 +135,8 @@ def _closed_over(
     first, links = _detached(call, slice(0, 1))
 
     def trial(attempt: Attempt) -> dict[int, Tensor]:
-        tile = run_tile(
-            attempt.call,
-            attempt.call.stacked,
-            range(1),
-            attempt.tile_plan().precautions,
-            batched=False,
-            trial=True,
-        )
+        own, precautions = attempt.call, attempt.tile_plan().precautions
+        tile = run_tile(own, own.stacked, range(1), precautions, batched=False, trial=True)
         return _ends_behind(first, [*tensors_in(tile.leaves)], [*known, *links])
 
     first_run, second_run = (planner.try_first(first, trial)[0] for _ in range(2))

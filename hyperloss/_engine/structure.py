@@ -73,6 +73,14 @@ def unflatten(
     return _join(node, iter(leaves), [] if built is None else built, instead or {}, rekey)
 
 
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, with `change` applied to each tensor in it."""
+    if isinstance(value, Tensor):
+        return change(value)
+    leaves, node = flatten(value)
+    return unflatten(node, [change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
 def holds_tensors(value: Any) -> bool:
     """Whether there is any tensor or module among its leaves."""
     return any(isinstance(leaf, Tensor | nn.Module) for leaf in flatten(value)[0])
