@@ -45,8 +45,8 @@ class UpdateRule(NamedTuple):
     apply: Callable[..., Tensors]
     tensors: Tensors  # Each is a scalar, or leads with K.
     numbers: list[float]
-    dtype: torch.dtype  # For those.
-    in_place: InPlace | None = None  # Which of those and of the weights may be overwritten.
+    dtype: torch.dtype  # Of the tensor in which a kernel gets the `numbers`.
+    in_place: InPlace | None = None  # Which of the `tensors` and weights may be overwritten.
 
 
 @dataclass
@@ -76,9 +76,8 @@ class Update(NamedTuple):
     rule: UpdateRule | None
     grad_enabled: bool  # Whether the updated tensors should be differentiable.
     exact: bool  # Whether the losses and their gradients should be too.
-    # The caller may promise to run backward at once or never, and to read no values.
-    transient: bool = False
-    needs_values: bool = True
+    transient: bool = False  # Whether the caller promises to run backward at once or never.
+    needs_values: bool = True  # False if the caller only runs backward from the results.
     memo: Memo | None = None
     lookahead: Lookahead | None = None
 
@@ -100,15 +99,15 @@ class Stepped(NamedTuple):
 class Observed:
     """What the user's code has been seen to do. The copies of a call share one."""
 
-    stored: set[Place] = field(default_factory=set)  # Attributes, in a training step only.
+    stored: set[Place] = field(default_factory=set)  # Attributes that it sets in a training step.
     written: set[str] = field(default_factory=set)  # The labels of borrowed tensors.
     # For each weight that the caller has entered, the sets that do not use it.
     unreached: dict[str, set[int]] = field(default_factory=dict)
-    pure: bool = True  # As `Mode.pure`.
+    pure: bool = True  # Whether `Mode.pure` held in every tile.
     # For a trial: attributes to give the module's copy. It ends with those that have changed.
     carried: dict[Place, Any] | None = None
     plan: Any = None  # The `GuardedPlan` that ran the call, if calls like it need no planning.
-    has_float16: bool = False  # Whether any of it computes in that dtype.
+    has_float16: bool = False  # Whether any operator gives a float16 result.
     has_answers: bool = False  # Whether that plan holds only for the present values of settings.
 
 
@@ -138,7 +137,8 @@ class Call:
     is_loss: bool
     first: int = 0  # Where its sets begin among those of all ranks, which decides their draws.
     update: Update | None = None
-    answers: tuple[tuple[Any, Any], ...] = ()  # What holds for the numbers of all its sets.
+    # Expressions in the settings, each with the value that it has in all sets. See `groups`.
+    answers: tuple[tuple[Any, Any], ...] = ()
     # Collects the outside tensors that the code reads, so that their gradients can be returned.
     boundary: Boundary | None = None
     prefix: Prefix | None = None
@@ -282,7 +282,7 @@ class Call:
         return value.item() if is_alone else Number(name, value, not value.is_floating_point())
 
     def _lend_factored(self, name: str, per_set: Mapping[str, Tensor], lender: Lender) -> Tensor:
-        if name in per_set:  # A recording has assembled it.
+        if name in per_set:  # A recording has assembled it already.
             return per_set[name]
         return self.assemble(name, self.bases[name], per_set, lender)
 

@@ -22,8 +22,9 @@ from hyperloss._engine.autograd.left_out import is_readable
 from hyperloss._engine.autograd.walking import is_own
 from hyperloss._engine.sandbox.strides import outermost_first, span, unexpanded
 
-_LARGEST_COPY = 2**14  # Elements.
-_LARGEST_DEVICE_COPY = 2**26  # Bytes. Beside work on more, a wait for the device is short.
+# An input up to this size is copied for backward. A larger one is compared by its checksum.
+_LARGEST_COPY = 2**14  # Elements, on the CPU.
+_LARGEST_DEVICE_COPY = 2**26  # Bytes. For more, the comparison's wait for the device hardly counts.
 _WIDTH = 1024  # Of the rows that are each hashed to one number.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -103,7 +104,7 @@ def checksum_of(tensor: Tensor) -> Tensor:
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """Integers, among which NaN equals itself and the two zeros differ."""
+    """The tensor viewed as integers, so that NaN equals itself and the two zeros differ."""
     if tensor.is_complex() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -134,14 +135,9 @@ def sketch(tensor: Tensor) -> Sketch:
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
         tolerance = torch.finfo(values.dtype).eps ** 0.6
         values = unexpanded(values)
-        flat = values.permute(outermost_first(values.stride())).reshape(-1)
-        flat = at_least_float32(flat)
-        # Otherwise one set that has diverged would hide the others.
-        rows = (
-            F.pad(flat, (0, -len(flat) % _SKETCH_WIDTH))
-            .nan_to_num_(0, 0, 0)
-            .view(-1, _SKETCH_WIDTH)
-        )
+        flat = at_least_float32(values.permute(outermost_first(values.stride())).reshape(-1))
+        rows = F.pad(flat, (0, -len(flat) % _SKETCH_WIDTH)).view(-1, _SKETCH_WIDTH)
+        rows.nan_to_num_(0, 0, 0)  # Otherwise one set that has diverged would hide the others.
         weights = torch.arange(len(rows), dtype=rows.dtype, device=rows.device).cos_()
         return Sketch(tensor.shape, weights @ rows @ _probe(rows.dtype, rows.device), tolerance)
 
@@ -170,6 +166,5 @@ def all_match(found: Sequence[Sketch], expected: Sequence[Sketch]) -> bool:
 @cache
 def _probe(dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(_SKETCH_WIDTH, _PROJECTIONS, generator=generator, device="cpu").to(
-        device, dtype
-    )
+    probe = torch.randn(_SKETCH_WIDTH, _PROJECTIONS, generator=generator, device="cpu")
+    return probe.to(device, dtype)

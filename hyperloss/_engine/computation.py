@@ -32,18 +32,15 @@ def of_call(call: Call, match: Match) -> Computation:
     shared = len(match.inputs) - own - len(record.hoisted)
     per_set = [call.randomness != "same"] * draws + [True] * own + [False] * shared
     wanted = tuple(i for i, flag in enumerate(record.differentiable) if flag)
-    return Computation(
-        record.graph,
-        draws,
-        [*per_set, *record.hoisted],
-        record.differentiable,
-        wanted,
-        call.is_loss,
-    )
+    per_set += record.hoisted
+    return Computation(record.graph, draws, per_set, record.differentiable, wanted, call.is_loss)
 
 
 def of_step(call: Call, match: Match, update: Update) -> Computation:
-    """It takes the rule's tensors and numbers last. Without a rule, it gives the gradients."""
+    """A training step, with the rule's tensors and numbers as its last inputs.
+
+    Without a rule, it gives the gradients in place of the new weights.
+    """
     loss, rule, labels = of_call(call, match), update.rule, list(call.stacked)
     check_differentiable(loss.differentiable[0])
     positions: dict[Any, int] = {name: labels.index(name) for name in update.trained}
@@ -99,7 +96,7 @@ class StepLoop(NamedTuple):
 
 
 def of_loop(loss: Computation, step: Computation, loop: StepLoop) -> Computation:
-    """It gives the outputs of its last step."""
+    """Several training steps in a row, with the outputs of the last one."""
     flags = step.per_set[step.draws :]
     per_set = step.per_set[: step.draws] * loop.length + flags
     per_set += [flags[i] for i in loop.changing] * (loop.length - 1)

@@ -21,7 +21,7 @@ _MOST_IN_TRAINING = 2**20
 
 
 def constant_buffers(sets: Sets, inventory: Inventory) -> dict[str, int]:
-    """Their names, with their positions in `sets.tensors`."""
+    """The buffers that every set has just as the module does, with their positions in the sets."""
     buffers = inventory.buffers
     if not buffers or _torch.transformed():
         return {}
@@ -35,7 +35,7 @@ def constant_buffers(sets: Sets, inventory: Inventory) -> dict[str, int]:
 
 
 def repeats(rows: Tensor, tensor: Tensor) -> bool:
-    """Whether each row has the bits of `tensor`. It says no if finding out would take a wait."""
+    """Whether each row has the bits of `tensor`. False on an accelerator, to avoid a sync."""
     if rows.requires_grad or tensor.requires_grad or not policy.reads_values_cheaply(rows.device):
         return False
     if rows.dtype != tensor.dtype or rows.shape[1:] != tensor.shape:

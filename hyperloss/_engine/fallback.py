@@ -79,18 +79,15 @@ class Obstacle:
 
     @classmethod
     def from_error(cls, error: BaseException) -> "Obstacle":
-        text = str(error).strip()
-        summary = text.partition("\n")[0].rstrip(".")
-        unknown = (
-            f"vmap raised {type(error).__name__}: {summary}",
-            "Rewrite the line with operations that `torch.func.vmap` supports.",
-        )
-        cause, fix = next(
-            (known for fragment, known in _KNOWN.items() if fragment in text), unknown
-        )
+        where, text = location(error) or "The model", str(error).strip()
         if isinstance(error, Unbatchable):
-            cause, fix = error.cause, error.fix
-        return cls(location(error) or "The model", cause, fix)
+            return cls(where, error.cause, error.fix)
+        for fragment, (cause, fix) in _KNOWN.items():
+            if fragment in text:
+                return cls(where, cause, fix)
+        summary = text.partition("\n")[0].rstrip(".")
+        fix = "Rewrite the line with operations that `torch.func.vmap` supports."
+        return cls(where, f"vmap raised {type(error).__name__}: {summary}", fix)
 
     def __str__(self) -> str:
         return f"{self.where} cannot be batched, because {self.cause}. {self.fix}"

@@ -44,22 +44,22 @@ class Splitter:
 
     def __init__(self) -> None:
         self._questions = Recent()  # By function.
-        # A group may be one small set, so planning would show. A plan holds for one kind of whole
-        # call, which is stood for by a guard on torch's settings.
+        # A group may be one small set, which takes less time than planning it, so plans are kept.
+        # Their keys hold a `SettingsGuard`, which stands for one kind of whole call.
         self._kinds, self._plans = Recent(), Recent(_MOST_PLANS)
 
     def with_groups(self, call: Call, work: Callable[["Split"], T]) -> T:
-        """`work`, again and again until the code has no new question."""
-        key = function_key(call), call.numbers()
-        if (questions := self._questions.get(key)) is None:
-            questions = self._questions.put(key, key[1] if _asks_for_types(call) else ())
+        """Run `work`, and repeat it with finer groups whenever the code asks a new question."""
+        names = call.numbers()  # As questions, these ask for the value of each number.
+        if (questions := self._questions.get(key := (function_key(call), names))) is None:
+            questions = self._questions.put(key, names if _asks_for_types(call) else ())
         while True:
             try:
                 return work(Split(call, _groups(call, questions)))
             except NeedsAnswers as needed:
                 if not (new := [q for q in dict.fromkeys(needed.questions) if q not in questions]):
                     raise  # It comes from an outer call, whose model is making this one.
-                questions = (*questions, *new) if len(questions) < _MOST_QUESTIONS else key[1]
+                questions = (*questions, *new) if len(questions) < _MOST_QUESTIONS else names
                 self._questions.put(key, questions)
 
     def run(self, call: Call, run: Callable[[Call], Outcome]) -> Outcome:
@@ -200,7 +200,7 @@ class Split:
         return Outcome(Stepped(result, gradients, None, reached, flags), buffers)
 
     def _tables(self, tables: list[Tensors], missing: Any, places: Tensor | None) -> Tensors:
-        """Of all sets. `missing(name, rows)` gives the tensor for a group that has none."""
+        """Join the groups' tensors by name. `missing(name, rows)` gives one that a group lacks."""
         joined, pairs = {}, [*zip(tables, self.groups, strict=True)]
         for name in {name: None for table in tables for name in table}:
             column = [t[name].to_dense() if name in t else missing(name, g.rows) for t, g in pairs]
@@ -208,7 +208,7 @@ class Split:
         return joined
 
     def _result(self, results: list[Any], places: Tensor | None) -> Any:
-        """Tensors whose shapes differ between the sets become a `Ragged`."""
+        """Join the groups' results. Tensors whose shapes differ between them become a `Ragged`."""
         sizes = [len(group.rows) for group in self.groups]
         tiles, leaves = [*map(outputs.as_tile, results, sizes)], list[Any]()
         for column in outputs.columns(tiles):
@@ -223,7 +223,7 @@ class Split:
 
 
 def _groups(call: Call, questions: tuple[Expression, ...]) -> list[Group]:
-    """In the order of their first sets."""
+    """The call's groups, in the order of their first sets."""
     rows = slice(call.arguments.first, call.arguments.first + call.count)
     shapes = [[*map(_shapes, ragged[rows])] for ragged in call.arguments.ragged]
     if not (shapes or questions):

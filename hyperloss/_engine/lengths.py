@@ -9,6 +9,9 @@ a branch of its own on the length is noticed. torch's shapes are vouched for in 
   But `x[:128]` leaves no operator while it takes everything. So the lengths stop at the next fixed
   size or integer on the tape, where a shape could bend.
 - A length below the shortest is recorded.
+
+This does not cover attention or a recurrent layer over a sequence whose length changes, nor
+convolutions and pooling, whose native kernels round some sizes. Each shape is then recorded apart.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,18 +43,18 @@ class _Line(NamedTuple):
 
 
 class AnyLength:
-    """For the calls of one function. A key is a call's `record_key`."""
+    """Derives the tapes of one function for new lengths. A key is a call's `record_key`."""
 
     def __init__(self) -> None:
         self._recent: list[tuple[Any, Tapes]] = []
         self._line: _Line | None = None
 
     def note(self, key: Any, tapes: Tapes) -> None:
-        """These tapes are about to be recorded."""
+        """Remember tapes that are about to be recorded. The last three may lie on a line."""
         self._recent = [*self._recent[-2:], (key, tapes)]
 
     def forget(self) -> None:
-        """The code has left a tape that this made."""
+        """Drop the line, because the code did not follow a tape that was derived from it."""
         self._line = None
 
     def tapes_for(self, key: Any) -> Tapes | None:
@@ -114,7 +117,7 @@ def _vouched_for(lengths: Sequence[int], records: Sequence[Any]) -> range:
 
 
 def _integers(description: Any) -> Iterator[int]:
-    """Those that torch calls were given, and the sizes of their tensors."""
+    """The integer arguments of the torch calls on a tape, and the sizes of their tensors."""
     if isinstance(description, Tensor | torch.Size):
         yield from getattr(description, "shape", description)
     elif isinstance(description, list | tuple | dict) and description:
@@ -140,14 +143,12 @@ def _at(key: Any, path: tuple[int, ...]) -> Any:
 
 
 def _with_caches(fit: Fit, items: Sequence[Any], names: list[str], cache: str) -> Maker:
-    """Of what has been built for them, the new object gets what all three have."""
+    """Fit the attributes in `names`, and those entries of the `cache` dict that all three have."""
     tables = [getattr(item, cache) for item in items]
     keys = [key for key in tables[0] if all(key in table for table in tables)]
     require(keys or cache == "derivatives")
-    own, built = (
-        fit.attributes(items, names),
-        [(key, fit([t[key] for t in tables])) for key in keys],
-    )
+    own = fit.attributes(items, names)
+    built = [(key, fit([table[key] for table in tables])) for key in keys]
     require(own)
 
     def made(at: Instance) -> Any:

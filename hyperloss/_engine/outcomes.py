@@ -45,7 +45,7 @@ def no_kernel(op: Any, condition: str = "") -> Unsupported:
 
 
 def unsupported(error: Exception) -> Unsupported:
-    """For an error in building a kernel. The general path reports it if it is the user's."""
+    """Decline after an error in a build. If the error is the user's, the general path raises it."""
     _torch.raise_hidden_interrupt(error)
     return Unsupported(f"torch could not trace or build it ({' '.join(str(error).split())[:200]})")
 

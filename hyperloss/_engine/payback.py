@@ -6,23 +6,23 @@ The choice goes by counts and not by clocks, so that a program makes the same on
 from collections import Counter
 from collections.abc import Hashable
 
-_FREE_SHAPES = 6
+_FREE_SHAPES = 6  # The first shapes of a function are recorded at once.
 # What a call earns, as a share of one recording. With a record, that is the time which it saves.
 _WITH_A_RECORD, _WITHOUT = 1 / 16, 1 / 128
-_CALLS_OF_A_SHAPE = 32  # It is then recorded, whatever has been earned.
-_CALLS_OF_LONG_CODE = 8
+_CALLS_OF_A_SHAPE = 32  # After so many calls a shape is recorded, whatever has been earned.
+_CALLS_OF_LONG_CODE = 8  # Code with too many operators is recorded this many calls after its first.
 _MOST_COUNTS = 4096
 
 
 class Payback:
-    """For the calls of one function, which may each bring a new shape."""
+    """Decides which shapes of one function to record, from the time that its records have saved."""
 
     def __init__(self) -> None:
         self._free, self._earned = _FREE_SHAPES, 0.0
         self._calls: Counter[int] = Counter()  # Of each kind that has no record, by its hash.
 
     def note_use(self, share: float) -> None:
-        """`share` is the part of the user's call that this one is, if that has been split."""
+        """Count a call that has a record. `share` is its fraction of the user's K sets."""
         self._earned = min(self._earned + share * _WITH_A_RECORD, _FREE_SHAPES)
 
     def allows_shape(self, kind: Hashable, share: float) -> bool:
@@ -38,7 +38,7 @@ class Payback:
         return True
 
     def allows_long_code(self, kind: Hashable) -> bool:
-        """Likewise, for code that takes seconds to record."""
+        """Count a call of code that takes seconds to record, and say whether to record it now."""
         return self._count(kind) >= _CALLS_OF_LONG_CODE
 
     def _count(self, kind: Hashable) -> int:

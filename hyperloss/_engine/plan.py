@@ -45,7 +45,7 @@ class Programs:
 
     def forward(self, sets: Population, inputs: Sequence[Tensor], required: bool = True) -> Program:
         if self.built_forward is None:
-            fn, _, per_set, *_ = self.computation
+            fn, per_set = self.computation.fn, self.computation.per_set
             examples = apply.first_set(per_set, sets, inputs)
             self.built_forward = Program(fn, per_set, examples, self._build, required=required)
         return self.built_forward
@@ -105,7 +105,7 @@ class Plan(NamedTuple):
         update: Update | None,
         in_place: InPlace | None = None,
     ) -> Outcome:
-        """It raises `KernelFailed` if the general path must run the call instead."""
+        """Launch the program. Raises `KernelFailed` if the general path must run the call."""
         sets, overwritable = self.sets, None
         if self.draws is not None:
             sets = sets._replace(noise=partial(self.draws.for_sets, seeds))
@@ -118,7 +118,8 @@ class Plan(NamedTuple):
             else:
                 found = self.node(sets, inputs, update is None or update.needs_values)
         except (RuntimeError, IndexError):
-            raise KernelFailed from None  # It raises from the user's line, or needs less memory.
+            # The general path raises the error from the user's own line, or needs less memory.
+            raise KernelFailed from None
         return self._outcome(update, found)
 
     def _outcome(self, update: Update | None, found: Sequence[Any]) -> Outcome:
@@ -128,9 +129,8 @@ class Plan(NamedTuple):
         if structure is None and end > len(names):
             result = found[0]
         else:
-            result = outputs.with_tensors(
-                outputs.Tile(1, leaves, structure, {}), found, self.sets.size
-            )
+            one_set = outputs.Tile(1, leaves, structure, {})
+            result = outputs.with_tensors(one_set, found, self.sets.size)
         if update is None:
             return Outcome(result, buffers)
         pairs = zip(self.programs.computation.keys, found[end:], strict=True)
@@ -156,8 +156,8 @@ class GuardedPlan(NamedTuple):
     guards: Guards
     plan: Plan
     update: Update | None
-    bases: list[Tensor]  # These two are the call's, which a later one must have too.
-    constant: dict[str, int]
+    bases: list[Tensor]  # As `Call.factored_bases`. A later call must have the same.
+    constant: dict[str, int]  # As `Call.constant`. Each run checks that these are still constant.
 
     def run(
         self,
@@ -174,13 +174,14 @@ class GuardedPlan(NamedTuple):
         guards, plan, update, bases, constant = self
         if (found := guards.inputs(module, fn, args, kwargs)) is None:
             return None
-        if found[0] and not _lead_with(plan.sets.size, found[0]):
+        per_set, shared, _ = found
+        if per_set and not _lead_with(plan.sets.size, per_set):
             return None
         for name, i in reversed(constant.items()) if constant else ():
             if not repeats(sets.pop(i), module.get_buffer(name)):
                 return None
         guards.hits += 1
-        inputs = [*sets, *found[0], *bases, *found[1]]
+        inputs = [*sets, *per_set, *bases, *shared]
         if rule is not None:
             inputs = step_inputs(inputs, rule, plan.sets.device)
         try:
@@ -206,7 +207,7 @@ class Launch(NamedTuple):
 
 
 def plan_call(call: Call, match: Match, backend: KernelBuilder) -> Launch:
-    """Like `plan_loop`, it builds what the record does not have yet, or raises `Unsupported`."""
+    """Plan a call or one training step. Builds any missing program, or raises `Unsupported`."""
     update, inputs = call.update, match.inputs
     if update is None:
         grad_enabled = torch.is_grad_enabled() and any(match.record.differentiable)
@@ -214,9 +215,8 @@ def plan_call(call: Call, match: Match, backend: KernelBuilder) -> Launch:
         plan = _plan(call, match, backend, programs, inputs, grad_enabled)
         return Launch(plan, inputs, (call.seed,), None)
     if not call.layout.shapes.keys().isdisjoint(match.result.buffers):
-        update = update._replace(
-            rule=None
-        )  # It must start from what the code wrote to its weights.
+        # The code writes to its weights, so the caller must apply the rule to the new values.
+        update = update._replace(rule=None)
     inputs = step_inputs(_tracked(call, inputs, update), update.rule, call.device)
     make = partial(computation.of_step, call, update=update)
     programs = _programs(match, backend, _step_key(update), make)
@@ -254,7 +254,7 @@ def recomputes(call: Call, match: Match, length: int) -> bool:
 def plan_loop(
     call: Call, match: Match, guards: Guards, length: int, backend: KernelBuilder
 ) -> Launch | None:
-    """For the call's step and those of its lookahead, `length` in all. None if they differ."""
+    """Plan the call's step and those of its lookahead, `length` in all. None if they differ."""
     update, sets = call.update, len(call.stacked) - len(call.arguments.per_set)
     assert update is not None and update.rule is not None and update.lookahead is not None
     ahead, module = update.lookahead, call.inventory.root
@@ -278,10 +278,9 @@ def plan_loop(
     changing = tuple([i for i, column in columns if len(set(map(id, column))) > 1])
     inputs = [*steps[0], *(step[i] for step in steps[1:] for i in changing)]
     labels, names = list(call.stacked), match.result.buffers
-    outputs = enumerate(names, len(match.record.differentiable) - len(names))
-    loop = StepLoop(
-        length, changing, tuple([(i, labels.index(n)) for i, n in outputs]), ends_in_loss
-    )
+    first_buffer = len(match.record.differentiable) - len(names)
+    buffers = tuple([(i, labels.index(name)) for i, name in enumerate(names, first_buffer)])
+    loop = StepLoop(length, changing, buffers, ends_in_loss)
 
     def make(match: Match) -> Computation:
         step = computation.of_step(call, match, update)
@@ -295,14 +294,14 @@ def plan_loop(
 
 
 def _lead_with(count: int, per_set: list[Tensor]) -> bool:
-    """Guards hold for any K."""
+    """Whether these tensors have `count` rows. Guards do not check that, and so hold for any K."""
     return all([tensor.shape[0] == count for tensor in per_set])  # noqa: C419
 
 
 def step_inputs(
     inputs: list[Tensor], rule: UpdateRule | None, device: torch.device
 ) -> list[Tensor]:
-    """Those of the loss, and then the rule's tensors, and its numbers as one more."""
+    """The loss's inputs, followed by the rule's tensors and one tensor of its numbers."""
     if rule is None:
         return inputs
     return [*inputs, *rule.tensors.values(), _as_tensor(tuple(rule.numbers), rule.dtype, device)]

@@ -56,7 +56,8 @@ from hyperloss._engine.vmap.tile_plan import TilePlan, make_plan, plan_in_turn
 T = TypeVar("T")
 
 _MOST_SHORTCUTS = 16  # A call that has none is tried against each.
-_STEPS_UNTIL_HOT = 100  # From then on, a loop is worth a longer wait for its program.
+# From then on, a loop of steps is worth a pause of up to a second to build it as one program.
+_STEPS_UNTIL_HOT = 100
 _KEPT: WeakKeyDictionary[nn.Module, dict[Hashable, "Planner"]] = WeakKeyDictionary()
 
 
@@ -72,7 +73,7 @@ class _Kind:
     declined: dict[str, str] = field(default_factory=dict)  # By backend, with its reason.
     runs_loops: bool = True
     too_long: Declined | None = None  # If its recording has been put off.
-    steps: int = 0  # Those that came with a lookahead.
+    steps: int = 0  # How many training steps have come with a lookahead.
 
 
 class Planner:
@@ -81,16 +82,18 @@ class Planner:
     def __init__(self, backend: str, limit: int | None) -> None:
         self.backend, self.limit = backend, limit
         self.backends = ORDER[backend]
+        # Each is bounded, and keeps the kinds of call that were made last.
         self.tile_plans, self.kinds, self.functions = Recent(), Recent(), Recent()
         self.splitter = Splitter()
         self.shortcuts: tuple[Any, ...] = ()  # The newest comes first. See `shortcut`.
         self.generators: dict[int, Generator] = {}  # Those that the code names, by id.
-        # If so, it takes no choice that depends on earlier calls, since that changes the rounding.
+        # If True, no choice depends on earlier calls, since such choices change the rounding. Every
+        # shape is then recorded at once, long code never is, and no loop becomes hot.
         self.is_repeatable = False
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """This makes it a leaf for `structure`, if its Target is part of another's module."""
+        """Makes a Planner a leaf for `structure`, where its Target is part of another module."""
         return Planner, (self.backend, self.limit)
 
     def kept_for(self, module: nn.Module) -> "Planner":
@@ -107,7 +110,7 @@ class Planner:
         return self.attempt(call, Attempt.run)
 
     def try_first(self, call: Call, work: Callable[["Attempt"], T]) -> tuple[T, int]:
-        """`work` for the call's first group of sets, and how many groups it has."""
+        """The result of `work` for the call's first group of sets, and the number of groups."""
 
         def on_first(split: Split) -> tuple[T, int]:
             first = split.whole() if len(split.groups) == 1 else split.first()
@@ -116,7 +119,7 @@ class Planner:
         return self.splitter.with_groups(call, on_first)
 
     def attempt(self, call: Call, work: Callable[["Attempt"], T], reports: bool = True) -> T:
-        """`work`, again and again until its plan needs no revision."""
+        """Run `work`, and repeat it after each revision of the plan."""
         attempt = Attempt(self, call)
         # Each revision is one that cannot be needed again, and a call has no side effects.
         while True:
@@ -209,7 +212,7 @@ class Attempt:
         self._kind: _Kind | None = None
         self._match: Match | Declined | None = None
         self._guards: Guards | None = None
-        self._is_asked = False  # Whether it is for `explain`, which puts no recording off.
+        self._is_explaining = False  # `explain` never postpones a recording.
         self._is_typical = True  # Whether the reasons hold for later calls of this kind too.
         reach = partial(reach_of, call.blueprint, call.fn, call.arguments.leaves, libraries=False)
         self._outside = OutsideState(planner.generators, reach, call.count != call.total)
@@ -231,7 +234,7 @@ class Attempt:
                     return self._plan_on(name)
                 except Unsupported as reason:
                     self.reasons[name] = str(reason)
-        plan = self.tile_plan()
+        plan = self.tile_plan()  # This may replace `self.call`, so it comes first.
         return Tiles(self.call, plan)
 
     def _plan_on(self, name: str) -> Launch:
@@ -241,13 +244,15 @@ class Attempt:
         match = self._matched(backend)
         assert self._kind is not None
         call.observed.has_float16 = match.record.has_float16
-        if may_skip := call.update is not None and call.may_overflow():  # The caller must look.
+        if may_skip := call.update is not None and call.may_overflow():
+            # The caller applies the rule, once it has checked that the gradients are finite.
             call = replace(call, update=call.update._replace(rule=None))
         is_hot = self._kind.steps >= _STEPS_UNTIL_HOT and not planner.is_repeatable
         length = loop_length(call, match, is_hot)
         with _building(match):
             backend.check_record(call, match.record, recomputes(call, match, length))
-        # The code has run by now, and the launch may go on to overwrite the sets.
+        # This check must come after the code has run, and before a launch overwrites the sets.
+        # A call is settled if later ones may repeat its plan with no work of the planner's.
         is_settled = call.check_later_steps is None or not call.check_later_steps(call)
         with _building(match):
             if call.hoists and name == "native":
@@ -285,20 +290,20 @@ class Attempt:
         return self._match
 
     def _found_kind(self) -> _Kind | None:
-        """None for a new one that is not yet worth recording."""
+        """The call's kind, or None if that is new and not yet worth recording."""
         call, planner, key = self.call, self._planner, record_key(self.call)
         share = call.count / call.total
         if (kind := planner.kinds.get(key)) is None:
-            functions, function = planner.functions, function_key(call)
-            payback, lengths = functions.get(function) or functions.put(
-                function, (Payback(), AnyLength())
-            )
+            if (known := planner.functions.get(function := function_key(call))) is None:
+                known = planner.functions.put(function, (Payback(), AnyLength()))
+            payback, lengths = known
             chooses = planner.backend == "auto" and not planner.is_repeatable
             if chooses and planner.limit is None and (tapes := lengths.tapes_for(key)):
                 payback.note_use(share)
                 guards = GuardCache(is_one_of_many=True)
-                return planner.kinds.put(key, _Kind(tapes, payback, lengths, True, guards))
-            if self._is_asked or not chooses or payback.allows_shape(key, share):
+                derived = _Kind(tapes, payback, lengths, is_derived=True, guards=guards)
+                return planner.kinds.put(key, derived)
+            if self._is_explaining or not chooses or payback.allows_shape(key, share):
                 tapes = Tapes(with_shared_ops=call.hoists, prefers_shared_ops=call.hoists)
                 lengths.note(key, tapes)
                 return planner.kinds.put(key, _Kind(tapes, payback, lengths))
@@ -313,23 +318,20 @@ class Attempt:
             if match is not None:
                 return match
         look = partial(self._outside.look, self.call.blueprint)
-        if kind.too_long and not (self._is_asked or kind.payback.allows_long_code(id(kind))):
+        if kind.too_long and not (self._is_explaining or kind.payback.allows_long_code(id(kind))):
             self._is_typical = False
             return kind.too_long
-        is_hot = self._is_asked or kind.too_long is not None
+        is_hot = self._is_explaining or kind.too_long is not None
         found = cache.find(self.call, kind.tapes, backend.limits(is_hot), look)
         if kind.is_derived and kind.tapes.count != 1:
             kind.any_length.forget()
-        if (
-            isinstance(found, Declined)
-            and found.is_too_long
-            and not (is_hot or self._planner.is_repeatable)
-        ):
+        may_record_later = not (is_hot or self._planner.is_repeatable)
+        if may_record_later and isinstance(found, Declined) and found.is_too_long:
             kind.too_long, self._is_typical = found, False
         return found
 
     def _guards_now(self) -> Guards | None:
-        """For a caller that does not want to wait for later calls to make them."""
+        """Make the call's guards at once, which otherwise happens over the next few calls."""
         assert self._kind is not None
         if self._guards is None:
             check = partial(self._kind.guards.check, self.call, self._kind.tapes, runs=4)
@@ -354,15 +356,13 @@ class Attempt:
             return None
 
     def describe(self) -> dict[str, str]:
-        self._is_asked = True
+        self._is_explaining = True
         lines = (planned := self.plan()).describe()
         if isinstance(planned, Launch) and self._kind is not None:
             lines["checks"] = "guards, so a warm call runs none of your Python"
             if self._guards_now() is None:
-                reason = self._kind.guards.reason
-                lines["checks"] = (
-                    f"your code runs against its record at each call, because {reason}"
-                )
+                why = self._kind.guards.reason
+                lines["checks"] = f"your code runs against its record at each call, because {why}"
         known: Any = planned.plan if isinstance(planned, Tiles) else self._kind and self._kind.tapes
         given, private = self.call.factored(), known.precautions.copy
         if factored := [name for name in given if name not in private]:
@@ -413,7 +413,7 @@ class Attempt:
             if self._planner.backend != "loop":
                 self._outside.check_counters(repeats)
         except ValueError:
-            self._planner.kinds = Recent()  # Or the next call would find a record, and not look.
+            self._planner.kinds = Recent()  # With a record, the next call would skip this check.
             raise
 
     def run_in_turn(self, why: RunInTurn) -> None:
@@ -435,7 +435,7 @@ class Attempt:
         self.known_plan = replace(self.tile_plan(), **changes)
 
     def reject_backend(self, reason: str) -> None:
-        """For this call only."""
+        """Pass over the chosen backend, for this call only."""
         self.reasons[self._chosen], self._is_typical = reason, False
         self.call.observed.plan = None
 

@@ -30,7 +30,7 @@ class Shortcut:
         self._count, self._may_capture = call.count, policy.is_accelerator(call.device)
 
     def run(self, sets: Any, *call: Any) -> Outcome | None:
-        """None if the call must be planned. `call` is as for `GuardedPlan.run`."""
+        """None if the call must be planned. `call` is `(module, fn, args, kwargs, seed)`."""
         if type(sets) is not self._type or not self._settings.hold():
             return None
         keys, tensors = _items(sets)
@@ -53,7 +53,7 @@ class Shortcut:
 
 
 def shortcut_for(call: Call, sets: SetsLike, checked: Sets) -> Shortcut | None:
-    """If guards have vouched for the call, and its sets were used just as they were given."""
+    """None unless the call has guards, and its sets were used just as they were given."""
     if call.observed.plan is None or call.bases or call.observed.has_answers:
         return None
     tensors = _items(sets)[1]

@@ -31,19 +31,15 @@ def plan_key(call: Call, is_rough: bool) -> tuple[Any, ...]:
 
     If it `is_rough`, lengths up to the same power of two count as one, and need no new trials.
     """
-    arguments, shape = call.arguments, _rough_shape if is_rough else tuple
+    arguments, stacked = call.arguments, call.stacked.items()
+    shape = _rough_shape if is_rough else tuple
     shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
     return (
         call.is_loss,
         call.update is not None and call.update.exact,
         call.answers,
         _of(call.fn, shape=shape),
-        tuple(
-            [
-                (k, _of_tensor(v, shape, 1)[:3], call.requires_grad(k))
-                for k, v in call.stacked.items()
-            ]
-        ),
+        tuple([(k, _of_tensor(t, shape, 1)[:3], call.requires_grad(k)) for k, t in stacked]),
         tuple([(name, _of_tensor(base)) for name, base in call.bases.items()]),
         arguments.node,
         arguments.keywords,
@@ -68,19 +64,18 @@ def record_key(call: Call) -> tuple[Any, ...]:
     parameters, arguments = call.inventory.parameters, call.arguments
     shared = [leaf for i, leaf in enumerate(arguments.leaves) if i not in arguments.per_set]
     selected = map(parameters.__getitem__, call.layout.shapes)
+    per_set = [
+        (k, t.shape[1:], t.stride()[1:], t.dtype, t.requires_grad or k in trained)
+        for k, t in call.stacked.items()
+    ]
     return (
         call.is_loss,
         call.keeps_writes,
         call.randomness,
-        repr(call.answers),  # As text, in which 1 is not 1.0, and no length is looked for.
+        repr(call.answers),  # As text, so that 1 is not 1.0, and `lengths` finds no integer in it.
         call.update and (call.update.exact, call.hoists),
         _of(call.fn, numbers=False),
-        tuple(
-            [
-                (k, t.shape[1:], t.stride()[1:], t.dtype, t.requires_grad or k in trained)
-                for k, t in call.stacked.items()
-            ]
-        ),
+        tuple(per_set),
         tuple([(k, specification(t), t is parameters[k]) for k, t in call.bases.items()]),
         tuple([leaf.shape for leaf in shared if type(leaf) is Tensor and not leaf.is_nested]),
         tuple([(p.dtype, p.requires_grad, p.stride()) for p in selected]),

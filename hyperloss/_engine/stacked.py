@@ -76,7 +76,10 @@ class Stacked:
     def check_call(
         self, module: nn.Module, latest: LatestBlueprint, held: Collection[str], fn: Any
     ) -> None:
-        """A call could use the modules' own value, but one with copies of the sets could not."""
+        """Refuse a call that would not use the stacked modules' settings.
+
+        It could take those from here, but a call with copies of the same sets could not.
+        """
         check_not_read(self.logged, fn)
         for name in self.differences(module, latest):
             if name not in held:
@@ -87,7 +90,7 @@ class Stacked:
 
 
 def _check_structure(stacked: Inventory, own: Inventory) -> None:
-    """The mode, the hooks and what the forward has stored are the Target's own."""
+    """Refuse another structure. Train mode, hooks and what the forward has stored may differ."""
     settings = [
         name
         for name, (layer, keys, value) in stacked.settings.items()

@@ -82,10 +82,8 @@ class Target(Holder):
         self._layout, self._has_selection = Layout(module, select), select is not None
         self.module, self.training = module, module.training
         self._randomness = randomness
-        self._planner, self._latest = (
-            Planner(backend, parse_bytes(memory_limit)),
-            LatestBlueprint(module),
-        )
+        self._planner = Planner(backend, parse_bytes(memory_limit))
+        self._latest = LatestBlueprint(module)
         self._distributed = distributed
 
     @property
@@ -117,7 +115,7 @@ class Target(Holder):
         return self._run(sets, fn, args, kwargs, is_loss=False)
 
     def _run(self, sets: SetsLike, fn: Any, args: Any, kwargs: Any, is_loss: bool) -> Any:
-        """By the first plan whose guards hold, or else by a new one."""
+        """Run the call by the first shortcut whose guards hold, or else plan it."""
         module, seed = self._modules["module"], Seed()
         for shortcut in self._planner.shortcuts:
             if shortcut.is_loss is is_loss and (

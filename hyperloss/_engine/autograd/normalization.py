@@ -22,7 +22,7 @@ from hyperloss._torch.normalization import running_node, saved_by, takes_statist
 
 
 def correct_third_derivatives(outputs: Iterable[Tensor], inputs: Iterable[Tensor | None]) -> None:
-    """For each such kernel that ran between `inputs` and `outputs`."""
+    """Hook the node of each norm kernel that ran between `inputs` and `outputs`."""
     if torch.is_grad_enabled():
         until = [_torch.physical(tensor).grad_fn for tensor in inputs if tensor is not None]
         for node in behind(*map(_torch.physical, outputs), until=until):

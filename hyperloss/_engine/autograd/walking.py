@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 
 from hyperloss import _torch
 
-_STRETCH = 2000
+_STRETCH = 2000  # How deep a chain of nodes may be freed by recursion.
 _CLOCK = count()
 
 
@@ -86,7 +86,7 @@ class Boundary:
         self._others: list[weakref.ref[Tensor]] = []
 
     def note(self, tensors: Iterable[Tensor]) -> None:
-        """An autograd node does not tell which tensor it belongs to, so those must be shown."""
+        """Collect tensors that the code reads, since a node does not tell which tensor it made."""
         for tensor in tensors:
             if (node := tensor.grad_fn) is not None and self._is_earlier(node):
                 self._earlier.setdefault((node, tensor.output_nr), tensor)

@@ -68,7 +68,7 @@ def captured(fn: Function, examples: Sequence[Tensor]) -> Function | None:
 
 
 def _side_stream() -> torch.cuda.Stream:
-    """One on which none of our graphs was captured, if torch's pool still has one."""
+    """A stream on which none of our graphs was captured, if torch's pool still has one."""
     for _ in range(_POOLED_STREAMS):
         if (stream := torch.cuda.Stream()) not in _ON_STREAM:
             break

@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _trim = getattr(_libc, "malloc_trim", None)
 # glibc maps a block of this size anew each time, and never reuses a freed one.
 _FRESH_BYTES = 2**25
-# The rest is left for the hypernetwork, the optimiser, and kernels' scratch space.
+# Of the free memory. The rest is left for the hypernetwork, the optimiser, and scratch space.
 _DEVICE_SHARE = 0.75
 _MADV_HUGEPAGE = 14  # Linux's number, which some builds of Python leave out of `mmap`.
 # What torch says where it raises a plain RuntimeError for lack of memory.
@@ -40,9 +40,8 @@ def room_on(device: torch.device) -> int | None:
         return None
     try:
         free = torch.accelerator.get_memory_info(device)[0]
-        free += torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
-            device
-        )
+        reserved = torch.accelerator.memory_reserved(device)
+        free += reserved - torch.accelerator.memory_allocated(device)
     except RuntimeError:
         return None
     return int(_DEVICE_SHARE * free)
@@ -56,7 +55,7 @@ def ran_out(error: BaseException) -> bool:
 
 def can_hold(device: torch.device, size: int) -> bool:
     """False if `size` bytes are more than the device has in all."""
-    if size < 2**28:
+    if size < 2**28:  # Not worth asking the device.
         return True
     if device.type == "cpu":
         return _libc is None or size <= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE

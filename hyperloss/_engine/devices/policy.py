@@ -24,7 +24,7 @@ def runs_native_code(device: torch.device) -> bool:
 
 
 def threads_per_set(count: int) -> int:
-    """How many torch's operators can give to each set. The native executor gives one."""
+    """How many threads torch's operators can give to each set. The native executor gives one."""
     return max(torch.get_num_threads() // count, 1)
 
 
@@ -62,7 +62,7 @@ def tiles_fit_the_cache(device: torch.device) -> bool:
 
 
 def most_elements(device: torch.device) -> int | None:
-    """In one tensor of a tile. Many CUDA kernels index with 32 bits, and fail or slow down."""
+    """The limit for one tensor of a tile, since many CUDA kernels index with 32 bits."""
     return 2**31 - 1 if is_accelerator(device) else None
 
 
@@ -72,7 +72,7 @@ def scratch_bytes(device: torch.device) -> int:
 
 
 def has_fused_optimizers(tensor: Tensor) -> bool:
-    """In half precision they round otherwise than `torch.optim` does by default."""
+    """Not in half precision, where the fused kernels round unlike `torch.optim`'s default."""
     is_usual = tensor.layout == torch.strided and tensor.dtype in (torch.float32, torch.float64)
     return is_usual and not is_accelerator(tensor.device)
 
@@ -82,12 +82,12 @@ def trains_sparse_weights(device: torch.device) -> bool:
 
 
 def uses_recurrent_kernels(device: torch.device) -> bool:
-    """cuDNN's round in TF32 and have not been run with the engine, so the user must ask."""
+    """cuDNN's kernels round in TF32 and have not been run with the engine, so they are opt-in."""
     return not is_accelerator(device) or os.environ.get("HYPERLOSS_CUDNN_RNN") == "1"
 
 
 def recurrent_kernels_differentiate_twice(device: torch.device) -> bool:
-    """cuDNN's have no second derivative."""
+    """cuDNN's kernels have no second derivative."""
     return not is_accelerator(device)
 
 
@@ -124,6 +124,7 @@ def sets_per_stream(device: torch.device, size: int, total: int) -> int:
     """How many neighbouring sets, of `total`, share one random stream for `size` values each.
 
     Small draws then do not pay for seeding a generator each, or on an accelerator, for a launch.
+    There, unlike on the CPU, a set's draws therefore depend on K.
     """
     size = max(size, 1)
     return max(min(2**24 // size, total) if is_accelerator(device) else 2**14 // size, 1)
@@ -144,7 +145,7 @@ def sent(numbers: Tensor, device: torch.device) -> Tensor:
 
 
 def random_state(device: torch.device) -> Tensor:
-    """That of torch's global generators, for the CPU and for `device`."""
+    """The state of torch's global generators, for the CPU and for `device`."""
     states = [torch.get_rng_state()]
     if _has_generator(device):
         states.append(torch.get_device_module(device).get_rng_state(device))

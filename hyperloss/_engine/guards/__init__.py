@@ -23,7 +23,7 @@ __all__ = ["GuardCache", "Guards"]
 
 _MOST_GUARDS = 4  # For one kind of call, whose code may read other values at other times.
 _HITS_TO_REPAY = 32  # Making guards takes about as long as this many tape checks.
-_LAYERS_PER_MISS = 8  # It takes longer for a larger module, which therefore waits longer.
+_LAYERS_PER_MISS = 8  # A larger module's guards take longer to make, so it waits for more misses.
 
 
 class GuardCache:
@@ -53,7 +53,7 @@ class GuardCache:
         return self._misses > self._wait + len(call.inventory.modules) // _LAYERS_PER_MISS
 
     def is_worth_trying(self) -> bool:
-        """For a loop, which gains from guards at once."""
+        """As `is_due` for a loop of steps, which gains at once and so ignores the module's size."""
         return self._misses >= self._wait
 
     def check(self, call: Call, tapes: Tapes, runs: int) -> tuple[Match | None, Guards | None]:

@@ -65,7 +65,7 @@ def _is_helper(frame: FrameType) -> bool:
 
 
 def run_noting_lines(fn: Callable[[], Any], lines: Lines, unseen: CodeType) -> Any:
-    """`fn()`. Its lines go into `lines`, except for those below a call of `unseen`."""
+    """Call `fn`, and add the lines that run to `lines`, except those below a call of `unseen`."""
     hidden: list[FrameType] = []  # The frame of that call.
     skipped: set[FrameType] = set()
 
@@ -107,17 +107,15 @@ def run_noting_lines(fn: Callable[[], Any], lines: Lines, unseen: CodeType) -> A
 
 
 def reads(code: CodeType, lines: Lines) -> Reads:
-    """Of the lines that ran, in `code` and in the functions that it defines."""
+    """The names on the lines that ran, in `code` and in the functions that it defines."""
     parts = [_reads(each, frozenset(lines[each])) for each in nested(code) if each in lines]
     return Reads(*(frozenset().union(*column) for column in zip(*parts, strict=True)))
 
 
 def nested(code: CodeType) -> list[CodeType]:
     """`code`, and that of each function that it defines."""
-    return [
-        code,
-        *(c for inner in code.co_consts if type(inner) is CodeType for c in nested(inner)),
-    ]
+    inner = [each for each in code.co_consts if type(each) is CodeType]
+    return [code, *(found for each in inner for found in nested(each))]
 
 
 @lru_cache(maxsize=4096)

@@ -25,7 +25,7 @@ from hyperloss._engine.trace.record import is_opaque
 from hyperloss._engine.trace.tape import Record
 from hyperloss._torch.autocast import any_autocast
 
-_HITS_FOR_A_WASTE = 8
+_HITS_FOR_A_WASTE = 8  # Guards are dropped if they hold fewer times for each `note_waste`.
 
 
 @dataclass(eq=False)
@@ -52,12 +52,13 @@ class Guards:
         found = given and self.inputs(call.inventory.root, call.fn, *given)
         if not found:
             return None
+        _, shared, sources = found
         self.hits += 1
         call.observed.stored |= self.stored
         bases = call.factored_bases()
         if call.boundary is not None:
-            call.boundary.note([*bases, *found[1], *found[2]])
-        return Match(self.record, [*call.stacked.values(), *bases, *found[1]], self.result)
+            call.boundary.note([*bases, *shared, *sources])
+        return Match(self.record, [*call.stacked.values(), *bases, *shared], self.result)
 
 
 class GuardBuilder:
@@ -152,9 +153,8 @@ class GuardBuilder:
             ]
             are_apart = source.constant(partial(check.are_apart, private=written))
             source.fail_if(f"not {are_apart}({{{', '.join(named)}}})")
-        inputs = source.compiled(
-            ", ".join(f"[{', '.join(v)}]" for v in (per_set, shared, self._read))
-        )
+        lists = [f"[{', '.join(names)}]" for names in (per_set, shared, self._read)]
+        inputs = source.compiled(", ".join(lists))
         leaves, node, buffers = match.result
         blank = torch.empty(0, device="meta")  # The result may hold one of the user's tensors.
         leaves = [blank if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -232,7 +232,7 @@ def _check_unchanged(before: Walk, after: Walk) -> None:
 
 
 def _check_result(walk: Walk, result: check.Result) -> None:
-    """All but the tensors of the result is kept, so that must be guarded or made by the code."""
+    """Later calls reuse all of the result but its tensors, so the rest must not be able to vary."""
     parts = structure.Parts(structure.unflatten(result.node, result.leaves))
     for value in (*parts.leaves, *parts.keys):
         if not (isinstance(value, Tensor) or kinds.is_constant(value)):

@@ -50,7 +50,7 @@ class Source:
             self.fail_if(f"{expression} is not {name} and not same({expression}, {name})")
 
     def compiled(self, result: str) -> Callable[..., Any]:
-        """Any error means that something has changed. The tape check will report it."""
+        """The function that returns `result`. An error in it counts as a failed check."""
         body = "".join(f"        {line}\n" for line in (*self.lines, f"return {result}"))
         text = "def guards(module, fn, args, kwargs):\n    try:\n"
         text += f"{body}    except Exception:\n        return None\n"

@@ -181,7 +181,7 @@ class Walk:
                 self._global(fn.__globals__, path, exempt)
 
     def _global(self, namespace: dict[str, Any], path: tuple[str, ...], exempt: set[str]) -> None:
-        """In `torch.nn.functional.relu`, the Python modules are of no other use to the code."""
+        """Guard a global such as `torch.nn.functional.relu`, but no more of the modules on it."""
         source, (key, *rest) = self.source, path
         if key not in namespace:
             if (id(namespace), key) not in self._paths:
@@ -225,15 +225,13 @@ class Walk:
             if type(member) in (staticmethod, classmethod):
                 function = member.__func__
             if type(function) is FunctionType:  # Python may call it without its name.
-                setter = getattr(member, "fset", None) if type(member) is property else None
-                has_run = any(
-                    getattr(f, "__code__", None) in self._lines for f in (function, setter)
-                )
+                setter = member.fset if type(member) is property else None
+                codes = function.__code__, getattr(setter, "__code__", None)
+                has_run = any(code in self._lines for code in codes)
                 is_read = has_run or (key in self._names and _may_matter(function))
             elif key.startswith("__"):
-                is_read = key in self._names - {"__dict__"} or (
-                    callable(member) and key != "__new__"
-                )
+                is_method = callable(member) and key != "__new__"
+                is_read = is_method or key in self._names - {"__dict__"}
             else:
                 is_plumbing = type(member).__module__ in ("typing", "_abc")
                 is_read = key in self._names or (any_name and not is_plumbing)
@@ -347,7 +345,7 @@ def _may_matter(fn: FunctionType) -> bool:
 
 
 def _is_machinery_class(cls: type) -> bool:
-    """Its code reads its instances unseen, as `torch.no_grad()` does when it is a decorator."""
+    """Whether untraced code reads its instances, as for `torch.no_grad()` as a decorator."""
     return not issubclass(cls, Tensor | type) and cls.__module__.startswith(
         ("torch.autograd.", "torch.amp.", "torch._functorch.")
     )

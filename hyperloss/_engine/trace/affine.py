@@ -51,9 +51,7 @@ class Fit:
 
     def __call__(self, items: Sequence[Any]) -> Maker | None:
         first, cls = items[0], Tensor if isinstance(items[0], Tensor) else type(items[0])
-        require(
-            all(isinstance(item, cls) if cls is Tensor else type(item) is cls for item in items)
-        )
+        require(all(isinstance(x, Tensor) if cls is Tensor else type(x) is cls for x in items))
         if cls in self._special:
             return self._once(self._special[cls], items)
         if cls is int:
@@ -70,9 +68,7 @@ class Fit:
             return self.parts(parts, lambda made: partial(made[0], *made[1], **made[2]))
         if isinstance(first, list | tuple) and not callable(first):
             return self.parts(items, getattr(cls, "_make", cls))
-        if (
-            cls is FunctionType and first is not items[1]
-        ):  # A sampler, which must be the same closure.
+        if cls is FunctionType and first is not items[1]:  # Samplers, whose closures must agree.
             require(not self([[item.__code__, *cell_values(item)] for item in items]))
             return None
         require(all(item is first or item == first for item in items))
@@ -92,7 +88,7 @@ class Fit:
         return made if changing else None
 
     def attributes(self, items: Sequence[Any], names: Sequence[str] = ()) -> Maker | None:
-        """For objects whose other attributes, if there are `names`, are those of the first."""
+        """Fit the attributes in `names`, or by default all. The others are those of the first."""
         first, names = items[0], names or [*vars(items[0])]
 
         def build(values: list[Any]) -> Any:
@@ -142,7 +138,7 @@ def _value(fit: Fit, values: Sequence[Value]) -> Maker | None:
 
 
 def _tensor(fit: Fit, tensors: Sequence[Tensor]) -> Maker | None:
-    """One on a tape, or a constant of a graph."""
+    """Fit a meta tensor on a tape. A graph's constant must be the same for all lengths."""
     first = tensors[0]
     require(all(t.dtype == first.dtype and (t.is_meta or t.equal(first)) for t in tensors))
     empty = partial(torch.empty_strided, dtype=first.dtype, device="meta")

@@ -64,7 +64,7 @@ def why_not_recordable(call: Call) -> str | None:
 
 
 def _outside_inference_mode(fn: F) -> F:
-    """In inference mode, composite operators are not taken apart."""
+    """Run `fn` under `no_grad` in place of inference mode, which keeps composite ops whole."""
 
     @wraps(fn)
     def wrapped(*args: Any) -> Any:
@@ -157,8 +157,7 @@ def _match(call: Call, trail: Trail) -> Match | None:
         if all([numbers[position] == value for position, value in known.constants.items()]):  # noqa: C419
             inputs = [*call.stacked.values(), *trail.shared]
             for position, dtype in known.lifted.items():
-                inputs.append(
-                    torch.scalar_tensor(numbers[position], dtype=dtype, device=call.device)
-                )
+                number = numbers[position]
+                inputs.append(torch.scalar_tensor(number, dtype=dtype, device=call.device))
             return Match(known, inputs, trail.result)
     return None

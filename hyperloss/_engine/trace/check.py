@@ -194,10 +194,12 @@ def mode_for_shared_work(lender: Lender, copy: ModuleCopy | None) -> Mode:
 
 
 class Checker(Reader):
-    def __init__(self, step: Entry, observer: Observer | None) -> None:
+    """Answers each torch call from the tapes, or runs it if it takes only shared tensors."""
+
+    def __init__(self, root: Entry, observer: Observer | None) -> None:
         super().__init__()
         self._observer = observer
-        self._step: Entry | None = step
+        self._entry: Entry | None = root
         self._mode: Mode | None = None
 
     def run(self, call: Call, precautions: Precautions) -> Trail:
@@ -219,11 +221,8 @@ class Checker(Reader):
         held = [
             t for n, t in start.result.items() if n in call.inventory.tensors or n in call.settings
         ]
-        key = (
-            (*map(id, held), call.answers)
-            if held and is_own and not (counters or observer)
-            else None
-        )
+        may_reuse = held and is_own and not (counters or observer)
+        key = (*map(id, held), call.answers) if may_reuse else None
         self._copy = copy = module_copy.take(
             call.blueprint, key, partial(call.lend_state, per_set), lender, call.fn
         )
@@ -243,11 +242,11 @@ class Checker(Reader):
             return func(*args, **kwargs) if kwargs else func(*args)
         numbers = len(self.numbers)
         description = self.describe_call(func, args, kwargs)
-        step = self._step and self._step.next.get(description)
-        if step is None:
+        entry = self._entry and self._entry.next.get(description)
+        if entry is None:
             return self._run_shared(func, types, args, kwargs or {}, numbers)
-        self._step = step
-        result = self._answer(step.result)
+        self._entry = entry
+        result = self._answer(entry.result)
         if len(self.shared) > len(self.inputs):
             self.keep_shared()
         return result
@@ -290,23 +289,20 @@ class Checker(Reader):
             self._observer.before_write(tensor)
 
     def _leave(self) -> Any:
-        self._step = None  # In case a bare `except` in the user's code carries on.
+        self._entry = None  # In case a bare `except` in the user's code carries on.
         raise _OffTape
 
     def _advance(self, description: Hashable) -> Entry:
-        self._step = self._step and self._step.next.get(description)
-        return self._step or self._leave()
+        self._entry = self._entry and self._entry.next.get(description)
+        return self._entry or self._leave()
 
     def _answer(self, result: Any) -> Any:
         cls = type(result)
         if cls is tape.PythonValue:
             return result.value
         if cls is tape.Seen:
-            return (
-                self.varying[result.number - 1]
-                if result.number > 0
-                else self.shared[~result.number]
-            )
+            number = result.number
+            return self.varying[number - 1] if number > 0 else self.shared[~number]
         if cls is tape.Several:
             return result.cls([self._answer(item) for item in result.items])
         if cls is tape.Wrapped:

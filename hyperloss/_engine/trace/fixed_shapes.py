@@ -1,9 +1,8 @@
 """Torch calls that a graph cannot hold as they are, though only a shared tensor stands in the way.
 
-With them goes a BatchNorm of shared values, which would make all after it differ between the sets.
-
 Each is spelled out in two parts: work on the shared tensor, which stays off the tape, and operators
-whose results have fixed shapes.
+whose results have fixed shapes. A BatchNorm of shared values is split in the same way, because its
+per-set running statistics would otherwise put its output, and all that follows, on the tape.
 """
 
 from collections.abc import Callable

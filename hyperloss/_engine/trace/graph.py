@@ -58,8 +58,9 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """As traced, it keeps in-place writes, `detach` and the grad mode of each operator. So running
-    it under autograd gives the derivatives of the code that was traced.
+    """Traced operators, with their in-place writes, `detach` and the grad mode of each.
+
+    Running it under autograd therefore gives the derivatives of the code that was traced.
     """
 
     inputs: list[Value] = field(default_factory=list)
@@ -76,7 +77,7 @@ class Graph:
         return [v for node in self.nodes if not node.op.is_view for v in values_in(node.result)]
 
     def multiplications(self) -> int:
-        """Those of its matrix products and convolutions."""
+        """How many multiplications its matrix products and convolutions take."""
         total = 0
         for op, args, _, result, _ in self.nodes:
             if isinstance(result, Value) and op in (*_PRODUCTS, aten.convolution.default):

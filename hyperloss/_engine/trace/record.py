@@ -151,7 +151,7 @@ class _Recorder(Reader):
         self.steps: list[tuple[Hashable, Any]] = []
         self.results: list[weakref.ref[Tensor]] = []
         self._tapes, self._lift = tapes, lift
-        self._makers: dict[int, Any] = {}  # By memory, the function off the tape that gave it.
+        self._makers: dict[int, Any] = {}  # By `memory_key`, the untaped function that made it.
         self._per_set: set[Value] = set()  # What is known to differ between sets.
         self._lines: dict[Any, str] = {}
         self._limits, self._bytes_left = limits, limits.bytes
@@ -224,16 +224,8 @@ class _Recorder(Reader):
         flags = [tensor.requires_grad for tensor in outputs]
         written = [value for label, value in zip(given, inputs, strict=True) if label in private]
         changing = [*written, *self._lifted.values()]
-        return Record(
-            self.steps,
-            tracer.graph,
-            draws.requests,
-            flags,
-            constants,
-            lifted,
-            changing,
-            self._lines,
-        )
+        graph, requests = tracer.graph, draws.requests
+        return Record(self.steps, graph, requests, flags, constants, lifted, changing, self._lines)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self._tracer
@@ -298,10 +290,8 @@ class _Recorder(Reader):
         return self._tracer.bases.get(id(tensor))
 
     def describe_unknown(self, value: Any) -> Hashable:
-        kind = type(value).__name__
-        self._unknown = (
-            "a sparse tensor or a subclass" if isinstance(value, Tensor) else f"a {kind}"
-        )
+        kind = "sparse tensor or a subclass" if isinstance(value, Tensor) else type(value).__name__
+        self._unknown = f"a {kind}"
         return super().describe_unknown(value)
 
     def _add_shared_inputs(self) -> None:
@@ -377,7 +367,7 @@ class _Recorder(Reader):
             raise Unsupported(READS_A_VALUE)
 
     def _check_operators(self, given: list[Tensor], first: int) -> None:
-        """Those that the last call ran, which took the `given` tensors."""
+        """Check the nodes from `first` on, which the last torch call added for `given` tensors."""
         tracer = self._tracer
         nodes = tracer.graph.nodes[first:]
         self._per_set.update(self._draws.values[-1:])

@@ -138,10 +138,10 @@ class Tapes:
     latest: Record | None = None
 
     def add(self, record: Record) -> None:
-        step = self.root
+        entry = self.root
         for description, result in record.steps:
-            step = step.next.setdefault(description, Entry(result))
-        step.records.insert(0, record)
+            entry = entry.next.setdefault(description, Entry(result))
+        entry.records.insert(0, record)
         self.count, self.latest = self.count + 1, record
 
     def start_over(self, **changes: Any) -> None:

@@ -60,9 +60,8 @@ class Tracer(_torch.OperatorMode):
         gone = {value for node in self.graph.nodes[nodes:] for value in values_in(node.result)}
         gone.update(inputs)
         del self.graph.nodes[nodes:]
-        for key in (
-            [key for key, (value, _) in self.values.items() if value in gone] if gone else ()
-        ):
+        keys = [key for key, (value, _) in self.values.items() if value in gone] if gone else []
+        for key in keys:
             del self.values[key]
             self._detached_from.pop(key, None)
 
