@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._engine.backends import aten, cpu
+from hyperloss._engine.backends.batching import UnderVmap
 from hyperloss._engine.backends.program import Kernel
 from hyperloss._engine.call import Call
 from hyperloss._engine.ir.formulas import FORMULAS
@@ -84,4 +85,4 @@ class KernelBuilder(NamedTuple):
         except Unsupported:
             if not required:
                 raise
-            return aten.UnderVmap(graph, examples, per_set)
+            return UnderVmap(graph, examples, per_set)

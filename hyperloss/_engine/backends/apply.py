@@ -35,6 +35,10 @@ class Population(NamedTuple):
     budget: int  # For the draws and the unsummed outputs of the sets that run together.
     active: Tensor | None = None  # In a backward pass, flags for the sets that have a gradient.
 
+    def with_noise(self, tile: range, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """All of a program's inputs: the draws for the sets in `tile`, and then `inputs`."""
+        return [*(self.noise(tile) if self.noise else ()), *inputs]
+
 
 def run(
     program: Program,
@@ -53,18 +57,14 @@ def run(
     per_set = program.per_set[draws:]
     in_place = None
     if overwritable and size >= sets.size:  # A later tile might fail, after the inputs are lost.
-        in_place = overwritable._replace(
-            pairs=tuple([(i, draws + j) for i, j in overwritable.pairs])
-        )
+        pairs = tuple([(i, draws + j) for i, j in overwritable.pairs])
+        in_place = overwritable._replace(pairs=pairs)
     results: list[Any] = [None] * len(program.outputs)
     for start in range(0, sets.size, size):
         tile = range(start, min(start + size, sets.size))
         rows = slice(tile.start, tile.stop)
         given = [t[rows] if flag else t for t, flag in zip(inputs, per_set, strict=True)]
-        found = program.kernel(
-            [*(sets.noise(tile) if sets.noise else ()), *given], len(tile), in_place
-        )
-        for i, part in enumerate(found):
+        for i, part in enumerate(program.kernel(sets.with_noise(tile, given), len(tile), in_place)):
             part = without_left_out(part, None if sets.active is None else sets.active[rows])
             if i in program.summed:
                 results[i] = results[i].add_(part.sum(0)) if start else part.sum(0)
@@ -79,8 +79,7 @@ def run(
 def first_set(per_set: Sequence[bool], sets: Population, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Inputs on which to trace a program. They have the strides that the recording had."""
     with _torch.plain_torch():
-        tensors = [*(sets.noise(range(1)) if sets.noise else ()), *inputs]
-        pairs = zip(tensors, per_set, strict=True)
+        pairs = zip(sets.with_noise(range(1), inputs), per_set, strict=True)
         return [t.detach()[0].clone() if flag else _alias(t) for t, flag in pairs]
 
 
@@ -133,7 +132,7 @@ class Differentiable:
         saved, known = variables, outputs[count:]
         if self.halves is not None:
             saved, known = variables + known, []
-        return attach(outputs[:count], variables, backward, saved, known, self._flags, True)
+        return attach(outputs[:count], variables, backward, saved, known, self._flags, is_pure=True)
 
     @_torch.entry_point
     def _backward(
@@ -188,17 +187,15 @@ def derivative(
 ) -> Program:
     first = len(program.per_set) - len(inputs)
     wanted = tuple([first + i for i, wants in enumerate(needs) if wants])
-    return program.derivative(
-        wanted, given, partial(first_set, program.per_set, sets, inputs), required
-    )
+    examples = partial(first_set, program.per_set, sets, inputs)
+    return program.derivative(wanted, given, examples, required)
 
 
 def _set_by_set(
     program: Program, sets: Population, given: Sequence[int], inputs: list[Tensor]
 ) -> list[Tensor]:
     """The `given` outputs by ordinary operations, which a batch of gradients can pass through."""
-    tensors = [*(sets.noise(range(sets.size)) if sets.noise else ()), *inputs]
-    pairs = zip(tensors, program.per_set, strict=True)
+    pairs = zip(sets.with_noise(range(sets.size), inputs), program.per_set, strict=True)
     columns = [
         [row.clone() for row in t.unbind()] if flag else [t] * sets.size for t, flag in pairs
     ]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.in_place import Overwritable
-from hyperloss._engine.backends.batching import UnderVmap, batched
+from hyperloss._engine.backends.batching import batched
 from hyperloss._engine.backends.straight_line import straight_line
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import cuda_graph, memory, policy
@@ -24,8 +24,6 @@ from hyperloss._engine.outcomes import KernelFailed, Unsupported, unsupported
 from hyperloss._engine.trace.graph import Graph, values_in
 from hyperloss._engine.trace.tape import Record
 from hyperloss._torch.autocast import autocast_dtype
-
-__all__ = ["Kernel", "UnderVmap"]
 
 aten = torch.ops.aten
 
@@ -138,10 +136,11 @@ class Kernel:
         outputs = iter(found)
         results = [next(outputs) if present else None for present in self._present]
         checks = [check.flatten() for check in outputs]
-        if checks and self._waits and not torch.cat(checks).all():
+        if not self._waits:
+            for check, message in zip(checks, self._messages, strict=True):
+                _torch.ASSERT_WITH_MESSAGE(check.all(), message)
+        elif checks and not torch.cat(checks).all():
             raise KernelFailed
-        for check, message in () if self._waits else zip(checks, self._messages, strict=True):
-            _torch.ASSERT_WITH_MESSAGE(check.all(), message)
         return results
 
     def describe(self, count: int) -> dict[str, str]:

@@ -62,9 +62,8 @@ def hoisted(
     known, watched, results = update.memo.kept or (None, [], [])
     if known != (cut.rest, update.exact) or not all(map(Watched.stands_for, watched, sources)):
         update.memo.kept = results = None
-        sets = apply.Population(
-            call.count, call.device, None, 0, min(_TILE_BYTES, limit or _TILE_BYTES)
-        )
+        budget = min(_TILE_BYTES, limit or _TILE_BYTES)
+        sets = apply.Population(call.count, call.device, noise=None, noise_bytes=0, budget=budget)
         with torch.set_grad_enabled(update.exact):
             results = _run(cut, sources, sets, build)
         watched = [Watched(source, update.memo.is_exposed) for source in sources]
@@ -152,14 +151,13 @@ def _cut(call: Call, record: Record, trained: Collection[str]) -> _Cut:
             per_set.update(map(memory, values_in(node.result)))
     inputs = graph.inputs[draws:]
     sources, used = _positions(inputs, before.nodes, ()), _positions(inputs, rest, graph.outputs)
-    made = [v for node in before.nodes if not node.op.is_view for v in values_in(node.result)]
     after = Graph([*graph.inputs, *handed], graph.constants, rest, graph.outputs)
     return _Cut(
         replace(before, inputs=[inputs[i] for i in sources]),
         sources,
         [memory(inputs[i]) in per_set for i in sources],
         before.multiplications(),
-        sum(value.nbytes for value in made if memory(value) in per_set),
+        sum(value.nbytes for value in before.allocated() if memory(value) in per_set),
         replace(record, graph=after, programs={}, hoisted=[memory(v) in per_set for v in handed]),
         [i for i, value in enumerate(inputs) if i not in used and value not in changing],
     )

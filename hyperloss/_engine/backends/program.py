@@ -89,10 +89,8 @@ def outputs_and_gradients(fn: Function, wanted: Sequence[int], *inputs: Tensor) 
     """The outputs of `fn`, and then the gradient of the first in each of the `wanted` inputs."""
     create_graph = torch.is_grad_enabled()
     outputs, sources = _tracked(fn, wanted, inputs)
-    return [
-        *outputs,
-        *_gradients(outputs[:1], sources, [torch.ones_like(outputs[0])], create_graph),
-    ]
+    gradients = _gradients(outputs[:1], sources, [torch.ones_like(outputs[0])], create_graph)
+    return [*outputs, *gradients]
 
 
 def _vector_jacobian_product(

@@ -25,9 +25,8 @@ _FILLS = {
     **dict.fromkeys([aten.zeros_like.default, aten.zeros.default, aten.new_zeros.default], 0),
 }
 _FILL_VIEWS = {aten.reshape.default, aten.expand.default, aten.permute.default}
-# For each of these operators, the second operand with which it gives its first. Adding 0 does not,
-# since it turns -0.0 into 0.
-_NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1}
+# These give their first operand if the second is 1. Adding 0 does not, since it turns -0.0 into 0.
+_UNCHANGED_BY_ONE = {aten.mul, aten.div, aten.pow}
 _LARGEST_FOLDED = 2**16  # Bytes.
 # As methods of a tensor these take the same arguments, and are called in half the time.
 _METHODS = frozenset(
@@ -101,9 +100,9 @@ def _unchanged_operand(node: Node, fills: dict[Any, int]) -> Value | None:
     kept = None
     if kind is aten.reshape or (kind is aten.permute and args[1] == sorted(args[1])):
         kept = args[0]
-    elif kind in _NEUTRAL and len(args) == 2 and not node.kwargs:
+    elif kind in _UNCHANGED_BY_ONE and len(args) == 2 and not node.kwargs:
         pairs = [args, args[::-1]] if kind is aten.mul else [args]
-        kept = next((a for a, b in pairs if fills.get(b, b) == _NEUTRAL[kind]), None)
+        kept = next((a for a, b in pairs if fills.get(b, b) == 1), None)
     fits = isinstance(kept, Value) and (kept.shape, kept.dtype) == (result.shape, result.dtype)
     return kept if fits else None
 

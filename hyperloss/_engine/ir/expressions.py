@@ -347,6 +347,5 @@ def work(expression: Expression) -> int:
         return 4 * (expression.args[1].shape[1] + images.shape[1]) * images.size // images.shape[1]
     if expression.kind in VIEWS or not expression.args:
         return 0
-    return (128 if expression.kind == "ranking" else 4) * max(
-        expression.size, expression.args[-1].size
-    )
+    elements = max(expression.size, expression.args[-1].size)
+    return elements * (128 if expression.kind == "ranking" else 4)

@@ -54,9 +54,8 @@ def _linear(input: Expression, weight: Expression) -> Expression | None:
         return None
     values, positions, matrix = found
     entries, source = _entries(positions, _as_kernel(matrix)), _as_pixels(input)
-    return ex.axes(
-        ex.sparse_convolution(values, entries, source, weight.shape[0], _ONE_PIXEL), [0, 1]
-    )
+    pixels = ex.sparse_convolution(values, entries, source, weight.shape[0], _ONE_PIXEL)
+    return ex.axes(pixels, [0, 1])
 
 
 def _scattered(x: Expression) -> tuple[Expression, Expression, View] | None:

@@ -95,7 +95,8 @@ class _Translator(dict[Value, Expression]):
             self[value] = _constant(self._constants[value])
         else:
             self._check_type(value, is_copy=True)
-            self[value] = ex.argument(self._inputs[value][0], value.shape, self._inputs[value][1])
+            position, per_set = self._inputs[value]
+            self[value] = ex.argument(position, value.shape, per_set)
         return self[value]
 
     def add(self, node: Node) -> None:

@@ -36,12 +36,14 @@ def check_call(call: Call) -> None:
         raise Unsupported("it runs on the CPU only")
     if autocast_dtype(call.device) is not None:
         raise Unsupported("autocast is on")
-    if declined := build.switched_off():
-        raise Unsupported(declined.reason)
+    if reason := build.switched_off():
+        raise Unsupported(reason)
 
 
 def check_record(call: Call, record: Record) -> None:
-    """This saves tracing a graph in vain. A step may yet hoist an operator out of its graph."""
-    for op, node in () if call.hoists else record.operators.items():
+    """Decline a record with an unknown operator, before time goes into tracing its graph."""
+    if call.hoists:  # The operator may yet be hoisted out of the step's graph.
+        return
+    for op, node in record.operators.items():
         if not may_translate(node):
             raise no_kernel(op)

@@ -59,10 +59,8 @@ def loops_for(roots: Sequence[Expression]) -> list[Loop]:
         return []
     axis = 0 if seed.kind in ("product", *_CONVOLUTIONS) else seed.shape.index(max(seed.shape))
     sizes = {size for x in order if x.kind == "argument" for size in x.shape} | {seed.shape[axis]}
-    counts = sorted(
-        (size for size in sizes if size > 1 and seed.shape[axis] % size == 0), reverse=True
-    )
-    for count in counts[:_MOST_TRIES]:
+    counts = [size for size in sizes if size > 1 and seed.shape[axis] % size == 0]
+    for count in sorted(counts, reverse=True)[:_MOST_TRIES]:
         blocking = _Blocking(count, seed, axis, users)
         if blocking.consistent and 4 * _elements(blocking.blocked) >= 3 * _elements(order):
             return blocking.loops(roots, sum(map(ex.work, order)), seed.shape[axis] // count)
@@ -82,12 +80,8 @@ def _links(x: Expression) -> Iterator[tuple[int, int, int | None]]:
         yield from ((0, axis, None if axis in x.option[1] else axis) for axis in every)
     elif x.kind == "product":
         yield from ((i, axis, axis) for i in (0, 1) for axis in every[:-2])
-        yield from (
-            (0, rank - 2, rank - 2),
-            (1, rank - 1, rank - 1),
-            (0, rank - 1, None),
-            (1, rank - 2, None),
-        )
+        yield from ((0, rank - 2, rank - 2), (1, rank - 1, rank - 1))  # The rows and the columns.
+        yield from ((0, rank - 1, None), (1, rank - 2, None))
     elif x.kind == "convolution":
         yield 1, 0, 0
     elif x.kind == "sparse_convolution":
@@ -95,13 +89,9 @@ def _links(x: Expression) -> Iterator[tuple[int, int, int | None]]:
     elif x.kind in ("weight_gradient", "sampled_gradient"):
         yield from ((0, 0, None), (len(x.args) - 1, 0, None))
     elif x.kind != "reshape":
-        along = (
-            None
-            if x.kind == "pointwise"
-            else x.option[0]
-            if isinstance(x.option, tuple)
-            else x.option
-        )
+        along = None
+        if x.kind != "pointwise":  # The other kinds work along the axis that their option names.
+            along = x.option[0] if isinstance(x.option, tuple) else x.option
         yield from ((i, axis, axis) for i in range(len(x.args)) for axis in every if axis != along)
         if x.kind == "gather":
             yield 1, x.option, x.option
@@ -197,9 +187,8 @@ class _Blocking:
             rounds, rest = divmod(self._count, size)
             body = self._block(inside, targets, size, None)
             tail = self._block(inside, targets, rest, rounds * size) if rest else []
-            loops.append(
-                Loop(operands, {x: self.found.get(x) for x in targets}, rounds, body, tail)
-            )
+            samples = {x: self.found.get(x) for x in targets}
+            loops.append(Loop(operands, samples, rounds, body, tail))
             pending = operands + [x for x in reached if x in earlier]
         return loops[::-1]
 
@@ -236,13 +225,11 @@ class _Blocking:
         def part_of(x: Expression) -> Expression:
             samples = self.found[x]
             split, axis = ex.reshape(x, samples.split(x.shape)), samples.axis + 1
-            inner = split.shape[axis] // self._count
+            inner, shape = split.shape[axis] // self._count, samples.split(shape_of(x))
             if start is None:
-                part = ex.make("window", [split], samples.split(shape_of(x)), axis)
+                part = ex.make("window", [split], shape, axis)
             else:
-                part = ex.make(
-                    "slice", [split], samples.split(shape_of(x)), (axis, start * inner, 1)
-                )
+                part = ex.make("slice", [split], shape, (axis, start * inner, 1))
             return ex.reshape(part, shape_of(x))
 
         parts: dict[Expression, Expression] = {}

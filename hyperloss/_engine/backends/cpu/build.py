@@ -39,11 +39,11 @@ class Library(NamedTuple):
 
 
 @cache
-def switched_off() -> Declined | None:
+def switched_off() -> str | None:
     if os.environ.get("HYPERLOSS_FUSED") == "0":
-        return Declined("HYPERLOSS_FUSED is 0")
+        return "HYPERLOSS_FUSED is 0"
     if sys.platform not in ("linux", "darwin"):
-        return Declined("it is built on Linux and macOS only")
+        return "it is built on Linux and macOS only"
     return None
 
 

@@ -38,7 +38,7 @@ def fused(order: Sequence[Expression], roots: Sequence[Expression]) -> dict[Expr
 def _merged(user: Expression, position: int, inner: Expression) -> Expression | None:
     kernel, others = user.option, [*user.args[:position], *user.args[position + 1 :]]
     if user.kind == "reduce":
-        multiplies = kernel[0] == "sum" and inner.kind == "pointwise" and inner.option == "mul"
+        multiplies = kernel[0] == "sum" and ex.is_pointwise(inner, "mul")
         return ex.make("reduce", inner.args, user.shape, kernel) if multiplies else None
     if inner.kind == "pointwise" and (both := _PAIRS.get((inner.option, kernel))):
         return ex.make("pointwise", [*inner.args, *others], user.shape, both)

@@ -159,9 +159,8 @@ def _place_buffers(instructions: Sequence[Instruction], setup: int) -> int:
         else:
             place = next(i for i, (start, end) in enumerate(gaps) if end - start >= length)
             buffer.offset, end = gaps[place]
-            gaps[place : place + 1] = [[buffer.offset + length, end]] * (
-                end - buffer.offset > length
-            )
+            rest = buffer.offset + length
+            gaps[place : place + 1] = [[rest, end]] if rest < end else []
         last_uses[buffer.offset] = last
         heappush(live, (last, buffer.offset, buffer.offset + length))
         size = max(size, buffer.offset + length)

@@ -34,11 +34,13 @@ _WORK_OF_A_LAUNCH = 2**32  # For each thread: about 0.2 s, which is how long Ctr
 _WORK_OF_A_CALL, _WORK_OF_AN_ELEMENT = 2**26, 32
 _LEAST_TO_DIVIDE = 2**16  # As in interpreter.cpp.
 _WORK_OF_A_WAIT = 2**16  # For the other threads, and for the values that they have made.
-# Elements. A larger matrix does not stay in the cache, so it can only be read once from memory.
-_LARGEST_MATRIX, _LARGEST_STREAMED = 2**20, 2**23
-_MOST_USES_OF_A_STREAM = 256
-_LARGE_SHARED_MATRIX = 2**16
-_SHARE = struct.Struct("4q").pack
+# Elements. A larger matrix does not stay in the cache, so torch multiplies it faster, unless it is
+# small enough to stream from memory once and meets few rows or columns of the other operand.
+_LARGEST_MATRIX, _LARGEST_STREAMED, _MOST_USES_OF_A_STREAM = 2**20, 2**23, 256
+# Elements, in all and for each row or column that a set multiplies it by. Each set would read such
+# a shared matrix again, whereas vmap makes one product for all sets.
+_LARGE_SHARED_MATRIX, _SHARED_ELEMENTS_FOR_A_USE = 2**16, 2**12
+_SHARE = struct.Struct("4q").pack  # The first four fields of the `Run` in interpreter.cpp.
 _LARGEST_OWN_ARENA = 2**17  # Bytes.
 _IS_CONTIGUOUS, _IS_NEG, _ADDRESS = Tensor.is_contiguous, Tensor.is_neg, Tensor.data_ptr
 
@@ -83,8 +85,8 @@ class Kernel:
 
         self.graph, self.per_set, self.library = graph, per_set, library
         self._routine = Routine(graph, translation, per_set, library)
-        self.instructions, self.arena_bytes = self._routine.instructions, self._routine.arena_bytes
-        if limit is not None and self.arena_bytes * min(count, torch.get_num_threads()) > limit:
+        arenas = min(count, torch.get_num_threads())
+        if limit is not None and arenas * self._routine.arena_bytes > limit:
             raise Unsupported("a set for each thread would pass memory_limit")
         failures = ex.in_order(translation.failures)
         self._checks_are_cheap = sum(ex.work(x) for x in failures if x.per_set) < self._work / 8
@@ -96,7 +98,6 @@ class Kernel:
         """A kernel for the same graph at another length."""
         new = copy(self)
         new._routine, new._work, new._divided, new._checks_are_cheap = routine, work, 0, False
-        new.instructions, new.arena_bytes = routine.instructions, routine.arena_bytes
         return new
 
     def __call__(
@@ -132,8 +133,8 @@ class Kernel:
         where = f"{threads} threads" if threads > 1 else "one thread"
         where += f", which share {together} of the sets" * (together > 0)
         return {
-            "runs": f"native, in {len(self.instructions)} instructions on {where}",
-            "memory": f"{format_bytes(self.arena_bytes)} a thread",
+            "runs": f"native, in {len(self._routine.instructions)} instructions on {where}",
+            "memory": f"{format_bytes(self._routine.arena_bytes)} a thread",
         }
 
 
@@ -272,10 +273,6 @@ def _check_product(product: ex.Expression) -> None:
     if middle**2 > _LARGEST_MATRIX and not is_streamed:
         raise Unsupported("its matrices are too large to gain from it")
     for shared, size, uses in ((left, rows * depth, columns), (right, depth * columns, rows)):
-        if (
-            product.per_set
-            and not shared.per_set
-            and size >= _LARGE_SHARED_MATRIX
-            and size > 2**12 * uses
-        ):
+        is_large = size >= _LARGE_SHARED_MATRIX and size > _SHARED_ELEMENTS_FOR_A_USE * uses
+        if product.per_set and not shared.per_set and is_large:
             raise Unsupported("a large shared matrix or batch is better multiplied once")

@@ -42,9 +42,8 @@ class Layouts:
                     for way in (COLUMNS, ROWS, DEPTH)
                 }
                 if axis is not None:
-                    costs[ROWS if axis == rank - 1 else COLUMNS] += self._transposing(
-                        (rows, columns), 1, 0
-                    )
+                    unwanted = ROWS if axis == rank - 1 else COLUMNS
+                    costs[unwanted] += self._transposing((rows, columns), 1, 0)
                 way = min(costs, key=costs.__getitem__)
                 # A thin product can afford either layout.
                 if way != DEPTH and 2 * min(rows, columns) > self.lanes:
@@ -81,9 +80,8 @@ class Layouts:
                 costs[way] = sum(self._copying(view, rank + way, level) for view in copied)
                 costs[way] += self._disappointing(expression, rank + way)
         if len(others) < 2 and not form.option:
-            costs[DEPTH] = self._copying(left, rank - 1, level) + self._copying(
-                right, rank - 2, level
-            )
+            costs[DEPTH] = self._copying(left, rank - 1, level)
+            costs[DEPTH] += self._copying(right, rank - 2, level)
         return min(
             costs, key=lambda way: costs[way] + stack * self._multiplying(way, rows, columns, depth)
         )
@@ -125,9 +123,8 @@ class Layouts:
         if len(long) < 3 or not self.is_ragged(view.shape[long[-1]]):
             return None
         is_small = 4 * _span(view) * view.shape[long[-2]] <= math.prod(view.shape)
-        return (
-            long[-2] if is_small and view.strides[long[-1]] and not view.strides[long[-2]] else None
-        )
+        is_broadcast = view.strides[long[-1]] and not view.strides[long[-2]]
+        return long[-2] if is_small and is_broadcast else None
 
     def _vectors(self, length: int) -> int:
         return -(-length // self.lanes)
@@ -135,9 +132,9 @@ class Layouts:
     def _multiplying(self, way: int, rows: int, columns: int, depth: int) -> float:
         if way == DEPTH:
             return rows * columns * (self._vectors(depth) + _TOTAL_CYCLES)
-        rows, vectors = (
-            (rows, self._vectors(columns)) if way == COLUMNS else (columns, self._vectors(rows))
-        )
+        if way == ROWS:
+            rows, columns = columns, rows
+        vectors = self._vectors(columns)
         # Two multiplications a cycle, given eight sums that do not wait for each other.
         return max(rows * vectors, 8) * (depth / 2 + 1) * (1.25 if vectors == 1 else 1)
 
@@ -153,11 +150,8 @@ class Layouts:
         key = view.canonical(inner)[0]
         if key in self.copies:
             return 0
-        cycles = (
-            self._transposing(key.shape, -1, -2)
-            if key.strides[-2:-1] == (1,)
-            else math.prod(key.shape)
-        )
+        transposes = key.strides[-2:-1] == (1,)
+        cycles = self._transposing(key.shape, -1, -2) if transposes else math.prod(key.shape)
         return cycles * (_HOISTED if view.level < level else 1)
 
     def _disappointing(self, expression: Expression, inner: int) -> float:

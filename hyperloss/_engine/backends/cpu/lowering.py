@@ -14,13 +14,7 @@ from hyperloss._engine.backends.cpu.kernels.reductions import reduce
 from hyperloss._engine.ir import expressions as ex
 from hyperloss._engine.ir.expressions import Expression
 from hyperloss._engine.ir.translation import Translation
-from hyperloss._engine.ir.views import (
-    CONSTANTS,
-    Buffer,
-    Level,
-    View,
-    dense,
-)
+from hyperloss._engine.ir.views import CONSTANTS, Buffer, Level, View, dense
 from hyperloss._engine.trace.graph import Graph
 
 # Those that sum over the samples also take the accumulator of a loop, and the loop's level.
@@ -61,9 +55,9 @@ class Lowering:
                 self._direct(x, tensor)
         conditions = [ex.pointwise("eq", x, 0) for x in dict.fromkeys(translation.failures)]
         roots = [*conditions, *(x for x, _ in outputs)]
-        self.loops = loops_for(roots) if in_blocks else []
-        for loop in self.loops:
-            self._loop(loop)
+        if in_blocks:
+            for loop in loops_for(roots):
+                self._loop(loop)
         self._compute(roots)
         for x in conditions:
             self.out.listing.add("assertion", [self.out.views[x]], [])
@@ -96,9 +90,8 @@ class Lowering:
             if len(form.args) == 4:  # Fusion may have made up a product's addend.
                 self._compute(form.args)
             if x not in sums:
-                self.out.views[x] = self._evaluate(
-                    x, form, [self.out.views[arg] for arg in form.args]
-                )
+                operands = [self.out.views[arg] for arg in form.args]
+                self.out.views[x] = self._evaluate(x, form, operands)
 
     def _evaluate(self, x: Expression, form: Expression, views: list[View]) -> View:
         option, shape = form.option, form.shape
@@ -129,10 +122,8 @@ class Lowering:
                     self.out.copy(place, view)
                 if x in self._padded:  # Backward reads the images there, so the originals can go.
                     for part, place in zip(x.args, _parts(x, result), strict=True):
-                        if (
-                            ex.is_pointwise(part, "relu")
-                            and place.level == self.out.views[part].level
-                        ):
+                        is_relu = ex.is_pointwise(part, "relu")
+                        if is_relu and place.level == self.out.views[part].level:
                             self.out.views[part] = place
                 return result
             case "gather":
@@ -146,7 +137,7 @@ class Lowering:
                 result = self.out.result(x, views, views[0].order())
                 ranking(self.out, result, views[0], *option)
                 return result
-            case _:
+            case _:  # A scatter.
                 result = self.out.result(x, views, range(len(shape)))
                 self.out.copy(result, views[0])
                 indexed(self.out, option[1], [result, views[2], views[1]], 0, option[0])
@@ -179,17 +170,14 @@ class Lowering:
         return sorted(order, key=lambda axis: axis == self.out.layouts.wanted.get(x))
 
     def _loop(self, loop: Loop) -> None:
+        out, layouts = self.out, self.out.layouts
         self._compute(loop.operands)
-        with self.out.listing.repeated(loop.rounds):
+        with out.listing.repeated(loop.rounds):
             self._block(loop, loop.body, Level.BLOCK)
-        self.out.views = {x: view for x, view in self.out.views.items() if view.level < Level.BLOCK}
-        self.out.destinations = {
-            x: view for x, view in self.out.destinations.items() if not view.step
-        }
-        copies = self.out.layouts.copies
-        self.out.layouts.copies = {
-            key: view for key, view in copies.items() if view.level < Level.BLOCK
-        }
+        # What belongs to one block is gone after the loop.
+        out.views = {x: view for x, view in out.views.items() if view.level < Level.BLOCK}
+        out.destinations = {x: view for x, view in out.destinations.items() if not view.step}
+        layouts.copies = {x: view for x, view in layouts.copies.items() if view.level < Level.BLOCK}
         if loop.tail:
             self._block(loop, loop.tail, Level.SET)
 
@@ -198,11 +186,8 @@ class Lowering:
         places = {}
         for (total, samples), part in zip(loop.targets.items(), parts, strict=True):
             if samples is not None:
-                self.out.whole(total, range(len(total.shape)))
-                whole, axis = (
-                    self.out.views[total].reshaped(samples.split(total.shape)),
-                    samples.axis + 1,
-                )
+                unsplit = self.out.whole(total, range(len(total.shape)))
+                whole, axis = unsplit.reshaped(samples.split(total.shape)), samples.axis + 1
                 assert whole is not None  # Splitting an axis needs no copy.
                 length = part.shape[axis]
                 last = whole.narrowed(axis, whole.shape[axis] - length, length)

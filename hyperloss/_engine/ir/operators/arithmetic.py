@@ -238,9 +238,8 @@ def _argmax(x: Expression, dim: int | None = None, keepdim: bool = False) -> Exp
     if dim is None or not x.shape:
         return ex.full([1] * len(x.shape) * keepdim, _argmax(ex.reshape(x, [x.size]), 0))
     is_largest = pointwise("eq", x, _max(x, dim, True)) + pointwise("ne", x, x)
-    return 0 - _max(
-        where(is_largest, -positions(x.shape, dim % len(x.shape)), -math.inf), dim, keepdim
-    )
+    negated = where(is_largest, -positions(x.shape, dim % len(x.shape)), -math.inf)
+    return 0 - _max(negated, dim, keepdim)
 
 
 operator("argmin")(lambda x, *args: _argmax(-x, *args))

@@ -23,10 +23,9 @@ class _Options(NamedTuple):
         if rank > 2:
             raise NotImplementedError
         slides = [Slide(1, 1, 1, 1, 0, 1, self.transposed)] * (2 - rank)
+        by_axis = self.stride, self.padding, self.dilation, self.output_padding
         for axis, (size, kernel) in enumerate(zip(input.shape[2:], weight.shape[2:], strict=True)):
-            stride, padding, dilation, extra = (
-                values[axis % len(values)] for values in (*self[:3], self.output_padding)
-            )
+            stride, padding, dilation, extra = (values[axis % len(values)] for values in by_axis)
             overhang = dilation * (kernel - 1) - 2 * padding
             if self.transposed:
                 result = (size - 1) * stride + overhang + extra + 1
@@ -78,9 +77,8 @@ def _convolve(
     if bias is not None:
         result = result + ex.axes(bias, [0, None, None])
     if width.transposed and width.stride > 1:
-        phases = ex.reshape(
-            result, [*result.shape[:3], width.stride, result.shape[3] // width.stride]
-        )
+        length = result.shape[3] // width.stride
+        phases = ex.reshape(result, [*result.shape[:3], width.stride, length])
         result = ex.reshape(ex.axes(phases, [0, 1, 2, 4, 3]), result.shape)
         result = ex.narrow(result, 3, 0, width.result)
     return result if len(input.shape) == 4 else ex.axes(result, [0, 1, 3])

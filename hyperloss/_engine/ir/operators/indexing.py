@@ -50,9 +50,8 @@ def _unsqueeze(x: Expression, dim: int) -> Expression:
 
 @operator("expand")
 def _expand(x: Expression, sizes: list[int], implicit: bool = False) -> Expression:
-    return ex.full(
-        [x.shape[i - len(sizes)] if size < 0 else size for i, size in enumerate(sizes)], x
-    )
+    shape = [x.shape[i - len(sizes)] if size < 0 else size for i, size in enumerate(sizes)]
+    return ex.full(shape, x)
 
 
 @operator("prims::broadcast_in_dim")
@@ -113,9 +112,8 @@ def _slice_scatter(
 ) -> Expression:
     kept, dim = range(x.shape[dim])[start:end:step], dim % len(x.shape)
     if step == 1:
-        return _cat(
-            [_slice(x, dim, 0, kept.start), source, _slice(x, dim, kept.start + len(kept))], dim
-        )
+        before, after = _slice(x, dim, 0, kept.start), _slice(x, dim, kept.start + len(kept))
+        return _cat([before, source, after], dim)
     return _put("scatter", x, dim, ex.constant(kept, (len(kept),)), source)
 
 
@@ -151,9 +149,8 @@ def _diagonal(x: Expression, offset: int = 0, first: int = 0, second: int = 1) -
     *others, rows, columns = x.shape
     length = min(rows + min(offset, 0), columns - max(offset, 0))
     start = offset if offset > 0 else -offset * columns
-    return ex.narrow(
-        ex.reshape(x, [*others, rows * columns]), len(others), start, length, columns + 1
-    )
+    flat = ex.reshape(x, [*others, rows * columns])
+    return ex.narrow(flat, len(others), start, length, columns + 1)
 
 
 @operator("diagonal_scatter")
@@ -180,9 +177,8 @@ operator("trace")(lambda x: ex.reduce_all("sum", _diagonal(x)))
 
 def _rearranged(name: str, x: Expression, *args: Any) -> Expression:
     """An operator that only moves values. Running it on their positions shows where they go."""
-    moved = overload(name)(
-        torch.arange(x.size, dtype=torch.float64, device="cpu").view(x.shape), *args
-    )
+    numbered = torch.arange(x.size, dtype=torch.float64, device="cpu").view(x.shape)
+    moved = overload(name)(numbered, *args)
     index = ex.constant(moved.flatten().tolist(), (moved.numel(),))
     return ex.reshape(ex.gather(ex.reshape(x, [x.size]), index, 0), moved.shape)
 
@@ -204,12 +200,9 @@ def _scatter(
 ) -> Expression:
     if not x.shape or ex.resized(index.shape, dim % len(x.shape), x.shape[dim]) != x.shape:
         raise NotImplementedError
-    source = (
-        _cropped(source, index.shape)
-        if isinstance(source, Expression)
-        else ex.full(index.shape, source)
-    )
-    return ex.scatter(kernel, x, index, source, dim % len(x.shape))
+    if isinstance(source, Expression):
+        source = _cropped(source, index.shape)
+    return ex.scatter(kernel, x, index, ex.full(index.shape, source), dim % len(x.shape))
 
 
 operator("scatter.src scatter.value")(partial(_scatter, "scatter"))
@@ -230,14 +223,10 @@ def _scatter_reduce(
     if reduce == "amin":
         return -_scatter_reduce(-x, dim, index, -source, "amax", include_self)
     kernel, nothing = ("scatter_max", -math.inf) if reduce == "amax" else ("scatter_add", 0)
-    counts = _counts(x, dim, index) + include_self
+    counts = _scatter("scatter_add", ex.full(x.shape, 0), dim, index, 1) + include_self
     result = _scatter(kernel, x if include_self else ex.full(x.shape, nothing), dim, index, source)
     result = result / counts if reduce == "mean" else result
     return result if include_self else where(counts, result, x)
-
-
-def _counts(x: Expression, dim: int, index: Expression) -> Expression:
-    return _scatter("scatter_add", ex.full(x.shape, 0), dim, index, 1)
 
 
 @operator("sort sort.stable")
@@ -331,18 +320,16 @@ class _Indexing:
             self.valid = self.valid * (index >= 0) * (index < x.shape[i])
         rest = [x.shape[i] for i in others]
         before, after = rest[: self.axis], rest[self.axis :]
-        self.table = ex.reshape(
-            ex.axes(x, self.order), [*before, x.size // math.prod(rest), *after]
-        )
+        length = x.size // math.prod(rest)
+        self.table = ex.reshape(ex.axes(x, self.order), [*before, length, *after])
         self.shape = [*before, *self.index.shape, *after]
 
 
 @operator("index.Tensor _unsafe_index.Tensor")
 def _index(x: Expression, indices: list[Expression | None]) -> Checked:
     found = _Indexing(x, indices)
-    return Checked(
-        ex.reshape(_take(found.table, found.axis, found.index), found.shape), found.valid
-    )
+    taken = _take(found.table, found.axis, found.index)
+    return Checked(ex.reshape(taken, found.shape), found.valid)
 
 
 @operator("index_put _unsafe_index_put _index_put_impl")
@@ -356,6 +343,5 @@ def _index_put(
     found, kernel = _Indexing(x, indices), "scatter_add" if accumulate else "scatter"
     table = _put(kernel, found.table, found.axis, found.index, ex.full(found.shape, values))
     permuted = ex.reshape(table, [x.shape[i] for i in found.order])
-    return Checked(
-        ex.axes(permuted, [found.order.index(i) for i in range(len(x.shape))]), found.valid
-    )
+    result = ex.axes(permuted, [found.order.index(i) for i in range(len(x.shape))])
+    return Checked(result, found.valid)

@@ -48,9 +48,8 @@ def _bce_backward(
     reduction: int = MEAN,
 ) -> Checked:
     scale = grad * (weight or 1) / (x.size if reduction == MEAN else 1)
-    return Checked(
-        (x - target) / clamp((1 - x) * x, _SMALLEST_VARIANCE) * scale, _are_probabilities(x, target)
-    )
+    slope = (x - target) / clamp((1 - x) * x, _SMALLEST_VARIANCE)
+    return Checked(slope * scale, _are_probabilities(x, target))
 
 
 _SMALLEST_VARIANCE = 9.999999960041972e-13  # 1e-12 in float32, as torch has it for either dtype.

@@ -47,9 +47,8 @@ def convolution(out: Emitter, x: Expression, form: Expression, views: list[View]
     steps = [(view.strides[2], int(not _is_per_channel(view))) for view in others]
     numbers = grid([(result.strides[2], 1), (0, 0), (0, 0), *steps], rows, columns)
     runs = list(zip((groups, outputs, 0), zip(*strides, strict=True), strict=True))
-    out.listing.add(
-        "convolution", [result, weight, source, *others], runs, inputs, relu, table=numbers
-    )
+    operands = [result, weight, source, *others]
+    out.listing.add("convolution", operands, runs, inputs, relu, table=numbers)
     return result
 
 
