@@ -31,7 +31,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "cudagraphs": ("replay",),
 }
 _ANY_GRAPH = Limits(accepts=lambda node: True, operators=MOST_OPERATORS, bytes=math.inf)
-_LARGEST_BASE = 2**19  # Elements.
+_LARGEST_BASE = 2**19  # Elements of a factored weight. Vmap multiplies by it once for all sets.
 
 
 class KernelBuilder(NamedTuple):
@@ -44,16 +44,16 @@ class KernelBuilder(NamedTuple):
     device: torch.device
 
     def limits(self, is_hot: bool) -> Limits:
-        """What is worth recording. A call that `is_hot` may take longer over it."""
+        """The largest graph that is worth recording. A call that `is_hot` may be longer."""
         limits = (cpu.LIMITS if self.choice == "auto" else _ANY_GRAPH).under(self.limit)
         return limits._replace(operators=MOST_OPERATORS) if is_hot else limits
 
     def formulas(self) -> dict[Any, Any]:
-        """What it traces in place of some operators."""
+        """The functions that this backend traces in place of some operators."""
         return FORMULAS if self.name == "native" else {}
 
     def check_call(self, call: Call) -> None:
-        """Before the code is recorded."""
+        """Decline a call that is not worth recording."""
         sizes = map(Tensor.numel, call.bases.values())
         if self.choice == "auto" and max(sizes, default=0) > _LARGEST_BASE:
             raise Unsupported("its factored weights are large, and better multiplied once")
@@ -63,7 +63,7 @@ class KernelBuilder(NamedTuple):
             aten.check_call(call)
 
     def check_record(self, call: Call, record: Record, recomputes: bool) -> None:
-        """Whether it lacks an operator, or the general path would be faster."""
+        """Decline if the backend lacks an operator, or the general path would be faster."""
         if self.name == "native":
             cpu.check_record(call, record)
         elif self.name == "compile":

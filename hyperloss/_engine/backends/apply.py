@@ -77,7 +77,7 @@ def run(
 
 
 def first_set(per_set: Sequence[bool], sets: Population, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Inputs on which to trace a program. They have the strides that the recording had."""
+    """The first set's inputs, to trace a program on. They have the strides of the recording."""
     with _torch.plain_torch():
         pairs = zip(sets.with_noise(range(1), inputs), per_set, strict=True)
         return [t.detach()[0].clone() if flag else _alias(t) for t, flag in pairs]

@@ -31,12 +31,12 @@ SLOWER_COMPILED = "on this device, convolutions are faster under vmap than compi
 
 _ASSERTIONS = _torch.ASSERT, _torch.ASSERT_WITH_MESSAGE
 _BYTES_PER_THREAD = 2**25  # What a tile may allocate on the CPU.
-_KEPT_SIZES = 8  # Of tile, for each of which a kernel keeps its code.
+_KEPT_SIZES = 8  # A kernel keeps the code for this many sizes of tile.
 # If an operator makes more than this on average for all sets, Python is not where the time goes.
 _SMALL_BYTES = 2**17
 # On the CPU, up to this much for each set still gains, since fewer tensors are allocated.
 _MEDIUM_BYTES = 2**17
-# One set has these in convolutions, recurrent layers and attention.
+# The operators that show a convolution, a recurrent layer or attention in one set's graph.
 _FASTER_BY_RULE = (
     {aten.convolution.default},
     {aten.baddbmm.default},

@@ -92,7 +92,7 @@ def _run(cut: _Cut, sources: list[Tensor], sets: apply.Population, build: Build)
 def _under_vmap_as_one_node(
     cut: _Cut, sources: list[Tensor], sets: apply.Population
 ) -> list[Tensor]:
-    """So that a set which is left out of the loss stays out of the gradient in the shared body."""
+    """One node keeps a set that is left out of the loss out of the shared body's gradient."""
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in sources)):
         return _under_vmap(cut, sources, sets.size, sets.budget)
     leaves, flags = [*map(as_leaf, sources)], cut.rest.hoisted
@@ -108,7 +108,7 @@ def _under_vmap_as_one_node(
 
 
 def _under_vmap(cut: _Cut, sources: list[Tensor], count: int, budget: int) -> list[Tensor]:
-    """With ordinary autograd, which adds up a shared weight's gradient within each operator."""
+    """Run the fixed part under ordinary autograd, whose operators sum a shared gradient."""
     size, flags = max(budget // max(cut.set_bytes, 1), 1), cut.rest.hoisted
     axes: Any = [tuple(0 if flag else None for flag in each) for each in (cut.per_set, flags)]
     batched = torch.func.vmap(lambda *tensors: tuple(cut.fixed(*tensors)), *axes)
@@ -164,7 +164,7 @@ def _cut(call: Call, record: Record, trained: Collection[str]) -> _Cut:
 
 
 def _memory(graph: Graph) -> Callable[[Value], Value]:
-    """Gives the first value that has the same memory as another."""
+    """A function from each value to the first one in `graph` that has the same memory."""
     first: dict[Value, Value] = {}
     for node in graph.nodes:
         for base in node.args[:1] if node.op.is_view else _written(node)[:1]:
@@ -194,7 +194,7 @@ def _varying(graph: Graph, memory: Callable[[Value], Value], varying: set[Value]
 
 
 def _on_a_copy(view: Node) -> Node:
-    """What is handed over is contiguous, whatever strides it was recorded with."""
+    """The fixed part's results are contiguous, so a recorded `view` may need to be a `reshape`."""
     return view._replace(op=aten.reshape.default) if view.op in _torch.VIEWS else view
 
 

@@ -15,7 +15,7 @@ from hyperloss._engine.trace.tape import Record
 
 _FEWEST_MULTIPLICATIONS = 2**20  # For all sets. Fewer are quicker than allocating more outputs.
 _MULTIPLICATIONS_FOR_A_BYTE = 2  # Below this, saving an activation costs more than making it.
-_MOST_BYTES = 2**26
+_MOST_BYTES = 2**26  # Of the activations of all sets.
 
 
 class Halves(NamedTuple):
@@ -24,7 +24,7 @@ class Halves(NamedTuple):
 
 
 def saving_pays(record: Record, count: int) -> bool:
-    """It does not for images, whose layout it would change twice."""
+    """Whether saving beats recomputing. Not for images, whose layout it would change twice."""
     least = max(_MULTIPLICATIONS_FOR_A_BYTE * record.bytes, _FEWEST_MULTIPLICATIONS / count)
     is_small = count * record.bytes <= _MOST_BYTES
     convolves = torch.ops.aten.convolution.default in record.operators

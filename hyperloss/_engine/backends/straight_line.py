@@ -36,7 +36,7 @@ _METHODS = frozenset(
 
 
 def simplified(graph: Graph) -> Graph:
-    """Over half of the operators that vmap and autograd run are constant, repeated or no-ops."""
+    """`graph` without its constant, repeated and no-op operators, which are over half of them."""
     same: dict[Value, Value] = {}
     made_by: dict[Value, Node] = {}
     seen: dict[Any, Value] = {}

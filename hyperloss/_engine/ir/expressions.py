@@ -27,7 +27,7 @@ _EXISTING = _Existing()
 
 
 def start_afresh() -> None:
-    """Share no constant with earlier graphs. Its age would change the order of instructions."""
+    """Forget earlier graphs' expressions, whose `serial` would change the order of instructions."""
     _EXISTING.by_key.clear()
 
 
@@ -203,13 +203,13 @@ def pointwise(kernel: str, *operands: Operand) -> Expression:
             if is_number(args[0], _NEUTRAL[kernel]):
                 return args[1]
             args.sort(key=lambda arg: arg.serial)
-    if (small := _once(args))[0].shape != args[0].shape:
+    if (small := _unexpanded(args))[0].shape != args[0].shape:
         return full(args[0].shape, pointwise(kernel, *small))
     return make("pointwise", args, args[0].shape, kernel)
 
 
-def _once(args: list[Expression], kept: int | None = None) -> list[Expression]:
-    """With size 1 along each axis, but for `kept`, along which all of them are broadcast."""
+def _unexpanded(args: list[Expression], kept: int | None = None) -> list[Expression]:
+    """`args` with size 1 on each axis along which all of them are broadcast, except `kept`."""
     for x in args:
         if x.kind != "axes":
             return args
@@ -242,7 +242,10 @@ def reduce_all(kernel: str, x: Expression) -> Expression:
 
 
 def product(left: Expression, right: Expression) -> Expression:
-    """Of two matrices, or two equal stacks. Fusion adds an addend, a gate, and a ReLU as option."""
+    """`mm` or `bmm`. The option says whether a ReLU follows.
+
+    `fusion` sets that, and may add two operands: an addend, and a gate for `relu_backward`.
+    """
     shape, rank = (*left.shape[:-1], right.shape[-1]), len(left.shape)
     # Equal rows on the left, or columns on the right, give equal ones in the result.
     left, right = _without_repeats(left, rank - 2), _without_repeats(right, rank - 1)
@@ -256,9 +259,9 @@ def _without_repeats(x: Expression, axis: int) -> Expression:
 
 
 def convolution(weight: Expression, source: Expression, slides: Slides) -> Expression:
-    """Of `[groups, out, in, height, width]` and images whose rows are packed for the second slide.
+    """Convolve images, whose rows are packed for the second slide. The option is `(slides, relu)`.
 
-    The option is `(slides, relu)`. Fusion adds what it does for a product.
+    The weight is `[groups, out, in, height, width]`. `fusion` adds operands as for a `product`.
     """
     channels = weight.shape[0] * weight.shape[1]
     shape = source.shape[0], channels, slides[0].result, slides[1].packed_result
@@ -268,7 +271,7 @@ def convolution(weight: Expression, source: Expression, slides: Slides) -> Expre
 def weight_gradient(
     grad: Expression, source: Expression, groups: int, slides: Slides
 ) -> Expression:
-    """Of a `convolution` that is not transposed. The option is the slides."""
+    """The weight's gradient in a `convolution` that is not transposed. The option is the slides."""
     channels = grad.shape[1] // groups, source.shape[1] // groups
     shape = groups, *channels, slides[0].kernel, slides[1].kernel
     return make("weight_gradient", [grad, source], shape, slides)
@@ -289,7 +292,7 @@ def sparse_convolution(
 def sampled_gradient(
     grad: Expression, entries: Expression, source: Expression, slides: Slides
 ) -> Expression:
-    """A `weight_gradient` at such `entries` alone."""
+    """A `weight_gradient` at the `entries` of a `sparse_convolution` alone."""
     return make("sampled_gradient", [grad, entries, source], entries.shape[1:], slides)
 
 
@@ -314,7 +317,7 @@ def gather(source: Expression, index: Expression, axis: int) -> Expression:
     """As `torch.gather`, with sizes that agree on every other axis."""
     if is_argmax(index) and index.option[0] == axis and index.args[0].shape == source.shape:
         return over_windows("gather", [source, index], axis, index.option[2])
-    small = _once([source, index], axis)
+    small = _unexpanded([source, index], axis)
     return full(index.shape, make("gather", small, small[1].shape, axis))
 
 
@@ -322,7 +325,7 @@ def scatter(
     kernel: str, into: Expression, index: Expression, source: Expression, axis: int
 ) -> Expression:
     """As `torch.scatter`, or with a sum or maximum, likewise. The option is `(axis, kernel)`."""
-    small = _once([into, index, source], axis)
+    small = _unexpanded([into, index, source], axis)
     return full(into.shape, make("scatter", small, small[0].shape, (axis, kernel)))
 
 

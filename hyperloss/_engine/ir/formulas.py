@@ -34,7 +34,7 @@ def _product(x: Tensor, dim: int, keepdim: bool = False, dtype: Any = None) -> T
 
 
 def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """After each pass, every element has taken in twice as many of those before it."""
+    """A cumulative `combine` in log(length) passes, each of which doubles the span covered."""
     x = x.to(dtype or (x.dtype if is_continuous(x) else torch.int64), copy=True)
     length, distance = x.shape[dim] if x.ndim else 1, 1
     while distance < length:
@@ -45,9 +45,9 @@ def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None
 
 
 def _cumulative_product(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """A scan multiplies stretches, which may overflow or underflow where torch does not.
+    """The scan's partial products may overflow or underflow where torch's running one does not.
 
-    torch runs those calls. An underflow is harmless if the other factors hardly grow.
+    The assertion leaves such calls to torch. Underflow is harmless if other factors hardly grow.
     """
     result = _scan(torch.mul, x, dim, dtype)
     if result.is_floating_point():
@@ -83,7 +83,7 @@ def _sample_grid(op: Any, images: Tensor, grid: Tensor, *options: Any) -> Tensor
 
 
 def _in_pixels(point: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
-    """From the range -1 to 1."""
+    """A grid coordinate, from -1 to 1, as a position in pixels."""
     place = (point + 1) / 2 * (size - 1) if align_corners else ((point + 1) * size - 1) / 2
     edge, span = (0, size - 1) if align_corners else (-0.5, size)
     if padding == _REFLECTION and span:

@@ -22,7 +22,7 @@ def is_small(x: Expression) -> Expression:
 
 
 def truncated(x: Expression) -> Expression:
-    # An integer has no -0. Adding 0 removes it, and `pointwise` would leave that sum out.
+    # An integer has no -0, and adding 0 removes it.
     return ex.make("pointwise", ex.broadcast(pointwise("trunc", x), 0), x.shape, "add")
 
 
@@ -56,7 +56,7 @@ def converted_to(node: Node, constants: Mapping[Value, Tensor]) -> torch.dtype |
 
 
 def _example(operand: Any) -> Any:
-    """With the dtype and rank of `operand`, which decide how torch promotes it."""
+    """An empty tensor of the dtype and rank of `operand`, which decide how torch promotes it."""
     if not isinstance(operand, Value):
         return operand
     return torch.empty([0] * len(operand.shape), dtype=operand.dtype, device="cpu")

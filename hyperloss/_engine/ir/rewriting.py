@@ -58,7 +58,7 @@ def _move_factor(x: Expression, is_private: IsPrivate) -> Expression | None:
 
 
 def _scale_the_sum(x: Expression, is_private: IsPrivate) -> Expression | None:
-    """Such a factor is applied after a sum. A divisor is not: it may keep the sum finite."""
+    """A sign or a factor of 2 moves out of a sum. A divisor stays: it may keep the sum finite."""
     if x.kind != "reduce" or x.option[0] != "sum":
         return None
 

@@ -2,7 +2,7 @@
 
 Such a weight is a short list that is scattered into zeros, and its gradient is a gather from the
 dense one. Any other use of the weight builds it whole. A linear layer is taken as a convolution of
-images with one pixel.
+images with one pixel. The zeros are left out of the sums, so they pass on no NaN or infinity.
 """
 
 import math
@@ -59,7 +59,7 @@ def _linear(input: Expression, weight: Expression) -> Expression | None:
 
 
 def _scattered(x: Expression) -> tuple[Expression, Expression, View] | None:
-    """If `x` is a list in zeros: its values and positions, and how `x` lies in the flat whole."""
+    """If `x` is a list scattered into flat zeros: its values, its positions, and `x` as a view."""
     if x.kind == "scatter":
         into, positions, values = x.args
         adds = x.option[1] == "scatter_add" and ex.is_number(into, 0)

@@ -49,12 +49,12 @@ class Translation(NamedTuple):
 
 @cache
 def decompositions() -> dict[Any, Any]:
-    """Torch's, for the operators that have no entry here."""
+    """Torch's decompositions of the operators that have no entry in the table."""
     return {op: fn for op, fn in _torch.decompositions().items() if op not in _KNOWN}
 
 
 def may_translate(node: Node) -> bool:
-    """Whether an operator as it was recorded has a chance, once its graph has been simplified."""
+    """False if a recorded operator cannot be translated, even once its graph is simplified."""
     op = node.op
     if op in _KNOWN or op in FORMULAS or _torch.is_mutating(op) or not any(node.operands()):
         return True
@@ -134,7 +134,7 @@ class _Translator(dict[Value, Expression]):
                 self[value] = self._cast(self[value], value.dtype, operands)
 
     def check_output(self, value: Value) -> None:
-        """It may be a constant, which no operator has checked."""
+        """An output may be a constant, whose type and size no operator has checked."""
         self._check_type(value, is_copy=True)
         if value.dtype in _INTEGERS:
             self._require(integers.is_small(self[value]))
@@ -192,7 +192,7 @@ def _needs_other_kernel(node: Node) -> bool:
 
 
 def _constant(tensor: Tensor) -> Expression:
-    """Without its repeats: only the axes along which the values differ take memory."""
+    """`tensor` as a constant in which only the axes along which the values differ take memory."""
     shape = tuple(tensor.shape)
     if tensor.is_complex() or not tensor.is_cpu:
         raise Unsupported(f"it has no kernels for {tensor.dtype} on {tensor.device.type}")

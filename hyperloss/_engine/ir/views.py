@@ -75,7 +75,7 @@ class View(NamedTuple):
         return self.with_axes(shape, strides[::-1])
 
     def of_operand(self, x: Expression) -> "View | None":
-        """If the permutation or reshape `x` is here: where its operand does, if strides allow."""
+        """Given that this holds `x`, a permutation or reshape: a view of its operand, or None."""
         shape = x.args[0].shape
         if x.kind == "reshape":
             return self.reshaped(shape)

@@ -28,6 +28,8 @@ def _has_a_backend(node: Node) -> bool:
     return may_translate(node) or _torch.has_batching_rule(node.op)
 
 
+# For one set. An operator takes about a millisecond to record and build, so longer code is recorded
+# only once it has been called several times. Larger activations are faster under vmap.
 LIMITS = Limits(accepts=_has_a_backend, operators=4000, bytes=2**27)
 
 

@@ -50,13 +50,13 @@ def fit_kernel(fit: Fit, kernels: Sequence[Kernel]) -> Maker | None:
 
 
 def _on_scalars(kernel: Kernel) -> str:
-    """The work that torch does first, which must not depend on the length."""
+    """The kernel's `scalars` graph as text, to check that it does not depend on the length."""
     nodes = kernel.scalars.nodes if kernel.scalars else []
     return repr([(node.op, substitute(node.args, Value, type)) for node in nodes])
 
 
 def _lowered(like: Kernel, graph: Graph) -> tuple[Routine, int]:
-    """With the work of one set."""
+    """The routine for `graph`, and the work of one set."""
     translation = translate(graph, like.per_set)
     order = ex.in_order([*filter(None, translation.outputs), *translation.failures])
     require(all(x.kind in _KINDS for x in order))

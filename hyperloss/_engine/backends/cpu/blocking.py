@@ -17,7 +17,7 @@ _CACHED = 2**16  # Elements. A graph that makes fewer in all is left whole.
 _BLOCK = 2**12  # Elements in one block of the widest activation.
 _FEWEST_ROWS, _FEWEST_IMAGES = 64, 16  # In a block.
 _CONVOLUTIONS = ("convolution", "sparse_convolution")
-_MOST_TRIES = 6
+_MOST_TRIES = 6  # Guesses at the number of samples.
 _MOST_LOOPS = 4
 _MOST_WORK = 1.6  # With recomputation, relative to the graph as it was.
 

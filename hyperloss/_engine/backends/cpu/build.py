@@ -49,7 +49,7 @@ def switched_off() -> str | None:
 
 @cache
 def library(dtype: torch.dtype) -> Library | Declined:
-    """The library whose arithmetic is in `dtype`."""
+    """The library whose arithmetic is in `dtype`. Building it takes about nine seconds."""
     try:
         return _found_or_built(dtype)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
@@ -79,7 +79,8 @@ def _loaded(path: Path) -> Library:
 def _platform_flags() -> list[str]:
     if sys.platform == "linux":
         return ["-march=native", "-fopenmp"]
-    # A second OpenMP runtime would abort the process, so the symbols come from torch's.
+    # For macOS, and never yet run there. A second OpenMP runtime would abort the process, so the
+    # symbols come from torch's.
     return ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"]
 
 

@@ -118,7 +118,7 @@ class Kernel:
         return self._routine.run(inputs, count, threads, together, at_once, overwritable)
 
     def _threads(self, count: int) -> tuple[int, int]:
-        """How many to use, and how many of the sets they should run together."""
+        """How many threads to use, and how many leftover sets they should each run together."""
         threads = min(count * self._work // _WORK_FOR_A_THREAD or 1, torch.get_num_threads())
         if 0 < (rest := count % threads) * self._work_together(threads) < 0.8 * self._work:
             return threads, rest
@@ -261,7 +261,7 @@ class Routine:
 
 @lru_cache(maxsize=1024)
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """Of a contiguous tensor with one more axis in front."""
+    """The strides of a contiguous tensor of this shape with one more axis in front."""
     return tuple(math.prod(max(size, 1) for size in shape[i:]) for i in range(len(shape) + 1))
 
 

@@ -29,7 +29,7 @@ class Layouts:
     copies: dict[View, View] = field(default_factory=dict)
 
     def look_ahead(self, forms: dict[Expression, Expression]) -> None:
-        """Pass each wish on from the users to their operands."""
+        """Fill in `wanted`, going from each expression back to its operands."""
         wanted = self.wanted
         for expression, form in reversed(forms.items()):
             axis, rank = wanted.get(expression), len(form.shape)
@@ -78,7 +78,7 @@ class Layouts:
             if into is None or into.is_contiguous_along(way):
                 copied = [operand, *[view for view in others if view.strides[way]]]
                 costs[way] = sum(self._copying(view, rank + way, level) for view in copied)
-                costs[way] += self._disappointing(expression, rank + way)
+                costs[way] += self._copying_later(expression, rank + way)
         if len(others) < 2 and not form.option:
             costs[DEPTH] = self._copying(left, rank - 1, level)
             costs[DEPTH] += self._copying(right, rank - 2, level)
@@ -106,7 +106,7 @@ class Layouts:
             columns = merged([result, *as_is], order)[-1][0]
             copying = sum(self._copying(view, inner, level) for view in views if view not in kept)
             computing = expression.size / columns * (self._vectors(columns) + _ROW_CYCLES)
-            return copying + computing + self._disappointing(expression, inner) / 2
+            return copying + computing + self._copying_later(expression, inner) / 2
 
         return leader.order(min(long, key=cycles))
 
@@ -144,7 +144,7 @@ class Layouts:
         return min(matrices * blocks * 3.5 * self.lanes, math.prod(shape))
 
     def _copying(self, view: View, inner: int, level: Level) -> float:
-        """To make `view` contiguous along `inner`, for an instruction at `level`."""
+        """The cycles to make `view` contiguous along `inner`, for an instruction at `level`."""
         if view.is_contiguous_along(inner):
             return 0
         key = view.canonical(inner)[0]
@@ -154,8 +154,8 @@ class Layouts:
         cycles = self._transposing(key.shape, -1, -2) if transposes else math.prod(key.shape)
         return cycles * (_HOISTED if view.level < level else 1)
 
-    def _disappointing(self, expression: Expression, inner: int) -> float:
-        """The copy that the expression's users will make, if it is contiguous along `inner`."""
+    def _copying_later(self, expression: Expression, inner: int) -> float:
+        """The cycles that its users spend on a copy, if it is contiguous along `inner`."""
         wanted = self.wanted.get(expression, inner)
         return 0 if wanted == inner else self._transposing(expression.shape, wanted, inner)
 

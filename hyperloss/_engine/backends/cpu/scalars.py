@@ -13,7 +13,7 @@ from hyperloss._engine.trace.graph import Graph, Value, aten, values_in
 
 
 def split_off(graph: Graph, per_set: Sequence[bool]) -> tuple[Graph | None, Graph]:
-    """That work, if there is any, and the rest. This takes the results as further inputs."""
+    """A graph of that work, if there is any, and the rest, which takes its results as inputs."""
     known = {value for value, flag in zip(graph.inputs, per_set, strict=True) if flag}
     known = {value for value in known if not value.shape}
     if not any(value.dtype == torch.float32 for value in graph.allocated()):

@@ -2,6 +2,7 @@
 
 Each is a fixed linear map of each spatial axis in turn, and its gradient is the transposed map. The
 matrix is found by running torch's own operator on an identity matrix, so every option is torch's.
+Its zeros are left out of the sums, so unlike in torch they pass on no NaN or infinity.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,8 +20,8 @@ from hyperloss._engine.ir.operators.table import operator, overload
 _LONGEST_AXIS = 2048  # The identity matrix has the square of this many elements.
 _AGREEMENT = 1e-3  # With torch, on a random image. Another choice of pixels is far beyond this.
 
-# (axis, rank, the shape of the identity, the operator's arguments) -> those that leave every
-# other axis alone.
+# From an axis, the spatial shape of the identity and the operator's arguments, to arguments that
+# leave every other axis alone.
 Isolate = Callable[..., Sequence[Any]]
 
 

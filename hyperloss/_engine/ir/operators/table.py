@@ -49,7 +49,7 @@ def positions(shape: ex.Shape, axis: int) -> Expression:
 
 
 def wrapped(x: Expression, dims: Dims) -> list[int]:
-    """The axes of a reduction, counted from the front. None, or none, means all."""
+    """The axes of a reduction, counted from the front. None or an empty list means all."""
     dims = [dims] if isinstance(dims, int) else dims
     return [dim % len(x.shape) for dim in dims] if dims and x.shape else list(range(len(x.shape)))
 

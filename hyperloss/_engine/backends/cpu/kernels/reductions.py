@@ -10,7 +10,7 @@ from hyperloss._engine.ir.views import Buffer, View, dense, longest_last, merged
 
 
 def reduce(out: Emitter, x: Expression, views: list[View]) -> View:
-    """Of one view, or of the product of two.
+    """Reduce one view, or sum the product of two.
 
     One kernel takes the axes that lie together in memory. The outermost go first.
     """
