@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import hyperloss as hl
@@ -84,3 +85,18 @@ def test_explain_names_the_users_line_and_a_remedy(code, cause, remedy):
     before, _, after = text.partition("native: ")[2].partition(f"{__file__}:")
     assert cause in before and remedy in after
     assert after.startswith(f"{code.__code__.co_firstlineno} (`(lambda h:")
+
+
+def test_a_gradient_is_scaled_by_frequency_when_the_lookup_itself_is_unused():
+    def table_gradient(m, ids):
+        _, vjp = torch.func.vjp(
+            lambda table: F.embedding(ids, table, scale_grad_by_freq=True), m.table
+        )
+        return vjp(m.rows)[0]
+
+    table, rows = nn.Parameter(torch.randn(2, 2)), nn.Parameter(torch.randn(4, 2))
+    module = Lambda(table_gradient, table=table, rows=rows)
+    sets = random_sets(module)
+    expected = torch.stack([sets["rows"][:, :3].mean(1), sets["rows"][:, 3]], 1)
+    with torch.no_grad():
+        close(hl.Target(module)(sets, torch.tensor([0, 0, 0, 1])), expected.detach())

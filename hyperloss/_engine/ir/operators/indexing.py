@@ -299,6 +299,8 @@ def _embedding(
 def _embedding_backward(
     grad: Expression, index: Expression, count: int, padding: int, scaled: bool
 ) -> Expression:
+    if scaled:
+        raise NotImplementedError
     if padding >= 0:
         grad = where(_unsqueeze(pointwise("eq", index, padding), -1), 0, grad)
     return _put("scatter_add", ex.full([count, grad.shape[-1]], 0), 0, index, grad)
