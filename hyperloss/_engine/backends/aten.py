@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hyperloss import _torch
 from hyperloss._core.in_place import Overwritable
-from hyperloss._engine.backends.batching import UnderVmap, batched
+from hyperloss._engine.backends.batching import batched
 from hyperloss._engine.backends.straight_line import straight_line
 from hyperloss._engine.call import Call
 from hyperloss._engine.devices import cuda_graph, memory, policy
@@ -25,20 +25,18 @@ from hyperloss._engine.trace.graph import Graph, values_in
 from hyperloss._engine.trace.tape import Record
 from hyperloss._torch.autocast import autocast_dtype
 
-__all__ = ["Kernel", "UnderVmap"]
-
 aten = torch.ops.aten
 
 SLOWER_COMPILED = "on this device, convolutions are faster under vmap than compiled"
 
 _ASSERTIONS = _torch.ASSERT, _torch.ASSERT_WITH_MESSAGE
 _BYTES_PER_THREAD = 2**25  # What a tile may allocate on the CPU.
-_KEPT_SIZES = 8  # Of tile, for each of which a kernel keeps its code.
+_KEPT_SIZES = 8  # A kernel keeps the code for this many sizes of tile.
 # If an operator makes more than this on average for all sets, Python is not where the time goes.
 _SMALL_BYTES = 2**17
 # On the CPU, up to this much for each set still gains, since fewer tensors are allocated.
 _MEDIUM_BYTES = 2**17
-# One set has these in convolutions, recurrent layers and attention.
+# The operators that show a convolution, a recurrent layer or attention in one set's graph.
 _FASTER_BY_RULE = (
     {aten.convolution.default},
     {aten.baddbmm.default},
@@ -138,10 +136,11 @@ class Kernel:
         outputs = iter(found)
         results = [next(outputs) if present else None for present in self._present]
         checks = [check.flatten() for check in outputs]
-        if checks and self._waits and not torch.cat(checks).all():
+        if not self._waits:
+            for check, message in zip(checks, self._messages, strict=True):
+                _torch.ASSERT_WITH_MESSAGE(check.all(), message)
+        elif checks and not torch.cat(checks).all():
             raise KernelFailed
-        for check, message in () if self._waits else zip(checks, self._messages, strict=True):
-            _torch.ASSERT_WITH_MESSAGE(check.all(), message)
         return results
 
     def describe(self, count: int) -> dict[str, str]:

@@ -62,9 +62,8 @@ def hoisted(
     known, watched, results = update.memo.kept or (None, [], [])
     if known != (cut.rest, update.exact) or not all(map(Watched.stands_for, watched, sources)):
         update.memo.kept = results = None
-        sets = apply.Population(
-            call.count, call.device, None, 0, min(_TILE_BYTES, limit or _TILE_BYTES)
-        )
+        budget = min(_TILE_BYTES, limit or _TILE_BYTES)
+        sets = apply.Population(call.count, call.device, noise=None, noise_bytes=0, budget=budget)
         with torch.set_grad_enabled(update.exact):
             results = _run(cut, sources, sets, build)
         watched = [Watched(source, update.memo.is_exposed) for source in sources]
@@ -93,7 +92,7 @@ def _run(cut: _Cut, sources: list[Tensor], sets: apply.Population, build: Build)
 def _under_vmap_as_one_node(
     cut: _Cut, sources: list[Tensor], sets: apply.Population
 ) -> list[Tensor]:
-    """So that a set which is left out of the loss stays out of the gradient in the shared body."""
+    """One node keeps a set that is left out of the loss out of the shared body's gradient."""
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in sources)):
         return _under_vmap(cut, sources, sets.size, sets.budget)
     leaves, flags = [*map(as_leaf, sources)], cut.rest.hoisted
@@ -109,7 +108,7 @@ def _under_vmap_as_one_node(
 
 
 def _under_vmap(cut: _Cut, sources: list[Tensor], count: int, budget: int) -> list[Tensor]:
-    """With ordinary autograd, which adds up a shared weight's gradient within each operator."""
+    """Run the fixed part under ordinary autograd, whose operators sum a shared gradient."""
     size, flags = max(budget // max(cut.set_bytes, 1), 1), cut.rest.hoisted
     axes: Any = [tuple(0 if flag else None for flag in each) for each in (cut.per_set, flags)]
     batched = torch.func.vmap(lambda *tensors: tuple(cut.fixed(*tensors)), *axes)
@@ -152,21 +151,20 @@ def _cut(call: Call, record: Record, trained: Collection[str]) -> _Cut:
             per_set.update(map(memory, values_in(node.result)))
     inputs = graph.inputs[draws:]
     sources, used = _positions(inputs, before.nodes, ()), _positions(inputs, rest, graph.outputs)
-    made = [v for node in before.nodes if not node.op.is_view for v in values_in(node.result)]
     after = Graph([*graph.inputs, *handed], graph.constants, rest, graph.outputs)
     return _Cut(
         replace(before, inputs=[inputs[i] for i in sources]),
         sources,
         [memory(inputs[i]) in per_set for i in sources],
         before.multiplications(),
-        sum(value.nbytes for value in made if memory(value) in per_set),
+        sum(value.nbytes for value in before.allocated() if memory(value) in per_set),
         replace(record, graph=after, programs={}, hoisted=[memory(v) in per_set for v in handed]),
         [i for i, value in enumerate(inputs) if i not in used and value not in changing],
     )
 
 
 def _memory(graph: Graph) -> Callable[[Value], Value]:
-    """Gives the first value that has the same memory as another."""
+    """A function from each value to the first one in `graph` that has the same memory."""
     first: dict[Value, Value] = {}
     for node in graph.nodes:
         for base in node.args[:1] if node.op.is_view else _written(node)[:1]:
@@ -196,7 +194,7 @@ def _varying(graph: Graph, memory: Callable[[Value], Value], varying: set[Value]
 
 
 def _on_a_copy(view: Node) -> Node:
-    """What is handed over is contiguous, whatever strides it was recorded with."""
+    """The fixed part's results are contiguous, so a recorded `view` may need to be a `reshape`."""
     return view._replace(op=aten.reshape.default) if view.op in _torch.VIEWS else view
 
 

@@ -28,6 +28,8 @@ def _has_a_backend(node: Node) -> bool:
     return may_translate(node) or _torch.has_batching_rule(node.op)
 
 
+# For one set. An operator takes about a millisecond to record and build, so longer code is recorded
+# only once it has been called several times. Larger activations are faster under vmap.
 LIMITS = Limits(accepts=_has_a_backend, operators=4000, bytes=2**27)
 
 
@@ -36,12 +38,14 @@ def check_call(call: Call) -> None:
         raise Unsupported("it runs on the CPU only")
     if autocast_dtype(call.device) is not None:
         raise Unsupported("autocast is on")
-    if declined := build.switched_off():
-        raise Unsupported(declined.reason)
+    if reason := build.switched_off():
+        raise Unsupported(reason)
 
 
 def check_record(call: Call, record: Record) -> None:
-    """This saves tracing a graph in vain. A step may yet hoist an operator out of its graph."""
-    for op, node in () if call.hoists else record.operators.items():
+    """Decline a record with an unknown operator, before time goes into tracing its graph."""
+    if call.hoists:  # The operator may yet be hoisted out of the step's graph.
+        return
+    for op, node in record.operators.items():
         if not may_translate(node):
             raise no_kernel(op)
