@@ -82,6 +82,7 @@ class Mode(TorchFunctionMode):
         super().__init__()
         self.lender = lender
         self.draws = draws
+        self.count = len(draws.sets)  # The number of sets in the tile.
         self.replaced, self.modules = (copy.replaced, copy.copies) if copy else ({}, [])
         self.stand_ins = copy.stand_ins if copy else stand_ins.StandIns(())
         self.recording = recording
@@ -217,10 +218,10 @@ class Mode(TorchFunctionMode):
             return None
         return _torch.unbatch(tensor, self.level)
 
-    def for_each(self, tensor: Tensor, count: int) -> Tensor:
-        """As `stacked`, but a shared tensor is expanded to `count` sets."""
+    def for_each(self, tensor: Tensor) -> Tensor:
+        """As `stacked`, but a shared tensor is expanded to `[tile, ...]`."""
         stacked = self.stacked(tensor)
-        return tensor.expand(count, *tensor.shape) if stacked is None else stacked
+        return tensor.expand(self.count, *tensor.shape) if stacked is None else stacked
 
     def unstacked(self, tensor: Tensor) -> Tensor:
         """The inverse of `stacked`."""

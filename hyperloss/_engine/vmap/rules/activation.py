@@ -21,7 +21,7 @@ def relu(mode: Mode, op: Op, input: Tensor) -> Tensor:
     images = op(folded.images)
     if images is folded.images:
         return input
-    return unfold(mode, images, images.shape[1] // input.shape[1], unrectified=folded.images)
+    return unfold(mode, images, unrectified=folded.images)
 
 
 @rule(F.hardsigmoid, always=True)

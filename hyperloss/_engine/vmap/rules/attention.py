@@ -116,18 +116,18 @@ def _can_fuse(tensors: list[Tensor]) -> bool:
 
 def _fused(mode: Mode, op: Op, tensors: list[Tensor], options: Any) -> Tensor:
     inputs = [lowered(tensor)[(None,) * (4 - tensor.ndim)] for tensor in tensors]
-    count, batch = len(mode.draws.sets), len(inputs[0])
+    batch = len(inputs[0])
     varies = any(map(mode.varies, tensors))
     for i, tensor in enumerate(inputs) if varies else ():
         is_broadcast_mask = i == 3 and len(tensor) == 1 and not mode.varies(tensor)
         if not is_broadcast_mask:
-            inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1), count).flatten(0, 1)
+            inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1)).flatten(0, 1)
     with _torch.below_transforms():
         output = _in_parts(partial(op, **options), inputs)
         (output,) = differentiable_twice(
             [output], inputs, lambda inputs: [_written_out(lambda x: x, *inputs, **options)]
         )
-    output = mode.unstacked(output.unflatten(0, (count, batch))) if varies else output
+    output = mode.unstacked(output.unflatten(0, (mode.count, batch))) if varies else output
     return output[(0,) * (4 - tensors[0].ndim)]
 
 

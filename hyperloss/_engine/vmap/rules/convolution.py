@@ -50,14 +50,14 @@ def fold(mode: Mode, input: Tensor) -> Tensor | None:
     return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
 
 
-def fold_parameter(mode: Mode, tensor: Tensor | None, count: int) -> Tensor | None:
-    """The weights or biases of `count` sets, concatenated along their first axis."""
-    return None if tensor is None else mode.for_each(tensor, count).flatten(0, 1)
+def fold_parameter(mode: Mode, tensor: Tensor | None) -> Tensor | None:
+    """The weights or biases of the tile's sets, concatenated along their first axis."""
+    return None if tensor is None else mode.for_each(tensor).flatten(0, 1)
 
 
-def unfold(mode: Mode, images: Tensor, count: int, unrectified: Tensor | None = None) -> Tensor:
+def unfold(mode: Mode, images: Tensor, unrectified: Tensor | None = None) -> Tensor:
     """The inverse of `fold`."""
-    batched = mode.unstacked(images.unflatten(1, (count, -1)).transpose(0, 1))
+    batched = mode.unstacked(images.unflatten(1, (mode.count, -1)).transpose(0, 1))
     if images.ndim == 4 and images.is_contiguous(memory_format=policy.image_format(images.device)):
         mode.folded = Folded(batched, batched.stride(), images, unrectified, mode.lender.writes)
     return batched
@@ -80,24 +80,23 @@ def conv2d(
     if weights is None or input.ndim != 4 or not input.numel():
         return op(input, weight, bias, stride, padding, dilation, groups)
 
-    count = len(weights)
     images = fold(mode, input)
     if images is None and groups == 1:
         images = input  # All sets' filters slide over the same images: one ordinary convolution.
     else:
-        images = input.repeat(1, count, 1, 1) if images is None else images
-        groups *= count
+        images = input.repeat(1, mode.count, 1, 1) if images is None else images
+        groups *= mode.count
     # Unlike `contiguous`, `to` sets channels-last strides even for a single channel. torch picks
     # its kernel by the strides.
     filters = weights.flatten(0, 1).to(memory_format=policy.image_format(weights.device))
-    biases = fold_parameter(mode, bias, count)
+    biases = fold_parameter(mode, bias)
     if groups > 1 and _needs_own_derivatives(mode, input, padding):
         options = _options(2, stride, padding, dilation, False, 0, groups)
         with _torch.below_transforms():
             output = convolution(images, filters, biases, *options)
     else:
         output = op(images, filters, biases, stride, padding, dilation, groups)
-    return unfold(mode, output, count)
+    return unfold(mode, output)
 
 
 @rule(torch.conv1d, torch.conv3d, *_TRANSPOSED)
@@ -118,14 +117,13 @@ def other_convolutions(
     is_usual = mode.stacked(weight) is not None and input.ndim == weight.ndim and input.numel()
     if not (is_usual and _needs_own_derivatives(mode, input, given["padding"])):
         return op(input, weight, bias, *args, **kwargs)
-    count = len(mode.draws.sets)
-    images = mode.for_each(input, count).transpose(0, 1).flatten(1, 2)
-    filters, biases = (fold_parameter(mode, t, count) for t in (weight, bias))
-    given["groups"] *= count
+    images = mode.for_each(input).transpose(0, 1).flatten(1, 2)
+    filters, biases = fold_parameter(mode, weight), fold_parameter(mode, bias)
+    given["groups"] *= mode.count
     options = _options(weight.ndim - 2, transposed=op in _TRANSPOSED, **given)
     with _torch.below_transforms():
         output = convolution(images, filters, biases, *options)  # type: ignore[arg-type]
-    return mode.unstacked(output.unflatten(1, (count, -1)).transpose(0, 1))
+    return mode.unstacked(output.unflatten(1, (mode.count, -1)).transpose(0, 1))
 
 
 def _needs_own_derivatives(mode: Mode, input: Tensor, padding: Any) -> bool:

@@ -68,9 +68,9 @@ def _plus_product(mode: Mode, output: Tensor, hidden: Tensor, left: Tensor) -> T
     results, lefts = mode.stacked(output), mode.stacked(left)
     if results is None or lefts is None or not results.dtype == lefts.dtype == hidden.dtype:
         return output + F.linear(hidden, left)
-    rows = mode.for_each(hidden, len(lefts)).reshape(len(lefts), -1, hidden.shape[-1])
+    rows = mode.for_each(hidden).reshape(mode.count, -1, hidden.shape[-1])
     add: Op = Tensor.baddbmm if torch.is_grad_enabled() else Tensor.baddbmm_
-    summed = add(results.reshape(len(lefts), -1, output.shape[-1]), rows, lefts.mT)
+    summed = add(results.reshape(mode.count, -1, output.shape[-1]), rows, lefts.mT)
     return mode.unstacked(summed.view(results.shape))
 
 

@@ -29,11 +29,10 @@ def linear(mode: Mode, op: Op, input: Tensor, weight: Tensor, bias: Tensor | Non
         result = product(rows.flatten(0, -2), weight.T, bias)
         return mode.unstacked(result.unflatten(0, rows.shape[:-1]))
 
-    count = len(weights)
-    biases = None if bias is None else mode.for_each(bias, count)
+    biases = None if bias is None else mode.for_each(bias)
     if input.ndim <= 2:
         return mode.unstacked(_by_columns(input, rows, weights, biases))
-    rows = input.flatten(0, -2).expand(count, -1, -1) if rows is None else rows.flatten(1, -2)
+    rows = input.flatten(0, -2).expand(mode.count, -1, -1) if rows is None else rows.flatten(1, -2)
     result = product(rows, weights.mT, None if biases is None else biases[:, None])
     return mode.unstacked(result.unflatten(1, input.shape[:-1]))
 

@@ -59,7 +59,7 @@ def cross_entropy(mode: Mode, op: Op, input: Tensor, target: Tensor, *options: A
             def each(logits: Tensor, classes: Tensor) -> Tensor:
                 return op(logits, classes, None, _NONE, ignore_index, 0.0)
 
-            classes = mode.for_each(target, len(logits))
+            classes = mode.for_each(target)
             if logits.stride(1) == 1:
                 # In the linear rule's `[K, classes, batch]` layout, softmax vectorises best.
                 losses = each(logits.mT, classes)
@@ -196,11 +196,10 @@ def ctc(
     given = targets, input_lengths, target_lengths
     if stacked is None or log_probs.ndim != 3:
         return op(log_probs, *given, blank, reduction, zero_infinity)
-    count = len(stacked)
     tensors = [v if isinstance(v, Tensor) else torch.tensor(v, device="cpu") for v in given]
-    rest = [mode.for_each(value, count).flatten(0, 1) for value in tensors]
+    rest = [mode.for_each(value).flatten(0, 1) for value in tensors]
     folded = op(rearrange(stacked, "k t n c -> t (k n) c"), *rest, blank, _NONE, zero_infinity)
-    losses = mode.unstacked(folded.view(count, -1))
+    losses = mode.unstacked(folded.view(mode.count, -1))
     if reduction == _MEAN:
         losses = losses / tensors[-1].to(losses).clamp(min=1)
     return _reduce(losses, reduction)

@@ -87,11 +87,10 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     if _torch.only_vmap() and (images := fold(mode, input)) is not None:
-        count = images.shape[1] // input.shape[1]
-        weights, biases = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
-        groups = _rough_mean(images).unflatten(1, (count * num_groups, -1))
+        weights, biases = fold_parameter(mode, weight), fold_parameter(mode, bias)
+        groups = _rough_mean(images).unflatten(1, (mode.count * num_groups, -1))
         shift = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[..., None, None]
-        return unfold(mode, op(images - shift, count * num_groups, weights, biases, eps), count)
+        return unfold(mode, op(images - shift, mode.count * num_groups, weights, biases, eps))
     if _can_use_kernel(mode) or input.shape[1] % num_groups or not input.numel():
         return _channel_affine(op(input, num_groups, None, None, eps), weight, bias)
     groups = input.unflatten(1, (num_groups, -1))
@@ -167,8 +166,7 @@ def norm_channels(
     same_dtype = all(t is None or t.dtype == input.dtype for t in (weight, bias))
     can_fold = use_kernel and op in _BATCH_NORMS and same_dtype and input.element_size() >= 4
     if can_fold and (images := fold(mode, input)) is not None:
-        count = images.shape[1] // input.shape[1]
-        output, statistics = _batch_norm_folded(mode, images, count, weight, bias, eps)
+        output, statistics = _batch_norm_folded(mode, images, weight, bias, eps)
     elif use_kernel:
         output, statistics = _by_kernel(op, input, eps)
         output = _channel_affine(output, weight, bias)
@@ -230,13 +228,13 @@ def _by_formula(
 
 
 def _batch_norm_folded(
-    mode: Mode, images: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    mode: Mode, images: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
     shift = _rough_mean(images).mean(0)
-    weight, bias = (fold_parameter(mode, tensor, count) for tensor in (weight, bias))
+    weight, bias = fold_parameter(mode, weight), fold_parameter(mode, bias)
     output, mean, variance = batch_norm.normalize(images - shift[:, None, None], weight, bias, eps)
-    output = unfold(mode, output, count)
-    return output, [mode.unstacked(s.view(count, -1)) for s in (mean + shift, variance)]
+    output = unfold(mode, output)
+    return output, [mode.unstacked(s.view(mode.count, -1)) for s in (mean + shift, variance)]
 
 
 def _can_use_kernel(mode: Mode) -> bool:

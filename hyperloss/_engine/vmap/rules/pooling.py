@@ -36,7 +36,7 @@ def pool2d(mode: Mode, op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Tens
         pooled = F.avg_pool2d(images, images.shape[2:])  # Its gradient stays channels-last.
     else:
         pooled = op(images, *args, **kwargs)
-    return unfold(mode, pooled, images.shape[1] // input.shape[1])
+    return unfold(mode, pooled)
 
 
 @rule(torch.adaptive_avg_pool1d)
@@ -48,17 +48,15 @@ def pool1d(mode: Mode, op: Op, input: Tensor, output_size: Any) -> Tensor:
 
 @rule(*_UNSUPPORTED)
 def pool_by_channel(mode: Mode, op: Op, input: Tensor, *args: Any) -> Any:
-    stacked = mode.stacked(input)
-    if stacked is None or input.ndim != _UNSUPPORTED[op] + 2:
+    if mode.stacked(input) is None or input.ndim != _UNSUPPORTED[op] + 2:
         return op(input, *args)
-    count = len(stacked)
 
     def folded(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return rearrange(mode.for_each(value, count), "k n c ... -> n (k c) ...").contiguous()
+        return rearrange(mode.for_each(value), "k n c ... -> n (k c) ...").contiguous()
 
     result = op(*map(folded, (input, *args)))
     if isinstance(result, Tensor):
-        return unfold(mode, result, count)
-    return tuple(unfold(mode, part, count) for part in result)
+        return unfold(mode, result)
+    return tuple(unfold(mode, part) for part in result)

@@ -150,7 +150,7 @@ def _by_torch(
     mode: Mode, op: Op, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
 ) -> tuple[Tensor, ...] | None:
     """The results of torch's own layers, unless writing them out is faster."""
-    state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
+    state, count, batch_axis = _as_state(hx), mode.count, 0 if options[-1] else 1
     if mode.second_order or autocast_dtype(input.device) is not None:
         return None
 
@@ -163,7 +163,7 @@ def _by_torch(
     if not any(map(mode.varies, parameters)):
         axes = batch_axis, *[1] * len(state)
         folded = [
-            mode.for_each(tensor, count).movedim(0, axis).flatten(axis, axis + 1)
+            mode.for_each(tensor).movedim(0, axis).flatten(axis, axis + 1)
             for tensor, axis in zip((input, *state), axes, strict=True)
         ]
         pairs = zip(run(folded[0], folded[1:], parameters), axes, strict=True)
@@ -250,7 +250,7 @@ def _scan(
     def add_set_axis(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
-        return tensor[None] if stacked is None else mode.for_each(tensor, len(stacked))
+        return tensor[None] if stacked is None else mode.for_each(tensor)
 
     def drop_set_axis(tensor: Tensor) -> Tensor:
         return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
