@@ -43,9 +43,8 @@ class InPlace:
 class Overwritable(NamedTuple):
     """The same permission, in the terms of one kernel."""
 
-    pairs: tuple[
-        tuple[int, int], ...
-    ]  # An output and an input whose memory it may use, by position.
+    # The positions of an output, and of an input whose memory it may use.
+    pairs: tuple[tuple[int, int], ...]
     step: InPlace
     read: Callable[[list[Any]], Any]  # Turns the kernel's outputs into the outcome of the call.
 

@@ -79,8 +79,12 @@ class Inventory:
                 name = self.names.get(id(tensor))
                 if name is None:
                     name = self.names[id(tensor)] = prefix + attribute
-                    by_name[name] = _initialised(name, tensor)
-                    self.owners[name] = module
+                    if nn.parameter.is_lazy(tensor):
+                        raise ValueError(
+                            f"{name!r} belongs to a lazy module and has no shape yet. "
+                            "Call the module once on an example input, then try again."
+                        )
+                    by_name[name], self.owners[name] = tensor, module
                 self.aliases[prefix + attribute] = self.aliases[path + attribute] = name
                 self._places.setdefault((id(module), attribute), Slot(path + attribute, name))
 
@@ -122,12 +126,3 @@ def copy_with(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
                 new = value.clone() if isinstance(old, Tensor) else value.item()
                 assign(vars(layer), keys, new, copies)
     return inventory.root
-
-
-def _initialised(name: str, tensor: Tensor) -> Tensor:
-    if nn.parameter.is_lazy(tensor):
-        raise ValueError(
-            f"{name!r} belongs to a lazy module and has no shape yet. "
-            "Call the module once on an example input, then try again."
-        )
-    return tensor

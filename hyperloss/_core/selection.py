@@ -29,7 +29,10 @@ def terms_of(select: Any) -> list[Any]:
 
 def _match(inventory: Inventory, term: Any, argument: str) -> Iterable[str]:
     if isinstance(term, str):
-        return _match_glob(inventory, term, argument)
+        if not (names := matching(inventory, term)):
+            known = [a for a, name in inventory.aliases.items() if name in inventory.parameters]
+            raise ValueError(f"{argument}={term!r} matches no parameter. {suggestion(term, known)}")
+        return names
     if isinstance(term, type) and issubclass(term, nn.Module):
         owners = [m for m in inventory.modules.values() if isinstance(m, term)]
         return [inventory.names[id(p)] for owner in owners for p in owner.parameters()]
@@ -63,13 +66,6 @@ def matching(inventory: Inventory, glob: str) -> list[str]:
         for alias, name in inventory.aliases.items()
         if name in inventory.parameters and matches(alias, glob)
     ]
-
-
-def _match_glob(inventory: Inventory, glob: str, argument: str) -> list[str]:
-    if not (names := matching(inventory, glob)):
-        aliases = [a for a, name in inventory.aliases.items() if name in inventory.parameters]
-        raise ValueError(f"{argument}={glob!r} matches no parameter. {suggestion(glob, aliases)}")
-    return names
 
 
 def _takes_two_arguments(predicate: Callable[..., Any]) -> bool:

@@ -47,9 +47,7 @@ class Sets:
     @_torch.entry_point
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
-        destinations = {
-            name: destination for name, destination in self.buffers.items() if name in updated
-        }
+        destinations = {name: own for name, own in self.buffers.items() if name in updated}
         for name, destination in destinations.items():
             if self.count > 1 and _overlaps(destination):
                 raise ValueError(
@@ -58,10 +56,11 @@ class Sets:
                 )
         with torch.no_grad():
             for name, destination in destinations.items():
-                before_write_back([destination] if isinstance(destination, Tensor) else destination)
                 if isinstance(destination, Tensor):
+                    before_write_back([destination])
                     destination.copy_(updated[name])
                 else:
+                    before_write_back(destination)
                     for row, value in zip(destination, updated[name], strict=True):
                         row.copy_(value)
 
@@ -207,11 +206,10 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
     has_settings = what.startswith("sets")  # Masks and scores have none.
     for alias, value in _flat_items(given):
         if alias not in inventory.aliases and not (has_settings and alias in inventory.settings):
+            known = [*inventory.tensors, *(inventory.settings if has_settings else ())]
             raise ValueError(
                 f"{what} has {alias!r}, but the module has no parameter or buffer of that name. "
-                + suggestion(
-                    alias, [*inventory.tensors, *(inventory.settings if has_settings else ())]
-                )
+                + suggestion(alias, known)
             )
         if not isinstance(value, Tensor):
             raise TypeError(f"{what}[{alias!r}] must be a tensor, but got {type(value).__name__}.")

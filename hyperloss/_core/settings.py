@@ -100,9 +100,8 @@ def is_number(value: object) -> bool:
 def is_structure(layer: nn.Module, keys: tuple[Any, ...], values: list[Any]) -> bool:
     """In torch's own layers, an int is a size, a stride or an axis, unless a float would do."""
     cls = type(layer)
-    if not cls.__module__.startswith("torch.nn.") or not all(
-        isinstance(v, Integral) for v in values
-    ):
+    are_ints = all(isinstance(value, Integral) for value in values)
+    if not (cls.__module__.startswith("torch.nn.") and are_ints):
         return False
     types = [getattr(vars(parent).get("__init__"), "__annotations__", {}) for parent in cls.__mro__]
     return not any("float" in str(table.get(keys[0])) for table in types)

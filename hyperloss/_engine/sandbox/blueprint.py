@@ -56,8 +56,9 @@ class Blueprint:
                     self._record(leaf)
             if len(self.parts) == count:
                 break
-        hooks = sum(len(table) for part in self.parts.values() for table in part.hooks.values())
-        self.modes = hooks, *[(type(m), m.training) for m in inventory.modules.values()]
+        tables = [table for part in self.parts.values() for table in part.hooks.values()]
+        self.hooks = [hook for table in tables for _, hook in table]
+        self.modes = len(self.hooks), *[(type(m), m.training) for m in inventory.modules.values()]
         # Whether any attribute is an instance of a class of the user's, such as a configuration.
         self.holds_objects = not all(map(_is_container, self.values.objects))
         self.averages_over_ranks = any(
@@ -102,8 +103,8 @@ class Blueprint:
 
     def names(self, fn: Callable[..., Any]) -> Names:
         """What is named by `fn`, or by any class or callable that the module may run."""
-        hooks = (h for p in self.parts.values() for table in p.hooks.values() for _, h in table)
-        return Names(lambda: [fn, *set(self._types), *hooks, *filter(callable, self.values.leaves)])
+        leaves = self.values.leaves
+        return Names(lambda: [fn, *set(self._types), *self.hooks, *filter(callable, leaves)])
 
     def _record(self, module: nn.Module) -> None:
         if id(module) in self.parts:

@@ -79,11 +79,8 @@ def _settings(layer: nn.Module) -> dict[str, Any]:
     found = {"__class__": type_before_parametrizations(layer), "training": layer.training}
     for name in _torch.HOOK_TABLES:
         # Transformers adds hooks that only collect outputs, once it has been asked for them.
-        if hooks := [
-            h
-            for h in state[name].values()
-            if "output_capturing" not in str(getattr(h, "__module__", ""))
-        ]:
+        sources = [(hook, str(getattr(hook, "__module__", ""))) for hook in state[name].values()]
+        if hooks := [hook for hook, source in sources if "output_capturing" not in source]:
             found[name] = hooks
     return found | attributes_of(layer)
 
@@ -139,13 +136,8 @@ def _parts(value: Any) -> list[Any]:
     """What decides how `value` behaves."""
     cls = type(value)
     if cls is FunctionType:  # Each module may have made its own, with a closure of its own.
-        return [
-            value.__code__,
-            value.__module__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            *cell_values(value),
-        ]
+        defaults = value.__defaults__, value.__kwdefaults__
+        return [value.__code__, value.__module__, *defaults, *cell_values(value)]
     if cls is CodeType:
         return [value.co_code, value.co_consts, value.co_names]
     if cls is MethodType:
@@ -169,8 +161,6 @@ def _parts(value: Any) -> list[Any]:
         recipe = value.__reduce_ex__(4)
     except TypeError:  # It has no state that could be saved, as a lock has none.
         return [cls]
-    return (
-        [recipe]
-        if isinstance(recipe, str)
-        else [*recipe[:3], *([*(items or ())] for items in recipe[3:5])]
-    )
+    if isinstance(recipe, str):
+        return [recipe]
+    return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]

@@ -130,12 +130,11 @@ class Draws:
     def draw(self, request: Request) -> Tensor:
         """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
         sample, shape, device, operation = request
-        stream = self._streams(operation, device)
         is_capturing, captured = policy.is_capturing(device), self.seed.captured
 
         def block(shape: Sequence[int], index: int) -> Tensor:
             if not is_capturing:
-                return sample(shape, generator=stream(index))
+                return sample(shape, generator=self._generator(operation, index, device))
             if (key := (operation, index)) not in captured:
                 captured[key] = sample(shape, generator=None)
             return captured[key].clone()
@@ -167,7 +166,7 @@ class Draws:
                 "repeat at every replay. Sample outside the call, and pass the values in."
             )
         self.operations += 1
-        stream = self._streams(self.operations, device)
+        stream = partial(self._generator, self.operations, device=device)
         same = self.randomness == "same"
 
         def tile(*stacked: Tensor) -> Tensor:
@@ -211,8 +210,8 @@ class Draws:
                 "Draw them outside that vmap, and pass them in.",
             )
 
-    def _streams(self, operation: int, device: torch.device) -> Callable[[int], torch.Generator]:
-        return lambda index: torch.Generator(device).manual_seed(self._mix(operation, index))
+    def _generator(self, operation: int, index: int, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(self._mix(operation, index))
 
     def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:
         """Call `tile` on tensors that lead with the sets' axis, as its result does if stacked."""

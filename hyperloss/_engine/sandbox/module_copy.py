@@ -96,9 +96,8 @@ class ModuleCopy:
         self._objects = dict(zip(map(id, held.objects), built, strict=True))
         for key, part in parts.items():
             kept = {n: part.constants[n] for n in part.tables if names.keeps(part.constants[n])}
-            _fill(
-                vars(twins[key]), part, twins, rebind, self._objects.get(id(part.values), {}) | kept
-            )
+            values = self._objects.get(id(part.values), {}) | kept
+            _fill(vars(twins[key]), part, twins, rebind, values)
         self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
         self._places = [(*_place(self.model, path), name) for path, name in inventory.slots]

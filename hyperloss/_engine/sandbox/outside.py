@@ -170,8 +170,7 @@ def reach_of(
     blueprint: Blueprint, fn: Callable[..., Any], arguments: Iterable[Any], libraries: bool
 ) -> Reach:
     """What a call's function, its arguments, and the module's layers and hooks can reach."""
-    parts = blueprint.parts.values()
-    hooks = [hook for part in parts for table in part.hooks.values() for _, hook in table]
+    layers = [part.original for part in blueprint.parts.values()]
     roots = [("fn", fn), *(("an argument", value) for value in arguments)]
-    roots += [("the module", value) for value in (*(part.original for part in parts), *hooks)]
+    roots += [("the module", value) for value in (*layers, *blueprint.hooks)]
     return Reach(roots, libraries)

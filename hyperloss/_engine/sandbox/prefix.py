@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperloss import _torch
+from hyperloss._core.numerics import at_least_float32
 from hyperloss._torch.autocast import autocast_dtype, autocast_to
 
 PRODUCTS = frozenset([F.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d])
@@ -69,7 +70,7 @@ class Prefix:
 
 def _fingerprint(tensor: Tensor) -> Tensor:
     """A weighted sum along the last axis. Keeping the tensor itself would double the memory."""
-    tensor = torch.atleast_1d(tensor).to(torch.promote_types(tensor.dtype, torch.float32))
+    tensor = at_least_float32(torch.atleast_1d(tensor))
     weights = torch.arange(tensor.shape[-1], device=tensor.device).square().cos()
     with autocast_to(tensor.device, None):
         return tensor @ weights.to(tensor.dtype)

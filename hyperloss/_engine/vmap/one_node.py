@@ -15,22 +15,17 @@ from hyperloss._core.errors import listing
 from hyperloss._core.operations import tensors_in
 from hyperloss._engine import structure
 from hyperloss._engine.autograd.inner_graph import InnerGraph, Rows, behind_one_node
-from hyperloss._engine.autograd.left_out import (
-    active_sets,
-    is_readable,
-    without_left_out,
-)
+from hyperloss._engine.autograd.left_out import active_sets, is_readable, without_left_out
 from hyperloss._engine.autograd.walking import Boundary
 from hyperloss._engine.call import Call, Tensors
 from hyperloss._engine.outcomes import Outcome
-from hyperloss._engine.vmap.per_tile import as_leaf
+from hyperloss._engine.vmap.per_tile import as_leaves
 from hyperloss._engine.vmap.recompute import Rerun
 
 T = TypeVar("T")
-Evaluate = Callable[[Call], Outcome]
 
 
-def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
+def as_one_node(call: Call, evaluate: Callable[[Call], Outcome]) -> Outcome:
     """`evaluate(call)`, with a backward in which a set whose result is not used does no harm."""
     # A torch function mode, such as that of an outer call, must see the operations themselves.
     if call.total == 1 or not torch.is_grad_enabled() or _torch.functions_are_watched():
@@ -41,7 +36,7 @@ def as_one_node(call: Call, evaluate: Evaluate) -> Outcome:
             lambda views: evaluate(replace(call, stacked=views)), call.stacked, shared
         )
     outer = {key: tensor for key, tensor in call.stacked.items() if tensor.requires_grad}
-    inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
+    inner = as_leaves(outer)
     boundary = Boundary()
     own = replace(call, stacked=call.stacked | inner, boundary=boundary)
     boundary.note(tensors_in(call.arguments.leaves))
@@ -81,7 +76,7 @@ def row_by_row(fn: Callable[[Tensors], Tensors], stacked: Tensors) -> Tensors:
         return fn(stacked)
     if _torch.transformed():
         return with_hooks(fn, stacked, {})
-    inner = {key: as_leaf(tensor) for key, tensor in outer.items()}
+    inner = as_leaves(outer)
     found = fn(stacked | inner)
     results, ends = [*found.values()], [*inner.values()]
 

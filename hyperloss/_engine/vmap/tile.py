@@ -102,7 +102,8 @@ def _evaluate(
 
     `made` gets the tensors that the code could keep beyond the call.
     """
-    state = call.lend_state(per_set, lender, is_alone=draws.anchor is None)
+    is_alone = draws.anchor is None
+    state = call.lend_state(per_set, lender, is_alone)
     copy = ModuleCopy(call.blueprint, state, lender, call.fn)
     args, kwargs = call.lend_arguments(per_set, lender, copy)
     mode = Mode(lender, draws, copy)
@@ -114,10 +115,10 @@ def _evaluate(
     made += map(weakref.ref, per_set.values())
 
     fn = partial(rules.call, copy.copies, call.on_copy(call.fn, copy, lender))
-    opaque = (call.blueprint.scripts or call.in_turn) and draws.anchor is None
-    is_untried = draws.anchor is None and (draws.trial or call.in_turn)
+    may_draw_unseen = is_alone and (call.blueprint.scripts or call.in_turn)
+    is_untried = is_alone and (draws.trial or call.in_turn)
     with (
-        draws.seeding_torch(call.device) if opaque else nullcontext(),
+        draws.seeding_torch(call.device) if may_draw_unseen else nullcontext(),
         HiddenWrites(lender) if is_untried else nullcontext(),
         mode,
     ):

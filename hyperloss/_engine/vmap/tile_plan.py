@@ -69,8 +69,9 @@ class TilePlan:
         if limit is None:
             return self
         size = max((limit - self.shared_bytes) // self.set_bytes, 1)
-        is_bound = self.bound and self.bound[0] <= size
-        tile, reason = self.bound if self.bound and is_bound else (size, f"sized to {source}")
+        tile, reason = size, f"sized to {source}"
+        if self.bound and self.bound[0] <= size:
+            tile, reason = self.bound
         return replace(self, tile=tile, reason=reason, limit=limit)
 
     def size(self, count: int) -> int:

@@ -38,7 +38,7 @@ class _Weights(NamedTuple):
 # One time step: (projected input, state, transposed hidden weights, hidden bias) -> state. Each
 # tensor has a leading axis of sets. Only a GRU uses the hidden bias here; the other cells have it
 # added to the input bias.
-Step = Callable[[Tensor, Hidden, Tensor, Tensor | None], Hidden]
+_TimeStep = Callable[[Tensor, Hidden, Tensor, Tensor | None], Hidden]
 
 
 def adapt(module: nn.Module) -> None:
@@ -73,7 +73,7 @@ def _lstm(projected: Tensor, state: Hidden, w_hh: Tensor, b_hh: Tensor | None) -
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
-_STEPS: dict[str, Step] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
+_STEPS: dict[str, _TimeStep] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
 _CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 _LAYERS = {getattr(torch, name): step for name, step in _STEPS.items()}
 
@@ -236,7 +236,7 @@ def pad(
 
 def _scan(
     mode: Mode,
-    step: Step,
+    step: _TimeStep,
     rows: Tensor,
     sizes: list[int],
     state: Hidden,
