@@ -142,9 +142,10 @@ class Computed(ReadOnly):
 
 
 class _InEngine(Computed):
-    """Under a function mode. The engine cannot record a subclass that handles operations itself.
+    """A `Computed` weight under a torch function mode.
 
-    So this one refuses only the writes that go through its methods, or through its `data`.
+    The engine cannot record a subclass that handles operations itself. So this one refuses only the
+    writes that go through its methods, or through its `data`.
     """
 
     __torch_function__ = _PASSIVE

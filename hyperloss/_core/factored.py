@@ -101,7 +101,7 @@ for _name in AUGMENTED:
 
 
 class _Hollow(FactoredTensor):
-    """One that has no memory."""
+    """A factored tensor that has no storage, as all have outside `torch.func` transforms."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

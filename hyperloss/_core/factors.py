@@ -42,7 +42,7 @@ class Factors(NamedTuple):
     rows: Tensor | None = None  # [*, blocks]
     columns: Tensor | None = None
     scale: float = 1.0
-    # Whether arithmetic has made other parts of the user's, so that training them would surprise.
+    # Whether arithmetic has changed the parts that the user gave. Training them gives a warning.
     is_rewritten: bool = False
 
     @classmethod
@@ -109,7 +109,7 @@ class Factors(NamedTuple):
         return (total + product.view(base.shape)).to(base.dtype)
 
     def transposed(self) -> "Factors":
-        """Of a matrix."""
+        """The factors of the transposed weights. The base must be a matrix."""
         swapped = self.base.T, self.right.mT, self.left.mT, self.columns, self.rows
         return Factors(*swapped, self.scale)
 
@@ -190,9 +190,9 @@ class Factors(NamedTuple):
 
 
 def as_part(part: Tensor, base: Tensor) -> Tensor:
-    """On the base's device and in its dtype, but not cut down to half precision.
+    """`part` on the base's device and in its dtype, but not cut down to half precision.
 
-    There an optimiser's steps would be rounded away.
+    In half precision, an optimiser's steps would be rounded away.
     """
     is_wider = part.is_floating_point() and part.itemsize > 2 == base.itemsize
     return part.to(base.device, torch.float32 if is_wider else base.dtype)

@@ -7,7 +7,7 @@ from hyperloss import _torch
 
 
 def is_differentiated() -> bool:
-    """`no_grad` does not turn forward mode off."""
+    """Whether a derivative may be taken. `no_grad` does not turn forward mode off."""
     return torch.is_grad_enabled() or _torch.transformed()
 
 

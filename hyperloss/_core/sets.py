@@ -40,7 +40,7 @@ class Sets:
     bases: dict[str, Tensor] = field(default_factory=dict)
 
     def settings(self, inventory: Inventory) -> tuple[str, ...]:
-        """The names of those among `tensors`."""
+        """The keys of `tensors` that stand for plain attributes of the module."""
         others = [key for key in self.tensors if key not in inventory.tensors and key != FLAT]
         return tuple([key for key in others if weight_of(key) == key])
 
@@ -160,7 +160,7 @@ def _check_numbers(name: str, value: Tensor) -> None:
 
 
 def _check_gates(name: str, factors: Factors, inventory: Inventory) -> None:
-    """A gate for every unit may well be meant for either side, but blocks stand for heads."""
+    """Warn of gates on the wrong axis of a Conv1D. Only gates for blocks, such as heads, tell."""
     for axis, gates in enumerate((factors.rows, factors.columns)):
         if gates is not None and gates.shape[1] < factors.base.shape[axis]:
             warn_if_transposed(inventory, name, axis, gates.shape[1], "scaling")

@@ -46,13 +46,13 @@ def layers_of(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def attributes_of(layer: nn.Module) -> dict[str, Any]:
-    """Those that are not torch's bookkeeping, or computed from its parameters."""
+    """The layer's attributes, less torch's bookkeeping and those computed from its parameters."""
     ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
     return {k: v for k, v in vars(layer).items() if k not in ignored and k not in PROVENANCE}
 
 
 def settings_of(root: nn.Module, registered: Collection[Tensor]) -> dict[str, Setting]:
-    """A view of one of the `registered` tensors is no setting, since it follows that tensor."""
+    """All settings, by path. A view of a `registered` tensor is not one: it follows that tensor."""
     found, seen, taken = {}, set(), set(map(_torch.memory_key, registered))
     for path, layer in layers_of(root).items():
         if id(layer) in seen or isinstance(layer, torch.jit.ScriptModule):
@@ -90,7 +90,7 @@ def _items(value: Any) -> Any:
 
 
 def is_number(value: object) -> bool:
-    """A bool does not count. It switches between two structures, as a string or None would."""
+    """Whether `value` is a real number. A bool is not: like a string, it selects a structure."""
     if type(value) is float:
         return True
     is_real = issubclass(type(value), Real) and type(value).__module__ in ("builtins", "numpy")

@@ -30,14 +30,14 @@ OVERLAPS = (
 
 
 class Aliases:
-    """Each table is by memory key."""
+    """Tracks the tensors of one tile that have missed a write. Tables are keyed by `memory_key`."""
 
     def __init__(self) -> None:
         self.outdated: dict[int, tuple[str, str]] = {}  # With the cause and its fix.
         self.doubtful: set[int] = set()  # Memory of views that may be copies in a single model.
         self.origins: dict[int, str] = {}  # For a shared tensor that the code made, the line.
-        self._groups: dict[int, set[int]] = {}
-        self._pins: list[object] = []
+        self._groups: dict[int, set[int]] = {}  # Copies that may be views in a single model.
+        self._pins: list[object] = []  # They keep the keys from being reused.
 
     def reshaped(self, source: Tensor, result: Tensor, always_a_view: bool) -> None:
         key = self._key(source)

@@ -97,7 +97,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def is_own_array(value: Any) -> bool:
-    """Whether it is an array that the code could write to, so that each set needs a copy."""
+    """Whether each set needs its own copy of an array. Read-only and mapped arrays are shared."""
     if isinstance(value, _PYTHON_ARRAYS):
         return True
     return (

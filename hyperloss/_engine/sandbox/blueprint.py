@@ -84,7 +84,7 @@ class Blueprint:
         self._views = [table.values() if isinstance(table, dict) else table for table in tables]
         self._keyed = [table for table in tables if isinstance(table, dict)]
         self._keys, self._contents = list(chain(*self._keyed)), [*chain(*self._views), _END]
-        # What these hold is out of sight, or depends on `requires_grad`.
+        # A script's state cannot be watched, and what a Holder lists depends on `requires_grad`.
         self._opaque = bool(self.scripts) or any(isinstance(m, Holder) for m in self._modules)
 
     def is_current(self) -> bool:
@@ -150,7 +150,7 @@ class Blueprint:
             part.values[name] = value
 
     def _are_constants(self, values: Any) -> bool:
-        """The id of one of the module's layers or tensors is not: a copy needs that of its own."""
+        """Whether copies can share `values`. An int that is the id of a layer or tensor cannot."""
         return structure.ATOMS.issuperset(map(type, values)) and self._ids.isdisjoint(values)
 
 
@@ -169,7 +169,7 @@ class LatestBlueprint:
         return LatestBlueprint, ()
 
     def first_settings(self, module: nn.Module) -> dict[str, Setting]:
-        """As they were when the Target was made. A later change is meant for all sets."""
+        """The module's settings when the Target was made. A later change applies to all sets."""
         self._first_settings = self._first_settings or self.of(module).inventory.settings
         return self._first_settings
 

@@ -59,7 +59,7 @@ def first_difference(
 
 
 def check_not_read(names: set[str], fn: Callable[..., Any]) -> None:
-    """`stack` could not know the call's function, which may read what the modules only logged."""
+    """Refuse `fn` if it reads any of the attributes that `stack` ignored as only logged."""
     if names and (read := names & influential(Reach([("fn", fn)], libraries=False).code)):
         raise ValueError(
             f"The function reads {listing(sorted(read))}, in which the stacked modules differed, "

@@ -27,7 +27,7 @@ from hyperloss._engine.fallback import Unbatchable
 class Seed:
     """The seed of one call, drawn when first needed."""
 
-    places: Sequence[int] | None = None  # If it is for a group: where each set is in the call.
+    places: Sequence[int] | None = None  # For a group of sets, their indices in the whole call.
 
     def __init__(self, value: int | None = None) -> None:
         self.captured: dict[tuple[int, int], Tensor] = {}  # By operation and stream.
@@ -40,15 +40,15 @@ class Seed:
             return int(torch.randint(2**62, (), device="cpu"))
 
     def for_sets(self, places: Sequence[int]) -> "Seed":
-        """For a call of some of the sets, which then draw just as they would in the whole call."""
+        """The seed for a call of some of the sets, which then draw as in the whole call."""
         return _Derived(self, 0, places)
 
     def for_each(self) -> "Seed":
-        """A stream for each set. With draws of many shapes, that is quicker than shared streams."""
+        """A seed that gives each set its own stream, which is quicker for draws of many shapes."""
         return SeedForEach(lambda k: hash((self.value, k)))
 
     def next(self) -> "Seed":
-        """For a second call, whose draws must differ from those of the first."""
+        """The seed for a second call, whose draws must differ from those of the first."""
         return _Derived(self, 1, None)
 
 

@@ -204,12 +204,12 @@ class HiddenWrites(_torch.OperatorMode):
 
 
 def may_write(func: Any) -> bool:
-    """Whether `Lender.before_call` must see a call of it that has no `out=`."""
+    """Whether `Lender.before_call` must see a call of `func` that has no `out=`."""
     return writes_first_argument(func) or func is torch.fused_moving_avg_obs_fake_quant
 
 
 def is_attribute(label: str) -> bool:
-    """Whether it is the label of a tensor that a module holds as a plain attribute."""
+    """Whether `label` is that of a tensor that a module holds as a plain attribute."""
     return label.startswith("<attribute")
 
 

@@ -109,7 +109,7 @@ class Mode(TorchFunctionMode):
         if func in self._plain and not (
             kwargs or self.lender.aliases.outdated or _torch.transformed()
         ):
-            for arg in args:  # A set that runs alone is as slow as this loop makes it.
+            for arg in args:  # This loop is the mode's main overhead for a set that runs alone.
                 if type(arg) not in _NUMBERS and not (type(arg) in _TENSORS and id(arg) in known):
                     break
             else:
@@ -129,7 +129,7 @@ class Mode(TorchFunctionMode):
                     answer = cls.__torch_function__(func, types, args, kwargs)
                 if answer is not NotImplemented:
                     return answer
-        named = func  # The rule is under this name if the wrapper is older than the rule.
+        named = func  # If a patch came before our import, the rule is registered for the patch.
         func = _torch.unreplaced(func) if type(func) is FunctionType else func
         replacement, always = _RULES.get(func if func in _RULES else named, (None, False))
         if replacement is not None and not (always or self.general()):
@@ -184,7 +184,10 @@ class Mode(TorchFunctionMode):
         return not (is_shared or func in stand_ins.QUESTIONS or may_write(func))
 
     def _needs_strides(self, replacement: Rule | None, always: bool, result: Any) -> bool:
-        """Under vmap, rules choose strides for speed, until the code is seen to depend on them."""
+        """Whether `result` must be given the strides that torch's own kernel would give it.
+
+        Under vmap, rules choose strides for speed, until the code is seen to depend on them.
+        """
         if self.level:
             return self.lender.precautions.exact_strides and self.is_innermost()
         if replacement is None or not self.is_innermost():
@@ -239,7 +242,7 @@ class Mode(TorchFunctionMode):
         return value
 
     def _check_stray(self, tensor: Tensor) -> None:
-        """A loss may use the module's own parameters, but the model must only see the set's."""
+        """Raise if the model, and not the loss, uses a module tensor that the set replaces."""
         inside = {id(module) for module in self.modules}
         frame: FrameType | None = sys._getframe()
         while frame is not None:

@@ -114,7 +114,7 @@ class ModuleCopy:
 
     @cached_property
     def attributes(self) -> Attributes:
-        """What it holds when this is first asked for, which is just before the code runs."""
+        """A snapshot of the copy's attributes. It is first read just before the code runs."""
         return Attributes(self._layers, {id(array): own for array, own in self.arrays})
 
     def counterparts(self, names: Names, arguments: structure.Parts) -> dict[int, Any]:
@@ -148,7 +148,7 @@ def take(
     lender: Lender,
     fn: Callable[..., Any],
 ) -> ModuleCopy:
-    """A copy. One that was put back under the same `key` is used again."""
+    """A copy of the module: one that `put_back` has kept under `key`, or else a new one."""
     found = blueprint.idle.pop(key, None)
     if found is not None and blueprint.holds_objects:  # A global may now name another of them.
         same = blueprint.names(fn).kept(blueprint.values).keys() == found.kept.keys()

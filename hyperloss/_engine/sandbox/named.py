@@ -25,7 +25,7 @@ LONGEST = 256  # A longer container is data, and not a table of options.
 
 
 class Names:
-    """What some classes and callables name. They are read when first needed."""
+    """The objects that some classes and callables refer to by name, found when first needed."""
 
     def __init__(self, code: Callable[[], Iterable[Any]]) -> None:
         self._code = code
@@ -41,7 +41,7 @@ class Names:
         return not structure.holds_tensors(vars(value) if isinstance(value, nn.Module) else value)
 
     def kept(self, parts: structure.Parts) -> dict[int, Any]:
-        """Those of `parts.objects` that it should get, by position. A dict's keys always stay."""
+        """Those of `parts.objects` that are not copied, by position. A dict's keys never are."""
         keys = set(map(id, parts.keys))
         return {i: v for i, v in enumerate(parts.objects) if id(v) in keys or self.keeps(v)}
 
@@ -92,7 +92,7 @@ def _named_by_function(fn: FunctionType) -> Iterator[Any]:
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The global variables that it reads, and every name in it."""
+    """The global variables that `code` reads, and every name in it."""
     variables = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
     names = set(code.co_names)
     for inner in code.co_consts:

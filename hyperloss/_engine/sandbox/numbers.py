@@ -43,7 +43,7 @@ class NeedsAnswers(BaseException):
 
 
 def value_of(expression: Expression, settings: Mapping[str, Any]) -> Any:
-    """In Python's arithmetic, for one set. None if that raises."""
+    """Evaluate `expression` for one set, in Python's arithmetic. None if that raises."""
     if not isinstance(expression, tuple):
         return settings[expression] if isinstance(expression, str) else expression
     try:
@@ -173,7 +173,7 @@ def call_with_numbers(
 
 
 class _NumberMode(TorchFunctionMode):
-    """It lies above the engine's other modes, so those see only tensors."""
+    """Turns each `Number` into a tensor before the engine's other modes see the call."""
 
     def __init__(self, names: list[str], answers: Mapping[Any, Any]) -> None:
         super().__init__()
@@ -196,7 +196,7 @@ class _NumberMode(TorchFunctionMode):
 
 
 def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """With each number as a tensor, and with the dtypes that Python's numbers would give."""
+    """Call `op` with each number as a tensor, keeping the dtype that Python's numbers give."""
     given = (*args, *kwargs.values())
     tensors = [t for t in given if isinstance(t, Tensor) and t.dtype != torch.bool]
     others = [x for x in given if not (isinstance(x, Tensor) or x is None)]
@@ -239,7 +239,7 @@ def _in_place(out_of_place: Any, op: Any, tensor: Tensor, *args: Any, **kwargs: 
 
 
 def _rate(name: str, position: int, op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The rules of these functions take a tensor for that one argument."""
+    """Pass the argument `name` as a tensor, which the vmap rule of `op` accepts there."""
     given = dict(enumerate(args)) | kwargs
     key = name if name in kwargs else position
     if any(type(value) is Number for k, value in given.items() if k != key):
@@ -250,7 +250,7 @@ def _rate(name: str, position: int, op: Any, *args: Any, **kwargs: Any) -> Tenso
 
 
 def _recurrent(op: Any, *args: Any) -> Tensor:
-    """A packed sequence comes as two arguments."""
+    """A packed sequence takes two arguments, which moves the dropout rate one place on."""
     return _rate("dropout", 5 if isinstance(args[3], bool) else 6, op, *args)
 
 

@@ -88,7 +88,10 @@ class OutsideState:
         self._before: Reach | None = None
 
     def look(self, blueprint: Blueprint) -> None:
-        """Before the code is recorded or tried. Reading all states on every call would be slow."""
+        """Find the generators and iterators that the code can reach, and save their states.
+
+        This is too slow for every call, so it is done only before the code is recorded or tried.
+        """
         if self._before is not None:
             return
         reach = self._before = self._reach()
@@ -122,7 +125,11 @@ class OutsideState:
         return [generator for generator, _ in moved]
 
     def check_counters(self, repeats: bool) -> None:
-        """After first runs, which agreed if `repeats`. A counter may matter only later."""
+        """Refuse code whose result depends on outside state that it changes.
+
+        Args:
+            repeats: Whether the trial runs agreed. Even then, a counter may change a later result.
+        """
         if self._before is None:
             return
         before = self._before.amounts

@@ -82,7 +82,7 @@ class StandIns:
 
 
 def is_tracked(tensor: Tensor) -> bool:
-    """A view that was made under `no_grad` has the flag of its base, but gets no gradient."""
+    """Whether autograd follows `tensor`. A view made under `no_grad` only has its base's flag."""
     if tensor.requires_grad and not _torch.transformed():
         return tensor.grad_fn is not None or _torch.view_base(tensor) is None
     return torch.is_grad_enabled() and _torch.requires_grad(tensor)

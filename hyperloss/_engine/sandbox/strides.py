@@ -113,9 +113,10 @@ def _describe(value: Any) -> Hashable:
 
 
 def _outline(described: Any, widths: list[int]) -> Hashable:
-    """Of a dense tensor on the CPU: the order of its axes, and which have fewer than two entries.
+    """A cache key for `described` that leaves out the sizes of dense CPU tensors.
 
-    Attention chooses its kernel by whether the last axes are equal, so `widths` collects those.
+    It keeps the order of their axes, and which have fewer than two entries. Attention chooses its
+    kernel by whether the last axes are equal, so `widths` collects those.
     """
     if type(described) is not _Example:
         is_nested = type(described) is tuple and described[0] not in _OPTIONS
@@ -152,7 +153,7 @@ def _example(described: Any, made: list[Tensor]) -> Any:
 
 @lru_cache(maxsize=128)
 def _strides_in_torch(func: Callable[..., Any], args: Any, kwargs: Any) -> list[Strides | None]:
-    """For each result; None where it is a view of an argument."""
+    """The strides of each result of `func` on zeros, or None for a view of an argument."""
     made: list[Tensor] = []
     with _torch.plain_torch():
         try:

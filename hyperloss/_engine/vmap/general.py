@@ -82,7 +82,7 @@ class Tiles(NamedTuple):
 
 
 def _check_result_fits(call: Call, plan: TilePlan) -> None:
-    """Otherwise the tiles would run for a long time, and then fill the memory."""
+    """Refuse at once a call whose tiles would run for a long time, and then fill the memory."""
     needed = call.count * plan.result_bytes
     if not memory.can_hold(call.device, needed):
         raise torch.OutOfMemoryError(
@@ -92,7 +92,7 @@ def _check_result_fits(call: Call, plan: TilePlan) -> None:
 
 
 def _shares_a_prefix(call: Call, plan: TilePlan) -> bool:
-    """Its results stay until the last tile, which a memory limit does not allow for."""
+    """Whether to use a `Prefix`. It holds its results to the end, which a memory limit forbids."""
     is_tiled = call.count > plan.size(call.count) and plan.limit is None
     return is_tiled and bool(call.factored()) and policy.reads_values_cheaply(call.device)
 
@@ -126,7 +126,7 @@ def _run(call: Call, plan: TilePlan, strategy: Strategy) -> Outcome:
 
 
 def _run_with_gradients(call: Call, plan: TilePlan) -> Outcome:
-    """The losses, with a backward that scales their gradients. A higher one runs the call again."""
+    """The losses, with a backward that scales their gradients. Double backward reruns the call."""
     with _torch.saving_unseen():
         done, gradients = per_tile.sweep(
             call, plan.tiles(call.count), partial(_run_tile, call, plan)

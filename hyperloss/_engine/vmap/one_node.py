@@ -94,7 +94,7 @@ def _again(
     inputs: Sequence[Tensor],
     indices: Rows,
 ) -> list[Tensor]:
-    """The results of these sets, which run in stretches so that each gets the draws that it had."""
+    """Recompute the sets at `indices`, in consecutive runs so that each keeps its random draws."""
     pieces, every = [], range(len(results[0]))
     for is_wanted, stretch in groupby(every, set(indices or every).__contains__):
         members = list(stretch)

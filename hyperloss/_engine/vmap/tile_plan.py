@@ -52,7 +52,7 @@ class TilePlan:
     result_bytes: int = 0  # Of one set's result and gradient.
     # Whether the device's free memory sets the limit. It is then read again for each large call.
     follows_device: bool = False
-    bound: tuple[int, str] | None = None  # The `tile` and `reason`, were memory no object.
+    bound: tuple[int, str] | None = None  # The `tile` and `reason` without any memory limit.
     recomputes: bool = True  # Whether the code may be run again during backward.
     repeats: bool = True  # Whether the first set gave the same result in each trial.
     in_turn: RunInTurn | None = None  # Why each set must run exactly once, if so.
@@ -116,7 +116,11 @@ def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
 
 
 def plan_in_turn(call: Call, why: RunInTurn, warns: bool) -> TilePlan:
-    """There can be no trial, so whatever the code is likely to write to is copied in advance."""
+    """The plan for code that must run exactly once for each set.
+
+    There can be no trial, so whatever the code is likely to write to is copied in advance. Nor can
+    it be recomputed, so all activations are kept, whatever the memory limit.
+    """
     likely = [*call.inventory.buffers, *call.argument_labels(), *call.factored()]
     obstacle = Obstacle("The model or loss", why.cause, why.fix) if warns else None
     precautions = Precautions(frozenset(() if why.is_random else likely))
@@ -250,4 +254,4 @@ def _try(call: Call, size: int, precautions: Precautions, batched: bool) -> _Tri
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return tensor.numel() * tensor.element_size()  # `nbytes` raises for a sparse COO tensor.

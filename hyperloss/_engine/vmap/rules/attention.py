@@ -2,10 +2,13 @@
 
 torch's fused attention kernels have no batching rule and no second derivative, and they draw their
 own dropout masks. So they get the sets as part of the batch, and attention is written out only for
-dropout, short sequences, the user's transforms, and a backward that is differentiated again.
+dropout, short sequences, the user's transforms, and a backward that is differentiated again. For a
+row that a mask fills with `finfo.min`, the fused CPU kernel gives too large a gradient, as it does
+in the module itself. The written-out form gives the true one.
 
 The fast paths of `MultiheadAttention` and the Transformer layers are off under a function mode, so
-only what they change is matched.
+hooks reproduce their contiguous output and their zeros at padded positions. Two of their quirks are
+not reproduced: reading a float mask as a boolean one, and the values of a wholly padded row.
 """
 
 from collections.abc import Callable

@@ -21,7 +21,7 @@ def functions_and_methods(names: str) -> list[Op]:
 
 
 def calling_frame() -> FrameType:
-    """That of the code which called the operation that a rule is handling."""
+    """The frame of the code which called the operation that a rule is handling."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("hyperloss."):
         frame = frame.f_back
