@@ -127,3 +127,20 @@ def test_autocast_and_compile(form):
 
     gates = torch.randn(3, 6, 1).float()
     close(torch.compile(outputs, backend="aot_eager")(gates), outputs(gates))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda weight, x: F.linear(x, weight.chunk(chunks=2)[1]),
+        lambda weight, x: weight.chunk(chunks=2, dim=1)[1] * x[0, 0],
+        lambda weight, x: torch.matmul(input=x, other=weight.T),
+        lambda weight, x: torch.addmm(input=x[:, :1], mat1=x, mat2=weight.T),
+    ],
+    ids=["chunk", "chunk of columns", "matmul", "addmm"],
+)
+def test_arguments_by_keyword(use):
+    module, x, gates = nn.Linear(4, 6), torch.randn(5, 4), torch.rand(3, 6, 1)
+    target, sets = general_target(module, "weight"), {"weight": hl.scaled(module.weight, gates)}
+    found = target.map(sets, lambda model, x: use(model.weight, x), x)
+    close(found, torch.stack([use(module.weight * own, x) for own in gates]))

@@ -39,16 +39,16 @@ def linear(mode: Mode, op: Op, input: Tensor, weight: Tensor, bias: Tensor | Non
 @factored_rule(torch.addmm)
 def addmm(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
     """Handles Hugging Face's Conv1D, which calls `addmm` with an `[in, out]` weight."""
-    factors = _held(args[-1], 2)
-    if kwargs or factors is None or args[0].shape != factors.base.shape[1:] or args[1].ndim != 2:
+    factors = None if kwargs else _held(args[-1], 2)
+    if factors is None or args[0].shape != factors.base.shape[1:] or args[1].ndim != 2:
         return op(*args, **kwargs)
     return _linear(mode, args[1], factors.transposed(), args[0])
 
 
 @factored_rule(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def matmul(mode: Mode, op: Op, *args: Any, **kwargs: Any) -> Tensor:
-    factors = _held(args[-1], 2)
-    if kwargs or factors is None:
+    factors = None if kwargs else _held(args[-1], 2)
+    if factors is None:
         return op(*args, **kwargs)
     return _linear(mode, args[0], factors.transposed(), None)
 
@@ -178,12 +178,13 @@ def transpose(mode: Mode, op: Op, input: Placeholder) -> Tensor:
 
 
 @factored_rule(Tensor.split, Tensor.chunk)
-def split(mode: Mode, op: Op, input: Placeholder, sizes: Any, dim: int = 0) -> Any:
+def split(mode: Mode, op: Op, input: Placeholder, *args: Any, **kwargs: Any) -> Any:
     """`MultiheadAttention` splits its packed weight, unless queries, keys and values are one."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     if dim != 0:
-        return op(input, sizes, dim)
+        return op(input, *args, **kwargs)
     pieces, start = [], 0
-    for rows in op(torch.empty(len(input), 0), sizes):
+    for rows in op(torch.empty(len(input), 0), *args, **kwargs):
         pieces.append(Placeholder(input.held.narrowed(start, len(rows)), input.signal))
         start += len(rows)
     return tuple(pieces)
