@@ -40,16 +40,14 @@ class Sets:
     bases: dict[str, Tensor] = field(default_factory=dict)
 
     def settings(self, inventory: Inventory) -> tuple[str, ...]:
-        """The names of those among `tensors`."""
+        """The keys of `tensors` that stand for plain attributes of the module."""
         others = [key for key in self.tensors if key not in inventory.tensors and key != FLAT]
         return tuple([key for key in others if weight_of(key) == key])
 
     @_torch.entry_point
     def write_back(self, updated: Mapping[str, Tensor]) -> None:
         """Copy new buffer values into the caller's tensors: all of them, or on an error none."""
-        destinations = {
-            name: destination for name, destination in self.buffers.items() if name in updated
-        }
+        destinations = {name: own for name, own in self.buffers.items() if name in updated}
         for name, destination in destinations.items():
             if self.count > 1 and _overlaps(destination):
                 raise ValueError(
@@ -58,10 +56,11 @@ class Sets:
                 )
         with torch.no_grad():
             for name, destination in destinations.items():
-                before_write_back([destination] if isinstance(destination, Tensor) else destination)
                 if isinstance(destination, Tensor):
+                    before_write_back([destination])
                     destination.copy_(updated[name])
                 else:
+                    before_write_back(destination)
                     for row, value in zip(destination, updated[name], strict=True):
                         row.copy_(value)
 
@@ -161,7 +160,7 @@ def _check_numbers(name: str, value: Tensor) -> None:
 
 
 def _check_gates(name: str, factors: Factors, inventory: Inventory) -> None:
-    """A gate for every unit may well be meant for either side, but blocks stand for heads."""
+    """Warn of gates on the wrong axis of a Conv1D. Only gates for blocks, such as heads, tell."""
     for axis, gates in enumerate((factors.rows, factors.columns)):
         if gates is not None and gates.shape[1] < factors.base.shape[axis]:
             warn_if_transposed(inventory, name, axis, gates.shape[1], "scaling")
@@ -207,11 +206,10 @@ def resolve_names(given: object, inventory: Inventory, what: str) -> dict[str, T
     has_settings = what.startswith("sets")  # Masks and scores have none.
     for alias, value in _flat_items(given):
         if alias not in inventory.aliases and not (has_settings and alias in inventory.settings):
+            known = [*inventory.tensors, *(inventory.settings if has_settings else ())]
             raise ValueError(
                 f"{what} has {alias!r}, but the module has no parameter or buffer of that name. "
-                + suggestion(
-                    alias, [*inventory.tensors, *(inventory.settings if has_settings else ())]
-                )
+                + suggestion(alias, known)
             )
         if not isinstance(value, Tensor):
             raise TypeError(f"{what}[{alias!r}] must be a tensor, but got {type(value).__name__}.")

@@ -46,13 +46,13 @@ def layers_of(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def attributes_of(layer: nn.Module) -> dict[str, Any]:
-    """Those that are not torch's bookkeeping, or computed from its parameters."""
+    """The layer's attributes, less torch's bookkeeping and those computed from its parameters."""
     ignored = {*_torch.BOOKKEEPING, *_torch.derived_attributes(layer), _torch.COMPILED_CALL}
     return {k: v for k, v in vars(layer).items() if k not in ignored and k not in PROVENANCE}
 
 
 def settings_of(root: nn.Module, registered: Collection[Tensor]) -> dict[str, Setting]:
-    """A view of one of the `registered` tensors is no setting, since it follows that tensor."""
+    """All settings, by path. A view of a `registered` tensor is not one: it follows that tensor."""
     found, seen, taken = {}, set(), set(map(_torch.memory_key, registered))
     for path, layer in layers_of(root).items():
         if id(layer) in seen or isinstance(layer, torch.jit.ScriptModule):
@@ -90,7 +90,7 @@ def _items(value: Any) -> Any:
 
 
 def is_number(value: object) -> bool:
-    """A bool does not count. It switches between two structures, as a string or None would."""
+    """Whether `value` is a real number. A bool is not: like a string, it selects a structure."""
     if type(value) is float:
         return True
     is_real = issubclass(type(value), Real) and type(value).__module__ in ("builtins", "numpy")
@@ -100,9 +100,8 @@ def is_number(value: object) -> bool:
 def is_structure(layer: nn.Module, keys: tuple[Any, ...], values: list[Any]) -> bool:
     """In torch's own layers, an int is a size, a stride or an axis, unless a float would do."""
     cls = type(layer)
-    if not cls.__module__.startswith("torch.nn.") or not all(
-        isinstance(v, Integral) for v in values
-    ):
+    are_ints = all(isinstance(value, Integral) for value in values)
+    if not (cls.__module__.startswith("torch.nn.") and are_ints):
         return False
     types = [getattr(vars(parent).get("__init__"), "__annotations__", {}) for parent in cls.__mro__]
     return not any("float" in str(table.get(keys[0])) for table in types)

@@ -56,8 +56,9 @@ class Blueprint:
                     self._record(leaf)
             if len(self.parts) == count:
                 break
-        hooks = sum(len(table) for part in self.parts.values() for table in part.hooks.values())
-        self.modes = hooks, *[(type(m), m.training) for m in inventory.modules.values()]
+        tables = [table for part in self.parts.values() for table in part.hooks.values()]
+        self.hooks = [hook for table in tables for _, hook in table]
+        self.modes = len(self.hooks), *[(type(m), m.training) for m in inventory.modules.values()]
         # Whether any attribute is an instance of a class of the user's, such as a configuration.
         self.holds_objects = not all(map(_is_container, self.values.objects))
         self.averages_over_ranks = any(
@@ -83,7 +84,7 @@ class Blueprint:
         self._views = [table.values() if isinstance(table, dict) else table for table in tables]
         self._keyed = [table for table in tables if isinstance(table, dict)]
         self._keys, self._contents = list(chain(*self._keyed)), [*chain(*self._views), _END]
-        # What these hold is out of sight, or depends on `requires_grad`.
+        # A script's state cannot be watched, and what a Holder lists depends on `requires_grad`.
         self._opaque = bool(self.scripts) or any(isinstance(m, Holder) for m in self._modules)
 
     def is_current(self) -> bool:
@@ -102,8 +103,8 @@ class Blueprint:
 
     def names(self, fn: Callable[..., Any]) -> Names:
         """What is named by `fn`, or by any class or callable that the module may run."""
-        hooks = (h for p in self.parts.values() for table in p.hooks.values() for _, h in table)
-        return Names(lambda: [fn, *set(self._types), *hooks, *filter(callable, self.values.leaves)])
+        leaves = self.values.leaves
+        return Names(lambda: [fn, *set(self._types), *self.hooks, *filter(callable, leaves)])
 
     def _record(self, module: nn.Module) -> None:
         if id(module) in self.parts:
@@ -149,7 +150,7 @@ class Blueprint:
             part.values[name] = value
 
     def _are_constants(self, values: Any) -> bool:
-        """The id of one of the module's layers or tensors is not: a copy needs that of its own."""
+        """Whether copies can share `values`. An int that is the id of a layer or tensor cannot."""
         return structure.ATOMS.issuperset(map(type, values)) and self._ids.isdisjoint(values)
 
 
@@ -168,7 +169,7 @@ class LatestBlueprint:
         return LatestBlueprint, ()
 
     def first_settings(self, module: nn.Module) -> dict[str, Setting]:
-        """As they were when the Target was made. A later change is meant for all sets."""
+        """The module's settings when the Target was made. A later change applies to all sets."""
         self._first_settings = self._first_settings or self.of(module).inventory.settings
         return self._first_settings
 

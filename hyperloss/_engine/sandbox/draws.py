@@ -27,7 +27,7 @@ from hyperloss._engine.fallback import Unbatchable
 class Seed:
     """The seed of one call, drawn when first needed."""
 
-    places: Sequence[int] | None = None  # If it is for a group: where each set is in the call.
+    places: Sequence[int] | None = None  # For a group of sets, their indices in the whole call.
 
     def __init__(self, value: int | None = None) -> None:
         self.captured: dict[tuple[int, int], Tensor] = {}  # By operation and stream.
@@ -40,15 +40,15 @@ class Seed:
             return int(torch.randint(2**62, (), device="cpu"))
 
     def for_sets(self, places: Sequence[int]) -> "Seed":
-        """For a call of some of the sets, which then draw just as they would in the whole call."""
+        """The seed for a call of some of the sets, which then draw as in the whole call."""
         return _Derived(self, 0, places)
 
     def for_each(self) -> "Seed":
-        """A stream for each set. With draws of many shapes, that is quicker than shared streams."""
+        """A seed that gives each set its own stream, which is quicker for draws of many shapes."""
         return SeedForEach(lambda k: hash((self.value, k)))
 
     def next(self) -> "Seed":
-        """For a second call, whose draws must differ from those of the first."""
+        """The seed for a second call, whose draws must differ from those of the first."""
         return _Derived(self, 1, None)
 
 
@@ -130,12 +130,11 @@ class Draws:
     def draw(self, request: Request) -> Tensor:
         """The values behind `noise`: `[tile, *shape]`, or `shape` if all sets get the same."""
         sample, shape, device, operation = request
-        stream = self._streams(operation, device)
         is_capturing, captured = policy.is_capturing(device), self.seed.captured
 
         def block(shape: Sequence[int], index: int) -> Tensor:
             if not is_capturing:
-                return sample(shape, generator=stream(index))
+                return sample(shape, generator=self._generator(operation, index, device))
             if (key := (operation, index)) not in captured:
                 captured[key] = sample(shape, generator=None)
             return captured[key].clone()
@@ -167,7 +166,7 @@ class Draws:
                 "repeat at every replay. Sample outside the call, and pass the values in."
             )
         self.operations += 1
-        stream = self._streams(self.operations, device)
+        stream = partial(self._generator, self.operations, device=device)
         same = self.randomness == "same"
 
         def tile(*stacked: Tensor) -> Tensor:
@@ -211,8 +210,8 @@ class Draws:
                 "Draw them outside that vmap, and pass them in.",
             )
 
-    def _streams(self, operation: int, device: torch.device) -> Callable[[int], torch.Generator]:
-        return lambda index: torch.Generator(device).manual_seed(self._mix(operation, index))
+    def _generator(self, operation: int, index: int, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(self._mix(operation, index))
 
     def _outside(self, tile: Callable[..., Tensor], *tensors: Tensor, stacked: bool) -> Tensor:
         """Call `tile` on tensors that lead with the sets' axis, as its result does if stacked."""

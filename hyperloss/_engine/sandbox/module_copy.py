@@ -96,9 +96,8 @@ class ModuleCopy:
         self._objects = dict(zip(map(id, held.objects), built, strict=True))
         for key, part in parts.items():
             kept = {n: part.constants[n] for n in part.tables if names.keeps(part.constants[n])}
-            _fill(
-                vars(twins[key]), part, twins, rebind, self._objects.get(id(part.values), {}) | kept
-            )
+            values = self._objects.get(id(part.values), {}) | kept
+            _fill(vars(twins[key]), part, twins, rebind, values)
         self.copies = [twins[key] for key in (*parts, *blueprint.scripts)]
         self.model = twins[id(inventory.root)]
         self._places = [(*_place(self.model, path), name) for path, name in inventory.slots]
@@ -115,7 +114,7 @@ class ModuleCopy:
 
     @cached_property
     def attributes(self) -> Attributes:
-        """What it holds when this is first asked for, which is just before the code runs."""
+        """A snapshot of the copy's attributes. It is first read just before the code runs."""
         return Attributes(self._layers, {id(array): own for array, own in self.arrays})
 
     def counterparts(self, names: Names, arguments: structure.Parts) -> dict[int, Any]:
@@ -149,7 +148,7 @@ def take(
     lender: Lender,
     fn: Callable[..., Any],
 ) -> ModuleCopy:
-    """A copy. One that was put back under the same `key` is used again."""
+    """A copy of the module: one that `put_back` has kept under `key`, or else a new one."""
     found = blueprint.idle.pop(key, None)
     if found is not None and blueprint.holds_objects:  # A global may now name another of them.
         same = blueprint.names(fn).kept(blueprint.values).keys() == found.kept.keys()

@@ -52,7 +52,7 @@ class TilePlan:
     result_bytes: int = 0  # Of one set's result and gradient.
     # Whether the device's free memory sets the limit. It is then read again for each large call.
     follows_device: bool = False
-    bound: tuple[int, str] | None = None  # The `tile` and `reason`, were memory no object.
+    bound: tuple[int, str] | None = None  # The `tile` and `reason` without any memory limit.
     recomputes: bool = True  # Whether the code may be run again during backward.
     repeats: bool = True  # Whether the first set gave the same result in each trial.
     in_turn: RunInTurn | None = None  # Why each set must run exactly once, if so.
@@ -69,8 +69,9 @@ class TilePlan:
         if limit is None:
             return self
         size = max((limit - self.shared_bytes) // self.set_bytes, 1)
-        is_bound = self.bound and self.bound[0] <= size
-        tile, reason = self.bound if self.bound and is_bound else (size, f"sized to {source}")
+        tile, reason = size, f"sized to {source}"
+        if self.bound and self.bound[0] <= size:
+            tile, reason = self.bound
         return replace(self, tile=tile, reason=reason, limit=limit)
 
     def size(self, count: int) -> int:
@@ -115,7 +116,11 @@ def set_by_set(obstacle: Obstacle) -> dict[str, Any]:
 
 
 def plan_in_turn(call: Call, why: RunInTurn, warns: bool) -> TilePlan:
-    """There can be no trial, so whatever the code is likely to write to is copied in advance."""
+    """The plan for code that must run exactly once for each set.
+
+    There can be no trial, so whatever the code is likely to write to is copied in advance. Nor can
+    it be recomputed, so all activations are kept, whatever the memory limit.
+    """
     likely = [*call.inventory.buffers, *call.argument_labels(), *call.factored()]
     obstacle = Obstacle("The model or loss", why.cause, why.fix) if warns else None
     precautions = Precautions(frozenset(() if why.is_random else likely))
@@ -249,4 +254,4 @@ def _try(call: Call, size: int, precautions: Precautions, batched: bool) -> _Tri
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return tensor.numel() * tensor.element_size()  # `nbytes` raises for a sparse COO tensor.

@@ -2,10 +2,13 @@
 
 torch's fused attention kernels have no batching rule and no second derivative, and they draw their
 own dropout masks. So they get the sets as part of the batch, and attention is written out only for
-dropout, short sequences, the user's transforms, and a backward that is differentiated again.
+dropout, short sequences, the user's transforms, and a backward that is differentiated again. For a
+row that a mask fills with `finfo.min`, the fused CPU kernel gives too large a gradient, as it does
+in the module itself. The written-out form gives the true one.
 
 The fast paths of `MultiheadAttention` and the Transformer layers are off under a function mode, so
-only what they change is matched.
+hooks reproduce their contiguous output and their zeros at padded positions. Two of their quirks are
+not reproduced: reading a float mask as a boolean one, and the values of a wholly padded row.
 """
 
 from collections.abc import Callable
@@ -116,18 +119,18 @@ def _can_fuse(tensors: list[Tensor]) -> bool:
 
 def _fused(mode: Mode, op: Op, tensors: list[Tensor], options: Any) -> Tensor:
     inputs = [lowered(tensor)[(None,) * (4 - tensor.ndim)] for tensor in tensors]
-    count, batch = len(mode.draws.sets), len(inputs[0])
+    batch = len(inputs[0])
     varies = any(map(mode.varies, tensors))
     for i, tensor in enumerate(inputs) if varies else ():
         is_broadcast_mask = i == 3 and len(tensor) == 1 and not mode.varies(tensor)
         if not is_broadcast_mask:
-            inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1), count).flatten(0, 1)
+            inputs[i] = mode.for_each(tensor.expand(batch, -1, -1, -1)).flatten(0, 1)
     with _torch.below_transforms():
         output = _in_parts(partial(op, **options), inputs)
         (output,) = differentiable_twice(
             [output], inputs, lambda inputs: [_written_out(lambda x: x, *inputs, **options)]
         )
-    output = mode.unstacked(output.unflatten(0, (count, batch))) if varies else output
+    output = mode.unstacked(output.unflatten(0, (mode.count, batch))) if varies else output
     return output[(0,) * (4 - tensors[0].ndim)]
 
 

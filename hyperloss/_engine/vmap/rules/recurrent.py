@@ -38,7 +38,7 @@ class _Weights(NamedTuple):
 # One time step: (projected input, state, transposed hidden weights, hidden bias) -> state. Each
 # tensor has a leading axis of sets. Only a GRU uses the hidden bias here; the other cells have it
 # added to the input bias.
-Step = Callable[[Tensor, Hidden, Tensor, Tensor | None], Hidden]
+_TimeStep = Callable[[Tensor, Hidden, Tensor, Tensor | None], Hidden]
 
 
 def adapt(module: nn.Module) -> None:
@@ -73,7 +73,7 @@ def _lstm(projected: Tensor, state: Hidden, w_hh: Tensor, b_hh: Tensor | None) -
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
-_STEPS: dict[str, Step] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
+_STEPS: dict[str, _TimeStep] = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
 _CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 _LAYERS = {getattr(torch, name): step for name, step in _STEPS.items()}
 
@@ -150,7 +150,7 @@ def _by_torch(
     mode: Mode, op: Op, input: Tensor, hx: Any, parameters: Sequence[Tensor], *options: Any
 ) -> tuple[Tensor, ...] | None:
     """The results of torch's own layers, unless writing them out is faster."""
-    state, count, batch_axis = _as_state(hx), len(mode.draws.sets), 0 if options[-1] else 1
+    state, count, batch_axis = _as_state(hx), mode.count, 0 if options[-1] else 1
     if mode.second_order or autocast_dtype(input.device) is not None:
         return None
 
@@ -163,7 +163,7 @@ def _by_torch(
     if not any(map(mode.varies, parameters)):
         axes = batch_axis, *[1] * len(state)
         folded = [
-            mode.for_each(tensor, count).movedim(0, axis).flatten(axis, axis + 1)
+            mode.for_each(tensor).movedim(0, axis).flatten(axis, axis + 1)
             for tensor, axis in zip((input, *state), axes, strict=True)
         ]
         pairs = zip(run(folded[0], folded[1:], parameters), axes, strict=True)
@@ -236,7 +236,7 @@ def pad(
 
 def _scan(
     mode: Mode,
-    step: Step,
+    step: _TimeStep,
     rows: Tensor,
     sizes: list[int],
     state: Hidden,
@@ -250,7 +250,7 @@ def _scan(
     def add_set_axis(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
-        return tensor[None] if stacked is None else mode.for_each(tensor, len(stacked))
+        return tensor[None] if stacked is None else mode.for_each(tensor)
 
     def drop_set_axis(tensor: Tensor) -> Tensor:
         return tensor.squeeze(0) if stacked is None else mode.unstacked(tensor)
