@@ -131,6 +131,17 @@ def test_gates_are_trained_on_a_loss():
     assert errors[0] < 0.3 * errors[1]
 
 
+def test_the_gates_of_a_conv1d_are_on_its_channels_and_not_on_its_kernel():
+    module = nn.Sequential(nn.Conv1d(2, 8, 3), nn.ReLU(), nn.Conv1d(8, 3, 3, bias=False))
+    (x, *inputs), gains = torch.randn(9, 8, 2, 16), torch.tensor([[0.8], [1.0], [1.2]])
+    loader = [(each, gains * module(each).detach()) for each in inputs]
+    small = shrunk(module, loader, 0, loss_fn=hl.supervised(F.mse_loss))[0]
+    gates = small[2].weight / module[2].weight
+    close(gates, gates[..., :1].expand_as(gates))
+    errors = [F.mse_loss(each(x), gains * module(x)) for each in (small, module)]
+    assert errors[0] < 0.05 * errors[1]
+
+
 def test_the_module_keeps_its_mode_flags_and_parameters_and_a_seed_repeats():
     module, loader = NETWORKS["resnet"].build().train(), [*torch.randn(4, 4, 3, 8, 8)]
     first = next(module.parameters()).requires_grad_(False)
