@@ -48,7 +48,7 @@ def examples_in(
 
     def stop(layer: nn.Module, args: Any, kwargs: Any) -> None:
         # A loader may fill the same tensors again for its next batch.
-        examples.append(Example.of(layer, *Example.of(layer, args, kwargs).arguments()))
+        examples.append(Example.of(layer, args, kwargs).cloned())
         raise _Called
 
     def call(copy: nn.Module, batch: Batch) -> None:

@@ -13,7 +13,8 @@ from hyperloss._core.errors import listing
 from hyperloss._core.inventory import Inventory, copy_module
 from hyperloss._core.masks import Mask, maskable, pruned_names
 from hyperloss._core.sets import resolve_names
-from hyperloss._engine import LossFn, Target, differentiate, structure, without_extra
+from hyperloss._editing.resize.example import tensors_in
+from hyperloss._engine import LossFn, Target, differentiate, without_extra
 from hyperloss.pruning._applying import make_permanent
 from hyperloss.pruning._patterns import as_float
 from hyperloss.pruning._problem import Method, Problem
@@ -136,8 +137,7 @@ def synflow(problem: Problem) -> Score:
 
 
 def _total_output(model: nn.Module, ones: Tensor) -> Tensor:
-    leaves = structure.flatten(model(ones))[0]
-    return next(leaf for leaf in leaves if isinstance(leaf, Tensor)).sum()
+    return tensors_in(model(ones))[0].sum()
 
 
 def plain_copy(inventory: Inventory, names: Iterable[str]) -> tuple[nn.Module, Mask]:

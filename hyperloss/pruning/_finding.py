@@ -28,7 +28,7 @@ from hyperloss.pruning._checkpoint import Checkpoint, masked_by_an_earlier_relea
 from hyperloss.pruning._criteria import UserCriterion, by_user, plain_copy
 from hyperloss.pruning._fingerprints import FingerprintedStream, of_loss, of_start, same_draws
 from hyperloss.pruning._generators import generators_restored
-from hyperloss.pruning._groups.finding import find_group_masks
+from hyperloss.pruning._groups.finding import BudgetOptions, find_group_masks
 from hyperloss.pruning._limits import check_effort, check_memory, check_size
 from hyperloss.pruning._methods import METHODS, check_weights, recipe_for
 from hyperloss.pruning._patterns import fixed_sparsity, make_pattern
@@ -147,7 +147,8 @@ def find_mask(
             raise ValueError(f'pattern="groups" takes no {listing(names)}.')
         check_effort(effort)
         given, several = as_list(sparsity)
-        # That method takes gradients only in copies, which can be made outside inference mode.
+        cost = "flops" if cost is None else cost
+        # "reconstruction" takes gradients only in copies, which can be made outside inference mode.
         mode = torch.inference_mode(
             torch.is_inference_mode_enabled() and method != "reconstruction"
         )
@@ -158,12 +159,7 @@ def find_mask(
                 loader,
                 given,
                 method,
-                cost="flops" if cost is None else cost,
-                multiple=multiple,
-                uniform=uniform,
-                query_heads=query_heads,
-                select=select,
-                exclude=exclude,
+                BudgetOptions(select, exclude, cost, multiple, uniform, query_heads),
                 optimizer=optimizer,
                 rounds=rounds,
                 effort=effort,

@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 
 from hyperloss._core.inventory import unwrapped
 from hyperloss._core.layers import CONVOLUTIONS, TRANSPOSED
+from hyperloss._editing.resize.layers import names_in
 from hyperloss.pruning._generators import generators_restored
 
 Part = nn.Module | Tensor  # A submodule, or a weight that the forward uses directly.
@@ -82,8 +83,7 @@ def _parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Part]]:
 
 def _guessed(module: nn.Module, parts: dict[str, Part]) -> list[Part]:
     """Without a trace: the layer that the forward mentions last, and any with a head's name."""
-    forward = inspect.unwrap(inspect.getattr_static(module, "forward"))
-    mentioned = getattr(getattr(forward, "__code__", None), "co_names", ())
+    mentioned = names_in(inspect.getattr_static(module, "forward"))
     places = {name: place for place, name in enumerate(mentioned)}
     names = [name for name, part in parts.items() if not isinstance(part, nn.Embedding)]
     names.sort(key=lambda name: places.get(name.partition(".")[0], -1))

@@ -15,6 +15,7 @@ from hyperloss.pruning._calls import forward_on
 from hyperloss.pruning._criteria import Score, for_each_mask
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._products import ProductWatcher
+from hyperloss.pruning._refit.outputs import is_encoder_decoder
 
 _CALIBRATION_BATCHES = 128  # At an effort of 1.
 
@@ -45,7 +46,7 @@ def _padding(module: nn.Module, batch: Batch) -> Tensor | None:
     masks = [item.get("attention_mask") for item in batch if isinstance(item, Mapping)]
     if len(masks) != 1 or not isinstance(masks[0], Tensor) or masks[0].ndim != 2:
         return None
-    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+    if is_encoder_decoder(module):
         return None  # Its decoder's tokens could not be told from those that the mask is for.
     return None if (masks[0] < 0).any() else masks[0].reshape(-1, 1) == 0
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from hyperloss._editing.resize.layers import argument_count, key
+from hyperloss._editing.resize.layers import argument_count, is_in, key
 from hyperloss._editing.resize.replacements import ResizedAttention
 from hyperloss._editing.resize.structure import AWAY
 from hyperloss._editing.resize.units import INPUT, Units
@@ -59,7 +59,7 @@ def _first_of_each_type(module: nn.Module) -> set[int]:
 
 def _attends(units: Units, path: str) -> bool:
     """Whether the layer multiplies activations. Such code seldom runs with no heads at all."""
-    return any(p.weight is None and f"{p.scope}.".startswith(f"{path}.") for p in units.products)
+    return any(p.weight is None and is_in(p.scope, path) for p in units.products)
 
 
 def dependent_values(units: Units, emptied: Collection[Slot]) -> set[Value]:

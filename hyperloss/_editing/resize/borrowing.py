@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hyperloss import _torch
 from hyperloss._core.inventory import copy_module
+from hyperloss._core.operations import tensors_in
 
 # Attributes of a borrowed Parameter.
 _COMPUTE = "compute"  # Its function. The Parameter itself then has only the shape and dtype.
@@ -75,10 +76,9 @@ class _Guard(_torch.OperatorMode):
         self.memory = memory
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for written in _torch.written_arguments(op, args, kwargs or {}):
-            for tensor in written if isinstance(written, list | tuple) else [written]:
-                if isinstance(tensor, Tensor) and _torch.memory_key(tensor) in self.memory:
-                    raise _Written
+        for tensor in tensors_in(_torch.written_arguments(op, args, kwargs or {})):
+            if _torch.memory_key(tensor) in self.memory:
+                raise _Written
         return op(*args, **(kwargs or {}))
 
 
@@ -105,6 +105,10 @@ def change(
     """Give a copy's tensor the value `function(value)`, of this shape and dtype if those differ."""
     data, earlier = tensor.data, vars(tensor).get(_COMPUTE)
     replace(tensor, lambda: function(data if earlier is None else earlier()), shape, dtype)
+
+
+def multiply(tensor: Tensor, factor: Tensor) -> None:
+    change(tensor, lambda value: value.clone().mul_(factor))
 
 
 def replace(

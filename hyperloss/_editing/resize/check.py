@@ -22,7 +22,7 @@ from hyperloss._editing.resize.borrowing import borrow, in_float32, replace
 from hyperloss._editing.resize.comparing import Differs, Expected, agree, sketch, weighted_layers
 from hyperloss._editing.resize.edit import Edit
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.structure import removed_layers
+from hyperloss._editing.resize.structure import removed_prefixes
 from hyperloss._engine import memory
 
 Part = TypeVar("Part")
@@ -63,7 +63,7 @@ class Checker:
         edit.disconnect(before)
         expected = Expected(before, self.example, edit, exact)
         options = attributes.candidates(edit.units, edit.new_size)
-        gone = tuple(f"{path}." for path in removed_layers(edit.records))
+        gone = removed_prefixes(edit.records)
 
         def records(chosen: set[Attribute]) -> dict[str, Tensor]:
             items = (item for attribute in chosen for item in options[attribute].items())
@@ -142,7 +142,7 @@ def _running_after(edit: Edit, seen: list[str]) -> set[type]:
     recording, root = edit.units.recording, edit.units.inventory.root
     calls = recording.calls.get(seen[-1], []) if seen else []
     start = calls[min(seen.count(seen[-1]), len(calls)) - 1].nodes.start if calls else 0
-    gone = tuple(f"{path}." for path in removed_layers(edit.records))
+    gone = removed_prefixes(edit.records)
     later = [n for n in weighted_layers(root) if not f"{n}.".startswith(gone)]
     ends = (
         c.nodes.stop for n in later for c in recording.calls.get(n, ()) if c.nodes.start > start

@@ -14,7 +14,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.masks import Mask, check_finite, check_masks, pruned_names
 from hyperloss._core.sets import resolve_names
 from hyperloss._editing.resize import layers
-from hyperloss._editing.resize.borrowing import borrow_for, change, in_float32
+from hyperloss._editing.resize.borrowing import borrow_for, in_float32, multiply
 from hyperloss._editing.resize.check import Checker, layers_run
 from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.edit import Edit, carried
@@ -51,13 +51,14 @@ class Draft:
 
     def follow(self, mask: Mapping[str, Tensor]) -> None:
         named, parameters = read_mask(mask, self.module), Inventory(self.module).parameters
-        zeros = {n: named[n] == 0 for n in named.keys() & parameters.keys() if not named[n].all()}
+        zeros = {name: kept == 0 for name, kept in named.items() if not kept.all()}
         # If all its zeros are there, the mask has been applied with its gates, as by `refit`.
         is_applied = zeros and not any(
             (parameters[n] != 0).logical_and(z).any() for n, z in zeros.items()
         )
-        for name in () if is_applied else named.keys() & parameters.keys():
-            change(parameters[name], lambda weight: weight.clone().mul_(named[name]))  # noqa: B023
+        if not is_applied:
+            for name, kept in named.items():
+                multiply(parameters[name], kept)
         # In half precision, the rounding errors of a deep network would look like a mistake.
         example = self.example.in_mode(training=False).widened()
         expected = example.run(in_float32(self.module))

@@ -12,7 +12,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._editing.resize import blocks, layers
 from hyperloss._editing.resize.borrowing import assign, change, value_of
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.structure import removed_layers, restructure
+from hyperloss._editing.resize.structure import removed_layers, removed_prefixes, restructure
 from hyperloss._editing.resize.units import INPUT, Units
 from hyperloss._editing.resize.units.labels import Slot
 
@@ -40,12 +40,11 @@ class Edit:
         self.sources = {slot: self.source(members) for slot, members in changed.items()}
         self.grows = bool((self.copies > 1).any())
         self.records = blocks.removals(units, self.copies == 0)
-        gone = tuple(f"{path}." for path in removed_layers(self.records))
         self.norms = {
             path: (layer, self.sources[slot])
             for path, layer in units.inventory.root.named_modules()
             if (slot := Slot(layers.key(path, layers.SIZES), 0)) in self.sources
-            and not slot.name.startswith(gone)
+            and not slot.name.startswith(removed_prefixes(self.records))
         }
         for path, (layer, source) in self.norms.items():
             groups = _groups(path, layer, source) if isinstance(layer, nn.GroupNorm) else 0

@@ -79,15 +79,18 @@ class Example:
         lengths = {len(leaf) for leaf in self.leaves if _has_rows(leaf)}
         return lengths.pop() if len(lengths) == 1 else 1
 
+    def cloned(self) -> "Example":
+        """With copies of the tensors. A forward needs those, since it may write to them."""
+        return replace(
+            self, leaves=[v.clone() if isinstance(v, Tensor) else v for v in self.leaves]
+        )
+
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """With copies of the tensors, which the forward may write to."""
-        leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        args, kwargs = structure.unflatten(self.node, leaves)
-        return args, kwargs
+        return structure.unflatten(self.node, self.leaves)
 
     def call(self, module: nn.Module) -> Any:
         """The module's result. What its forward draws depends only on the example."""
-        args, kwargs = self.arguments()
+        args, kwargs = self.cloned().arguments()
         first = tensors_in(self.leaves)[0]
         start = first.flatten()[:8].tolist() if _torch.is_strided(first) else []
         with policy.seeded_generators(zlib.crc32(repr(start).encode()), first.device):
@@ -97,7 +100,7 @@ class Example:
         """`module` must be a copy, since this sets its mode."""
         for layer in module.modules():
             layer.training = self.training and not _is_torch_layer(layer)
-        args, kwargs = self.arguments()
+        args, kwargs = self.cloned().arguments()
         device = next((p.device for p in module.parameters()), torch.device("cpu"))
         with policy.seeded_generators(0, device), _Plain():
             result = module(*args, **kwargs)

@@ -109,10 +109,8 @@ def relabel(module: nn.Module) -> None:
             if same:
                 setattr(parent, name, width(same[0]))
         for name in vars(parent).keys() & _LAST_WIDTHS if parent not in before else ():
-            inner, value = (
-                [layer for layer in parent.modules() if layer in before],
-                vars(parent)[name],
-            )
+            inner = [layer for layer in parent.modules() if layer in before]
+            value = vars(parent)[name]
             if type(value) is not int or name in names_in(parent.forward):
                 continue  # What the forward reads follows as any other attribute does.
             # It may also be the width of the module's input.

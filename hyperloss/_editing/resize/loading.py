@@ -20,7 +20,7 @@ from hyperloss._editing.resize.structure import (
     FIRST_HEADS,
     attribute_of,
     records_in,
-    removed_layers,
+    removed_prefixes,
     restructure,
 )
 from hyperloss._editing.surgery import Change, commit, in_the_modules_mode
@@ -42,7 +42,7 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
     records = applicable(module, records_in(state_dict))
-    gone = tuple(f"{path}." for path in removed_layers(records))
+    gone = removed_prefixes(records)
     own, theirs = (
         {key for key in s if not key.startswith(gone)} for s in (module.state_dict(), state_dict)
     )

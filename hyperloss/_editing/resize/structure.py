@@ -45,6 +45,11 @@ def removed_layers(records: Mapping[str, Tensor]) -> list[str]:
     return [key.removesuffix(f".{AWAY}") for key in records if key.endswith(f".{AWAY}")]
 
 
+def removed_prefixes(records: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """The prefixes that the removed layers have in a state dict."""
+    return tuple(f"{path}." for path in removed_layers(records))
+
+
 def attribute_of(layer: nn.Module, record: str) -> Any:
     """The present value of the attribute that a record of this name sets, or None."""
     name = record.removeprefix(ATTRIBUTE)

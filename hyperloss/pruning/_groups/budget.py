@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperloss._editing.resize import pretrained
+from hyperloss._editing.resize import layers, pretrained
 from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.costs import Cost
 from hyperloss.pruning._patterns import check_ranked
@@ -30,14 +30,12 @@ class Budget:
         self.catalogue, self.cost, self.multiple = catalogue, cost, multiple
         widths = catalogue.widths()
         chains: dict[Any, list[int]] = {}
-        experts = {catalogue.group(each.units) for each in catalogue.units.experts}
+        experts = catalogue.expert_groups()
         for group, (name, size) in enumerate(zip(catalogue.names, catalogue.sizes, strict=True)):
             without_block_number = re.sub(r"(^|\.)\d+(?=\.)", r"\1*", name, count=1)
             # The loss that balances the experts' load needs as many of them in every block.
-            is_chained = uniform or group in experts
-            chains.setdefault((without_block_number, size) if is_chained else group, []).append(
-                group
-            )
+            key = (without_block_number, size) if uniform or group in experts else group
+            chains.setdefault(key, []).append(group)
         self.chains, self.allowed = list(chains.values()), []
         for first, *_ in self.chains:
             size, step = catalogue.sizes[first], multiple // math.gcd(multiple, widths[first])
@@ -133,7 +131,7 @@ class Budget:
         """For a Hugging Face model, allow only the sizes that its config can state."""
         for path, model in pretrained.models_in(self.catalogue.module):
             for number, chain in enumerate(self.chains):
-                if not self.catalogue.names[chain[0]].startswith(f"{path}." if path else ""):
+                if not self.catalogue.names[chain[0]].startswith(layers.key(path, "")):
                     continue
                 *smaller, whole = self.allowed[number]
                 is_stated = partial(self._is_stated, model, chain)

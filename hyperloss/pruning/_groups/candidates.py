@@ -9,11 +9,11 @@ from hyperloss._editing.resize.borrowing import borrow
 from hyperloss._editing.resize.edit import Edit
 from hyperloss._io.progress import Part
 from hyperloss.pruning._groups.budget import Budget
+from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.experts import sort_units
 from hyperloss.pruning._groups.reconstruction import Ranking, members_read, rank
 from hyperloss.pruning._refit.calibration import Calibration
 from hyperloss.pruning._refit.fitting import Pruned, fit
-from hyperloss.pruning._refit.sites import Site
 
 _TRIAL_SHARE = 1 / 8  # Of the data, on which the candidates are refitted.
 
@@ -47,7 +47,7 @@ def best_candidate(budget: Budget, calibration: Calibration, goal: float, bar: A
         # As many run beside one dense module as have room for their refitted weights.
         together, names, size = list[Pruned](), set[str](), 0
         for keep, edit in choices[len(errors) :]:
-            own = to_refit(budget, calibration, edit, everything=False)
+            own = to_refit(catalogue, calibration, edit, everything=False)
             size += sum(catalogue.units.inventory.tensors[name].nbytes for name in own)
             if together and size * goal / budget.cost.dense > data.memory / 2:
                 break
@@ -80,20 +80,16 @@ def _choices(budget: Budget, ranking: Ranking, goal: float) -> list[Tensor]:
     return found
 
 
-def to_refit(budget: Budget, calibration: Calibration, edit: Edit, everything: bool) -> set[str]:
+def to_refit(
+    catalogue: Catalogue, calibration: Calibration, edit: Edit, everything: bool
+) -> set[str]:
     """The weights that read any group, and with `everything`, all selected ones after those."""
-    catalogue, sites = budget.catalogue, calibration.sites
+    sites, is_exact = calibration.sites, torch.tensor([*catalogue.is_exact, False], device="cpu")
     cut = [site for site in sites if (site.name, site.axis) in edit.sources]
     later = [site for site in sites if cut and site.nodes.start >= cut[0].nodes.start]
     return {site.name for site in cut} | {
         site.name
         for site in later
         if site.name in catalogue.selected
-        if everything or _reads_exact_group(budget, site)
+        if everything or is_exact[catalogue.group_of[members_read(catalogue, site)]].any()
     }
-
-
-def _reads_exact_group(budget: Budget, site: Site) -> bool:
-    catalogue = budget.catalogue
-    is_exact = torch.tensor([*catalogue.is_exact, False], device="cpu")
-    return bool(is_exact[catalogue.group_of[members_read(catalogue, site)]].any())

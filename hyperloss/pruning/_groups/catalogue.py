@@ -60,7 +60,6 @@ class Catalogue:
         excluded = [] if exclude is None else select_names(inventory, exclude, "exclude")
         self.draft = draft = Draft(module, example)
         self.module, self.example = draft.module, draft.example
-        self.in_eval = draft.in_eval
         self.units = units = Units(self.module, self.example, query_heads)
         self.checker = Checker(self.module, self.example)
         self.left_out = dict.fromkeys(units.idle(), "they did not run on the example")
@@ -113,9 +112,9 @@ class Catalogue:
         """The member that each of these units belongs to."""
         return self._numbers[units]
 
-    def group(self, units: Tensor) -> int:
-        """That of the first of these units. The number of groups stands for none."""
-        return int(self.group_of[self.members(units.flatten()[0])])
+    def expert_groups(self) -> set[int]:
+        """The numbers of the groups whose members are whole experts."""
+        return {int(self.group_of[self.members(each.units[0])]) for each in self.units.experts}
 
     def stays(self, keep: Tensor) -> Tensor:
         """For each unit, whether it stays if these members are kept."""
@@ -184,9 +183,6 @@ class Catalogue:
     def _without(self, parts: Sequence[Tensor]) -> Edit:
         return Edit(self.units, ~self.units.flags(parts)[self._merged])
 
-    def _attempt(self, parts: Sequence[Tensor]) -> None:
-        self._checked(self._without(parts))
-
     def _that_can_shrink(self, families: list[Tensor]) -> list[Tensor]:
         """Each loses a random part, and keeps two members if it can, since one would broadcast.
 
@@ -227,7 +223,7 @@ class Catalogue:
         places = {role: [i for i, r in enumerate(roles) if r == role] for role in roles}
 
         def attempt(chosen: list[list[int]]) -> None:
-            self._attempt([parts[index] for indices in chosen for index in indices])
+            self._checked(self._without([parts[index] for indices in chosen for index in indices]))
 
         kinds, found = [*places.values()], dict[int, str]()
         failures = failing(kinds, attempt)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperloss._core.layers import GROUPED_PRODUCTS
 from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._engine import Node, Value, substitute, values_in
 from hyperloss.pruning._groups.catalogue import Catalogue
 
@@ -88,7 +89,7 @@ def _is_counted(catalogue: Catalogue, scope: str, weight: str | None) -> bool:
     own = [inventory.names[id(parameter)] for parameter in layer.parameters()]
     names = [weight] if weight in inventory.parameters else own
     is_selected = not catalogue.selected.isdisjoint(names or inventory.parameters)
-    return is_selected and (scope in catalogue.in_eval or not layers.is_weighted(layer))
+    return is_selected and (scope in catalogue.draft.in_eval or not layers.is_weighted(layer))
 
 
 def _other_products(catalogue: Catalogue) -> Iterator[tuple[Node, str]]:
@@ -132,5 +133,5 @@ def _parameters(catalogue: Catalogue) -> Iterator[Term]:
     slots = catalogue.units.slots
     for name, parameter in catalogue.units.inventory.parameters.items():
         if name in catalogue.selected:
-            axes = [slots.get((name, axis)) for axis in range(parameter.ndim)]  # type: ignore[call-overload]
+            axes = [slots.get(Slot(name, axis)) for axis in range(parameter.ndim)]
             yield parameter.numel(), [units for units in axes if units is not None], name

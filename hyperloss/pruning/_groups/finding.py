@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -37,19 +37,39 @@ _METHODS = {
 }
 
 
+class BudgetOptions(NamedTuple):
+    """The arguments of `find_mask` and `shrink` that say what may be removed, and what it costs."""
+
+    select: Selection
+    exclude: Selection
+    cost: str
+    multiple: int
+    uniform: bool
+    query_heads: bool
+
+    def budget(self, module: nn.Module, example: Example, exact: bool) -> Budget:
+        """`exact` is as for `Catalogue`."""
+        check_choice("cost", self.cost, ("flops", "parameters"))
+        check_size("multiple", self.multiple, 1)
+        catalogue = Catalogue(
+            module, example, self.select, self.exclude, exact=exact, query_heads=self.query_heads
+        )
+        if self.cost == "flops":
+            check_countable(catalogue)
+        if not catalogue.size:
+            reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
+            raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
+        return Budget(catalogue, Cost(catalogue, self.cost), self.multiple, self.uniform)
+
+
 def find_group_masks(
     module: nn.Module,
     loss_fn: LossFn | None,
     loader: Any,
     sparsities: Sequence[Any],
     method: Any,
+    options: BudgetOptions,
     *,
-    cost: str,
-    multiple: int,
-    uniform: bool,
-    query_heads: bool,
-    select: Selection,
-    exclude: Selection,
     optimizer: Any,
     rounds: int | None,
     effort: float,
@@ -82,32 +102,16 @@ def find_group_masks(
 
     loader = loader if method in ("search", "fisher", "magnitude") else reusable(loader)
     stream = Stream(loader, device_of(module), Ranks(False, module))
-    example, options = (
-        next(examples_in(module, stream.take(1), loss_fn)),
-        {"query_heads": query_heads},
-    )
-    budget = budget_for(module, example, select, exclude, cost, multiple, uniform, options)
+    budget = options.budget(module, next(examples_in(module, stream.take(1), loss_fn)), exact=True)
     catalogue, goals = budget.catalogue, [goal_of(budget, share) for share in sparsities]
     gates, masks = Gates(catalogue, loss_fn or forward_on, engine), []
     if optimizer is None:
         # Adam moves every gate by about its rate, so this gives a step the same norm in any model.
         optimizer = Adam(min(1.5 / math.sqrt(len(gates.members)), 0.08))
-    with progress_bar(
-        getattr(method, "__name__", str(method)), rounds * len(goals), progress
-    ) as bar:
-        job = methods.Job(
-            budget,
-            gates,
-            stream,
-            loader,
-            loss_fn,
-            optimizer,
-            rounds,
-            effort,
-            population,
-            trial_steps,
-            bar,
-        )
+    label = getattr(method, "__name__", str(method))
+    with progress_bar(label, rounds * len(goals), progress) as bar:
+        work = optimizer, rounds, effort, population, trial_steps
+        job = methods.Job(budget, gates, stream, loader, loss_fn, *work, bar)
         for goal in goals:
             try:
                 keep, values = choose(job, goal)
@@ -142,28 +146,6 @@ def check_share(share: Any) -> None:
             "For whole groups, sparsity is the share of the cost to remove, from 0 up to but not "
             f"including 1. Got {share!r}."
         )
-
-
-def budget_for(
-    module: nn.Module,
-    example: Example,
-    select: Selection,
-    exclude: Selection,
-    cost: str,
-    multiple: int,
-    uniform: bool,
-    options: dict[str, bool],
-) -> Budget:
-    """`options` are those of the `Catalogue`."""
-    check_choice("cost", cost, ("flops", "parameters"))
-    check_size("multiple", multiple, 1)
-    catalogue = Catalogue(module, example, select, exclude, **options)
-    if cost == "flops":
-        check_countable(catalogue)
-    if not catalogue.size:
-        reasons = [f"\n- {name!r}: {why}." for name, why in catalogue.left_out.items()]
-        raise ValueError(f"No selected layer has units that can go.{''.join(reasons[:6])}")
-    return Budget(catalogue, Cost(catalogue, cost), multiple, uniform)
 
 
 def goal_of(budget: Budget, share: float) -> float:

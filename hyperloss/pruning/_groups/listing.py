@@ -145,7 +145,7 @@ def list_groups(
 
 def groups_of(catalogue: Catalogue, kept: Tensor) -> Groups:
     """`kept` is how many members each group keeps."""
-    units, experts = catalogue.units, {catalogue.group(e.units) for e in catalogue.units.experts}
+    units, experts = catalogue.units, catalogue.expert_groups()
     costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
     in_attention = _groups_in_attention(catalogue)
     groups = []

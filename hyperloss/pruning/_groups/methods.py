@@ -95,9 +95,7 @@ def by_reconstruction(job: Job, goal: float) -> Choice:
     examples = chain([catalogue.example], others)
     with own_modes(device_of(catalogue.module)):
         data = Data(catalogue.module, catalogue.units, examples, job.effort)
-        ranking = rank(
-            catalogue, Calibration(data, catalogue.units), share, Part(job.bar, job.rounds / 2)
-        )
+        ranking = rank(catalogue, Calibration(data), share, Part(job.bar, job.rounds / 2))
     scores = ranking.with_ties_broken(ranking.probed, keep := job.everything())
     return job.budget.choose(scores, keep, goal), None
 

@@ -63,7 +63,7 @@ class Probes:
             return divergence(dense, outputs_of(module, args, kwargs, model(*args, **kwargs)))
 
         pairs = zip(self._pieces, self._dense, strict=True)
-        losses = [losses_for(sets, loss, *piece.arguments(), dense) for piece, dense in pairs]
+        losses = [losses_for(sets, loss, *p.cloned().arguments(), dense) for p, dense in pairs]
         self.divergences |= zip(probes, torch.stack(losses).mean(0).tolist(), strict=True)
         del sets, probes
         memory.trim_heap()

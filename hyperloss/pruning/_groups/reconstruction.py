@@ -124,9 +124,8 @@ class _Layer(NamedTuple):
         matrix, count = self.site.matrix(self.weight), len(self.weight) if self.is_stack else 1
         costs = torch.zeros(count, size + 1, dtype=torch.double, device="cpu")
         for part, gram in self.grams.items():
-            rows = surgeon.whitened(
-                at_least_float32(matrix[part.start : part.stop]), self.covariance
-            )
+            rows = at_least_float32(matrix[part.start : part.stop])
+            rows = surgeon.whitened(rows, self.covariance)
             own = surgeon.costs_of(rows, gram, members, size, bool(self.offset), self.ridge)
             costs[part.start // len(part) if self.is_stack else 0] += own
         return costs

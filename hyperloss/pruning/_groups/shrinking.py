@@ -24,7 +24,7 @@ from hyperloss._training.batches import Stream, reusable
 from hyperloss.pruning._calls import device_of, examples_in, own_modes, seeded
 from hyperloss.pruning._groups.budget import Budget
 from hyperloss.pruning._groups.candidates import best_candidate, to_refit
-from hyperloss.pruning._groups.finding import budget_for, check_share, goal_of, warn_if_short
+from hyperloss.pruning._groups.finding import BudgetOptions, check_share, goal_of, warn_if_short
 from hyperloss.pruning._groups.gating import train_gates
 from hyperloss.pruning._groups.listing import Groups, groups_of
 from hyperloss.pruning._limits import check_effort
@@ -92,20 +92,20 @@ def shrink(
     check_share(sparsity)
     module, loader = unwrapped(module), loader if loss_fn is None else reusable(loader)
     device = device_of(module)
+    options = BudgetOptions(select, exclude, cost, multiple, uniform, query_heads)
     with (
         seeded(seed, device),
         progress_bar("shrink", _PHASES + (loss_fn is not None), progress) as bar,
     ):
         with own_modes(device):
             examples = examples_in(module, loader, loss_fn)
-            first, options = next(examples), {"exact": False, "query_heads": query_heads}
-            budget = budget_for(module, first, select, exclude, cost, multiple, uniform, options)
+            budget = options.budget(module, first := next(examples), exact=False)
             catalogue, goal = budget.catalogue, goal_of(budget, sparsity)
             share = effort if loss_fn is None else effort * _REFIT_SHARE
             data = Data(catalogue.module, catalogue.units, chain([first], examples), share)
-            calibration = Calibration(data, catalogue.units)
+            calibration = Calibration(data)
             keep, edit, pruned = best_candidate(budget, calibration, goal, bar)
-            names = to_refit(budget, calibration, edit, everything=loss_fn is None)
+            names = to_refit(catalogue, calibration, edit, everything=loss_fn is None)
             fit(calibration, [pruned], names, len(data.pieces), bar)
             for parameter in pruned.module.parameters():
                 assign(parameter, value_of(parameter).detach())
@@ -136,7 +136,7 @@ def _seconds(module: nn.Module, example: Example) -> float:
     """The shortest of three forward passes."""
     times, device = [], device_of(module)
     for _ in range(3):
-        args, kwargs = example.arguments()
+        args, kwargs = example.cloned().arguments()
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         module(*args, **kwargs)

@@ -11,7 +11,6 @@ from torch import Tensor
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.units import Units
 from hyperloss._engine import memory
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import outputs_of, random_directions
@@ -37,9 +36,9 @@ class Calibration:
         covariances: See `measure`.
     """
 
-    def __init__(self, data: Data, units: Units) -> None:
-        self.data, self.module, self.units = data, data.module, units
-        self.sites, self.covariances = sites_of(units), dict[str, Tensor]()
+    def __init__(self, data: Data) -> None:
+        self.data, self.module, self.units = data, data.module, data.units
+        self.sites, self.covariances = sites_of(data.units), dict[str, Tensor]()
         self._norms: list[Norms | None] = []  # For each piece.
         self._plans: dict[frozenset[str], list[tuple[list[Site], Cut]]] = {}
 
@@ -53,12 +52,11 @@ class Calibration:
         data, grams = self.data, dict[str, Gram]()
 
         def add(name: str, rows: Tensor) -> None:
-            if (
-                name in names
-                and rows.shape[1] ** 2 <= 2 * self.units.inventory.tensors[name].numel()
-            ):
+            if name not in names:
+                return
+            if rows.shape[1] ** 2 <= 2 * self.units.inventory.tensors[name].numel():
                 grams.setdefault(name, Gram()).add(rows)
-            elif name in names:
+            else:
                 self.covariances[name] = rows.square().sum(0) + self.covariances.get(name, 0)
 
         sample = data.count(_SHARE_FOR_TOKENS if data.predicts_tokens else _SHARE)
@@ -84,9 +82,7 @@ class Calibration:
 
         def on_use(use: Use, output: Tensor) -> Tensor:
             own = norms.setdefault(use.site.name, [])
-            own.append(
-                output.new_zeros(output.numel() // output.shape[use.axis], dtype=torch.float)
-            )
+            own.append(output.new_zeros(use.row_count(output), dtype=torch.float))
             if (output := output + anchor).requires_grad:
                 output.register_hook(partial(note, use.site.name, use.axis, len(own) - 1))
             return output

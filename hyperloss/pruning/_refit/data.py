@@ -44,14 +44,13 @@ class Data:
     def __init__(
         self, module: nn.Module, units: Units, examples: Iterator[Example], effort: float
     ) -> None:
-        self.module, self._first = module, next(examples)
+        self.module, self.units, self._first = module, units, next(examples)
         self.memory = max(sum(p.nbytes for p in module.parameters()), _LEAST_MEMORY)
         self.room = self.memory * max(effort, 1)
         self._splits = self._has_independent_rows(self._first)
+        sample = self._first.rows(slice(1)) if self._splits else self._first
         with torch.no_grad():
-            outputs = run_for_outputs(
-                module, module, self._first.rows(slice(1 if self._splits else None))
-            )
+            outputs = run_for_outputs(module, module, sample)
         vocabulary = next((each.rows.shape[1:] for each in outputs if each.is_vocabulary), None)
         self.predicts_tokens = vocabulary is not None
 
@@ -72,10 +71,9 @@ class Data:
         ]
         # A forward holds a few of its largest activations, and a backward about half of them all.
         self._for_gradient = self.memory / max(sum(sizes), 1)
-        self._largest = max(_PIECE / self._positions, self._for_gradient)
-        self._largest = min(
-            self._largest, self.memory / max(8 * max(inner, default=0), 1), self.wanted / 16
-        )
+        for_forward = self.memory / max(8 * max(inner, default=0), 1)
+        for_speed = max(_PIECE / self._positions, self._for_gradient)
+        self._largest = min(for_speed, for_forward, self.wanted / 16)
 
         pieces, total = list[Example](), 0.0
         batches = islice(chain([self._first], examples), _MOST_BATCHES)
@@ -132,11 +130,9 @@ class Data:
         ]
 
     def _limit(self, example: Example) -> float:
-        return (
-            min(self._largest, self._for_gradient)
-            if self.needs_gradient(example)
-            else self._largest
-        )
+        if self.needs_gradient(example):
+            return min(self._largest, self._for_gradient)
+        return self._largest
 
     @torch.no_grad()
     def _has_independent_rows(self, example: Example) -> bool:

@@ -157,9 +157,8 @@ class _Fit:
         for (site, offset), weight in zip(pairs, self.weights, strict=True):
             free = F.pad(torch.ones_like(weight, dtype=torch.bool), (0, 1), value=bool(offset))
             if site.name in mask:
-                free[:, :-1] = site.matrix(
-                    (mask[site.name] != 0).expand_as(self.tensors[site.name])
-                )
+                kept = (mask[site.name] != 0).expand_as(self.tensors[site.name])
+                free[:, :-1] = site.matrix(kept)
             if offset and offset in mask:
                 free[:, -1] = mask[offset] != 0
             parts.append(free)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hyperloss._core.interrupts import uninterrupted
 from hyperloss._core.inventory import Inventory, unwrapped
-from hyperloss._editing.resize.borrowing import borrow, change, value_of
+from hyperloss._editing.resize.borrowing import borrow, multiply, value_of
 from hyperloss._editing.resize.draft import Draft, is_same, read_mask
 from hyperloss._editing.resize.masked import zeros_along
 from hyperloss._editing.resize.units import Units
@@ -63,14 +63,13 @@ def refit(
         dense = Draft(root, first := next(examples)).module
         units = Units(dense, first)
         data = Data(dense, units, chain([first], examples), effort)
-        calibration, pruned = Calibration(data, units), borrow(dense, lazy=True)
+        calibration, pruned = Calibration(data), borrow(dense, lazy=True)
         tensors = Inventory(pruned).tensors
         for name, kept in named.items():
-            change(tensors[name], lambda weight, kept=kept: weight.clone().mul_(kept))  # type: ignore[misc]
+            multiply(tensors[name], kept)
         calibration.measure((), bar)
-        fit(
-            calibration, [Pruned(pruned, {}, named)], _affected(units, named), len(data.pieces), bar
-        )
+        affected = _affected(units, named)
+        fit(calibration, [Pruned(pruned, {}, named)], affected, len(data.pieces), bar)
         own, before = Inventory(root), Inventory(dense).tensors
         values = {
             name: value_of(tensors[name])

@@ -61,9 +61,8 @@ def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[O
     sizes = named_sizes - {table.embedding_dim for table in tables}
     for key, tensor in found:
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        is_vocabulary = tensor.ndim == 3 and tensor.shape[-1] in (
-            named_sizes if "logits" in key else sizes
-        )
+        vocabularies = named_sizes if "logits" in key else sizes
+        is_vocabulary = tensor.ndim == 3 and tensor.shape[-1] in vocabularies
         has_tokens = real is not None and (tensor.ndim > 2 or key.endswith("_logits"))
         if real is not None and has_tokens and tensor.shape[:2] == real.shape:
             tensor = tensor[real]
@@ -81,7 +80,7 @@ def has_padding(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 def _real_tokens(module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
     masks = _masks(module, args, kwargs)
-    if _is_encoder_decoder(module):
+    if is_encoder_decoder(module):
         masks.pop("attention_mask", None)
     return next(iter(masks.values()), None)
 
@@ -95,12 +94,12 @@ def _masks(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
         for name, is_real in _PADDING.items()
         if isinstance(mask := given.get(name), Tensor) and mask.ndim == 2
     }
-    if _is_encoder_decoder(module) and isinstance(given.get("labels"), Tensor):
+    if is_encoder_decoder(module) and isinstance(given.get("labels"), Tensor):
         masks["labels"] = given["labels"] != -100
     return masks
 
 
-def _is_encoder_decoder(module: nn.Module) -> bool:
+def is_encoder_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(module, "config", None), "is_encoder_decoder", False))
 
 
@@ -110,9 +109,9 @@ def _is_real(rows: Tensor) -> Tensor:
     return rows.isfinite() & ((rows > _MASKED) | (rows > lowest))
 
 
-def _spread(output: Output) -> Tensor:
+def _spread(rows: Tensor) -> Tensor:
     """The sum of squares about the mean, to which a squared error is relative."""
-    rows = output.rows.detach()[_is_real(output.rows)]
+    rows = rows.detach()[_is_real(rows)]
     spread = (rows - rows.mean()).square().sum()
     return spread.where(spread > 0, rows.square().sum()).clamp(min=torch.finfo(rows.dtype).tiny)
 
@@ -126,7 +125,7 @@ def divergence(dense: list[Output], pruned: list[Output]) -> Tensor:
             total.append(torch.stack([_kl(*pair) for pair in pairs]).sum() / max(len(ours.rows), 1))
         else:
             errors = (ours.rows - theirs.rows).where(_is_real(theirs.rows), 0)
-            total.append(errors.square().sum() / _spread(theirs))
+            total.append(errors.square().sum() / _spread(theirs.rows))
     return torch.stack(total).mean()
 
 
@@ -149,6 +148,6 @@ def random_directions(outputs: list[Output]) -> list[Tensor]:
         else:
             noise = torch.randn_like(rows)
             noise = F.normalize(noise - is_logits * noise.mean(1, keepdim=True))
-            size = (_spread(Output(rows, is_logits, False)) / max(rows.numel(), 1)).sqrt()
+            size = (_spread(rows) / max(rows.numel(), 1)).sqrt()
             directions.append(noise * _is_real(rows) / (size if len(outputs) > 1 else 1))
     return directions

@@ -127,10 +127,8 @@ class Replay:
                 del vars(layer)[_torch.COMPILED_CALL]
         if self.has_all():
             self._results[piece] = {name: r for name, r in results.items() if name in cut.finished}
-            self._tensors[piece] = {
-                v: t for v, t in self._tensors[piece].items() if v in cut.needed
-            }
-            kept = self._tensors[piece]
+            kept = {v: t for v, t in self._tensors[piece].items() if v in cut.needed}
+            self._tensors[piece] = kept
             for a, b in cut.pairs:
                 if a in kept and b in kept and kept[a].shape == kept[b].shape:
                     kept[a], kept[b] = kept[a] + kept[b], kept[b].new_zeros(()).expand_as(kept[b])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperloss._core.numerics import at_least_float32
+from hyperloss._core.operations import tensors_in
 from hyperloss.pruning._refit.replay import Stop
 from hyperloss.pruning._refit.sites import Site
 from hyperloss.pruning._refit.uses import Rows, Use, Watcher
@@ -73,10 +74,9 @@ class StageWatcher(Watcher):
 
     def with_rows(self, rows: list[Rows] | None) -> list[tuple[Seen, Rows]]:
         """Each use, with its `rows` as from `Calibration.rows`."""
-        outputs = [(s.output, s.output.numel() // s.output.shape[s.use.axis]) for s in self.seen]
         if rows is None:
-            ones = (at_least_float32(output.new_ones(count)) for output, count in outputs)
-            rows = [Rows(torch.arange(len(each), device=each.device), each) for each in ones]
+            ones = (output.new_ones(use.row_count(output)) for use, output, *_ in self.seen)
+            rows = [Rows(torch.arange(len(x), device=x.device), at_least_float32(x)) for x in ones]
         return [*zip(self.seen, rows, strict=False)][: 1 if len(self._stage) > 1 else None]
 
     def on_use(self, use: Use, output: Tensor) -> Tensor:
@@ -93,10 +93,10 @@ class StageWatcher(Watcher):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._output is not None:
-            flat = [v for a in (*args, *(kwargs or {}).values()) for v in _items(a)]
-            if followed := [v for v in flat if isinstance(v, Tensor) and v.requires_grad]:
+            tensors = list(tensors_in([*args, *(kwargs or {}).values()]))
+            if followed := [tensor for tensor in tensors if tensor.requires_grad]:
                 name = getattr(func, "__name__", "")
-                others = [v for v in flat if isinstance(v, Tensor) and not v.requires_grad]
+                others = [tensor for tensor in tensors if not tensor.requires_grad]
                 if len(followed) == 1 and self._is_affine(name, others, kwargs or {}):
                     output = func(*args, **(kwargs or {}))
                     if name.strip("_") in _SUMS and others and others[0].shape == followed[0].shape:
@@ -135,7 +135,3 @@ class StageWatcher(Watcher):
             )
             scaled = (moved / factors.square()).where(factors != 0, output.detach())
             self.seen[0] = self.seen[0]._replace(total=scaled)
-
-
-def _items(argument: Any) -> Sequence[Any]:
-    return argument if isinstance(argument, list | tuple) else [argument]

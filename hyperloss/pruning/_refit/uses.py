@@ -51,14 +51,16 @@ class Use(NamedTuple):
     def outputs(self, output: Tensor) -> Tensor:
         return output_rows(output, self.axis)
 
+    def row_count(self, output: Tensor) -> int:
+        return output.numel() // output.shape[self.axis]
+
     def inputs(self, rows: Rows) -> Tensor:
         """Those of the rows, scaled, and with a last column that stands for a bias."""
         x = self.arguments["input"].detach()
-        x = (
-            self._patches(x, rows.places)
-            if self.site.is_kernel
-            else x.reshape(-1, x.shape[-1])[rows.places]
-        )
+        if self.site.is_kernel:
+            x = self._patches(x, rows.places)
+        else:
+            x = x.reshape(-1, x.shape[-1])[rows.places]
         return F.pad(at_least_float32(x), (0, 1), value=1).mul_(rows.scale[:, None])
 
     def parts(self, rows: Rows, size: int) -> Iterator[tuple[range, Rows]]:
@@ -81,11 +83,7 @@ class Use(NamedTuple):
 
         spans = [d * (k - 1) for d, k in zip(option("dilation", 1), kernel, strict=True)]
         sides = [
-            (span // 2, span - span // 2)
-            if pad == "same"
-            else (0, 0)
-            if pad == "valid"
-            else (pad, pad)
+            {"same": (span // 2, span - span // 2), "valid": (0, 0)}.get(pad, (pad, pad))
             for span, pad in zip(spans, option("padding", 0), strict=True)
         ]
         x = F.pad(x if x.ndim > len(kernel) + 1 else x[None], [n for s in sides[::-1] for n in s])
@@ -136,13 +134,8 @@ class Watcher(FastProducts):
         """Of the parameter or buffer that this is, or is a view of."""
         if not isinstance(tensor, Tensor):
             return None
-        base = _torch.view_base(tensor)
-        names = self.inventory.names
-        return (
-            names.get(id(origin_of(tensor)))
-            or (base is not None and names.get(id(origin_of(base))))
-            or None
-        )
+        name, base = self.inventory.names.get(id(origin_of(tensor))), _torch.view_base(tensor)
+        return name or self.name_of(base)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = super().__torch_function__(func, types, args, kwargs)
