@@ -23,6 +23,9 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
     of a parameter `weight_orig` and a buffer `weight_mask`. The parameter is the same object as
     before, so an existing optimiser keeps working. A second mask adds to what is pruned.
 
+    Every layer of `module` that holds a tied weight is masked, but no layer outside it. A write to
+    `weight` is refused: write to `weight_orig`, or call `make_permanent` first.
+
     >>> module = hl.pruning.apply_mask(nn.Linear(2, 1), {"weight": torch.tensor([[True, False]])})
     >>> module.weight[0, 1].item() == 0
     True
@@ -67,7 +70,8 @@ def apply_mask(module: nn.Module, mask: Mapping[str, Tensor]) -> nn.Module:
 def make_permanent(module: nn.Module) -> nn.Module:
     """Write the zeros into the weights and remove the masks, in place; return `module`.
 
-    Its state dict is then an ordinary one, and further training may regrow the weights.
+    Its state dict is then an ordinary one, and further training may regrow the weights. Call it
+    before code that expects the plain names, such as Hugging Face's `save_pretrained`.
     """
     owners = maskable(module).modules.values()
     _refresh(module, ())  # For its check.

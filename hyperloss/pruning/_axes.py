@@ -28,7 +28,7 @@ class Axes(NamedTuple):
         return grouped.movedim([a + 1 for a in self.inputs], list(range(-len(self.inputs), 0)))
 
     def count_inputs(self, weight: Tensor) -> int:
-        """Those of one unit, along the first of its axes."""
+        """The number of inputs that one unit has along the first of the `inputs` axes."""
         return self.by_unit(weight.detach()).shape[-len(self.inputs)]
 
 
@@ -41,7 +41,7 @@ def _transposed(ndim: int, groups: int = 1) -> Axes:
 
 
 def declared_axes(inventory: Inventory, names: Iterable[str]) -> dict[str, Axes]:
-    """For those of the weights whose kind of layer fixes their layout."""
+    """The axes of those weights whose kind of layer fixes their layout."""
     found = {}
     for name in names:
         layer: Any = inventory.owners[name]
@@ -59,7 +59,7 @@ def declared_axes(inventory: Inventory, names: Iterable[str]) -> dict[str, Axes]
 def observed_axes(
     module: nn.Module, weights: dict[str, Tensor], run: LossFn, batch: Batch
 ) -> dict[str, Axes]:
-    """For those weights of a private copy that `run` multiplies by, always along the same axes."""
+    """The axes of those weights of a copy that `run` multiplies by, always along the same axes."""
     watcher = _SummedAxes(weights)
     with watcher.watching(module):
         run(module, *batch)

@@ -73,7 +73,7 @@ def examples_in(
 
 
 def losses_of(module: nn.Module, select: list[Any]) -> Callable[..., Tensor]:
-    """`Target.loss`, for a job that is too short for recording to pay. It gives no advice."""
+    """`Target.loss` for a job too short for recording to pay, without warnings about batching."""
     targets = [Target(module, select, randomness="same", backend=b) for b in ("vmap", "loop")]
 
     def losses(*arguments: Any) -> Tensor:
@@ -95,7 +95,7 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def own_modes(device: torch.device) -> Iterator[None]:
-    """For work on private copies, which takes the gradients it needs in any caller's mode."""
+    """Turn off the caller's inference mode, gradients and autocast, for work on private copies."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 

@@ -53,7 +53,10 @@ def random(problem: Problem) -> Score:
 
 
 def saliency(problem: Problem, lookahead: bool = False) -> Score:
-    """|d loss / d mask|, after some training steps for ProsPr, or none for SNIP and FORCE."""
+    """|d loss / d mask|, after some training steps for ProsPr, or none for SNIP and FORCE.
+
+    With momentum, the code of ProsPr's authors gives other scores: it detaches the first buffer.
+    """
 
     def score(masks: Mask) -> Mask:
         batches = problem.stream.take(problem.steps * lookahead + 1)

@@ -38,7 +38,8 @@ def save_mask(mask: Mapping[str, Tensor], path: storage.PathLike) -> None:
 def load_mask(path: storage.PathLike, module: nn.Module | None = None) -> Mask:
     """Read a mask that `save_mask` wrote.
 
-    Given `module`, check that the mask fits it, and put the mask on its devices.
+    Given `module`, check that the mask fits it, and put the mask on its devices. Without one, a
+    file that would unpack to more than 256 MiB plus 1,024 times its own size is refused.
     """
     stored, version = storage.load(path, "mask", _MASK_VERSION)
     if version == 1:
@@ -88,7 +89,8 @@ def load_pruned(path: storage.PathLike, module: nn.Module | None = None) -> dict
     """The state dict that `save_pruned` wrote, as dense tensors on the CPU.
 
     Pass it to `load_state_dict` of a module with no mask applied. Given `module`, first check that
-    the file has its names and shapes. The module is not changed.
+    the file has its names and shapes. The module is not changed. Without one, the size is limited
+    as in `load_mask`.
     """
     stored = storage.load(path, "pruned", _MODEL_VERSION)[0]
     names = list(dict.fromkeys(key.rpartition("/")[0] for key in stored))

@@ -86,8 +86,9 @@ def find_mask(
         module: The network, in the train or eval mode in which it is to be judged.
         loss_fn: `loss_fn(model, *batch)`, a scalar. "magnitude", "random", "synflow" and "wanda"
             need none.
-        loader: Any iterable of batches, which is read again if it runs out. "magnitude" and
-            "random" need none.
+        loader: Any iterable of batches, which is read again if it runs out. Of a generator, up to
+            256 batches are reused. A last batch under half the size of the one before is skipped.
+            "magnitude" and "random" need none.
         sparsity: The share to prune, from 0 up to but not including 1. A dict gives each layer its
             own, by name or glob: the first match wins, and layers with none stay dense. A list
             gives a mask for each item. It may be None for an N:M pattern.
@@ -117,7 +118,9 @@ def find_mask(
             is by default Adam at a rate that falls with their number.
         steps: How many steps a meta-gradient looks ahead: by default 3 for "prospr", and 0 for
             the proposals of "search".
-        rounds: In how many rounds to reach the sparsity. Each method has its own default.
+        rounds: In how many rounds to reach the sparsity. By default 240 for "movement", 100 for
+            "synflow", 60 for "search", "gmp", "force" and "iterative_snip", 15 for "imp", and
+            otherwise 1. For "groups", it is 32 for "search".
         cycles: How often "search" regrows weights and prunes back, once it has reached the
             sparsity. By default 0, or 5 if there is a `population` or `steps` to use in them.
         population: How many regrowths "search" tries at once for each sparsity. By default 1, or
@@ -280,7 +283,7 @@ def _check_candidates(weights: Mask, count: int, steps: int, ranks: Ranks) -> No
 
 def _read_cycles(cycles: int | None, method: Any, needs_some: bool) -> int:
     if cycles is None:
-        return 5 if needs_some else 0
+        return 5 if needs_some else 0  # A slower descent does as well as cycles in the same time.
     check_size("cycles", cycles, 0)
     if method != "search":
         raise ValueError('Only "search" takes cycles.')

@@ -78,7 +78,7 @@ def _coefficients() -> Tensor:
 
 
 class FingerprintedStream(Stream):
-    """It also keeps the `first` batch, and the `fingerprints` of all that it has read."""
+    """A Stream that keeps its `first` batch, and the `fingerprints` of all that it has read."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -108,7 +108,7 @@ def same_draws(scorer: Scorer) -> Iterator[None]:
 
 
 def of_start(scorer: Scorer, optimizer: Optimizers, scores: Mapping[str, Tensor]) -> Digest:
-    """Of all weights and buffers, the optimiser's code, and any `scores` of a user's criterion."""
+    """A digest of all weights and buffers, the optimiser's code, and a user's `scores`."""
     found = Fingerprints()
     for name, tensor in scorer.inventory.tensors.items():
         found.add(f"the whole of the module's {name!r}", tensor)
@@ -138,7 +138,7 @@ def _add_optimizer(found: Fingerprints, optimizer: Optimizer) -> None:
 
 
 def of_loss(scorer: Scorer, batch: Batch, with_gradient: bool) -> Digest:
-    """Of what the loss and the module compute on `batch`.
+    """A digest of what the loss and the module compute on `batch`.
 
     They run on a copy with some weights halved, because all losses that compare a module with its
     own outputs agree at its own weights.

@@ -10,7 +10,7 @@ import torch
 
 
 def python_states() -> str:
-    """Those of `random` and `numpy.random`, as JSON."""
+    """The states of `random` and `numpy.random`, as JSON."""
     states = random.getstate(), np.random.get_state(legacy=False)
     return json.dumps(states, default=np.ndarray.tolist)
 

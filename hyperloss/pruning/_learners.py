@@ -21,7 +21,7 @@ _WARMUP_STEPS = 100
 
 
 class Learners:
-    """They start from the module's weights, under `[rows, ...]` masks.
+    """Copies of the module's weights, each trained under one row of the `[rows, ...]` masks.
 
     Between runs of steps, their state is dense. During one, a sparse weight is a list of the
     entries that are `held`. Those change only when the masks outgrow them or fall to half of them,
@@ -38,7 +38,7 @@ class Learners:
 
     @property
     def weights(self) -> Mask:
-        """Those that have a mask. They are zero where it prunes."""
+        """The weights that have a mask. They are zero where it prunes."""
         return {name: self.state.weights[name] for name in self.masks}
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class Learners:
         return torch.stack(losses).mean(0)
 
     def gradients(self, lookahead: int = 0) -> Mask:
-        """Of the loss after `lookahead` more steps, in every entry of the masked weights."""
+        """The gradient of the loss after `lookahead` more steps, in pruned entries too."""
         problem = self._problem
         # The derivative in a mask is the weight times that in the weight.
         factors = {name: weight + (weight == 0) for name, weight in self.weights.items()}

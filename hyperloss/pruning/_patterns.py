@@ -158,7 +158,7 @@ class NOfM(Row):
         return _keep_share(groups, sparsity, least=self.n).flatten(-2).mT
 
 
-class Units(Row):
+class WholeUnits(Row):
     """Each layer or expert keeps its share of its output units or channels, and at least one."""
 
     def _of_units(self, scores: Tensor, sparsity: float) -> Tensor:
@@ -184,7 +184,7 @@ class Units(Row):
         return completed
 
 
-_BY_NAME = {"global": Global, "layer": Pattern, "row": Row, "units": Units}
+_BY_NAME = {"global": Global, "layer": Pattern, "row": Row, "units": WholeUnits}
 
 
 def fixed_sparsity(pattern: str) -> float | None:

@@ -72,7 +72,7 @@ class Method:
         return state.done
 
     def result(self) -> Mask:
-        """As name -> `[len(sparsities), ...]`, on every rank."""
+        """The masks, as name -> `[len(sparsities), ...]`, on every rank."""
         return self.problem.ranks.gather(self.masks, self.count)
 
     @property
@@ -87,7 +87,7 @@ class Method:
 
     @property
     def optimizer(self) -> Optimizers:
-        """For this rank's rows. The user's has values for a whole population of each sparsity."""
+        """The user's optimiser, with only the hyper-parameters of this rank's rows."""
         total = len(self.problem.sparsities) * self.problem.population
         rows = [k * total // self.count for k in range(self.count)[self.rows]]
         return for_rows(self.problem.optimizer, rows, total)

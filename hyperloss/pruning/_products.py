@@ -22,8 +22,9 @@ _LEFT = {
 
 
 class ProductWatcher(_torch.OperatorMode):
-    """It watches operators and not layers, so it also sees a weight that a parent module reads,
-    and a slice or transpose of one. The weights must be a copy's, since it makes them contiguous.
+    """A dispatch mode, so that it also sees a weight that a parent reads, or a view of one.
+
+    The weights must be a copy's, since it makes them contiguous.
     """
 
     def __init__(self, weights: dict[str, Tensor]) -> None:

@@ -43,7 +43,7 @@ def read_selection(
     excluded = [] if exclude is None else select_names(inventory, exclude, "exclude")
 
     def asking_for(matched: list[str]) -> list[str]:
-        """A term asks for protected weights in so many words if it matches no other weight."""
+        """A term selects protected weights only if it matches no other weight."""
         return matched if protected.issuperset(set(matched).intersection(weights)) else []
 
     asked = [(term, asking_for(select_names(inventory, [term]))) for term in terms]

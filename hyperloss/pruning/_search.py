@@ -27,8 +27,8 @@ _CYCLE_STEPS = 50  # In each round of a cycle.
 _CYCLE_ROUNDS = 10
 _GROWTH = 2  # A cycle starts at this multiple of the goal's density.
 _FLIPPED = 0.1  # The factor on the score of a weight that has changed its sign.
-_PROPOSAL_BATCHES = 8
-_JUDGING_BATCHES = 16
+_PROPOSAL_BATCHES = 8  # The gradients of this many batches pick the entries to regrow.
+_JUDGING_BATCHES = 16  # Candidates are compared by their loss on the loader's first batches.
 
 
 class Search(Training):
@@ -133,7 +133,7 @@ class Search(Training):
         return proposals
 
     def _judge(self) -> None:
-        """Let the candidates settle, go on with each population's best, and note any record."""
+        """Train briefly, go on with each population's best, and save it if none was better yet."""
         steps = self.problem.trial_steps
         self.learners.train(steps, lambda step: 0.5 * (1 - step / steps))
         losses = self._keep_winners()

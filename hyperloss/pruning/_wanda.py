@@ -1,4 +1,7 @@
-"""Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies."""
+"""Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies.
+
+The paper prunes one block after another. Here all inputs are measured at once, in each round.
+"""
 
 import math
 from collections.abc import Mapping

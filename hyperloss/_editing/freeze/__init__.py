@@ -40,7 +40,10 @@ def freeze(
     A frozen part becomes a buffer, so no optimiser changes it or keeps state for it. The rest stays
     a parameter, the same object as before, with `_trainable` added to its name. The attribute and
     the state dict still give the whole tensor. If whole rows or whole columns of a Linear or
-    ungrouped Conv are frozen, their gradient is never computed.
+    ungrouped Conv are frozen, their gradient is never computed. Tied weights stay tied.
+
+    The attribute is read-only, so write to `weight_trainable` or to the state dict's entry.
+    Scripted and parametrized layers are refused. Wrap the module for DDP only after freezing.
 
     >>> layer = hl.freeze(nn.Linear(4, 10), {"weight": slice(0, 8)})
     >>> layer.weight.shape, layer.weight_trainable.shape
@@ -51,6 +54,7 @@ def freeze(
         parts: For each parameter's name, any index of it: a slice, a list or bool mask of rows,
             `(slice(None), columns)`, a bool mask of its shape, or `...` for all.
         optimizer: One or several that have already taken steps. Their state is carried over.
+            `LBFGS` is refused, as is `Adafactor` if single entries are frozen.
     """
     if not isinstance(parts, Mapping):
         raise TypeError(f"parts must be a dict of name to index, but got {type(parts).__name__}.")

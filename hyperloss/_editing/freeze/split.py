@@ -78,7 +78,7 @@ class Frozen(nn.Module):
                 marked(getattr(self, name + suffix), Indices)
 
     def _indices(self, key: str) -> Tensor:
-        """As a plain tensor, which the engine can record."""
+        """The buffer of indices as a plain tensor, which the engine can record."""
         return getattr(self, key)[:]
 
     def _parts_of(self, name: str) -> tuple[Tensor, Tensor]:

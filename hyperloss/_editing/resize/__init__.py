@@ -44,7 +44,9 @@ def resize(
     """Remove units from layers, or add some, in place. The layers that depend on them follow.
 
     Parameters stay the same objects, so an optimiser's groups and scheduler stay intact. If the
-    resize is refused, nothing has changed.
+    resize is refused, nothing has changed. It is refused if it reaches a recurrent layer, a frozen,
+    masked or parametrized weight, part of an attention head, a softmax across the units, or a size
+    that is written into the forward. A layer that does not run on the example does not follow.
 
     >>> module = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> hl.resize(module, torch.ones(1, 4), keep={"0": [0, 2, 5]}, keep_inputs=[1, 3])

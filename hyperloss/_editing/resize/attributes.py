@@ -20,7 +20,7 @@ NewSize = Callable[[Tensor], int]  # From the units along an axis to its size af
 
 
 class Attribute(NamedTuple):
-    """It means the same in all modules of a class, so it changes in all of them or in none."""
+    """An attribute of a module class. It follows an edit in all instances, or in none."""
 
     owner: type[nn.Module]
     name: str
@@ -34,7 +34,7 @@ class Attribute(NamedTuple):
 def candidates(units: Units, new_size: NewSize) -> dict[Attribute, dict[str, Tensor]]:
     """The attributes that equal a size which changes in their module's own forward.
 
-    That may be chance. With each come the records that would change it.
+    They may be equal by chance. Each comes with the records that would change it.
     """
     seen: dict[str, set[Value]] = {}
     for node, scope in zip(units.recording.nodes, units.recording.scopes, strict=True):
@@ -67,7 +67,7 @@ def candidates(units: Units, new_size: NewSize) -> dict[Attribute, dict[str, Ten
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    """With the counts of heads that its forward reads from a config."""
+    """The layer's attributes, and the counts of heads that its forward reads from a config."""
     yield from vars(layer).items()
     if "config" in vars(layer):
         for name in filter(HEAD_COUNT.search, layers.names_in(type(layer).forward)):
@@ -80,7 +80,7 @@ def _may_rewrite(layer: Any, heads: int) -> bool:
 
 
 def _changes(pairs: Iterator[tuple[int, int]]) -> dict[int, int]:
-    """The new size for each old one that changes, and always in the same way."""
+    """Old size -> new size, for the sizes that change to the same new one in all the pairs."""
     options: dict[int, set[int]] = {}
     for old, new in pairs:
         if old != new:

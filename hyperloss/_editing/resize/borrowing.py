@@ -23,7 +23,7 @@ _ORIGIN = "origin"  # On a computed weight: its Parameter.
 
 
 class _ComputingParameters(dict[str, Any]):
-    """In place of a layer's table of parameters, which `layer.weight` reads."""
+    """Replaces a layer's `_parameters`, so that reading `layer.weight` computes a lazy weight."""
 
     def __getitem__(self, name: str) -> Any:
         parameter = super().__getitem__(name)
@@ -49,7 +49,7 @@ def borrow(module: nn.Module, lazy: bool = False) -> nn.Module:
 
 
 def borrow_for(module: nn.Module, run: Callable[[nn.Module], object]) -> nn.Module:
-    """A borrowed copy that `run` has run on, or a full one if that changes any parameter."""
+    """A borrowed copy after `run(copy)`. If `run` writes to a parameter, it is a deep copy."""
     copy = borrow(module)
     before = [_torch.memory_key(parameter) for parameter in copy.parameters()]
     try:

@@ -26,8 +26,8 @@ from hyperloss._editing.resize.structure import removed_prefixes
 from hyperloss._engine import memory
 
 Part = TypeVar("Part")
-_MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
-_LARGE = 2**20
+_MOST_GUESSES = 24  # How many sets of attributes are tried at each place where the module fails.
+_LARGE = 2**20  # A random Linear or Embedding weight with more entries stays a strided view.
 # What a forward may raise when one of its sizes is wrong.
 _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
 
@@ -162,7 +162,7 @@ def _guesses(chosen: set[Attribute], options: list[Attribute]) -> Iterator[set[A
 
 
 def failing(parts: Sequence[Part], attempt: Callable[[list[Part]], object]) -> dict[int, str]:
-    """By bisection, the parts without which `attempt` raises no ValueError, with their errors."""
+    """Bisect for the parts that make `attempt` raise ValueError. Returns index -> message."""
     accepted: list[Part] = []
 
     def search(start: int, stop: int) -> dict[int, str]:
@@ -208,7 +208,7 @@ def _randomised(module: nn.Module) -> nn.Module:
 
 
 def _from_windows(windows: Tensor, shape: torch.Size, is_plain: bool) -> Tensor:
-    """Code that reads another weight may need it to be contiguous."""
+    """The weight, made contiguous unless it is large and only torch's own layer reads it."""
     if is_plain and windows.numel() > _LARGE:
         return windows
     return windows.clone(memory_format=torch.contiguous_format).view(shape)

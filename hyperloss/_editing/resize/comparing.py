@@ -12,7 +12,7 @@ from hyperloss._editing.resize import layers
 from hyperloss._editing.resize.edit import NEW, Edit
 from hyperloss._editing.resize.example import Example, tensors_in
 
-_SKETCH = 16  # To so many random sums of its positions is the output of a layer reduced.
+_SKETCH = 16  # Each unit's outputs are reduced to this many random sums over the positions.
 
 
 class Differs(Exception):
@@ -84,7 +84,7 @@ class Expected:
 
 
 def sketch(output: Tensor, axis: int) -> Tensor:
-    """A row for each unit, which all its positions have a part in."""
+    """A random projection of the output over its positions, with a row for each unit."""
     rows = output.movedim(axis, -1).reshape(-1, output.shape[axis] or 1)
     rows = rows if rows.sum().isfinite() else rows.nan_to_num(0, 0, 0)
     return rows.T[: output.shape[axis]] @ _factors(len(rows)).to(rows)
@@ -96,7 +96,7 @@ def _factors(count: int) -> Tensor:
 
 
 def agree(actual: Tensor, expected: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
-    """To within the rounding of their dtype, and of any further `dtypes`."""
+    """Whether they are equal within the rounding of their dtype, and of any further `dtypes`."""
     if actual.shape != expected.shape or not expected.numel():
         return actual.shape == expected.shape
     largest = float(expected.nan_to_num(0, 0, 0).abs().max())

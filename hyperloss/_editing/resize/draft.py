@@ -118,7 +118,7 @@ class Draft:
         return cuts
 
     def changes(self, inventory: Inventory) -> list[Change]:
-        """For the tensors of the user's module that differ from the draft's."""
+        """A `Change` for each tensor of the user's module that differs from the draft's."""
         cuts, new = self.cuts(), Inventory(self.module).tensors
 
         def carry(name: str, values: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ NEW = -1
 
 
 class Edit:
-    """It can be applied to any borrowed copy of the module that the `units` were found in.
+    """A change of widths, for any borrowed copy of the module that the `units` were found in.
 
     Args:
         copies: For each unit, 0 to remove it, 1 to keep it, and more to add units of its shape.

@@ -21,7 +21,7 @@ _LAST_WIDTHS = ("num_features", "head_hidden_size", "in_features", "last_channel
 
 
 def key(path: str, attribute: str) -> str:
-    """As in a state dict."""
+    """The state dict's key for an attribute of the submodule at `path`."""
     return f"{path}.{attribute}" if path else attribute
 
 

@@ -26,7 +26,7 @@ from hyperloss._editing.resize.structure import (
 from hyperloss._editing.surgery import Change, commit, in_the_modules_mode
 
 _MOST_REPEATED = 2**28  # The bytes that an expanded tensor may stand for.
-_IMAGE_SIZES = 32, 28, 224, 64, *range(4, 25)
+_IMAGE_SIZES = 32, 28, 224, 64, *range(4, 25)  # Of the made-up inputs, in the order of trying.
 
 
 @in_the_modules_mode
@@ -206,7 +206,7 @@ def _failure(module: nn.Module, inputs: Iterable[Tensor]) -> Exception | None:
             try:
                 module(input)
                 return None
-            except Exception as error:  # Each module has its own.
+            except Exception as error:  # A forward may reject an input with any error.
                 _torch.raise_hidden_interrupt(error)
                 errors.append(error)
     return errors[0]

@@ -29,7 +29,7 @@ _ONLY_PARTLY = (
 
 
 class Emptying:
-    """Works out the `edit`, and changes `module` so that it does not use the units that go.
+    """Finds the `edit` that removes a mask's empty units, and folds their constants into `module`.
 
     Args:
         module: A borrowed copy, whose weights are masked already.

@@ -1,7 +1,8 @@
 """Keeping the config of a Hugging Face model true after a resize, and loading such a model.
 
 Where a config can describe the new sizes, the model gets that config, and plain `from_pretrained`
-works. Otherwise the config keeps the old sizes, and lists what differs from them under `_KEY`.
+works. Otherwise the config keeps the old sizes, and gets an entry `_KEY` with the format's version,
+the model's class, the shapes that differ, and the records that `structure` describes.
 """
 
 import copy
@@ -29,7 +30,7 @@ from hyperloss._io.storage import PathLike
 _KEY, _VERSION = "hyperloss_resized", 1
 _INNER_WIDTH = re.compile(r"intermediate|inner|ffn|d_ff|hidden_dim|mlp_dim")
 _WRAPPED = re.compile(r".*\.(?=(base_layer|original_module)\.)")
-_MOST_CONFIGS = 64
+_MOST_CONFIGS = 64  # How many changed configs are tried, to find one that gives the new shapes.
 # The arguments of `from_pretrained` that say where files come from, and what code may run.
 _SOURCE = (
     "revision",
@@ -204,7 +205,7 @@ def update_config(model: Any) -> None:
 
 
 def _allocate_cache_late(model: Any) -> None:
-    """`generate` sizes a static cache by the config. Told None, it waits for the first keys."""
+    """Make `generate` size a static cache by the first keys that it gets, and not by the config."""
     if hasattr(model, "_get_static_cache_init_shape"):
         model._get_static_cache_init_shape = type(None)
 

@@ -95,7 +95,7 @@ def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool
 
 
 def replace_all_attention(module: nn.Module) -> nn.Module:
-    """For a copy that is to be recorded or resized."""
+    """Turn each MultiheadAttention of a copy into a `ResizedAttention`, to record or resize it."""
     for layer in filter(ResizedAttention.can_replace, module.modules()):
         ResizedAttention.replace(layer)
     return module

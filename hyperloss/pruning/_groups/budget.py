@@ -19,10 +19,10 @@ TOLERANCE = 0.01  # By which share of the budget a mask may fall short of it.
 
 
 class Budget:
-    """Groups shrink in steps, from one allowed size to the next. Those of one *chain* do so alike.
+    """Groups shrink in steps between allowed sizes. A *chain* is groups that keep the same size.
 
     Args:
-        multiple: Of which each pruned width must be one.
+        multiple: Each pruned width must be a multiple of this.
         uniform: Whether groups that have the same place in different blocks keep the same size.
     """
 

@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 
 
 def best_candidate(budget: Budget, calibration: Calibration, goal: float, bar: Any) -> Candidate:
-    """Refit each candidate on a little of the data. The best one is returned as it was before."""
+    """Refit each candidate on a little of the data, and return the best one without that refit."""
     catalogue, data = budget.catalogue, calibration.data
     ranking = rank(catalogue, calibration, 1 - goal / budget.cost.dense, bar)
     calibration.module = dense = borrow(catalogue.module, lazy=True)

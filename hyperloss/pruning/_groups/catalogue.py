@@ -184,10 +184,10 @@ class Catalogue:
         return Edit(self.units, ~self.units.flags(parts)[self._merged])
 
     def _that_can_shrink(self, families: list[Tensor]) -> list[Tensor]:
-        """Each loses a random part, and keeps two members if it can, since one would broadcast.
+        """The families that pass a trial edit, in which each loses a random part.
 
-        Neighbours lose different numbers, in one block and from one block to the next. That shows
-        any sizes which the code needs to be equal.
+        Each keeps two members if it can, since one would broadcast. Neighbours lose different
+        numbers, in one block and from one block to the next, to show sizes that must be equal.
         """
         generator, parts = torch.Generator().manual_seed(0), []
         roles = [*map(self._role, families)]
@@ -215,7 +215,7 @@ class Catalogue:
         return [index in able for index in range(len(families))]
 
     def _role(self, family: Tensor) -> str:
-        """The same for the groups that have the same place in different blocks."""
+        """A name that groups share if they have the same place in different blocks."""
         return re.sub(r"\d+(?=\.)", "*", self._first_writer(family).name)
 
     def _failing(self, parts: list[Tensor], roles: list[str]) -> dict[int, str]:

@@ -76,7 +76,7 @@ def check_countable(catalogue: Catalogue) -> None:
 
 
 def _flops(catalogue: Catalogue) -> Iterator[Term]:
-    """Of products and convolutions in eval mode, with two for each multiply-add."""
+    """The FLOPs of products and convolutions in eval mode, with two for each multiply-add."""
     for product in catalogue.units.products:
         if _is_counted(catalogue, product.scope, product.weight):
             yield product.flops, product.widths, product.scope
@@ -93,7 +93,7 @@ def _is_counted(catalogue: Catalogue, scope: str, weight: str | None) -> bool:
 
 
 def _other_products(catalogue: Catalogue) -> Iterator[tuple[Node, str]]:
-    """Those through which units are not followed. A custom operator on two matrices may be one."""
+    """The products that `Units` does not follow. A custom operator on two matrices may be one."""
     recording = catalogue.units.recording
     for node, scope in zip(recording.nodes, recording.scopes, strict=True):
         name, is_custom = node.op.overloadpacket.__name__, node.op.namespace != "aten"

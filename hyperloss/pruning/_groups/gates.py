@@ -20,7 +20,7 @@ from hyperloss.pruning._groups.catalogue import Catalogue
 from hyperloss.pruning._groups.costs import Cost
 
 _SHRINK_AT = 0.85  # The working copy is cut down once that would leave this share of its FLOPs.
-_SPLIT_TOLERANCE = 0.25
+_SPLIT_TOLERANCE = 0.25  # The relative gap allowed between a batch's loss and its examples' losses.
 
 
 class Gates:
@@ -110,7 +110,7 @@ def _gated_slots(catalogue: Catalogue) -> dict[Slot, Tensor]:
 
 
 def _along(values: Tensor, slot: Slot, ndim: int) -> Tensor:
-    """With the last axis of `values` along the slot's axis of its weight."""
+    """`values`, reshaped so that its last axis lies along the slot's axis of the weight."""
     shape = [values.shape[-1] if axis == slot.axis else 1 for axis in range(ndim)]
     return values.reshape(*values.shape[:-1], *shape)
 

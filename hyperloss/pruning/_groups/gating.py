@@ -1,4 +1,4 @@
-"""Training a gate on each row and column of a pruned module's weights, and a shift of each bias.
+"""The last step of `shrink`: training a gate on each row and column of the weights, and the biases.
 
 The gates are `scaled` sets, so no weight needs a gradient or an optimiser's state.
 """
@@ -18,7 +18,7 @@ from hyperloss.optim import Adam
 from hyperloss.pruning._calls import losses_of
 from hyperloss.pruning._refit.sites import Site
 
-_RATE = 0.02
+_RATE = 0.02  # Adam's learning rate at the first step.
 _HELD_OUT = 4  # Batches, by which the trained gates are judged.
 
 

@@ -164,6 +164,6 @@ def groups_of(catalogue: Catalogue, kept: Tensor) -> Groups:
 
 
 def _groups_in_attention(catalogue: Catalogue) -> set[int]:
-    """Those that enter a product of two activations."""
+    """The groups that enter a product of two activations."""
     widths = (w for p in catalogue.units.products if p.weight is None for w in p.widths)
     return {int(g) for w in widths for g in catalogue.group_of[catalogue.members(w)].unique()}

@@ -30,9 +30,9 @@ Choice = tuple[Tensor, Tensor | None]
 
 _FISHER_BATCHES = 64  # In all rounds together, at an effort of 1.
 _DESCENT_BATCHES = 2  # In each round.
-_FINAL_STEPS = 32
+_FINAL_STEPS = 32  # The gates settle for this many steps after the last round.
 _FISHER_DECAY = 0.8  # For each batch.
-_TRIALS = 3
+_TRIALS = 3  # How often the search compares a population of candidates.
 _TRIAL_ROUNDS = 3  # A trial prunes as much as so many rounds, so that its candidates differ.
 _TILT = 0.7  # The standard deviation of a candidate's change to each tilt.
 
@@ -89,7 +89,7 @@ def by_fisher(job: Job, goal: float) -> Choice:
 
 
 def by_reconstruction(job: Job, goal: float) -> Choice:
-    """The first of `shrink`'s candidates."""
+    """Choose by the probed scores, as the first of `shrink`'s candidates does."""
     catalogue, share = job.budget.catalogue, 1 - goal / job.budget.cost.dense
     others = islice(examples_in(catalogue.module, job.loader, job.loss_fn), 1, None)
     examples = chain([catalogue.example], others)

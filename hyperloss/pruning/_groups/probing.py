@@ -16,9 +16,9 @@ from hyperloss.pruning._calls import losses_of
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import Output, divergence, outputs_of, run_for_outputs
 
-_TOGETHER = 4
+_TOGETHER = 4  # The most probes in one call.
 _SHARE = 1 / 64  # Of the data.
-_FEWEST_ROWS = 32
+_FEWEST_ROWS = 32  # With no more rows of outputs than this, probes are not trusted at all.
 
 
 class Probes:

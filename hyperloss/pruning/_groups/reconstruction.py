@@ -53,7 +53,7 @@ class Ranking(NamedTuple):
 
 @torch.no_grad()
 def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: Any) -> Ranking:
-    """A probe cuts that share of a layer's members."""
+    """Score the members, and probe each layer by cutting the share `sparsity` of its members."""
     units, size = catalogue.units, catalogue.size
     members = {site.name: members_read(catalogue, site) for site in calibration.sites}
     members = {name: own for name, own in members.items() if (own < size).any()}
@@ -140,7 +140,7 @@ class _Layer(NamedTuple):
 
 
 def _layers(calibration: Calibration, names: Collection[str], bar: Any) -> Iterator[_Layer]:
-    """One at a time, so that only one stage's Gram matrices take memory."""
+    """Yield the layers one at a time, so that only one stage's Gram matrices take memory."""
     data, plan = calibration.data, calibration.plan(names)
     pieces = data.pieces[: data.count(_SHARE)]
     replay = Replay(calibration.module, pieces, data.room / 2)

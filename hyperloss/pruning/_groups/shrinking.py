@@ -32,8 +32,8 @@ from hyperloss.pruning._refit.calibration import Calibration
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.fitting import fit
 
-# With a loss, the gates gain more by the time than the refit would. So that reads only a share of
-# its usual data, and they read a multiple of this.
+# With a loss, time is better spent on the gates than on the refit. So the refit reads only a share
+# of its usual data, and the gates train on a multiple of that amount.
 _REFIT_SHARE, _GATE_MULTIPLE = 0.2, 3
 _PHASES = 4  # For the progress bar: gradients, scores, candidates and the refit.
 
@@ -58,7 +58,8 @@ def shrink(
     """Make a trained module smaller, in place, and keep its outputs as near as possible.
 
     It removes channels, attention heads, feed-forward units and experts, and solves for the weights
-    that stay. It needs no labels. If it fails or is interrupted, the module is as it was.
+    that stay. It needs no labels. If it fails or is interrupted, the module is as it was. Make an
+    optimiser only afterwards. All outputs count equally, and they must have a gradient.
 
     >>> module = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> groups = hl.pruning.shrink(module, torch.randn(8, 64, 4).unbind(), 0.5)
@@ -69,11 +70,12 @@ def shrink(
         module: The network. It is judged in eval mode, and keeps the mode that it has.
         loader: Any iterable of batches like those that the module will see. Without a `loss_fn`,
             the module gets a batch's first item, or as many items as its forward requires. A dict
-            gives keyword arguments.
+            gives keyword arguments, and the padding in its `attention_mask` is left out.
         sparsity: The share of the cost to remove, from 0 up to but not including 1.
         loss_fn: `loss_fn(model, *batch)`, a scalar. At the end, a gate on each row and column of
             the weights is trained on this, and so are their biases.
-        select: The layers that are pruned and whose cost counts, as for `Target`. None is all.
+        select: The layers that are pruned and whose cost counts, as for `Target`. None is all. For
+            a language model pass its blocks, or they will make up for its output layer's cost.
         exclude: Layers that keep their units, and whose cost still counts.
         cost: "flops", on the loader's first batch, or "parameters".
         multiple: A number of which every pruned width is a multiple.

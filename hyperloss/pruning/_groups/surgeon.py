@@ -41,7 +41,7 @@ def whitened(weight: Tensor, covariance: Tensor) -> Tensor:
 def costs_of(
     weight: Tensor, gram: Tensor, members: Tensor, size: int, has_bias: bool, ridge: float
 ) -> Tensor:
-    """For each member, and lastly for none. The Gram matrix has a last column for the bias."""
+    """Each member's cost, and a last 0 for none. The Gram matrix has a last column for the bias."""
     if not gram.sum().isfinite():
         raise ValueError("The module's activations on these batches are not finite.")
     while ridge < 1:

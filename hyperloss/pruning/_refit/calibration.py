@@ -28,7 +28,7 @@ Norms = dict[str, list[Tensor]]  # For each use of each site, the gradient's nor
 
 
 class Calibration:
-    """A row counts by the root of the norm of the outputs' gradient in it. Padding has none.
+    """Weights each row by the square root of the norm of the outputs' gradient. Padding has none.
 
     In a language model that gradient is mostly noise, and all rows that have one count alike.
 
@@ -43,7 +43,7 @@ class Calibration:
         self._plans: dict[frozenset[str], list[tuple[list[Site], Cut]]] = {}
 
     def measure(self, names: Collection[str], bar: Any) -> None:
-        """Take the gradients. This comes first.
+        """Take the gradients of the outputs. Call this before `rows`.
 
         Args:
             names: The sites for which `covariances` gets the sum of the gradient's outer products,
@@ -105,7 +105,7 @@ class Calibration:
         return norms
 
     def rows(self, stage: list[Site], pieces: int) -> list[list[Rows] | None]:
-        """For each of the first pieces, those that count in each use of the stage. None is all."""
+        """For each of the first pieces, the rows that count in each use, or None for all rows."""
         norms: list[list[Tensor]] = []
         for table in filter(None, self._norms[:pieces]):
             uses = zip(*(table[site.name] for site in stage if site.name in table), strict=False)
@@ -127,7 +127,7 @@ class Calibration:
         return [next(found) if table else None for table in self._norms[:pieces]]
 
     def plan(self, names: Collection[str]) -> list[tuple[list[Site], Cut]]:
-        """The stages of these sites. If skipping submodules changes what they read, none is."""
+        """The stages of these sites, with cuts. Nothing is cut if that would change any input."""
         if (key := frozenset(names)) not in self._plans:
             stages = stages_of([site for site in self.sites if site.name in names])
             cuts = cuts_for(stages, self.units.recording, self.module)

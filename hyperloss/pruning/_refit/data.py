@@ -25,7 +25,7 @@ _LEAST_MEMORY = 2**28  # The memory limits are those of a module of at least so 
 
 
 class Data:
-    """Amounts of data are given as multiples of the first batch.
+    """The calibration data. Amounts of it are given as multiples of the first batch.
 
     Args:
         module: A borrowed copy, in eval mode.
@@ -103,7 +103,7 @@ class Data:
 
     @torch.no_grad()
     def divergences(self, modules: list[nn.Module]) -> list[float]:
-        """Of pruned modules from the dense one, on the held-out data."""
+        """The divergence of each pruned module from the dense one, on the held-out data."""
         totals, sizes = [0.0] * len(modules), [*map(self.size, self.held_out)]
         for piece, size in zip(self.held_out, sizes, strict=True):
             dense = run_for_outputs(self.module, self.module, piece)

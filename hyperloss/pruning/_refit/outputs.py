@@ -41,7 +41,7 @@ def run_for_outputs(dense: nn.Module, module: nn.Module, example: Example) -> li
 
 
 def outputs_of(module: nn.Module, args: Any, kwargs: Any, result: Any) -> list[Output]:
-    """Of a call that gave `result`. A loss does not count, nor hidden states beside logits."""
+    """The outputs in a call's `result`. A loss does not count, nor hidden states beside logits."""
     named = result.items() if isinstance(result, Mapping) else [("", result)]
     has_logits = any("logits" in str(key) for key, _ in named)
     found = [

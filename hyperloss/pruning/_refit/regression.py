@@ -9,7 +9,7 @@ from hyperloss._engine import matmul
 
 _RIDGES = tuple(10 ** (-n / 2) for n in range(-2, 11))  # Relative to an input's mean square.
 _JUDGES = 128  # So many rows of weights choose the ridge.
-_BLOCK = 512
+_BLOCK = 512  # The rows, and the columns of a Gram matrix, that are multiplied at a time.
 _ITERATIONS = 5  # Of conjugate gradients, for each ridge.
 _LARGEST_CHANGE = 4.0  # Of a row of weights, relative to the dense row.
 
@@ -31,7 +31,7 @@ class Gram:
                 self._multiply(block, matmul.product)
 
     def sums(self) -> list[Tensor]:
-        """No more can be added afterwards."""
+        """The finished sums. No more rows can be added afterwards."""
         self._multiply(self._joined(), torch.mm)
         (lower, *others), self._sums, self._waiting = self._sums, [], []
         return [lower.tril_().add_(lower.tril(-1).T), *others]
@@ -112,7 +112,7 @@ class Regression:
 def solved(
     gram: Tensor, products: Tensor, ridge: Tensor, free: Tensor, start: Tensor, effort: int = 1
 ) -> Tensor:
-    """Exact if all rows with free entries have the same ones. Otherwise by conjugate gradients."""
+    """Solve by Cholesky if all rows have the same free entries, or else by conjugate gradients."""
     columns = free.any(0, keepdim=True)
     if (free == columns)[free.any(1)].all():
         system = gram * columns

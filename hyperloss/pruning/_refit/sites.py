@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 
 def sites_of(units: Units) -> list[Site]:
-    """Those that are also an embedding's are left out, as are grouped and transposed kernels."""
+    """Weights tied to an embedding are no sites, nor are grouped and transposed kernels."""
     inventory, nodes = units.inventory, units.recording.nodes
     places = {value: i for i, node in enumerate(nodes) for value in values_in(node.result)}
     counts, routed = Counter(slot.name for slot in units.readers), _routed(units)

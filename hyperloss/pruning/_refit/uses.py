@@ -1,4 +1,7 @@
-"""Catching the forward where it multiplies by a weight, and reading the rows of that product."""
+"""Catching the forward where it multiplies by a weight, and reading the rows of that product.
+
+Unlike `ProductWatcher`, this works above autograd, so a product's output can be differentiated.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +58,7 @@ class Use(NamedTuple):
         return output.numel() // output.shape[self.axis]
 
     def inputs(self, rows: Rows) -> Tensor:
-        """Those of the rows, scaled, and with a last column that stands for a bias."""
+        """The inputs at these rows, scaled, and with a last column that stands for a bias."""
         x = self.arguments["input"].detach()
         if self.site.is_kernel:
             x = self._patches(x, rows.places)
@@ -95,7 +98,7 @@ class Use(NamedTuple):
 
 
 def output_rows(output: Tensor, axis: int) -> Tensor:
-    """With a row for each position, and a column for each unit."""
+    """The output as a matrix, with a row for each position and a column for each unit."""
     return output.movedim(axis, -1).reshape(-1, output.shape[axis])
 
 
@@ -131,7 +134,7 @@ class Watcher(FastProducts):
         return self._on_use(use, output) if self._on_use else output
 
     def name_of(self, tensor: Any) -> str | None:
-        """Of the parameter or buffer that this is, or is a view of."""
+        """The name of the parameter or buffer that this tensor is, or is a view of."""
         if not isinstance(tensor, Tensor):
             return None
         name, base = self.inventory.names.get(id(origin_of(tensor))), _torch.view_base(tensor)

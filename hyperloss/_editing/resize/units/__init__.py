@@ -25,7 +25,7 @@ INPUT = "<input>"  # The name in the slot of the input's features.
 
 
 class Units:
-    """`module` must be a copy, as for `Example.run`.
+    """The units of `module`, which must be a copy, as for `Example.run`.
 
     Args:
         query_heads: Whether heads of queries that share their keys are units of their own.
@@ -134,7 +134,7 @@ class Units:
         return next((why for units, why in self.fixed if flags[units].any()), None)
 
     def tied(self, tables: Iterable[Tensor]) -> Tensor:
-        """For each unit, the lowest that it goes with if each row of each table goes together."""
+        """Tie the units in each row of each table. Returns each unit's lowest tied unit."""
         ties = Ties(self.count)
         for table in tables:
             ties.join([table])

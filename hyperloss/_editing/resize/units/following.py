@@ -43,7 +43,7 @@ class Shared(NamedTuple):
 
 
 class Follower:
-    """Holds what has been found out so far.
+    """The labels and ties that are known so far, as the rules go through the graph in order.
 
     Attributes:
         labels: Those of each activation and each vector.
@@ -114,7 +114,7 @@ class Follower:
         return self.ties.join([torch.zeros(size, 1, dtype=torch.int32), *tables])
 
     def unitwise(self, dims: Sequence[int]) -> None:
-        """The rule for an operator that has none. It works across `dims` of its first operand."""
+        """The default rule, for an operator that combines only along `dims` of its first input."""
         operands, shape = list(self.node.operands()), self.results[0].shape
         labelled = [v for v in operands if v in self.labels or v in self.weights]
         only = labelled[0] if len(labelled) == 1 and not dims else None

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 def compact(labels: Tensor) -> Tensor | None:
-    """With size 1 on every axis along which they do not vary. None if there are no labels."""
+    """The labels with size 1 on every axis along which they are constant. None if all are 0."""
     if not labels.numel():
         return None
     for axis in sorted(range(labels.ndim), key=labels.stride().__getitem__):

@@ -215,7 +215,7 @@ def _pad(follower: Follower, input: Value, padding: Sequence[int], *value: Any) 
 
 
 def _filled(follower: Follower, labels: Tensor) -> Tensor:
-    """With labels for the entries that have none, so that the units they meet stay."""
+    """Give fixed labels to the entries that have none, so that units summed with them stay."""
     fresh = follower.ties.new(int((labels == 0).sum()))
     follower.fix(fresh, "they are added to channels that come from")
     return labels.masked_scatter(labels == 0, fresh)
