@@ -1,4 +1,7 @@
-"""Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies."""
+"""Wanda (Sun et al. 2023): a weight's size, times the norm of the input that it multiplies.
+
+The paper prunes one block after another. Here all inputs are measured at once, in each round.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +18,7 @@ from hyperloss.pruning._calls import forward_on
 from hyperloss.pruning._criteria import Score, for_each_mask
 from hyperloss.pruning._problem import Problem
 from hyperloss.pruning._products import ProductWatcher
+from hyperloss.pruning._refit.outputs import is_encoder_decoder
 
 _CALIBRATION_BATCHES = 128  # At an effort of 1.
 
@@ -45,7 +49,7 @@ def _padding(module: nn.Module, batch: Batch) -> Tensor | None:
     masks = [item.get("attention_mask") for item in batch if isinstance(item, Mapping)]
     if len(masks) != 1 or not isinstance(masks[0], Tensor) or masks[0].ndim != 2:
         return None
-    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+    if is_encoder_decoder(module):
         return None  # Its decoder's tokens could not be told from those that the mask is for.
     return None if (masks[0] < 0).any() else masks[0].reshape(-1, 1) == 0
 

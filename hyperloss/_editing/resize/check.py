@@ -22,12 +22,12 @@ from hyperloss._editing.resize.borrowing import borrow, in_float32, replace
 from hyperloss._editing.resize.comparing import Differs, Expected, agree, sketch, weighted_layers
 from hyperloss._editing.resize.edit import Edit
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.structure import removed_layers
+from hyperloss._editing.resize.structure import removed_prefixes
 from hyperloss._engine import memory
 
 Part = TypeVar("Part")
-_MOST_GUESSES = 24  # At which attributes must follow, for each place where the module fails.
-_LARGE = 2**20
+_MOST_GUESSES = 24  # How many sets of attributes are tried at each place where the module fails.
+_LARGE = 2**20  # A random Linear or Embedding weight with more entries stays a strided view.
 # What a forward may raise when one of its sizes is wrong.
 _SIZE_ERRORS = RuntimeError, ValueError, IndexError, AssertionError, TypeError, AttributeError
 
@@ -63,7 +63,7 @@ class Checker:
         edit.disconnect(before)
         expected = Expected(before, self.example, edit, exact)
         options = attributes.candidates(edit.units, edit.new_size)
-        gone = tuple(f"{path}." for path in removed_layers(edit.records))
+        gone = removed_prefixes(edit.records)
 
         def records(chosen: set[Attribute]) -> dict[str, Tensor]:
             items = (item for attribute in chosen for item in options[attribute].items())
@@ -142,7 +142,7 @@ def _running_after(edit: Edit, seen: list[str]) -> set[type]:
     recording, root = edit.units.recording, edit.units.inventory.root
     calls = recording.calls.get(seen[-1], []) if seen else []
     start = calls[min(seen.count(seen[-1]), len(calls)) - 1].nodes.start if calls else 0
-    gone = tuple(f"{path}." for path in removed_layers(edit.records))
+    gone = removed_prefixes(edit.records)
     later = [n for n in weighted_layers(root) if not f"{n}.".startswith(gone)]
     ends = (
         c.nodes.stop for n in later for c in recording.calls.get(n, ()) if c.nodes.start > start
@@ -162,7 +162,7 @@ def _guesses(chosen: set[Attribute], options: list[Attribute]) -> Iterator[set[A
 
 
 def failing(parts: Sequence[Part], attempt: Callable[[list[Part]], object]) -> dict[int, str]:
-    """By bisection, the parts without which `attempt` raises no ValueError, with their errors."""
+    """Bisect for the parts that make `attempt` raise ValueError. Returns index -> message."""
     accepted: list[Part] = []
 
     def search(start: int, stop: int) -> dict[int, str]:
@@ -208,7 +208,7 @@ def _randomised(module: nn.Module) -> nn.Module:
 
 
 def _from_windows(windows: Tensor, shape: torch.Size, is_plain: bool) -> Tensor:
-    """Code that reads another weight may need it to be contiguous."""
+    """The weight, made contiguous unless it is large and only torch's own layer reads it."""
     if is_plain and windows.numel() > _LARGE:
         return windows
     return windows.clone(memory_format=torch.contiguous_format).view(shape)

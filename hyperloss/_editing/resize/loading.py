@@ -20,13 +20,13 @@ from hyperloss._editing.resize.structure import (
     FIRST_HEADS,
     attribute_of,
     records_in,
-    removed_layers,
+    removed_prefixes,
     restructure,
 )
 from hyperloss._editing.surgery import Change, commit, in_the_modules_mode
 
 _MOST_REPEATED = 2**28  # The bytes that an expanded tensor may stand for.
-_IMAGE_SIZES = 32, 28, 224, 64, *range(4, 25)
+_IMAGE_SIZES = 32, 28, 224, 64, *range(4, 25)  # Of the made-up inputs, in the order of trying.
 
 
 @in_the_modules_mode
@@ -42,7 +42,7 @@ def load_resized(module: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modu
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
     records = applicable(module, records_in(state_dict))
-    gone = tuple(f"{path}." for path in removed_layers(records))
+    gone = removed_prefixes(records)
     own, theirs = (
         {key for key in s if not key.startswith(gone)} for s in (module.state_dict(), state_dict)
     )
@@ -206,7 +206,7 @@ def _failure(module: nn.Module, inputs: Iterable[Tensor]) -> Exception | None:
             try:
                 module(input)
                 return None
-            except Exception as error:  # Each module has its own.
+            except Exception as error:  # A forward may reject an input with any error.
                 _torch.raise_hidden_interrupt(error)
                 errors.append(error)
     return errors[0]

@@ -45,6 +45,11 @@ def removed_layers(records: Mapping[str, Tensor]) -> list[str]:
     return [key.removesuffix(f".{AWAY}") for key in records if key.endswith(f".{AWAY}")]
 
 
+def removed_prefixes(records: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """The prefixes that the removed layers have in a state dict."""
+    return tuple(f"{path}." for path in removed_layers(records))
+
+
 def attribute_of(layer: nn.Module, record: str) -> Any:
     """The present value of the attribute that a record of this name sets, or None."""
     name = record.removeprefix(ATTRIBUTE)
@@ -90,7 +95,7 @@ def restructure(module: nn.Module, records: Mapping[str, Tensor], is_draft: bool
 
 
 def replace_all_attention(module: nn.Module) -> nn.Module:
-    """For a copy that is to be recorded or resized."""
+    """Turn each MultiheadAttention of a copy into a `ResizedAttention`, to record or resize it."""
     for layer in filter(ResizedAttention.can_replace, module.modules()):
         ResizedAttention.replace(layer)
     return module

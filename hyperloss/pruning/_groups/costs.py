@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperloss._core.layers import GROUPED_PRODUCTS
 from hyperloss._editing.resize import layers
+from hyperloss._editing.resize.units.labels import Slot
 from hyperloss._engine import Node, Value, substitute, values_in
 from hyperloss.pruning._groups.catalogue import Catalogue
 
@@ -75,7 +76,7 @@ def check_countable(catalogue: Catalogue) -> None:
 
 
 def _flops(catalogue: Catalogue) -> Iterator[Term]:
-    """Of products and convolutions in eval mode, with two for each multiply-add."""
+    """The FLOPs of products and convolutions in eval mode, with two for each multiply-add."""
     for product in catalogue.units.products:
         if _is_counted(catalogue, product.scope, product.weight):
             yield product.flops, product.widths, product.scope
@@ -88,11 +89,11 @@ def _is_counted(catalogue: Catalogue, scope: str, weight: str | None) -> bool:
     own = [inventory.names[id(parameter)] for parameter in layer.parameters()]
     names = [weight] if weight in inventory.parameters else own
     is_selected = not catalogue.selected.isdisjoint(names or inventory.parameters)
-    return is_selected and (scope in catalogue.in_eval or not layers.is_weighted(layer))
+    return is_selected and (scope in catalogue.draft.in_eval or not layers.is_weighted(layer))
 
 
 def _other_products(catalogue: Catalogue) -> Iterator[tuple[Node, str]]:
-    """Those through which units are not followed. A custom operator on two matrices may be one."""
+    """The products that `Units` does not follow. A custom operator on two matrices may be one."""
     recording = catalogue.units.recording
     for node, scope in zip(recording.nodes, recording.scopes, strict=True):
         name, is_custom = node.op.overloadpacket.__name__, node.op.namespace != "aten"
@@ -132,5 +133,5 @@ def _parameters(catalogue: Catalogue) -> Iterator[Term]:
     slots = catalogue.units.slots
     for name, parameter in catalogue.units.inventory.parameters.items():
         if name in catalogue.selected:
-            axes = [slots.get((name, axis)) for axis in range(parameter.ndim)]  # type: ignore[call-overload]
+            axes = [slots.get(Slot(name, axis)) for axis in range(parameter.ndim)]
             yield parameter.numel(), [units for units in axes if units is not None], name

@@ -145,7 +145,7 @@ def list_groups(
 
 def groups_of(catalogue: Catalogue, kept: Tensor) -> Groups:
     """`kept` is how many members each group keeps."""
-    units, experts = catalogue.units, {catalogue.group(e.units) for e in catalogue.units.experts}
+    units, experts = catalogue.units, catalogue.expert_groups()
     costs = [Cost(catalogue, kind) for kind in ("flops", "parameters")]
     in_attention = _groups_in_attention(catalogue)
     groups = []
@@ -164,6 +164,6 @@ def groups_of(catalogue: Catalogue, kept: Tensor) -> Groups:
 
 
 def _groups_in_attention(catalogue: Catalogue) -> set[int]:
-    """Those that enter a product of two activations."""
+    """The groups that enter a product of two activations."""
     widths = (w for p in catalogue.units.products if p.weight is None for w in p.widths)
     return {int(g) for w in widths for g in catalogue.group_of[catalogue.members(w)].unique()}

@@ -16,9 +16,9 @@ from hyperloss.pruning._calls import losses_of
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import Output, divergence, outputs_of, run_for_outputs
 
-_TOGETHER = 4
+_TOGETHER = 4  # The most probes in one call.
 _SHARE = 1 / 64  # Of the data.
-_FEWEST_ROWS = 32
+_FEWEST_ROWS = 32  # With no more rows of outputs than this, probes are not trusted at all.
 
 
 class Probes:
@@ -63,7 +63,7 @@ class Probes:
             return divergence(dense, outputs_of(module, args, kwargs, model(*args, **kwargs)))
 
         pairs = zip(self._pieces, self._dense, strict=True)
-        losses = [losses_for(sets, loss, *piece.arguments(), dense) for piece, dense in pairs]
+        losses = [losses_for(sets, loss, *p.cloned().arguments(), dense) for p, dense in pairs]
         self.divergences |= zip(probes, torch.stack(losses).mean(0).tolist(), strict=True)
         del sets, probes
         memory.trim_heap()

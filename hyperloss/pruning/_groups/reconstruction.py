@@ -53,7 +53,7 @@ class Ranking(NamedTuple):
 
 @torch.no_grad()
 def rank(catalogue: Catalogue, calibration: Calibration, sparsity: float, bar: Any) -> Ranking:
-    """A probe cuts that share of a layer's members."""
+    """Score the members, and probe each layer by cutting the share `sparsity` of its members."""
     units, size = catalogue.units, catalogue.size
     members = {site.name: members_read(catalogue, site) for site in calibration.sites}
     members = {name: own for name, own in members.items() if (own < size).any()}
@@ -124,9 +124,8 @@ class _Layer(NamedTuple):
         matrix, count = self.site.matrix(self.weight), len(self.weight) if self.is_stack else 1
         costs = torch.zeros(count, size + 1, dtype=torch.double, device="cpu")
         for part, gram in self.grams.items():
-            rows = surgeon.whitened(
-                at_least_float32(matrix[part.start : part.stop]), self.covariance
-            )
+            rows = at_least_float32(matrix[part.start : part.stop])
+            rows = surgeon.whitened(rows, self.covariance)
             own = surgeon.costs_of(rows, gram, members, size, bool(self.offset), self.ridge)
             costs[part.start // len(part) if self.is_stack else 0] += own
         return costs
@@ -141,7 +140,7 @@ class _Layer(NamedTuple):
 
 
 def _layers(calibration: Calibration, names: Collection[str], bar: Any) -> Iterator[_Layer]:
-    """One at a time, so that only one stage's Gram matrices take memory."""
+    """Yield the layers one at a time, so that only one stage's Gram matrices take memory."""
     data, plan = calibration.data, calibration.plan(names)
     pieces = data.pieces[: data.count(_SHARE)]
     replay = Replay(calibration.module, pieces, data.room / 2)

@@ -24,7 +24,7 @@ from hyperloss._training.batches import Stream, reusable
 from hyperloss.pruning._calls import device_of, examples_in, own_modes, seeded
 from hyperloss.pruning._groups.budget import Budget
 from hyperloss.pruning._groups.candidates import best_candidate, to_refit
-from hyperloss.pruning._groups.finding import budget_for, check_share, goal_of, warn_if_short
+from hyperloss.pruning._groups.finding import BudgetOptions, check_share, goal_of, warn_if_short
 from hyperloss.pruning._groups.gating import train_gates
 from hyperloss.pruning._groups.listing import Groups, groups_of
 from hyperloss.pruning._limits import check_effort
@@ -32,8 +32,8 @@ from hyperloss.pruning._refit.calibration import Calibration
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.fitting import fit
 
-# With a loss, the gates gain more by the time than the refit would. So that reads only a share of
-# its usual data, and they read a multiple of this.
+# With a loss, time is better spent on the gates than on the refit. So the refit reads only a share
+# of its usual data, and the gates train on a multiple of that amount.
 _REFIT_SHARE, _GATE_MULTIPLE = 0.2, 3
 _PHASES = 4  # For the progress bar: gradients, scores, candidates and the refit.
 
@@ -58,7 +58,8 @@ def shrink(
     """Make a trained module smaller, in place, and keep its outputs as near as possible.
 
     It removes channels, attention heads, feed-forward units and experts, and solves for the weights
-    that stay. It needs no labels. If it fails or is interrupted, the module is as it was.
+    that stay. It needs no labels. If it fails or is interrupted, the module is as it was. Make an
+    optimiser only afterwards. All outputs count equally, and they must have a gradient.
 
     >>> module = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> groups = hl.pruning.shrink(module, torch.randn(8, 64, 4).unbind(), 0.5)
@@ -69,11 +70,12 @@ def shrink(
         module: The network. It is judged in eval mode, and keeps the mode that it has.
         loader: Any iterable of batches like those that the module will see. Without a `loss_fn`,
             the module gets a batch's first item, or as many items as its forward requires. A dict
-            gives keyword arguments.
+            gives keyword arguments, and the padding in its `attention_mask` is left out.
         sparsity: The share of the cost to remove, from 0 up to but not including 1.
         loss_fn: `loss_fn(model, *batch)`, a scalar. At the end, a gate on each row and column of
             the weights is trained on this, and so are their biases.
-        select: The layers that are pruned and whose cost counts, as for `Target`. None is all.
+        select: The layers that are pruned and whose cost counts, as for `Target`. None is all. For
+            a language model pass its blocks, or they will make up for its output layer's cost.
         exclude: Layers that keep their units, and whose cost still counts.
         cost: "flops", on the loader's first batch, or "parameters".
         multiple: A number of which every pruned width is a multiple.
@@ -92,20 +94,20 @@ def shrink(
     check_share(sparsity)
     module, loader = unwrapped(module), loader if loss_fn is None else reusable(loader)
     device = device_of(module)
+    options = BudgetOptions(select, exclude, cost, multiple, uniform, query_heads)
     with (
         seeded(seed, device),
         progress_bar("shrink", _PHASES + (loss_fn is not None), progress) as bar,
     ):
         with own_modes(device):
             examples = examples_in(module, loader, loss_fn)
-            first, options = next(examples), {"exact": False, "query_heads": query_heads}
-            budget = budget_for(module, first, select, exclude, cost, multiple, uniform, options)
+            budget = options.budget(module, first := next(examples), exact=False)
             catalogue, goal = budget.catalogue, goal_of(budget, sparsity)
             share = effort if loss_fn is None else effort * _REFIT_SHARE
             data = Data(catalogue.module, catalogue.units, chain([first], examples), share)
-            calibration = Calibration(data, catalogue.units)
+            calibration = Calibration(data)
             keep, edit, pruned = best_candidate(budget, calibration, goal, bar)
-            names = to_refit(budget, calibration, edit, everything=loss_fn is None)
+            names = to_refit(catalogue, calibration, edit, everything=loss_fn is None)
             fit(calibration, [pruned], names, len(data.pieces), bar)
             for parameter in pruned.module.parameters():
                 assign(parameter, value_of(parameter).detach())
@@ -136,7 +138,7 @@ def _seconds(module: nn.Module, example: Example) -> float:
     """The shortest of three forward passes."""
     times, device = [], device_of(module)
     for _ in range(3):
-        args, kwargs = example.arguments()
+        args, kwargs = example.cloned().arguments()
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         module(*args, **kwargs)

@@ -11,7 +11,6 @@ from torch import Tensor
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.comparing import agree
 from hyperloss._editing.resize.example import Example
-from hyperloss._editing.resize.units import Units
 from hyperloss._engine import memory
 from hyperloss.pruning._refit.data import Data
 from hyperloss.pruning._refit.outputs import outputs_of, random_directions
@@ -29,7 +28,7 @@ Norms = dict[str, list[Tensor]]  # For each use of each site, the gradient's nor
 
 
 class Calibration:
-    """A row counts by the root of the norm of the outputs' gradient in it. Padding has none.
+    """Weights each row by the square root of the norm of the outputs' gradient. Padding has none.
 
     In a language model that gradient is mostly noise, and all rows that have one count alike.
 
@@ -37,14 +36,14 @@ class Calibration:
         covariances: See `measure`.
     """
 
-    def __init__(self, data: Data, units: Units) -> None:
-        self.data, self.module, self.units = data, data.module, units
-        self.sites, self.covariances = sites_of(units), dict[str, Tensor]()
+    def __init__(self, data: Data) -> None:
+        self.data, self.module, self.units = data, data.module, data.units
+        self.sites, self.covariances = sites_of(data.units), dict[str, Tensor]()
         self._norms: list[Norms | None] = []  # For each piece.
         self._plans: dict[frozenset[str], list[tuple[list[Site], Cut]]] = {}
 
     def measure(self, names: Collection[str], bar: Any) -> None:
-        """Take the gradients. This comes first.
+        """Take the gradients of the outputs. Call this before `rows`.
 
         Args:
             names: The sites for which `covariances` gets the sum of the gradient's outer products,
@@ -53,12 +52,11 @@ class Calibration:
         data, grams = self.data, dict[str, Gram]()
 
         def add(name: str, rows: Tensor) -> None:
-            if (
-                name in names
-                and rows.shape[1] ** 2 <= 2 * self.units.inventory.tensors[name].numel()
-            ):
+            if name not in names:
+                return
+            if rows.shape[1] ** 2 <= 2 * self.units.inventory.tensors[name].numel():
                 grams.setdefault(name, Gram()).add(rows)
-            elif name in names:
+            else:
                 self.covariances[name] = rows.square().sum(0) + self.covariances.get(name, 0)
 
         sample = data.count(_SHARE_FOR_TOKENS if data.predicts_tokens else _SHARE)
@@ -84,9 +82,7 @@ class Calibration:
 
         def on_use(use: Use, output: Tensor) -> Tensor:
             own = norms.setdefault(use.site.name, [])
-            own.append(
-                output.new_zeros(output.numel() // output.shape[use.axis], dtype=torch.float)
-            )
+            own.append(output.new_zeros(use.row_count(output), dtype=torch.float))
             if (output := output + anchor).requires_grad:
                 output.register_hook(partial(note, use.site.name, use.axis, len(own) - 1))
             return output
@@ -109,7 +105,7 @@ class Calibration:
         return norms
 
     def rows(self, stage: list[Site], pieces: int) -> list[list[Rows] | None]:
-        """For each of the first pieces, those that count in each use of the stage. None is all."""
+        """For each of the first pieces, the rows that count in each use, or None for all rows."""
         norms: list[list[Tensor]] = []
         for table in filter(None, self._norms[:pieces]):
             uses = zip(*(table[site.name] for site in stage if site.name in table), strict=False)
@@ -131,7 +127,7 @@ class Calibration:
         return [next(found) if table else None for table in self._norms[:pieces]]
 
     def plan(self, names: Collection[str]) -> list[tuple[list[Site], Cut]]:
-        """The stages of these sites. If skipping submodules changes what they read, none is."""
+        """The stages of these sites, with cuts. Nothing is cut if that would change any input."""
         if (key := frozenset(names)) not in self._plans:
             stages = stages_of([site for site in self.sites if site.name in names])
             cuts = cuts_for(stages, self.units.recording, self.module)
