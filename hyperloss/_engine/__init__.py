@@ -8,7 +8,6 @@ from hyperloss._engine import outputs, sharding, structure, target
 from hyperloss._engine.arguments import Arguments, PerSet, Ragged, for_sets
 from hyperloss._engine.autograd import matmul
 from hyperloss._engine.autograd.left_out import partial_derivatives
-from hyperloss._engine.autograd.matmul import shared_linear
 from hyperloss._engine.autograd.node import attach
 from hyperloss._engine.autograd.walking import Boundary, behind, leaves_of
 from hyperloss._engine.call import (

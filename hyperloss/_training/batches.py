@@ -1,6 +1,6 @@
 """Reading batches from whatever users keep them in."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any
 
@@ -38,7 +38,9 @@ def reusable(loader: Any) -> Any:
     if not isinstance(loader, Iterator):
         return loader
     # Copies, since a generator may fill the same tensors again for its next batch.
-    return [_map_tensors(lambda t: t.clone(), batch) for batch in islice(loader, _MOST_KEPT)]
+    return [
+        structure.map_tensors(lambda t: t.clone(), batch) for batch in islice(loader, _MOST_KEPT)
+    ]
 
 
 def describe_batches(batches: Iterable[Batch]) -> dict[str, Any]:
@@ -156,9 +158,4 @@ def _size(batch: Batch) -> int:
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return batch if device.type == "cpu" else _map_tensors(lambda t: t.to(device), batch)
-
-
-def _map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    leaves, node = structure.flatten(batch)
-    return structure.unflatten(node, [change(x) if isinstance(x, Tensor) else x for x in leaves])
+    return batch if device.type == "cpu" else structure.map_tensors(lambda t: t.to(device), batch)

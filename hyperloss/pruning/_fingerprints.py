@@ -149,8 +149,7 @@ def of_loss(scorer: Scorer, batch: Batch, with_gradient: bool) -> Digest:
         for weight in weights:
             if weight.ndim > 1 and weight.is_floating_point():
                 weight[..., ::2] /= 2
-    leaves, node = structure.flatten(moved(batch, weights[0].device))
-    own = structure.unflatten(node, [x.clone() if isinstance(x, Tensor) else x for x in leaves])
+    own = structure.map_tensors(Tensor.clone, moved(batch, weights[0].device))
     run = forward_on if scorer.loss_fn is None else scorer.loss_fn
     with same_draws(scorer), torch.set_grad_enabled(with_gradient):
         results = structure.flatten(run(copy, *own))[0]

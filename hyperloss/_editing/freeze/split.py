@@ -16,7 +16,7 @@ from hyperloss import _torch
 from hyperloss._core.derived import Indices, computed, marked
 from hyperloss._core.layers import CONVOLUTIONS
 from hyperloss._editing.freeze.entry import Entry
-from hyperloss._engine import shared_linear
+from hyperloss._engine import matmul
 
 TRAINABLE, FROZEN, SOURCES, ORDER = "_trainable", "_frozen", "_sources", "_order"
 
@@ -197,7 +197,7 @@ class _SparseJoin(torch.autograd.Function):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result = shared_linear(input, weight, bias)
+    result = matmul.shared_linear(input, weight, bias)
     return F.linear(input, weight, bias) if result is None else result
 
 

@@ -52,8 +52,7 @@ class Measure:
         self, model: nn.Module, statistics: Statistics, *query: Any
     ) -> tuple[Tensor, bool]:
         if not self.has_batch_axis:
-            leaves, node = structure.flatten(query)
-            query = structure.unflatten(node, [leaf[0] for leaf in leaves])
+            query = structure.map_tensors(lambda tensor: tensor[0], query)
         with batch_norm.depending_on(model, statistics):
             value = without_extra(self.measure(model.eval(), *query))
         if not isinstance(value, Tensor) or value.numel() != 1:

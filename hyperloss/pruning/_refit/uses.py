@@ -16,7 +16,7 @@ from hyperloss._core.inventory import Inventory
 from hyperloss._core.layers import GROUPED_PRODUCTS
 from hyperloss._core.numerics import at_least_float32
 from hyperloss._editing.resize.borrowing import origin_of
-from hyperloss._engine import shared_linear
+from hyperloss._engine import matmul
 from hyperloss.pruning._refit.sites import Site
 
 _LINEAR, _MATMUL = ("input", "weight", "bias"), ("input", "weight")
@@ -108,9 +108,9 @@ class FastProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = None
         if func is F.linear and len(args) == 3 and args[1].ndim == 2:
-            output = shared_linear(*args)
+            output = matmul.shared_linear(*args)
         elif func is torch.addmm and len(args) == 3 and not kwargs:
-            output = shared_linear(args[1], args[2].T, args[0])
+            output = matmul.shared_linear(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {})) if output is None else output
 
 
