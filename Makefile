@@ -40,7 +40,7 @@ gpu-report: $(ENV)
 # import them, and torchvision's usual build does not import beside a torch for the CPU alone.
 $(VENV)/vision: $(ENV)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $@ "timm>=1.0.20" \
-		"torchvision==0.$$(($(word 2,$(subst ., ,$(TORCH))) + 15)).*"
+		"torchvision<0.$$(($(word 2,$(subst ., ,$(TORCH))) + 16))"
 	touch $@
 
 $(ENV): pyproject.toml

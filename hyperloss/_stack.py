@@ -51,13 +51,13 @@ def stack(modules: Iterable[nn.Module], select: Selection = None) -> dict[str, T
                 raise ValueError(f"For {name!r}, modules[0] has {a}, but modules[{k}] has {b}.")
         if difference := first_difference(first, other, differing, logged):
             path, a, b = difference
-            fix = "Give each kind of module its own Target."
+            found = f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}."
             if path.rpartition(".")[2] == "training":
-                fix = "Call `.train()` or `.eval()` on all of them."
+                raise ValueError(f"{found} Call `.train()` or `.eval()` on all of them.")
             raise ValueError(
-                f"For {path!r}, modules[0] has {a}, but modules[{k}] has {b}. Sets can hold only "
-                "the ints, floats and dense tensors that are attributes of a layer, or lie in its "
-                f"lists, dicts and plain objects. {fix} If the difference does not matter, use "
+                f"{found} Sets can hold only the ints, floats and dense tensors that are "
+                "attributes of a layer, or lie in its lists, dicts and plain objects. Give each "
+                "kind of module its own Target. If the difference does not matter, use "
                 "`[module.state_dict() for module in modules]` as the sets."
             )
     selected = Layout(modules[0], select).shapes

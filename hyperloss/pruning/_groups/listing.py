@@ -43,7 +43,12 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Groups:
-    """The groups of a module. It prints as a table, and iterates over each `Group`.
+    """The groups of a module. It prints as a table, and iterates over its rows.
+
+    A row has the `name` of the first layer that makes the units, their `kind`, how many there are
+    (`size`) and how many are `kept`. For one unit, it has the `width` in features or channels, and
+    the `flops` and `parameters` that removing it saves. If a group is `removable`, all its units
+    may go, and with them their residual branch.
 
     Attributes:
         groups: In the order of the module's parameters.
@@ -74,7 +79,7 @@ class Groups:
         rows = []
         for group in self:
             numbers = group.kept, group.size, group.width, group.flops, group.parameters
-            note = "removed" if not group.kept else "removable" if group.removable else ""
+            note = "removed" if not group.kept else "all may go" if group.removable else ""
             rows.append([group.name, group.kind, *(f"{n:,}" for n in numbers), note])
         reasons: dict[str, list[str]] = {}
         for name, why in self.left_out.items():

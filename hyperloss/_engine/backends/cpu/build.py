@@ -113,6 +113,8 @@ def _found_or_built(dtype: torch.dtype) -> Library:
     # is forked meanwhile would delete a `TemporaryDirectory` when it exits.
     scratch = Path(tempfile.mkdtemp(dir=folder))
     try:
+        if sys.stderr and sys.stderr.isatty():
+            print("hyperloss is compiling its C++ library. This happens once.", file=sys.stderr)
         output = _compile(command, scratch)
         return _loaded(output.replace(folder / name_for(output)))
     finally:
