@@ -30,7 +30,7 @@ from examples import fashion_mnist
 from hyperloss.pruning._examples.checking import rank_correlations
 
 KEEPS, QUERIES, MOMENTUM = (0.99, 0.9, 0.5), 16, 0.9
-# On seed 0, the check found the MLP's training rough at 0.1, and the convnet's at 0.05.
+# In trials without test data, scores predicted badly at 0.1 for the MLP, and 0.05 for the CNN.
 RATES = {"MLP": 0.05, "convnet": 0.02}
 
 

@@ -97,5 +97,5 @@ def plot(comparison, curves, path):
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     figure.supxlabel("seconds to find the mask (squares: to train the final network)", fontsize=10)
     figure.supylabel("test accuracy (%)", fontsize=10)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
     print(f"\nSaved {path}")

@@ -62,7 +62,7 @@ EXPLAINED = {
         "logcumsumexp float32 plus 10000 *: result 1 *",
     ],
     "the gradient is beyond float32, and another part of it overflows first under vmap": [
-        "*.binary_cross_entropy_with_logits float32 times 1e+15 vmap: result 1 *"
+        "*.binary_cross_entropy_with_logits float32 times 1e+[12]5 vmap: result 1 *"
     ],
     "the result is the difference of two distances that are equal but for rounding": [
         "*.triplet_margin*_loss float32 times 1e-25 *: result 1 of size 0.0e+00 *",

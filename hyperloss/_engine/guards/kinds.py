@@ -56,6 +56,7 @@ _PURE = {
     *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.is_inference_mode_enabled),
     *(torch.get_default_dtype, _C._get_tracing_state, _C._is_tracing, _C._log_api_usage_once),
     *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic),
+    _C._is_key_in_tls,  # Behind `torch.compiler.is_compiling`, from torch 2.16.
 }
 # torch's own operators are on the tape, or among the calls on shared tensors.
 _PURE_MODULES = ("math", "cmath", "_operator", "torch._C._nn", "torch._C._linalg")
