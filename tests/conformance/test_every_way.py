@@ -85,6 +85,8 @@ def test_without_gradients(case, context, way):
     takes_grad = case.name in ("laplacian", "grad-GroupNorm")
     if takes_grad and context is torch.inference_mode and GRAD_GIVES_ZEROS:
         pytest.skip("In this torch, `torch.func.grad` itself gives zeros under inference_mode.")
+    if case.name == "jvp" and context is torch.inference_mode and torch.__version__ < "2.12":
+        pytest.skip("In this torch, vmap cannot batch a `jvp` under inference_mode.")
     trial = trial_of(case)
     expected, expected_buffers = trial.expected_values
     buffers = trial.buffers()

@@ -97,7 +97,7 @@ def test_snapshots_bound_the_states(snapshots, segment, tiles):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("busy", "copies"), [(1, 1), (6, 2), (100, 5)])
 def test_queries_share_a_run_or_get_their_own(busy, copies, tiles, monkeypatch):
-    monkeypatch.setattr(training.Training, "_sets_to_keep_busy", lambda self: (1, busy))
+    monkeypatch.setattr(training, "sets_to_keep_busy", lambda *_: (1, busy))
     Job(queries=5).check()
     assert [tile.copies for tile in tiles] == [copies]
 

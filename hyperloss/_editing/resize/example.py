@@ -155,6 +155,9 @@ class _Plain(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             kwargs.pop("dropout_p", None)
+            # The kernel of torch 2.11 divides by the number of heads, and that ends the process.
+            if any(0 in tensor.shape[-3:-2] for tensor in tensors_in((args, kwargs))):
+                raise ValueError("An attention would be left with no heads.")
         return func(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ segment of steps at a time: the segment is taken again with its graph, and each 
 goes back through that graph in turn. So even the steps that are repeated are shared.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hyperloss._core.numerics import is_continuous
-from hyperloss._engine import PerSet, Seed, partial_derivatives, policy
+from hyperloss._engine import PerSet, Seed, partial_derivatives
 from hyperloss._torch.autocast import autocast_to
 from hyperloss._training.batches import Batch
 from hyperloss._training.hyperparameters import Optimizers
@@ -25,13 +24,11 @@ from hyperloss._training.step import loss_call
 from hyperloss.pruning._examples.batch_norm import Statistics, warn_of_other_buffers
 from hyperloss.pruning._examples.functions import WeightedLoss, try_functions
 from hyperloss.pruning._examples.inputs import Table
+from hyperloss.pruning._examples.tiles import Sizes, Tile, sets_to_keep_busy, split
 from hyperloss.pruning._generators import python_states, set_python_states
 from hyperloss.pruning._scorer import Scorer, bytes_per_candidate, room_for
 
-# Until a step makes this many bytes for each thread, its time goes to Python and to launches.
-_BUSY_BYTES, _BUSY_BYTES_ON_ACCELERATOR = 2**18, 2**27
 _QUERIES_TRIED = 16
-_FEWEST_SNAPSHOTS = 8  # There is room for so many in a tile, unless it has only one set.
 
 
 class Point(NamedTuple):
@@ -55,20 +52,6 @@ class Point(NamedTuple):
         statistics = {name: leaves.pop(name) for name in self.statistics}
         run.restart(run.state.replaced(leaves))
         return self._replace(run=run, statistics=statistics)
-
-
-class Tile(NamedTuple):
-    """Candidates and queries that run together."""
-
-    candidates: range
-    queries: range
-    copies: int  # Of each candidate. A backward pass serves one query with each copy.
-    segment: int  # The steps whose graph is held at once.
-    snapshots: int
-
-    def passes(self) -> list[range]:
-        """The queries of each backward pass."""
-        return _split(self.queries, self.copies)
 
 
 class Training:
@@ -134,40 +117,21 @@ class Training:
 
     def tiles(self, candidates: range, queries: range, snapshots: int | None) -> list[Tile]:
         """Without queries, they are for plain training."""
-        trial, steps, rows = self.start(2).as_leaves(), len(self.order), self._largest
+        trial, rows = self.start(2).as_leaves(), self._largest
         weights = self.like.new_ones(2, len(rows)).requires_grad_(torch.is_grad_enabled())
         plan = trial.run.plan([self._batch(trial, weights, rows)] * 2)
         step = bytes_per_candidate(plan, trial.run, live=1, held=0)
         state = 3 * sum(weight.nbytes for weight in self.scorer.weights.values())  # As with Adam.
-        kept = step if plan.keeps_activations else state  # For each step of a segment.
-        batch = sum(tensor[0].nbytes for tensor in self.data.tensors) * len(rows)
-        # A segment's graph, the snapshots and the queries' gradients each get a third of the room.
-        room, (least, busy) = room_for(plan) // 3, self._sets_to_keep_busy()
-        most = min(room // max(step, _FEWEST_SNAPSHOTS * state), plan.tile or room)
-        most = min(most, max(room // (state * max(len(queries), 1)), least))
-        most = most - most % least if most > least else max(most, 1)
-        if not queries:
-            return [Tile(own, queries, 1, steps, 1) for own in _split(candidates, most)]
-        tiles = []
-        for own in _split(candidates, most):
-            # Each copy repeats the training, so there are only enough to keep the device busy.
-            passes = math.ceil(len(queries) / min(math.ceil(busy / len(own)), most // len(own)))
-            copies = math.ceil(len(queries) / passes)
-            states = max(room // (copies * len(own) * state), 1)
-            fitting = (room - copies * len(own) * (step - kept)) // (
-                copies * len(own) * kept + batch
-            )
-            segment = max(min(fitting, (snapshots or room) // 4), 1)
-            held = snapshots - segment + 1 if snapshots else max(states, _FEWEST_SNAPSHOTS)
-            tiles += [Tile(own, q, copies, segment, held) for q in _split(queries, states * copies)]
-        return tiles
-
-    def _sets_to_keep_busy(self) -> tuple[int, int]:
-        """How many give each thread work, and how many outweigh the cost of a launch too."""
-        if policy.is_accelerator(self.like.device):
-            return 1, _BUSY_BYTES_ON_ACCELERATOR // (self.trial.step_bytes + 1) + 1
-        threads = torch.get_num_threads()
-        return threads, threads * (_BUSY_BYTES // (self.trial.step_bytes + 1) + 1)
+        sizes = Sizes(
+            state=state,
+            running_step=step,
+            held_step=step if plan.keeps_activations else state,
+            batch=sum(tensor[0].nbytes for tensor in self.data.tensors) * len(rows),
+            limit=room_for(plan),
+            most_sets=plan.tile,
+        )
+        busy = sets_to_keep_busy(self.like.device, self.trial.step_bytes)
+        return sizes.tiles(candidates, queries, busy, snapshots)
 
     def add_slopes(self, scores: Tensor, masks: Tensor, tile: Tile, bar: Any) -> None:
         """Add the tile's meta-gradients to `[Q, N]` scores. It advances `bar` by one."""
@@ -193,7 +157,7 @@ class Training:
         self, weights: Tensor, tile: Tile, bar: Any, share: float
     ) -> Iterator[tuple[range, Point, Point, list[Tensor]]]:
         """From the last segment to the first: its steps, its start, and what `train` gives."""
-        segments = _split(range(len(self.order)), tile.segment)
+        segments = split(range(len(self.order)), tile.segment)
         snapshots, losses = Snapshots[Point](tile.snapshots, len(segments)), dict[int, Any]()
 
         def take(start: Point, index: int) -> tuple[Point, list[Tensor]]:
@@ -241,9 +205,3 @@ class Training:
 
 def _per_set(statistics: Statistics) -> dict[str, PerSet]:
     return {name: PerSet(tensor) for name, tensor in statistics.items()}
-
-
-def _split(items: range, most: int) -> list[range]:
-    """Into as few parts as possible, of nearly one size."""
-    count, size = math.ceil(len(items) / most), len(items)
-    return [items[size * i // count : size * (i + 1) // count] for i in range(count)]
