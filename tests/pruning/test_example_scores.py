@@ -142,10 +142,26 @@ def test_batch_norm_that_only_the_loss_puts_in_train_mode():
     job.check()
 
 
-def test_other_buffers_that_training_updates_are_named():
+def test_other_buffers_that_depend_on_the_weights_are_refused():
     job = Job(mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))))
-    with pytest.warns(UserWarning, match="updates the buffers .*_u"):
+    with pytest.raises(ValueError, match=r"buffers .*_u.* eval mode"):
         job.scores(masks=1)
+    job.module[1].eval()
+    job.check()
+
+
+def test_a_buffer_that_depends_only_on_the_data_is_no_obstacle():
+    class Centring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(3))
+
+        def forward(self, x):
+            if self.training:
+                self.mean.lerp_(x.mean(0), 0.5)
+            return x - self.mean
+
+    Job(nn.Sequential(Centring(), mlp())).check(snapshots=4)
 
 
 def test_frozen_and_unused_parameters():

@@ -5,7 +5,7 @@ step also updates a differentiable copy of them, `[2, channels]` for each layer:
 Only the derivative of that copy is used, so it starts at zero.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from numbers import Real
@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-
-from hyperloss._core.errors import listing, warn
 
 Statistics = dict[str, Tensor]  # By the layer's name.
 
@@ -28,16 +26,6 @@ def zero_statistics(module: nn.Module) -> Statistics:
         if isinstance(layer, _BatchNorm) and layer.track_running_stats
         if layer.running_mean is not None
     }
-
-
-def warn_of_other_buffers(written: Mapping[str, Tensor], statistics: Statistics) -> None:
-    floats = [name for name, buffer in written.items() if buffer.is_floating_point()]
-    if others := [name for name in floats if name.rpartition(".")[0] not in statistics]:
-        warn(
-            f"Training updates the buffers {listing(others)}. As in autograd, the scores treat "
-            "those as constants. Pass `check=True` to see how well they then predict retraining.",
-            UserWarning,
-        )
 
 
 def updating(model: nn.Module, statistics: Statistics) -> AbstractContextManager[None]:

@@ -15,11 +15,7 @@ from hyperloss._training.batches import describe_batches
 from hyperloss._training.hyperparameters import Optimizers, count_of
 from hyperloss._training.run import check_training
 from hyperloss.pruning._calls import device_of, seeded
-from hyperloss.pruning._examples.checking import (
-    ExampleCheck,
-    check_scores,
-    random_subsets,
-)
+from hyperloss.pruning._examples.checking import ExampleCheck, check_scores, random_subsets
 from hyperloss.pruning._examples.functions import WeightedLoss
 from hyperloss.pruning._examples.inputs import Table, read_candidates, read_order
 from hyperloss.pruning._examples.training import Training
@@ -77,7 +73,7 @@ def score_examples(
         optimizer: One from `hyperloss.optim`. It trains every parameter that requires gradients.
         measure: `measure(model, *query)`, one number, such as a loss or a margin. It gets a query
             as a batch of one row, so `loss_fn` will do. One that only takes a bare row gets that.
-        queries: The same, with Q rows.
+        queries: As `data`, with Q rows.
         keep: The share of the examples that each mask keeps. The scores are best at predicting
             subsets of this size. At 1 there is a single run, on all the examples.
         masks: How many masks to draw, or `[K, N]` weights of your own. A drawn mask gives the
@@ -103,10 +99,8 @@ def score_examples(
             raise ValueError("There is nothing to train: no parameter requires gradients.")
         if retrainings := _SUBSETS if check is True else check:
             check_size("check", retrainings, 3)
-        scorer, device = (
-            Scorer(module, (), WeightedLoss(loss_fn), backend, memory_limit),
-            device_of(module),
-        )
+        scorer = Scorer(module, (), WeightedLoss(loss_fn), backend, memory_limit)
+        device = device_of(module)
         data, queries = Table(data, "data", device), Table(queries, "queries", device)
         shape = len(queries), len(data)
         check_memory(f"Scores for {shape[0]:,} queries", 8 * shape[0] * shape[1], device)

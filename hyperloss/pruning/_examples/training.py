@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperloss._core.errors import listing
 from hyperloss._core.numerics import is_continuous
 from hyperloss._engine import PerSet, Seed, partial_derivatives
 from hyperloss._torch.autocast import autocast_to
@@ -21,7 +22,7 @@ from hyperloss._training.recomputing import confirm
 from hyperloss._training.run import Run
 from hyperloss._training.snapshots import Snapshots
 from hyperloss._training.step import loss_call
-from hyperloss.pruning._examples.batch_norm import Statistics, warn_of_other_buffers
+from hyperloss.pruning._examples.batch_norm import Statistics
 from hyperloss.pruning._examples.functions import WeightedLoss, try_functions
 from hyperloss.pruning._examples.inputs import Table
 from hyperloss.pruning._examples.tiles import Sizes, Tile, sets_to_keep_busy, split
@@ -71,7 +72,7 @@ class Training:
         self.like = next(iter(scorer.weights.values())).real
         self._seeds = torch.randint(2**62, (len(order),), device="cpu").tolist()
         self._generators = python_states()
-        self._largest = max(order, key=len)
+        self._largest, self._checked_buffers = max(order, key=len), set[str]()
         assert isinstance(scorer.loss_fn, WeightedLoss)
         batch = self.like.new_ones(len(order[0])), *data[order[0]]
         tried = map(self._query, range(len(queries))[:_QUERIES_TRIED])
@@ -184,7 +185,7 @@ class Training:
     def _gradients_of(self, end: Point, queries: range, tile: Tile) -> dict[Any, Tensor]:
         """In the trained sets. The first copy of each candidate has the first query, and so on."""
         point = end.as_leaves()
-        warn_of_other_buffers(point.run.state.buffers, point.statistics)
+        self._check_buffers(point)
         values = [
             self.measured(point, query).view(tile.copies, -1)[copy]
             for copy, query in enumerate(queries)
@@ -197,6 +198,23 @@ class Training:
                 "given, and be differentiable, as a loss or a margin is and an accuracy is not."
             )
         return dict(zip(inputs, found, strict=True))
+
+    @torch.no_grad()
+    def _check_buffers(self, end: Point) -> None:
+        """Autograd takes a buffer for a constant, which is wrong if the weights can change it."""
+        written = {name for name, t in end.run.state.buffers.items() if is_continuous(t)}
+        names = {name for name in written if name.rpartition(".")[0] not in end.statistics}
+        if not (names := names - self._checked_buffers):
+            return
+        uneven = torch.linspace(0.25, 0.75, len(self.data), device="cpu")
+        weights = torch.stack([uneven, torch.ones_like(uneven)])
+        buffers = self.train(self.start(2), weights, range(len(self.order)))[0].run.state.buffers
+        if moved := sorted(n for n in names if n in buffers and not torch.equal(*buffers[n])):
+            raise ValueError(
+                f"The buffers {listing(moved)} depend on the examples' weights, but no gradient "
+                "passes through them, so the scores would be wrong. Put their layers in eval mode."
+            )
+        self._checked_buffers |= names
 
     def _backward(self, outputs: list[Tensor], inputs: list[Tensor], given: list[Any]) -> list[Any]:
         with autocast_to(self.like.device, None):
