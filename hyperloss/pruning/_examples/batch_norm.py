@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from hyperloss import _torch
 
 Statistics = dict[str, Tensor]  # By the layer's name.
 
@@ -23,7 +24,7 @@ def zero_statistics(module: nn.Module) -> Statistics:
     return {
         name: layer.running_mean.new_zeros(2, len(layer.running_mean))
         for name, layer in module.named_modules()
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats
+        if isinstance(layer, _torch.BatchNorm) and layer.track_running_stats
         if layer.running_mean is not None
     }
 
